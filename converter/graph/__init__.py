@@ -1,0 +1,1 @@
+"""Reading, tidying, editing and writing graphs."""

@@ -1,0 +1,126 @@
+"""Questions about nodes and values."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+FLOAT = ir.DataType.FLOAT
+LOW_TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+
+# A folded norm or GELU is a "unit": a node of this domain with the name, inputs and attributes of the standard op,
+# whatever the model's opset. The last stage writes each in a form that the opset and the target have.
+UNIT_DOMAIN = "amp_convert"
+
+# fmt: off
+HEAVY = frozenset({
+    "Attention", "Conv", "ConvTranspose", "DeformConv", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN",
+    "com.microsoft.Attention", "com.microsoft.FusedMatMul", "com.microsoft.GroupQueryAttention",
+    "com.microsoft.MultiHeadAttention",
+})
+# These only move or select values, so rounding or scaling may come before or after them.
+MOVEMENT = frozenset({
+    "Compress", "Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity",
+    "Pad", "Reshape", "ReverseSequence", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Trilu",
+    "Unsqueeze", "Where",
+})
+RANDOM = frozenset({
+    "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike",
+})
+# fmt: on
+SHAPE_READERS = frozenset({"Shape", "Size"})
+
+
+def op(node: ir.Node | None) -> str:
+    """The name that the op lists use: `MatMul`, `com.microsoft.BiasGelu`. Empty for no node."""
+    if node is None:
+        return ""
+    return node.op_type if node.domain in ("", UNIT_DOMAIN) else f"{node.domain}.{node.op_type}"
+
+
+def key(node: ir.Node) -> str:
+    """What a plan knows a node by: its first output's name, since a node may have none of its own."""
+    return next((value.name for value in node.outputs if value.name), "")
+
+
+def origins(node: ir.Node) -> tuple[str, ...]:
+    """The names, in the user's model, of the nodes that this one stands for."""
+    return node.meta.get("origins") or (node.name or key(node),)
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def operand(node: ir.Node, index: int) -> ir.Value | None:
+    """An input, or None if it is left out."""
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    """The inputs that are present."""
+    return [value for value in node.inputs if value is not None]
+
+
+def bodies(node: ir.Node) -> Iterator[ir.Graph]:
+    for each in node.attributes.values():
+        if each.type == ir.AttributeType.GRAPH:
+            yield each.as_graph()
+        elif each.type == ir.AttributeType.GRAPHS:
+            yield from each.as_graphs()
+
+
+def walk(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Every node, each after all that it depends on: a body's nodes come before the node that owns the body."""
+    for node in graph:
+        for body in bodies(node):
+            yield from walk(body)
+        yield node
+
+
+def is_tensor(value: ir.Value | None, *dtypes: ir.DataType) -> bool:
+    """Whether the value is a plain tensor (no sequence or optional) of one of these types."""
+    return value is not None and isinstance(value.type, ir.TensorType) and value.dtype in dtypes
+
+
+def weight(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """The value's tensor, unread, if it is a constant. An initializer that the caller may override is not one."""
+    return None if value is None or value.is_graph_input() else value.const_value
+
+
+def array(value: ir.Value | None, limit: int = 1 << 16) -> np.ndarray | None:
+    """The contents of a constant of at most `limit` elements."""
+    tensor = weight(value)
+    return tensor.numpy() if tensor is not None and tensor.size <= limit else None
+
+
+def scalar(value: ir.Value | None) -> float | None:
+    """The number in a one-element constant."""
+    contents = array(value, limit=1)
+    return float(contents.item()) if contents is not None and contents.size == 1 else None
+
+
+def rank(value: ir.Value | None) -> int | None:
+    return None if value is None or value.shape is None else len(value.shape)
+
+
+def size(value: ir.Value | None) -> int | None:
+    """The number of elements, if every axis is static."""
+    return (
+        math.prod(value.shape.numpy())
+        if value is not None and value.shape is not None and value.shape.is_static()
+        else None
+    )
+
+
+def readers(value: ir.Value) -> list[ir.Node]:
+    """The nodes that read the value's contents, not just its shape."""
+    return [node for node in value.consumers() if op(node) not in SHAPE_READERS]
+
+
+def sole_reader(value: ir.Value) -> ir.Node | None:
+    """The one node that reads the value's contents, if there is no other and the value is no graph's output."""
+    nodes = readers(value)
+    return nodes[0] if len(nodes) == 1 and not value.is_graph_output() else None

@@ -1,0 +1,1 @@
+"""Samples, ranges, comparison and repair."""

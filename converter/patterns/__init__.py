@@ -1,0 +1,1 @@
+"""Folds and fusions, one pattern a file."""

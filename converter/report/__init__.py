@@ -1,0 +1,1 @@
+"""Showing a conversion to people and to pipelines."""
