@@ -1,0 +1,49 @@
+"""Following the data flow. Each walk visits a node once, however many starting points it has."""
+
+from collections.abc import Callable, Iterable
+
+import onnx_ir as ir
+
+from .nodes import FLOAT, HEAVY, NORMS, SHAPE_READERS, bodies, op, operands, readers
+
+Test = Callable[[ir.Node], bool]
+
+
+def sources(node: ir.Node) -> list[ir.Value]:
+    """What a node's results are made of: its inputs, and what its bodies return."""
+    return [*operands(node), *(value for body in bodies(node) for value in body.outputs)]
+
+
+def float_sources(node: ir.Node) -> list[ir.Value]:
+    return [value for value in sources(node) if value.dtype == FLOAT]
+
+
+def upstream(
+    starts: Iterable[ir.Value | None], through: Test, follow: Callable[[ir.Node], list[ir.Value]] = float_sources
+) -> dict[ir.Node, None]:
+    """The nodes that lead to these values, as far back as `through` holds, as an ordered set."""
+    found: dict[ir.Node, None] = {}
+    pending = [value for value in starts if value is not None]
+    while pending:
+        node = pending.pop().producer()
+        if node is not None and node not in found and op(node) not in SHAPE_READERS and through(node):
+            found[node] = None
+            pending += follow(node)
+    return found
+
+
+def downstream(starts: Iterable[ir.Value], through: Test) -> dict[ir.Node, None]:
+    """The nodes that these values' contents lead to, as far as `through` holds, as an ordered set."""
+    found: dict[ir.Node, None] = {}
+    pending = list(starts)
+    while pending:
+        for node in readers(pending.pop()):
+            if node not in found and through(node):
+                found[node] = None
+                pending += node.outputs
+    return found
+
+
+def is_plain(node: ir.Node) -> bool:
+    """Not a learned layer or a norm: where a rule that protects a computation takes it to begin."""
+    return op(node) not in HEAVY and op(node) not in NORMS

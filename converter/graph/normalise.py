@@ -1,0 +1,115 @@
+"""Bring any valid model into the one form that the later stages expect, and back into its own form at the end."""
+
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from ..errors import InputError
+from .edit import Editor, sweep
+from .nodes import UNIT_DOMAIN, bodies, key, op, walk
+from .types import infer_types
+
+_CALLER = "amp_convert.caller."
+
+
+def normalise(model: ir.Model) -> None:
+    """Sort, inline functions, make names unique, lift constants into the main graph and give every value a type."""
+    model.graph.sort()
+    _inline_functions(model)
+    editor = Editor(model)
+    _make_names_unique(model, editor)
+    _label_nodes(model)
+    _lift_constants(model, editor)
+    sweep(model)
+    infer_types(model)
+    for node in walk(model.graph):
+        if op(node) == "CastLike" and (like := node.inputs[1]) is not None and like.dtype is not None:
+            node.op_type = "Cast"
+            node.attributes.add(ir.AttrInt64("to", like.dtype))
+            node.resize_inputs(1)
+
+
+def finish(model: ir.Model) -> None:
+    """Undo what was only for the stages' sake."""
+    sweep(model)
+    model.opset_imports.pop(UNIT_DOMAIN, None)
+    if model.ir_version < 4:
+        model.graph.inputs.extend([value for value in model.graph.initializers.values() if not value.is_graph_input()])
+
+
+def _inline_functions(model: ir.Model) -> None:
+    if not model.functions:
+        return
+    for function in model.functions.values():
+        function.sort()
+        # ONNX requires a function's ops to mean the same at the model's opset.
+        for domain, version in function.opset_imports.items():
+            function.opset_imports[domain] = model.opset_imports.setdefault(domain, version)
+    graphs = [model.graph, *(function.graph for function in model.functions.values())]
+    for index, node in enumerate(node for graph in graphs for node in walk(graph)):
+        # The inliner hands a call's metadata down to the nodes that replace it.
+        node.metadata_props[f"{_CALLER}{index}"] = node.name or key(node)
+    try:
+        InlinePass()(model)
+    except (ValueError, ir.passes.PassError) as error:
+        raise InputError(f"The model's functions cannot be inlined ({error}). Export it without functions.") from error
+    model.functions.clear()
+
+
+def _make_names_unique(model: ir.Model, editor: Editor) -> None:
+    """Sibling bodies may reuse a name, but a plan knows nodes by their outputs' names."""
+    seen = set()
+    for graph in model.graphs():
+        results = (value for node in graph for value in node.outputs)
+        for value in dict.fromkeys([*graph.inputs, *graph.initializers.values(), *results]):
+            if value.name in seen:
+                value.name = editor.name(value.name)
+            if value.name:
+                seen.add(value.name)
+
+
+def _label_nodes(model: ir.Model) -> None:
+    """Record what the user calls each node. A node from a function is `call/node`, and answers to both parts too."""
+    for node in walk(model.graph):
+        path = [node.metadata_props.pop(name) for name in list(node.metadata_props) if name.startswith(_CALLER)]
+        invented = not node.name or node.name.startswith(f"node_{node.op_type}_")
+        label = "/".join(path) if len(path) > 1 else node.name or key(node)
+        node.meta.setdefault("origins", (label,))
+        node.meta["aliases"] = (label, *path, *([key(node)] if invented else []))
+
+
+def _lift_constants(model: ir.Model, editor: Editor) -> None:
+    main = model.graph
+    if model.ir_version < 4:
+        # There every initializer must be listed as an input, so being listed does not mean that it can be fed.
+        for value in [value for value in main.inputs if value.is_initializer()]:
+            main.inputs.remove(value)
+    for node in list(walk(main)):
+        for body in bodies(node):
+            for name, value in list(body.initializers.items()):
+                if not value.is_graph_input():
+                    _return_through_identity(body, value, editor)
+                    main.register_initializer(body.initializers.pop(name))
+        if op(node) == "Constant" and node.graph is not None:
+            old = node.outputs[0]
+            _return_through_identity(node.graph, old, editor)
+            if (tensor := ir.convenience.get_const_tensor(old)) is not None:
+                name, old.name = old.name, editor.name("lifted")
+                new = editor.constant(tensor, "constant")
+                new.name = name
+                old.replace_all_uses_with(new)
+    for graph in model.graphs():
+        for value in list(graph.outputs):
+            if graph is not main and value.producer() is None:
+                _return_through_identity(graph, value, editor)
+
+
+def _return_through_identity(graph: ir.Graph, value: ir.Value, editor: Editor) -> None:
+    """A body must return values of its own, so one that is about to move out is returned through an Identity."""
+    for index, output in enumerate(graph.outputs if value.is_graph_output() else ()):
+        if output is value:
+            node = editor.node("Identity", [value], name=f"{value.name}_returned")
+            graph.append(node)
+            result = graph.outputs[index] = node.outputs[0]
+            result.type, result.shape = value.type, value.shape
+            if graph is editor.model.graph:
+                result.name, value.name = value.name, result.name

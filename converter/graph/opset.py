@@ -1,0 +1,79 @@
+"""Raising a model's opset: when the user asks, or when bf16 needs it and no node loses its kernel."""
+
+import onnx
+import onnx.version_converter
+import onnx_ir as ir
+
+from amp_lists.targets import Target
+
+from ..errors import InputError
+from .nodes import HEAVY, key, op, walk
+from .normalise import normalise
+from .save import skeleton
+
+
+def raise_opset(model: ir.Model, opset: int) -> None:
+    """Rewrite a normalised model for a later opset."""
+    current = model.opset_imports.get("", opset)
+    if opset == current:
+        return
+    if not current < opset <= onnx.defs.onnx_opset_version():
+        newest = onnx.defs.onnx_opset_version()
+        raise InputError(f"--opset {opset} is out of range for this model. Choose from {current} to {newest}.")
+    proto = skeleton(model)
+    proto.ir_version = max(proto.ir_version, 4)
+    try:
+        raised = ir.serde.deserialize_model(onnx.version_converter.convert_version(proto, opset)).graph
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        cause = str(error).strip().splitlines()[-1].rpartition("failed: ")[2]
+        raise InputError(f"ONNX cannot raise this model to opset {opset} ({cause}). Export it at that opset.") from error
+    _carry_over(model.graph, raised)
+    model.graph = raised
+    model.opset_imports[""] = opset
+    model.ir_version = max(model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]))
+    normalise(model)
+
+
+def _carry_over(old: ir.Graph, new: ir.Graph) -> None:
+    """The version converter saw no weights, drops metadata and renames dynamic axes."""
+    new.name, new.doc_string = old.name, old.doc_string
+    new.metadata_props.update(old.metadata_props)
+    for name, value in old.initializers.items():
+        if name in new.initializers:
+            new.initializers[name].const_value = value.const_value
+    for before, after in zip((*old.inputs, *old.outputs), (*new.inputs, *new.outputs), strict=True):
+        after.type, after.shape, after.doc_string = before.type, before.shape, before.doc_string
+        after.metadata_props.update(before.metadata_props)
+    nodes = {key(node): node for node in walk(old)}
+    for node in walk(new):
+        if (source := nodes.get(key(node))) is not None:
+            node.meta.update(source.meta)
+            node.metadata_props.update(source.metadata_props)
+
+
+def raise_for_type(model: ir.Model, target: Target, dtype: str) -> list[str]:
+    """Raise the opset as far as the heavy ops need for `dtype` and every node allows. Says what held it back."""
+    current = model.opset_imports.get("", 1)
+    used = {op(node) for node in walk(model.graph) if not node.domain}
+
+    def served(opset: int) -> set[str]:
+        return {name for name in used & HEAVY if target.supports(name, opset, dtype) and target.supports("Cast", opset, dtype)}
+
+    steps = [opset for opset in range(current + 1, target.max_opset + 1) if served(opset) > served(opset - 1)]
+    notices = []
+    for opset in reversed(steps):
+        needy = ", ".join(sorted(served(opset) - served(opset - 1)))
+        trial = model.clone()
+        try:
+            raise_opset(trial, opset)
+        except InputError as error:
+            notices.append(f"{needy} stays fp32: {dtype} needs opset {opset}. {error}")
+            continue
+        kernelless = {name for name in used if not target.has_kernel(name, current, {})}
+        after = {op(node) for node in walk(trial.graph) if not node.domain}
+        if lost := sorted(name for name in after - kernelless if not target.has_kernel(name, opset, {})):
+            notices.append(f"{needy} stays fp32: {dtype} needs opset {opset}, where {target.name} has no {', '.join(lost)}.")
+            continue
+        model.graph, model.ir_version = trial.graph, trial.ir_version
+        break
+    return notices
