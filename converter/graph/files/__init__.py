@@ -1,0 +1,1 @@
+"""What loading and saving are made of."""
