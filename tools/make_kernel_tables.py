@@ -1,0 +1,179 @@
+"""Write the tables in amp_lists/: ONNX Runtime's own schemas, and the kernels of each target.
+
+Give only the sources that changed. A registry is what `cuda-dry-run --registry` writes; for ROCm, call
+`write_registry` of tools/cuda_dry_run/probe.py with that provider's name. The MIGraphX source is
+docs/dev/onnx_operators.rst in its repository. `--schemas` reads the installed onnxruntime.
+"""
+
+import argparse
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from amp_lists.signatures import known_ops, signature, versions
+
+FOLDER = Path(__file__).parent.parent / "amp_lists"
+MAX_OPSET = {"cuda": 28, "rocm": 22, "migraphx": 22}  # ONNX Runtime 1.32, 1.22, and 1.22 or later.
+FLOATS = ("tensor(float)", "tensor(float16)", "tensor(bfloat16)")
+
+# Function ops that ONNX Runtime expands at load if no kernel takes them, with the ops that then do the float work.
+EXPANDED = {
+    "CastLike": "Cast",
+    "HardSwish": "HardSigmoid Mul",
+    "Mish": "Softplus Tanh Mul",
+}
+
+Kernel = dict[str, frozenset[str]]
+Kernels = dict[str, dict[int, list[Kernel]]]
+
+
+def pack(types: Iterable[str]) -> str:
+    return " ".join(sorted(re.sub(r"^tensor\((\w+)\)$", r"\1", each).replace(" ", "") for each in types))
+
+
+def entries(table: dict[str, Any]) -> str:
+    """A JSON object with one op a line, so that a new runtime gives a readable diff."""
+    lines = [f"{json.dumps(op)}:{json.dumps(table[op], separators=(',', ':'))}" for op in sorted(table)]
+    return "{\n" + ",\n".join(lines) + "\n}"
+
+
+def describe_attribute(attribute: Any) -> list[Any]:
+    default = onnx.helper.get_attribute_value(onnx.AttributeProto.FromString(attribute._default_value))
+    default = json.loads(json.dumps(default, default=lambda each: each.decode() if isinstance(each, bytes) else None))
+    return [attribute.type.name] if default is None else [attribute.type.name, default]
+
+
+def runtime_schemas() -> dict[str, list[dict[str, Any]]]:
+    """The com.microsoft ops, and the ops that ONNX Runtime adds to the default domain."""
+    from onnxruntime.capi._pybind_state import get_all_operator_schema
+
+    standard = {(each.name, each.since_version) for each in onnx.defs.get_all_schemas_with_history()}
+    table = defaultdict(list)
+    for schema in sorted(get_all_operator_schema(), key=lambda each: each.since_version):
+        is_extra = not schema.domain and (schema.name, schema.since_version) not in standard
+        is_internal = schema.name.startswith("Memcpy") or schema.name.endswith("_TRT")
+        if (schema.domain == "com.microsoft" or is_extra) and not schema.deprecated and not is_internal:
+            table[f"{schema.domain}.{schema.name}".lstrip(".")].append(
+                {
+                    "since": schema.since_version,
+                    "inputs": {each.name: each.typeStr for each in schema.inputs},
+                    "outputs": [each.typeStr for each in schema.outputs],
+                    "types": {each.type_param_str: pack(each.allowed_type_strs) for each in schema.type_constraints},
+                    "attributes": {name: describe_attribute(each) for name, each in sorted(schema.attributes.items())},
+                }
+            )
+            assert len(table[f"{schema.domain}.{schema.name}".lstrip(".")][-1]["inputs"]) == len(schema.inputs)
+    return table
+
+
+def from_registry(rows: list[dict[str, Any]], max_opset: int) -> Kernels:
+    kernels: Kernels = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        op = f"{row['domain']}.{row['op']}".lstrip(".")
+        first, last = row["versions"]
+        for schema in versions(op):
+            # A range with no end matches only the schema version that it starts at.
+            if first <= schema.since <= (last or first):
+                # A kernel may name an input in place of its type parameter.
+                params = dict(zip(schema.input_names, schema.input_params, strict=True))
+                params |= {param: param for param in schema.allowed}
+                kernel = {params[name]: frozenset(types) for name, types in row["types"].items() if name in params}
+                kernels[op][schema.since].append(kernel)
+    add_expanded(kernels, max_opset)
+    return kernels
+
+
+def takes(kernels: Kernels, op: str, opset: int, dtype: str) -> bool:
+    schema = signature(op, opset)
+    if schema is None:
+        return False
+    param = schema.float_params[0]
+    rows = kernels.get(op, {}).get(schema.since, [])
+    return dtype in schema.allowed[param] and any(dtype in row.get(param, FLOATS) for row in rows)
+
+
+def add_expanded(kernels: Kernels, max_opset: int) -> None:
+    """Add a kernel where every op of the expansion has one, at each opset that the schema version spans."""
+    for schema in versions("Constant"):  # It becomes an initializer.
+        kernels["Constant"][schema.since].append({})
+    for op, parts in EXPANDED.items():
+        for schema in versions(op):
+            opsets = [opset for opset in range(1, max_opset + 1) if signature(op, opset) is schema]
+            types = frozenset(
+                dtype
+                for dtype in FLOATS
+                if all(takes(kernels, part, opset, dtype) for part in parts.split() for opset in opsets)
+            )
+            if opsets and types and schema.standard:
+                kernels[op][schema.since].append({} if op == "CastLike" else {schema.float_params[0]: types})
+
+
+def from_migraphx(page: str) -> Kernels:
+    """Read the support matrix. MIGraphX compiles its kernels, so one entry covers every version of an op."""
+    kernels: Kernels = defaultdict(dict)
+    for block in re.split(r"^\+[-=+]+\+$", page, flags=re.MULTILINE):
+        rows = [line.split("|")[1:-1] for line in block.splitlines() if line.startswith("|")]
+        cells = ["".join(map(str.strip, column)) for column in zip(*rows, strict=True)]
+        if not cells or "✅" not in cells[1]:
+            continue
+        name = cells[0].removesuffix("(deprecated)").strip()
+        # The matrix has no column for bf16, which MIGraphX compiles wherever it does fp16.
+        lacking = frozenset() if re.search("FP16|Any", cells[2]) else frozenset(FLOATS[1:])
+        # The matrix gives no domains. Only Gelu is read from both.
+        for op in [name, f"com.microsoft.{name}"] if name == "Gelu" or name not in known_ops() else [name]:
+            for schema in versions(op):
+                kernels[op][schema.since] = [{param: schema.allowed[param] - lacking for param in schema.float_params}]
+    return kernels
+
+
+def compact(op: str, since: int, rows: list[Kernel]) -> list[dict[str, str]]:
+    """Join kernels that differ in one parameter, and leave out what the schema says already."""
+    schema = signature(op, since)
+    assert schema is not None
+    joined: list[Kernel] = []
+    for row in rows:
+        row = {param: row.get(param, allowed) & allowed for param, allowed in schema.allowed.items()}
+        if not all(row.values()):
+            continue
+        twin = next((each for each in joined if sum(each[param] != row[param] for param in row) <= 1), None)
+        if twin is None:
+            joined.append(row)
+        else:
+            twin.update({param: twin[param] | row[param] for param in row})
+    return [{param: pack(types) for param, types in row.items() if types != schema.allowed[param]} for row in joined]
+
+
+def write_kernels(name: str, kernels: Kernels) -> None:
+    table = {
+        op: {since: rows for since in sorted(by_version) if (rows := compact(op, since, by_version[since]))}
+        for op, by_version in kernels.items()
+    }
+    text = f'{{"max_opset":{MAX_OPSET[name]},"kernels":{entries({op: rows for op, rows in table.items() if rows})}}}\n'
+    (FOLDER / f"{name}.json").write_text(text)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--schemas", action="store_true")
+    parser.add_argument("--cuda", type=Path, metavar="REGISTRY.json")
+    parser.add_argument("--rocm", type=Path, metavar="REGISTRY.json")
+    parser.add_argument("--migraphx", type=Path, metavar="OPERATORS.rst")
+    args = parser.parse_args()
+    if not any(vars(args).values()):
+        parser.error("give at least one source")
+    if args.schemas:
+        (FOLDER / "schemas.json").write_text(entries(runtime_schemas()) + "\n")
+    for name in ("cuda", "rocm"):
+        if path := getattr(args, name):
+            write_kernels(name, from_registry(json.loads(path.read_bytes()), MAX_OPSET[name]))
+    if args.migraphx:
+        write_kernels("migraphx", from_migraphx(args.migraphx.read_text(encoding="utf-8")))
+
+
+if __name__ == "__main__":
+    main()
