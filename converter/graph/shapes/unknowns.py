@@ -1,0 +1,108 @@
+"""The unknown sizes of a model, and what the graph proves about them.
+
+Exports often give one name to axes that differ, such as the source and target lengths of a translation model. So
+each input axis starts as its own unknown, and two of one name become equal only when they meet on one axis.
+"""
+
+from collections.abc import Hashable
+
+from .dims import Dim, Symbolic, is_unwieldy, substitute, symbol, unknowns
+
+
+class Unknowns:
+    def __init__(self) -> None:
+        self.count = 0
+        self.local_from = 0  # What a body proves holds only while it runs, so it may bind only its own unknowns.
+        self._bound: dict[int, Dim] = {}
+        self._first_named: dict[str, Symbolic] = {}
+        self._namesake: dict[int, Symbolic] = {}
+        self._results: dict[Hashable, Symbolic] = {}
+        self._covers: dict[Dim, frozenset[Dim]] = {}
+        self._wished: dict[Dim, Dim] = {}
+
+    def fresh(self, name: str | None = None) -> Symbolic:
+        dim = symbol(self.count)
+        if name:
+            self._namesake[self.count] = self._first_named.setdefault(name, dim)
+        self.count += 1
+        return dim
+
+    def result(self, *formula: Hashable) -> Symbolic:
+        """The size that a formula gives, where no polynomial can say it."""
+        if formula not in self._results:
+            self._results[formula] = self.fresh()
+        return self._results[formula]
+
+    def clipped(self, wished: Dim, *formula: Hashable) -> Symbolic:
+        """The length of a slice: `wished`, unless the axis ends before that."""
+        dim = self.result(*formula)
+        self._wished[dim] = wished
+        return dim
+
+    def resolve(self, dim: Dim) -> Dim:
+        """The size in terms of unknowns that are still free."""
+        while isinstance(dim, Symbolic) and any(each in self._bound for each in unknowns(dim)):
+            number = dim.unknown
+            if number is not None:
+                dim = self._follow(number)
+            if isinstance(dim, Symbolic):
+                dim = substitute(dim, self._follow)
+        return dim
+
+    def _follow(self, number: int) -> Dim:
+        path, dim = [], self._bound.get(number, symbol(number))
+        while isinstance(dim, Symbolic) and dim.unknown is not None and dim.unknown in self._bound:
+            path.append(number)
+            number, dim = dim.unknown, self._bound[dim.unknown]
+        self._bound.update(dict.fromkeys(path, dim))
+        return dim
+
+    def equate(self, a: Dim, b: Dim) -> Dim:
+        """Note that the model fails unless two sizes are equal."""
+        a, b = self.resolve(a), self.resolve(b)
+        if a == b or self.meet(a, b):
+            return self.resolve(a)
+        for one, other in sorted([(a, b), (b, a)], key=lambda pair: -max(unknowns(pair[0]), default=-1)):
+            number = one.unknown if isinstance(one, Symbolic) else None
+            # Binding only to older unknowns rules out cycles, and keeps a body's unknowns inside it.
+            if number is not None and number >= self.local_from and number > max(unknowns(other), default=-1):
+                self._bound[number] = other
+                return other
+        return b if isinstance(b, int) else a
+
+    def meet(self, a: Dim, b: Dim) -> bool:
+        """Whether two sizes that meet on one axis are equal, given the names of the inputs' axes."""
+        a, b = self.resolve(a), self.resolve(b)
+        if isinstance(a, int) or isinstance(b, int) or a == b:
+            return a == b
+        if self._by_name(a) != self._by_name(b):
+            return False
+        left, right = set(unknowns(a)), set(unknowns(b))
+        for one in sorted(left - right):
+            twins = [each for each in right - left if self._namesake.get(each) == self._namesake.get(one)]
+            if len(twins) == 1 and one not in self._bound and twins[0] not in self._bound:
+                self._bound[max(one, twins[0])] = symbol(min(one, twins[0]))
+        return self.resolve(a) == self.resolve(b)
+
+    def _by_name(self, dim: Dim) -> Dim:
+        return substitute(dim, lambda number: self._namesake.get(number) or symbol(number))
+
+    def broadcast(self, a: Dim, b: Dim) -> Dim:
+        if a == 1 or b == 1 or a == b:
+            return b if a == 1 else a
+        if isinstance(a, int) or isinstance(b, int):
+            return a if isinstance(a, int) else b
+        for one, other in ((a, b), (b, a)):
+            if self.meet(self._wished.get(other, other), one):
+                return self.resolve(one)
+        covers = [frozenset(map(self.resolve, self._covers.get(dim, [dim]))) for dim in (a, b)]
+        both = covers[0] | covers[1]
+        if both in covers:
+            return a if both == covers[0] else b
+        dim = self.result("broadcast", both)
+        if len(both) <= 8:
+            self._covers[dim] = both
+        return self.resolve(dim)
+
+    def tame(self, dim: Dim | None) -> Dim:
+        return self.fresh() if dim is None or (isinstance(dim, Symbolic) and is_unwieldy(dim)) else dim

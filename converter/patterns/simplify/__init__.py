@@ -1,0 +1,36 @@
+"""Exact clean-ups of the fp32 graph, so that the planner and the patterns see each computation once and plainly."""
+
+import onnx_ir as ir
+
+from ...graph.edit import Editor, sweep
+from ...graph.nodes import walk
+from ...graph.shapes import Shapes, Sizes
+from .constants import Constants, fold_transposed_weight
+from .duplicates import Duplicates
+from .no_ops import passed_through
+from .shape_arithmetic import constant_target, earlier_shape, record_shape
+
+__all__ = ["simplify"]
+
+
+def simplify(model: ir.Model) -> None:
+    """Simplify a normalised model in place. The values that remain keep their names."""
+    editor, shapes = Editor(model), Shapes(model)
+    sizes = Sizes(editor, shapes)
+    constants, duplicates = Constants(editor, shapes), Duplicates(shapes, sizes)
+    for node in list(walk(model.graph)):
+        constants.share(node)
+        constant_target(node, shapes, constants)
+        for value in node.outputs:
+            record_shape(value, shapes)
+        if not node.outputs or any(value.is_graph_output() for value in node.outputs):
+            continue
+        better = (
+            constants.fold(node)
+            or passed_through(node, shapes)
+            or fold_transposed_weight(node, editor)
+            or earlier_shape(node, shapes, sizes)
+        )
+        for old, new in zip(node.outputs, [better] if better else duplicates.earlier(node), strict=False):
+            old.replace_all_uses_with(new)
+    sweep(model)

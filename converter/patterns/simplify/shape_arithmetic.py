@@ -1,0 +1,49 @@
+"""Shapes that are known ahead of time, or that can be read from an earlier tensor."""
+
+import numpy as np
+import onnx_ir as ir
+
+from ...graph.nodes import attribute, op, weight
+from ...graph.shapes import Shapes, Sizes
+from ...graph.shapes.rules import shape_part
+from .constants import Constants
+
+
+def record_shape(value: ir.Value, shapes: Shapes) -> None:
+    """Write the rank and the static sizes to the value, for the stages that follow."""
+    dims = shapes[value]
+    if dims is not None and not value.is_graph_output() and isinstance(value.type, ir.TensorType):
+        old = list(value.shape) if value.shape is not None and len(value.shape) == len(dims) else [None] * len(dims)
+        new = [dim if isinstance(dim, int) else was for dim, was in zip(dims, old, strict=True)]
+        if value.shape is None or new != old:
+            value.shape = ir.Shape(new)
+
+
+def constant_target(node: ir.Node, shapes: Shapes, constants: Constants) -> None:
+    """Give a Reshape a constant target, with 0 for a size that it keeps and -1 for one that follows from the rest."""
+    if op(node) != "Reshape" or weight(node.inputs[1]) is not None:
+        return
+    before, after, asked = shapes[node.inputs[0]] or (), shapes[node.outputs[0]], shapes.elements(node.inputs[1])
+    if after is None or asked is None or 0 in after:
+        return
+    target = [
+        dim if isinstance(dim, int) else 0 if before[axis : axis + 1] == (dim,) else -1
+        for axis, dim in enumerate(after)
+    ]
+    # Beside a size that may be zero, a -1 has no single answer. So it is not brought in there.
+    if -1 in target and (target.count(-1) > 1 or (0 in target and asked[target.index(-1)] != -1)):
+        return
+    node.replace_input_with(1, constants.get(np.array(target, np.int64), "target"))
+    if attribute(node, "allowzero"):
+        del node.attributes["allowzero"]
+
+
+def earlier_shape(node: ir.Node, shapes: Shapes, sizes: Sizes) -> ir.Value | None:
+    """Read a Shape from where its sizes first appear, so that it keeps no tensor alive that a fusion removes."""
+    dims = shapes[node.inputs[0]] if op(node) == "Shape" else None
+    if dims is None:
+        return None
+    sources = sizes.sources(shape_part(node, dims), node)
+    if sources is None or all(value is node.inputs[0] for value in sources):
+        return None
+    return sizes.vector(shape_part(node, dims), node)
