@@ -12,7 +12,7 @@ from .files import protos
 from .files.limits import check_limits
 from .files.read import read_file, read_proto
 from .files.serialise import serialise
-from .files.validate import check_versions, check_wiring
+from .files.validate import check_encoding, check_versions, check_wiring
 from .files.weights import Weights
 
 
@@ -58,6 +58,7 @@ def _load(source: object, weights: Weights) -> ir.Model:
     _shorten_domains(proto)
     check_versions(proto)
     check_limits(proto)
+    check_encoding(proto)
     for scope in protos.scopes(proto):
         _admit_tensors(scope, weights)
     check_wiring(proto)
@@ -82,13 +83,9 @@ def _admit_tensors(scope: protos.Scope, weights: Weights) -> None:
     for attribute in protos.attributes(scope):
         if attribute.name == "sparse_value" and attribute.HasField("sparse_tensor"):
             attribute.CopyFrom(onnx.helper.make_attribute("value", weights.densify(attribute.sparse_tensor)))
-        if attribute.type == attribute.TENSOR and not attribute.ref_attr_name:
-            weights.admit(attribute.t)
-        for tensor in attribute.tensors:
-            weights.admit(tensor)
+    for tensor in protos.tensors(scope):
+        weights.admit(tensor)
     if isinstance(scope, onnx.GraphProto):
-        for tensor in scope.initializer:
-            weights.admit(tensor)
         scope.initializer.extend(weights.densify(each) for each in scope.sparse_initializer)
         scope.ClearField("sparse_initializer")
 

@@ -15,6 +15,7 @@ from .files.atomic import check_target, write_file, write_pair, writing
 from .files.formats import TEXT_SUFFIX
 from .files.layout import DataFile, single_file, write_piece
 from .files.serialise import inline, serialise, stub
+from .files.text import print_text
 from .load import Source
 
 MAX_FILE_BYTES = 2**31 - 1  # The most that protobuf can parse.
@@ -25,10 +26,10 @@ AnyPath = str | os.PathLike[str]
 
 def save(model: ir.Model, path: AnyPath, source: Source | None = None) -> int:
     """Write the model, and return the number of bytes, those of its data file included."""
-    path, source = Path(path), source or model.graph.meta.get("source")
+    path, source = Path(path), source or model.meta.get("source") or model.graph.meta.get("source")
     check_destination(path, source)
     if _is_text(path):
-        text = _to_text(model)
+        text = print_text(to_proto(model)).encode()
         write_whole(path, text)
         return len(text)
     with writing(path):
@@ -109,10 +110,6 @@ class Scratch:
 def _write_pieces(pieces: list[wire.Piece], file: BinaryIO) -> None:
     for piece in pieces:
         write_piece(file, piece)
-
-
-def _to_text(model: ir.Model) -> bytes:
-    return onnx.printer.to_text(to_proto(model)).encode()
 
 
 def _is_text(path: Path) -> bool:

@@ -44,16 +44,17 @@ class WeightFile:
 def locate(location: str, folder: Path, model: Path | None) -> Path:
     """The data file that a model in `folder` names. A model must not be able to copy any other file into the output."""
     path = folder / location
-    outside = InputError(f"the data file {location!r} is outside the model's folder; put it beside the model")
-    if "\0" in location or Path(location).anchor or Path(os.path.normpath(location)).parts[:1] == ("..",):
-        raise outside
+    escapes = "\0" in location or Path(location).anchor or Path(os.path.normpath(location)).parts[:1] == ("..",)
+    if escapes or not is_inside(path, folder, model):
+        raise InputError(f"the data file {location!r} is outside the model's folder; put it beside the model")
+    if not path.is_file():
+        raise InputError(f"the data file {location!r} is missing; copy or download it into {folder.absolute()}")
+    return path
+
+
+def is_inside(path: Path, folder: Path, model: Path | None) -> bool:
+    """Whether a file, once links are followed, is in the folder or where the model itself really is."""
     real, home = Path(os.path.realpath(path)), folder.resolve()
     # In a Hugging Face cache, every file in <repository>/snapshots/ is a link into <repository>/blobs/.
     stores = [each.parent / "blobs" for each in home.parents if each.name == "snapshots"]
-    if model is not None:
-        stores.append(model.resolve().parent)
-    if not (real.is_relative_to(home) or real.parent in stores):
-        raise outside
-    if not real.is_file():
-        raise InputError(f"the data file {location!r} is missing; copy or download it to {path}")
-    return path
+    return real.is_relative_to(home) or real.parent in stores or bool(model and real.parent == model.resolve().parent)

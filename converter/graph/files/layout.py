@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from . import wire
-from .serialise import header, inline, serialise, stub
+from .serialise import inline, serialise, stub
 
 # A runtime can map a tensor that starts on a multiple of 64 KiB, on Windows too. Small ones are not worth the padding.
 MAPPED_SIZE, MAPPED_ALIGNMENT, ALIGNMENT = 1 << 20, 1 << 16, 64
@@ -28,23 +28,27 @@ def write_piece(file: BinaryIO, piece: wire.Piece) -> None:
 
 def single_file(model: ir.Model) -> list[wire.Piece]:
     """The bytes of the model with its weights inside. The large ones have not been read yet."""
-    mark, tensors = secrets.token_bytes(16), []
+    mark = secrets.token_hex(16)
+    tensors: list[ir.TensorProtocol] = []
 
     def place(tensor: ir.TensorProtocol, movable: bool) -> onnx.TensorProto:
         if not movable:
             return inline(tensor)
-        proto = header(tensor)
-        proto.raw_data = mark + b"%d" % len(tensors)
         tensors.append(tensor)
-        return proto
+        return stub(tensor, mark, len(tensors) - 1)
 
     def splice(start: int, end: int) -> list[wire.Piece]:
-        data = next(field for field in wire.fields(buffer, start, end) if field.number == wire.RAW_DATA)
-        tensor = tensors[int(buffer[data.start + len(mark) : data.end])]
-        return [buffer[start : data.tag], *wire.delimited(wire.RAW_DATA, [tensor]), buffer[data.end : end]]
+        proto = onnx.TensorProto.FromString(buffer[start:end])
+        tensor = tensors[next(int(entry.value) for entry in proto.external_data if entry.key == "offset")]
+        proto.ClearField("external_data")
+        proto.ClearField("data_location")
+        proto.raw_data = b""
+        empty = proto.SerializeToString(deterministic=True)
+        data = next(field for field in wire.fields(empty, 0, len(empty)) if field.number == wire.RAW_DATA)
+        return [empty[: data.tag], *wire.delimited(wire.RAW_DATA, [tensor]), empty[data.end :]]
 
     buffer = serialise(model, place).SerializeToString(deterministic=True)
-    return wire.edit_tensors(buffer, lambda start, end: buffer.find(mark, start, end) >= 0, splice)
+    return wire.edit_tensors(buffer, lambda start, end: buffer.find(mark.encode(), start, end) >= 0, splice)
 
 
 class DataFile:

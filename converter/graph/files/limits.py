@@ -5,11 +5,13 @@ from typing import NamedTuple
 import onnx
 
 from ...errors import InputError
-from .protos import Scope, subgraphs
+from .protos import Scope, subgraphs, tensors
+from .weights import declared_bytes
 
 MAX_NESTING = 24  # With its types, a model then stays within protobuf's 100 levels.
 MAX_CALL_DEPTH = 64
 MAX_ADDED_NODES = 500_000
+BYTES_PER_NODE = 4096  # Inlining copies constants too, so a large one counts as many nodes.
 
 TOO_DEEP = f"it is nested past the limit of {MAX_NESTING} levels; flatten the If, Loop and Scan bodies"
 
@@ -49,8 +51,9 @@ def check_limits(model: onnx.ModelProto) -> None:
     def of_scope(scope: Scope, nesting: int, calls: int) -> Extent:
         nonlocal written
         _check_depth(nesting, calls)
-        written += len(scope.node)
-        parts = [Extent(nodes=len(scope.node))]
+        own = len(scope.node) + _constant_bytes(scope) // BYTES_PER_NODE
+        written += own
+        parts = [Extent(nodes=own)]
         for node in scope.node:
             inner = of_attributes(list(node.attribute), nesting, calls) if node.attribute else Extent()
             if (key := (node.domain, node.op_type, node.overload)) in functions:
@@ -68,6 +71,10 @@ def check_limits(model: onnx.ModelProto) -> None:
     of_scope(model.graph, 0, 0)
     for key in functions:
         of_function(key, 0, 1)
+
+
+def _constant_bytes(scope: Scope) -> int:
+    return sum(declared_bytes(each) for each in tensors(scope) if each.data_type != onnx.TensorProto.STRING)
 
 
 def _fill(function: Extent, passed: Extent) -> Extent:

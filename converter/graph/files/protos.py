@@ -22,6 +22,14 @@ def attributes(scope: Scope) -> Iterator[onnx.AttributeProto]:
         yield from node.attribute
 
 
+def tensors(scope: Scope) -> Iterator[onnx.TensorProto]:
+    """A scope's own initializers and tensor attributes."""
+    if isinstance(scope, onnx.GraphProto):
+        yield from scope.initializer
+    for each in attributes(scope):
+        yield from [each.t] if each.type == each.TENSOR and not each.ref_attr_name else each.tensors
+
+
 def scopes(model: onnx.ModelProto) -> Iterator[Scope]:
     """The main graph, the functions, and every body in them."""
     pending: list[Scope] = [*model.functions, model.graph]

@@ -3,7 +3,6 @@
 import mmap
 import re
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,8 +14,9 @@ from ...errors import InputError
 from . import wire
 from .disk import WeightFile
 from .formats import SNIFFED, TEXT_SUFFIX, diagnose
-from .limits import MAX_NESTING, TOO_DEEP
+from .limits import TOO_DEEP
 from .serialise import LARGE
+from .text import parse_text
 from .weights import Weights, check_contents, check_size, declared_bytes
 
 _Tensor = onnx.TensorProto
@@ -39,7 +39,7 @@ def read_file(path: Path, weights: Weights) -> onnx.ModelProto:
         head = stream.read(SNIFFED)
         try:
             if path.suffix.lower() == TEXT_SUFFIX:
-                proto = _parse_text(path.read_text("utf-8-sig"))
+                proto = parse_text(path.read_text("utf-8-sig"))
             else:
                 with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
                     proto = _parse_binary(buffer, file, weights)
@@ -55,24 +55,12 @@ def _problem(error: Exception, head: bytes, path: Path) -> str:
     if (known := diagnose(head)) and not (is_text and TEXT_SUFFIX in known):
         return known
     if isinstance(error, onnx.parser.ParseError):
-        lines = str(error).strip().splitlines() or [""]
-        return f"is not valid ONNX text ({lines[0][:80]} {lines[-1][:120]}); correct it"
-    if is_text:
-        return "is not ONNX text in UTF-8; if it is a binary model, give it the suffix .onnx"
+        return f"is not valid ONNX text ({error}); correct it"
     if re.search("depth|nested", str(error), re.IGNORECASE):
         return f"cannot be read: {TOO_DEEP}"
+    if is_text:
+        return "is not ONNX text in UTF-8; if it is a binary model, give it the suffix .onnx"
     return "is truncated, damaged or not an ONNX model; export or download it again"
-
-
-def _parse_text(text: str) -> onnx.ModelProto:
-    # The parser recurses on brackets, and too many would crash the process.
-    marks = re.findall(r'"(?:[^"\\]|\\.)*+"|#.*|([(){}])', text)
-    if max(accumulate(1 if mark in "({" else -1 for mark in marks if mark), default=0) > 3 * MAX_NESTING:
-        raise InputError(TOO_DEEP)
-    try:
-        return onnx.parser.parse_model(text)
-    except (IndexError, RuntimeError, ValueError) as error:  # From a number that is out of range.
-        raise onnx.parser.ParseError(str(error)) from error
 
 
 def _parse_binary(buffer: mmap.mmap, file: WeightFile, weights: Weights) -> onnx.ModelProto:

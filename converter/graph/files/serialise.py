@@ -65,7 +65,7 @@ def serialise(model: ir.Model, place: Place) -> onnx.ModelProto:
 
 def inline(tensor: ir.TensorProtocol) -> onnx.TensorProto:
     """The tensor with its contents."""
-    proto = header(tensor)
+    proto = _header(tensor)
     if tensor.dtype == ir.DataType.STRING:
         proto.string_data.extend(ir.serde.serialize_tensor(tensor).string_data)
     else:
@@ -75,14 +75,14 @@ def inline(tensor: ir.TensorProtocol) -> onnx.TensorProto:
 
 def stub(tensor: ir.TensorProtocol, location: str, offset: int = 0) -> onnx.TensorProto:
     """The tensor as a reference to external data."""
-    proto = header(tensor)
+    proto = _header(tensor)
     proto.data_location = onnx.TensorProto.EXTERNAL
     for key, value in {"location": location, "offset": offset, "length": tensor.nbytes}.items():
         proto.external_data.add(key=key, value=str(value))
     return proto
 
 
-def header(tensor: ir.TensorProtocol) -> onnx.TensorProto:
+def _header(tensor: ir.TensorProtocol) -> onnx.TensorProto:
     """All but the contents and the name. An initializer is named after its value, and other tensors need no name."""
     proto = onnx.TensorProto(data_type=tensor.dtype, dims=tensor.shape.numpy(), doc_string=tensor.doc_string or None)
     for key, value in sorted(tensor.metadata_props.items()):

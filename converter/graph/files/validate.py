@@ -2,8 +2,12 @@
 
 import graphlib
 from collections import ChainMap
+from functools import cache
+from typing import Any
 
 import onnx
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
 
 from ...errors import InputError
 from .protos import Scope, scopes, subgraphs
@@ -11,6 +15,23 @@ from .protos import Scope, scopes, subgraphs
 OLDEST_OPSET = 7
 _AGAIN = "the model is invalid, so export it again"
 _UPGRADE = "run `pip install --upgrade onnx`, or export the model for an older"
+
+
+def check_encoding(model: onnx.ModelProto) -> None:
+    """ONNX is proto2, which lets in names that are not UTF-8 and then cannot write them. proto3 refuses them."""
+    try:
+        _strict_model().FromString(model.SerializeToString())
+    except (DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"a name or a note is not UTF-8; {_AGAIN}") from error
+
+
+@cache
+def _strict_model() -> Any:
+    schema = descriptor_pb2.FileDescriptorProto.FromString(onnx.ModelProto.DESCRIPTOR.file.serialized_pb)
+    schema.syntax = "proto3"
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(schema)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(onnx.ModelProto.DESCRIPTOR.full_name))
 
 
 def check_versions(model: onnx.ModelProto) -> None:
@@ -62,8 +83,10 @@ def _check_scope(scope: Scope, outer: ChainMap[str, int]) -> set[str]:
     needs: dict[int, list[int]] = {}
     for index, node in enumerate(scope.node):
         names = [name for name in node.input if name]
-        for graph in (graph for attribute in node.attribute for graph in subgraphs(attribute)):
-            names += sorted(_check_scope(graph, visible), key=str)
+        for attribute in node.attribute:
+            if not attribute.type:
+                raise InputError(f"attribute {attribute.name!r} of {_describe(node)} has no type; {_AGAIN}")
+            names += [name for graph in subgraphs(attribute) for name in sorted(_check_scope(graph, visible))]
         for name in names:
             if name not in makers:
                 if name not in outer:
@@ -89,8 +112,8 @@ def _define(makers: dict[str, int], names: list[str], index: int) -> None:
     for name in names:
         if name in makers:
             raise InputError(f"{name!r} is defined twice; {_AGAIN}")
-        if not name or not isinstance(name, str):  # protobuf gives bytes for text that is not UTF-8.
-            raise InputError(f"a value has no readable name; {_AGAIN}")
+        if not name:
+            raise InputError(f"an input or a weight has no name; {_AGAIN}")
         makers[name] = index
 
 
