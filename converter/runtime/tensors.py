@@ -1,0 +1,121 @@
+"""Tensors into and out of ONNX Runtime: bf16, which `run` cannot handle, and GPU tensors through DLPack."""
+
+import ctypes
+from collections.abc import Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx
+
+from ..errors import InputError
+from .providers import import_runtime, one_line, open_session
+
+DLPACK_GPUS = {2, 10}  # kDLCUDA and kDLROCM. Pinned host memory has codes of its own.
+
+
+class GpuTensor:
+    """A result that stays on the GPU. Give it to `torch.from_dlpack`, `cupy.from_dlpack` or another `run`."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+        self.shape = tuple(value.shape())
+
+    def __dlpack__(self, **options: Any) -> Any:
+        # The run has finished, so no stream has to wait. In old versions only the native value has these methods.
+        return self._value._get_c_value().__dlpack__()
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._value._get_c_value().__dlpack_device__()
+
+
+def is_on_gpu(tensor: Any) -> bool:
+    return hasattr(tensor, "__dlpack_device__") and tensor.__dlpack_device__()[0] in DLPACK_GPUS
+
+
+def to_value(name: str, tensor: Any) -> Any:
+    """An OrtValue over the tensor's own memory."""
+    runtime = import_runtime()
+    if isinstance(tensor, GpuTensor):
+        return tensor._value
+    if isinstance(tensor, np.ndarray) and tensor.dtype.kind not in "OSU":
+        element_type = onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype)
+        # The runtime ignores strides.
+        return runtime.OrtValue.ortvalue_from_numpy_with_onnx_type(np.asarray(tensor, order="C"), element_type)
+    if not is_on_gpu(tensor):
+        raise InputError(f"input {name!r} must be a numeric tensor, since the call has bf16 or GPU tensors")
+    try:
+        return runtime.OrtValue(runtime.capi._pybind_state.OrtValue.from_dlpack(tensor.__dlpack__()))
+    except Exception as error:  # Each framework has its own errors.
+        raise InputError(
+            f"input {name!r} cannot be shared through DLPack ({one_line(error)}): pass a contiguous, detached tensor"
+        ) from error
+
+
+def to_array(value: Any) -> np.ndarray:
+    """The contents of an OrtValue that is in host memory."""
+    if value.data_type() != "tensor(bfloat16)":
+        return value.numpy()
+    array = np.empty(value.shape(), ml_dtypes.bfloat16)
+    ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
+    return array
+
+
+def bind(session: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any], device: int | None = None) -> Any:
+    """An IOBinding. An output that is None is allocated by the run, on the GPU `device` or else on the host."""
+    binding = session.io_binding()
+    if any(value.device_name() != "cpu" for value in inputs.values()):
+        # The tensors' producer may still be writing them, on a stream that the runtime does not know.
+        binding.synchronize_inputs()
+    for name, value in inputs.items():
+        binding.bind_ortvalue_input(name, value)
+    for name, value in outputs.items():
+        if value is not None:
+            binding.bind_ortvalue_output(name, value)
+        elif device is None:
+            binding.bind_output(name, "cpu")
+        else:
+            binding.bind_output(name, "cuda", device)  # The ROCm build calls its GPUs "cuda" too.
+    return binding
+
+
+def run_bound(session: Any, inputs: Mapping[str, Any], device: int | None = None) -> dict[str, Any]:
+    """Run on OrtValues. The results are newly allocated, on the GPU `device` or else on the host."""
+    names = [output.name for output in session.get_outputs()]
+    binding = bind(session, inputs, dict.fromkeys(names), device)
+    session.run_with_iobinding(binding)
+    return dict(zip(names, binding.get_outputs(), strict=True))
+
+
+class Copier:
+    """Copies OrtValues between the host and a GPU, or within it, by running Identity nodes.
+
+    Unlike OrtValue's own methods, that takes every type in every version, and allocates from a pool.
+    """
+
+    def __init__(self, like: Mapping[str, Any], provider: str, device: int) -> None:
+        self._names = list(like)
+        graph = onnx.GraphProto(name="copy")
+        for index, value in enumerate(like.values()):
+            graph.input.append(onnx.helper.make_tensor_value_info(f"from{index}", value.element_type(), None))
+            graph.output.append(onnx.helper.make_tensor_value_info(f"to{index}", value.element_type(), None))
+            graph.node.append(onnx.helper.make_node("Identity", [f"from{index}"], [f"to{index}"]))
+        model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 16)])
+        self._session = open_session(model.SerializeToString(), provider, {"device_id": device}, optimise=False)
+
+    def _numbered(self, prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {f"{prefix}{index}": values[name] for index, name in enumerate(self._names)}
+
+    def copy(self, values: Mapping[str, Any], device: int | None) -> dict[str, Any]:
+        """New copies, on the GPU `device` or else on the host."""
+        copies = run_bound(self._session, self._numbered("from", values), device)
+        return dict(zip(self._names, copies.values(), strict=True))
+
+    def overwrite(self, targets: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+        binding = bind(self._session, self._numbered("from", values), self._numbered("to", targets))
+        self._session.run_with_iobinding(binding)
+
+
+def upload(feed: Mapping[str, np.ndarray], provider: str, device: int = 0) -> dict[str, GpuTensor]:
+    values = {name: to_value(name, array) for name, array in feed.items()}
+    return {name: GpuTensor(value) for name, value in Copier(values, provider, device).copy(values, device).items()}

@@ -1,0 +1,72 @@
+"""What a model's graph says about how it should be run."""
+
+import onnx_ir as ir
+
+from ..graph.nodes import RANDOM, SHAPE_READERS, attribute, bodies, op, operand, rank, scalar
+
+# A replay repeats a run's GPU work and nothing else. These ops decide something on the host in each run.
+NEVER_REPLAYED = RANDOM | {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
+# fmt: off
+# For each op, the index from which the host reads its inputs.
+HOST_OPERANDS = {
+    "AffineGrid": 1, "CenterCropPad": 1, "Col2Im": 1, "ConstantOfShape": 0, "CumSum": 1, "DFT": 1, "Expand": 1,
+    "GRU": 4, "LSTM": 4, "MaxUnpool": 2, "OneHot": 1, "Pad": 1, "RNN": 4, "Range": 0, "Reshape": 1, "Resize": 1,
+    "STFT": 1, "Slice": 1, "Split": 1, "Squeeze": 1, "Tile": 1, "TopK": 1, "Trilu": 1, "Unsqueeze": 1, "Upsample": 1,
+}
+# Any other op outside the standard may keep state or draw random numbers.
+REPLAYED_EXTENSIONS = {f"com.microsoft.{name}" for name in (
+    "Attention", "BiasAdd", "BiasGelu", "BiasSoftmax", "BiasSplitGelu", "EmbedLayerNormalization", "FastGelu",
+    "FusedMatMul", "Gelu", "GroupNorm", "GroupQueryAttention", "MultiHeadAttention", "NhwcConv", "QuickGelu",
+    "RotaryEmbedding", "SkipGroupNorm", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization",
+)}
+# fmt: on
+
+
+def _nodes(model: ir.Model) -> list[ir.Node]:
+    return [*model.graph.all_nodes(), *(node for each in model.functions.values() for node in each.all_nodes())]
+
+
+def uses(model: ir.Model, dtype: ir.DataType) -> bool:
+    """Whether a node reads or makes this type. The values between nodes need not be typed."""
+    return any(
+        dtype in (attribute(node, "to"), attribute(node, "dtype"))
+        or any(value is not None and value.dtype == dtype for value in (*node.inputs, *node.outputs))
+        for node in _nodes(model)
+    )
+
+
+def prefers_nhwc(model: ir.Model) -> bool:
+    """Tensor cores convolve fp16 images in NHWC. A lone Conv does not repay its transposes, and bf16 Conv fails."""
+    kernels = [operand(node, 1) for node in _nodes(model) if op(node) == "Conv"]
+    images = [each for each in kernels if each is not None and each.dtype == ir.DataType.FLOAT16 and rank(each) == 4]
+    return len(images) > 1 and not uses(model, ir.DataType.BFLOAT16)
+
+
+def weight_bytes(model: ir.Model) -> int:
+    return sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)
+
+
+def replay_obstacle(model: ir.Model) -> str | None:
+    """Why one run of the model cannot stand for every run with the same input shapes, or None if it can."""
+    graph = model.graph
+    if not all(isinstance(value.type, ir.TensorType) for value in (*graph.inputs, *graph.outputs)):
+        return "an input or an output is not a tensor"
+    for node in graph:
+        name = op(node)
+        is_training = name == "Dropout" and operand(node, 2) is not None and scalar(operand(node, 2)) != 0
+        is_unknown = bool(node.domain) and name not in REPLAYED_EXTENSIONS
+        if name in NEVER_REPLAYED or is_training or is_unknown or any(True for _ in bodies(node)):
+            return f"{name} may do different work in each run"
+
+    # Follow the inputs' values, but not their shapes.
+    pending = [value for value in graph.inputs if not value.is_initializer()]
+    seen = set(pending)
+    while pending:
+        for node, index in pending.pop().uses():
+            name = op(node)
+            if index >= (1 if name.startswith("Reduce") else HOST_OPERANDS.get(name, len(node.inputs))):
+                return f"the work of a {name} depends on input values"
+            if name not in SHAPE_READERS and seen.isdisjoint(node.outputs):
+                seen.update(node.outputs)
+                pending.extend(node.outputs)
+    return None

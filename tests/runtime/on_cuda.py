@@ -1,0 +1,232 @@
+"""Session on the real CUDA provider. test_cuda.py runs this file, on a GPU or under the dry run's stand-ins.
+
+The models only move data, which the stand-ins really do, so the results are held to the same values in both.
+"""
+
+import ctypes
+import gc
+import logging
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+
+from amp_convert.errors import CannotRunError, InputError
+from amp_convert.runtime import cuda_graphs, timing
+from amp_convert.runtime.session import Session
+from amp_convert.runtime.tensors import Copier, to_array, to_value, upload
+from helpers import parse
+
+EVENTS = os.environ.get("DRY_RUN_EVENTS")
+stand_ins_only = pytest.mark.skipif(not EVENTS, reason="counts the stand-ins' events")
+
+
+def mover(kind="float"):
+    return parse(f"g ({kind}[N, 2] x) => ({kind}[M] y) {{ flat = Reshape(x, s) y = Identity(flat) }}", s=np.array([-1]))
+
+
+def rows(count, start=0):
+    return np.arange(start, start + 2 * count, dtype=np.float32).reshape(count, 2)
+
+
+def download(tensor):
+    values = {"x": to_value("x", tensor)}
+    return to_array(Copier(values, "cuda", 0).copy(values, None)["x"])
+
+
+def convolutions(kind):
+    weights = np.ones((8, 8, 1, 1), {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float": np.float32}[kind])
+    text = f"g ({kind}[N, 8, 4, 4] x) => ({kind}[N, 8, 4, 4] y) {{ a = Conv(x, w) b = Relu(a) y = Conv(b, w) }}"
+    return parse(text, opset=22, ir_version=10, w=weights)
+
+
+class Foreign:
+    """Another framework's GPU tensor: nothing but the DLPack protocol."""
+
+    def __init__(self, array):
+        tensor = upload({"x": array}, "cuda")["x"]
+        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+
+@pytest.fixture(autouse=True)
+def events(caplog):
+    caplog.set_level(logging.INFO, "amp_convert")
+    gc.collect()
+    if EVENTS:
+        Path(EVENTS).write_text("")
+    return lambda kind: sum(line.startswith(kind) for line in Path(EVENTS).read_text().splitlines())
+
+
+def captures(caplog):
+    return caplog.text.count("captured a CUDA graph")
+
+
+def test_cuda_is_the_default():
+    assert Session(mover()).provider == "CUDAExecutionProvider"
+
+
+def test_a_replay_reads_new_inputs_and_leaves_old_results_alone(caplog):
+    session = Session(mover())
+    results = [session.run({"x": rows(3, start)})["y"] for start in range(8)]
+    assert captures(caplog) == 1
+    assert [result.tolist() for result in results] == [list(range(start, start + 6)) for start in range(8)]
+
+
+@stand_ins_only
+def test_a_captured_shape_costs_one_replay_from_any_thread(events):
+    session = Session(mover())
+    for _ in range(3):
+        session.run({"x": rows(3)})
+    before = events("replay")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(session.run, [{"x": rows(3)}] * 20))
+    assert (events("capture"), events("replay") - before) == (1, 20)
+
+
+@pytest.mark.parametrize("graphs", [0, 4])
+def test_gpu_tensors_stay_on_the_gpu_and_are_never_overwritten(graphs, caplog):
+    session = Session(mover(), cuda_graphs=graphs)
+    results = [session.run({"x": Foreign(rows(2, start))})["y"] for start in range(8)]
+    assert captures(caplog) == bool(graphs)
+    del session
+    gc.collect()
+    assert {(result.__dlpack_device__(), result.shape) for result in results} == {((2, 0), (4,))}
+    assert [download(each).tolist() for each in results] == [list(range(start, start + 4)) for start in range(8)]
+
+
+@stand_ins_only
+def test_dlpack_shares_memory_and_nothing_is_read_back(events):
+    tensor = Foreign(rows(2))
+    assert to_value("x", tensor).data_ptr() == to_value("x", tensor).data_ptr()
+    result = Session(mover()).run({"x": tensor})["y"]
+    assert events("readback") == 0
+    assert list((ctypes.c_float * 4).from_address(to_value("y", result).data_ptr())) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("bfloat16", ml_dtypes.bfloat16), ("float16", np.float16), ("bool", bool)])
+def test_each_type_goes_in_and_out_before_and_after_capture(kind, dtype, caplog):
+    session = Session(mover(kind))
+    strided = np.array([[0, 1, 1], [1, 0, 1]], dtype).T
+    for _ in range(5):
+        result = session.run({"x": strided})["y"]
+        assert (result.dtype, result.tolist()) == (dtype, [0, 1, 1, 0, 1, 1])
+    assert captures(caplog) == 1
+
+
+def test_threads_with_many_shapes_and_two_sessions_get_their_own_results(caplog):
+    sessions = [Session(mover(), cuda_graphs=3) for _ in range(2)]
+
+    def request(number):
+        array = rows(1 + number % 5, number)
+        return sessions[number % 2].run({"x": array})["y"], array.ravel()
+
+    with ThreadPoolExecutor(8) as pool:
+        pairs = list(pool.map(request, range(600)))
+    assert all(np.array_equal(*pair) for pair in pairs)
+    assert "no further" not in caplog.text
+    assert 2 <= captures(caplog) <= 6
+
+
+@stand_ins_only
+def test_a_much_busier_shape_evicts_a_graph(events):
+    session = Session(mover(), cuda_graphs=1)
+    for count in [1] * 3 + [2] * 50:
+        session.run({"x": rows(count)})
+    assert (events("capture"), events("release")) == (1, 0)
+    for count in [2] * 60 + [1] * 60:
+        assert session.run({"x": rows(count)})["y"].tolist() == list(range(2 * count))
+    assert (events("capture"), events("release")) == (2, 1)
+
+
+def test_a_shape_that_comes_from_values_is_never_replayed(caplog):
+    session = Session(parse("g (float[N, 2] x, int64[2] s) => (float[A, B] y) { y = Reshape(x, s) }"))
+    for shape in [(2, 3)] * 5 + [(6, 1)]:
+        assert session.run({"x": rows(3), "s": shape})["y"].shape == shape
+    assert "depends on input values" in caplog.text
+
+
+def test_an_overridden_initializer_is_never_replayed():
+    session = Session(parse("g (float[N, 2] x, int64[2] s) => (float[A, B] y) { y = Reshape(x, s) }", s=[1, -1]))
+    for shape in [(2, 3)] * 5 + [(6, 1)]:
+        assert session.run({"x": rows(3), "s": shape})["y"].shape == shape
+
+
+def test_an_output_that_the_host_makes_is_never_replayed(caplog):
+    session = Session(parse("g (float[N, 2] x) => (int64[2] y) { y = Shape(x) }"))
+    assert [session.run({"x": rows(3)})["y"].tolist() for _ in range(5)] == [[3, 2]] * 5
+    assert "on the CPU" in caplog.text
+
+
+def test_a_refused_capture_falls_back_once(caplog):
+    session = Session(parse("g (float[N, 2] x) => (float[N, 2] y) { a = Acosh(x) y = Identity(a) }"))  # No CUDA kernel.
+    for start in range(1, 9):
+        np.testing.assert_allclose(session.run({"x": rows(2, start)})["y"], np.arccosh(rows(2, start)), rtol=1e-5)
+    assert (captures(caplog), caplog.text.count("CUDA graphs")) == (0, 1)
+
+
+def test_a_replay_that_disagrees_is_dropped(caplog, monkeypatch):
+    monkeypatch.setattr(cuda_graphs.Copier, "overwrite", lambda *_: None)
+    session = Session(mover())
+    assert [session.run({"x": rows(1, 7)})["y"].tolist() for _ in range(5)] == [[7, 8]] * 5
+    assert "did not give the results" in caplog.text
+
+
+def test_a_replaced_file_is_not_captured(tmp_path, caplog):
+    onnx.save(mover(), path := tmp_path / "model.onnx")
+    session = Session(path)
+    os.utime(path, (0, 0))
+    assert [session.run({"x": rows(1)})["y"].tolist() for _ in range(5)] == [[0, 1]] * 5
+    assert "has changed" in caplog.text
+
+
+def test_bad_input_is_an_error_and_does_not_end_capturing(caplog):
+    session = Session(mover())
+    for _ in range(5):
+        with pytest.raises(InputError, match=r"has shape \[2, 3\]"):
+            session.run({"x": np.zeros((2, 3))})
+        with pytest.raises(InputError, match=r"float16.*cast it"):
+            session.run({"x": Foreign(rows(2).astype(np.float16))})
+        session.run({"x": rows(2)})
+    assert captures(caplog) == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "expected"),
+    [("float16", {}, "1"), ("float16", {"prefer_nhwc": 0}, "0"), ("bfloat16", {}, "0"), ("float", {}, "0")],
+)
+def test_layout(kind, options, expected):
+    session = Session(convolutions(kind), provider_options=options, cuda_graphs=0)
+    assert session._session.get_provider_options()[session.provider]["prefer_nhwc"] == expected
+    result = session.run({"x": np.ones((2, 8, 4, 4))})["y"]
+    assert result.shape == (2, 8, 4, 4)
+    assert EVENTS or (result == 64).all()
+
+
+def test_a_bad_option_is_an_error_and_not_the_cpu():
+    with pytest.raises(CannotRunError, match="CUDAExecutionProvider"):
+        Session(mover(), provider_options={"no_such_option": 1})
+
+
+def test_timed_calls_keep_their_data_on_the_gpu(tmp_path, caplog):
+    onnx.save(mover(), path := tmp_path / "model.onnx")
+    calls = [timing.plain_call(path, "cuda", {"x": rows(2)}), timing.session_call(Session(path), {"x": rows(2)})]
+    assert min(timing.median_ms(calls, 3)) > 0
+    assert captures(caplog) == 1
+    assert download(calls[1]()["y"]).tolist() == [0, 1, 2, 3]
+
+
+@stand_ins_only
+@pytest.mark.parametrize(("provider", "last_line"), [(None, "CPUExecutionProvider"), ("cuda", "CannotRunError")])
+def test_the_gpu_build_without_cuda_says_so(provider, last_line, tmp_path):
+    onnx.save(mover(), path := tmp_path / "model.onnx")
+    code = f"from amp_convert.runtime.session import Session; print(Session({str(path)!r}, {provider!r}).provider)"
+    environment = os.environ | {"LD_LIBRARY_PATH": ""}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert "onnxruntime-gpu[cuda,cudnn]" in done.stderr
+    assert last_line in (done.stderr + done.stdout).splitlines()[-1]
