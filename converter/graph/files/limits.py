@@ -55,7 +55,8 @@ def check_limits(model: onnx.ModelProto) -> None:
         written += own
         parts = [Extent(nodes=own)]
         for node in scope.node:
-            inner = of_attributes(list(node.attribute), nesting, calls) if node.attribute else Extent()
+            holders = [each for each in node.attribute if each.ref_attr_name or subgraphs(each)]
+            inner = of_attributes(holders, nesting, calls) if holders else Extent()
             if (key := (node.domain, node.op_type, node.overload)) in functions:
                 called = of_function(key, nesting, calls + 1)
                 inner = _fill(called._replace(calls=called.calls + 1), inner)

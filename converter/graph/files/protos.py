@@ -9,9 +9,13 @@ Scope = onnx.GraphProto | onnx.FunctionProto
 # onnx-ir has no map type, so a type with a map in it travels as an opaque type whose name is the type's bytes.
 MAP_DOMAIN = "amp_convert.map"
 
+_GRAPH, _GRAPHS = onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS
+
 
 def subgraphs(attribute: onnx.AttributeProto) -> list[onnx.GraphProto]:
-    return [attribute.g] if attribute.HasField("g") else list(attribute.graphs)
+    if attribute.type == _GRAPHS:
+        return list(attribute.graphs)
+    return [attribute.g] if attribute.type == _GRAPH and not attribute.ref_attr_name else []
 
 
 def attributes(scope: Scope) -> Iterator[onnx.AttributeProto]:
