@@ -90,7 +90,8 @@ def _parse(text: str) -> Iterable[Condition]:
         match = re.fullmatch(r"(.+):([^:=]+)=(.*)", part.strip())
         if not match:
             raise ListError(f"malformed condition {part!r}; write OP:ATTRIBUTE=VALUE, as in Resize:mode=cubic")
-        yield _checked(match[1], match[2], re.split(_COMMA, match[3]))
+        is_equation = "equation" in match[2].lower()  # Einsum's has commas of its own.
+        yield _checked(match[1], match[2], match[3] if is_equation else re.split(_COMMA, match[3]))
 
 
 def conditions(given: Any) -> tuple[Condition, ...]:
@@ -109,7 +110,7 @@ def conditions(given: Any) -> tuple[Condition, ...]:
 
 def merged(found: Iterable[Condition]) -> tuple[Condition, ...]:
     """One condition for each op and attribute, in a fixed order, so that equal lists compare equal."""
-    values = defaultdict(set)
+    values: dict[tuple[str, str], set[str]] = defaultdict(set)
     for each in found:
         values[each.op, each.attribute].update(each.values)
-    return tuple(Condition(*key, tuple(sorted(values[key]))) for key in sorted(values))
+    return tuple(Condition(op, name, tuple(sorted(values[op, name]))) for op, name in sorted(values))

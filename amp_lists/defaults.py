@@ -93,3 +93,10 @@ LOSS_OUTPUTS = "NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss"
 
 def ops(*groups: str) -> frozenset[str]:
     return frozenset(" ".join(groups).replace("ms.", "com.microsoft.").split())
+
+
+# Every preset places these same ops.
+LISTED = ops(
+    *(group for table in (LOWER_PRECISION, NEUTRAL, FP32, FP32_IN_FP16, WIDEST_TYPE) for group in table.values()),
+    *(each.op for each in CONDITIONAL_FP32),
+)

@@ -45,12 +45,12 @@ def _agreed(what: str, in_file: str | None, asked: str | None, default: str) -> 
 
 
 def _build(document: dict[str, Any], dtype: object, preset: str | None) -> OpLists:
-    if document.get("format", FORMAT) != FORMAT:
+    if str(document.get("format", FORMAT)) != str(FORMAT):
         raise ListError(f"its format is {document['format']!r}, and this version reads {FORMAT}; upgrade amp-convert")
     document = _keyed(document, ["format", "dtype", "preset", *TABLES, *map(label, LISTS)], "key")
     if stray := [name for name in map(label, LISTS) if name in document]:
         raise ListError(f"{stray[0]} is outside a table; put it under [move] to add to it, or under [replace]")
-    if document.get("format") != FORMAT:
+    if str(document.get("format")) != str(FORMAT):
         raise ListError(f"it has no format version; start it with the line `format = {FORMAT}`")
     for name in TABLES:
         if not isinstance(document.setdefault(name, {}), dict):
@@ -81,17 +81,14 @@ def _moved(lists: OpLists, base: OpLists, ops: Iterable[str]) -> frozenset[str]:
 
 def _restore(base: OpLists, table: dict[str, Any]) -> OpLists:
     """A printed file names every op, so only those that are away from their preset's place count as chosen."""
-    table = _keyed(table, [*map(label, LISTS), "chosen", "dropped"], "list")
-    chosen, dropped = op_names(table.pop("chosen", [])), op_names(table.pop("dropped", []))
+    table = _keyed(table, [*map(label, LISTS), "chosen"], "list")
+    chosen = op_names(table.pop("chosen", []))
     lists = base.replace(**table)
-    named = lists.chosen
-    lists = lists.move(widest_type=dropped - named)
-    lists = dataclasses.replace(lists, loss_outputs=base.replace(**table).loss_outputs)
-    return dataclasses.replace(lists, chosen=_moved(lists, base, named) | (chosen - dropped))
+    return dataclasses.replace(lists, chosen=_moved(lists, base, lists.chosen) | chosen)
 
 
-def _array(key: str, items: Iterable[object]) -> str:
-    quoted = [json.dumps(text, ensure_ascii=False) for text in sorted(map(str, items))]
+def _array(key: str, items: Iterable[Any]) -> str:
+    quoted = [json.dumps(item, ensure_ascii=False) for item in sorted(items)]
     if len(line := f"{key} = [{', '.join(quoted)}]") <= 100:
         return line
     return "\n".join([f"{key} = [", textwrap.indent(",\n".join(quoted), "    ") + ",", "]"])
@@ -110,7 +107,9 @@ def dump(lists: OpLists) -> str:
         _array("chosen", lists.chosen),
     ]
     if dropped:
-        lines += ["# Widest-type, because their list was replaced.", _array("dropped", dropped)]
+        # Named in a list, they would count as chosen when the file is read again.
+        note = f"These ops are widest-type, because no list names them: {' '.join(sorted(dropped))}"
+        lines += textwrap.wrap(note, 100, initial_indent="# ", subsequent_indent="# ")
     lines += [_array(label(name), getattr(lists, name) - dropped) for name in PLAIN]
     lines += [_array("conditional-fp32", lists.conditional_fp32), _array("loss-outputs", lists.loss_outputs)]
     lines += ["", "[lists.fp32-params]"]

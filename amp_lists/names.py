@@ -7,6 +7,15 @@ from functools import cache
 
 DTYPES = {"fp16": "fp16", "f16": "fp16", "float16": "fp16", "half": "fp16", "bf16": "bf16", "bfloat16": "bf16"}
 
+# Layers of MXNet and PyTorch whose ONNX op has another name. They only guide a suggestion.
+LAYERS = {
+    "convolution": "conv",
+    "deconvolution": "convtranspose",
+    "embedding": "gather",
+    "fullyconnected": "gemm",
+    "linear": "matmul",
+}
+
 
 class ListError(ValueError):
     """A list, a list file or a name cannot be used. The message is one line: the cause, then the remedy."""
@@ -38,11 +47,14 @@ def pick(name: object, known: Iterable[str], what: str) -> str:
 
 @cache
 def _op_spellings() -> dict[str, str]:
+    from .defaults import LISTED
     from .signatures import known_ops
 
+    # The lists may name ops that are newer than the installed onnx.
+    ops = sorted(known_ops() | LISTED, key=lambda op: ("." not in op, op))
     # The domain may be left out. Where two ops then share a name, the standard one wins.
-    ops = sorted(known_ops(), key=lambda op: ("." not in op, op))
     short = {loose(op.rpartition(".")[2]): op for op in ops}
+    del short["groupnorm"]  # More likely short for GroupNormalization than meant as com.microsoft.GroupNorm.
     return short | {loose(op if "." in op else f"ai.onnx.{op}"): op for op in ops}
 
 
@@ -55,9 +67,11 @@ def op_name(name: object) -> str:
     # Compared without their domains, or a long shared domain would make any two names look alike.
     short = [each for each in spellings if "." not in each]
     stem = typed.rpartition(".")[2]
-    nearest = difflib.get_close_matches(stem, short, n=1, cutoff=0.8)
-    nearest = nearest or sorted((each for each in short if stem and each.startswith(stem)), key=len)
-    nearest = nearest or difflib.get_close_matches(stem, short, n=1, cutoff=0.5)
+    nearest = (
+        ([LAYERS[stem]] if stem in LAYERS else [])
+        or sorted((each for each in short if stem and each.startswith(stem)), key=len)
+        or difflib.get_close_matches(stem, short, n=1)
+    )
     remedy = f"did you mean {spellings[nearest[0]]}?" if nearest else "`amp-convert lists` prints the ops' names"
     raise ListError(f"unknown op {name!r}; {remedy}")
 

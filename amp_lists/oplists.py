@@ -105,7 +105,7 @@ class OpLists:
                 new[name] = merged(new[name] + entries) if name == "conditional_fp32" else new[name] | entries
         before = {op for name in EXCLUSIVE for op in _ops(getattr(self, name))}
         dropped = before.difference(*(_ops(new[name]) for name in EXCLUSIVE))
-        new["widest_type"] |= dropped
+        new["widest_type"] |= dropped & defaults.LISTED  # An op that only the user had listed is unlisted again.
         return dataclasses.replace(self, **new, chosen=(self.chosen - dropped) | named)
 
 

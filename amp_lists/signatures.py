@@ -74,7 +74,11 @@ def _from_standard(schema: onnx.defs.OpSchema) -> Signature:
     inputs, outputs = (tuple(each.type_str for each in side) for side in (schema.inputs, schema.outputs))
     allowed = {param: frozenset(constraints.get(param, [param])) for param in inputs + outputs}
     attributes = {
-        name: Attribute(each.type.name, onnx.helper.get_attribute_value(each.default_value), each.description)
+        name: Attribute(
+            onnx.AttributeProto.AttributeType.Name(int(each.type)),
+            onnx.helper.get_attribute_value(each.default_value),
+            each.description,
+        )
         for name, each in schema.attributes.items()
     }
     names = tuple(each.name for each in schema.inputs)

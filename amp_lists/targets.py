@@ -22,7 +22,7 @@ _COMPUTES_IN_FP32 = {
         _EVERYWHERE, _GPU, "ms.GroupNorm ms.SkipGroupNorm ms.SkipLayerNormalization ms.SkipSimplifiedLayerNormalization"
     ),
     "rocm": ops(_EVERYWHERE, _GPU),
-    "migraphx": ops(_EVERYWHERE, "Conv Gemm MatMul"),
+    "migraphx": ops(_EVERYWHERE, "Conv Gemm MatMul") - {"GroupNormalization"},  # Its parser ignores stash_type.
     "onnx": ops(_EVERYWHERE),
 }
 

@@ -22,10 +22,24 @@ MAX_OPSET = {"cuda": 28, "rocm": 22, "migraphx": 22}  # ONNX Runtime 1.32, 1.22,
 FLOATS = ("tensor(float)", "tensor(float16)", "tensor(bfloat16)")
 
 # Function ops that ONNX Runtime expands at load if no kernel takes them, with the ops that then do the float work.
+# AffineGrid and Range are left out: their expansions branch or loop, and copy to the host.
 EXPANDED = {
+    "Bernoulli": "RandomUniformLike Greater",
     "CastLike": "Cast",
+    "CenterCropPad": "Pad Slice",
+    "DepthToSpace": "Reshape Transpose",
+    "GroupNormalization": "Cast Mul Add",
     "HardSwish": "HardSigmoid Mul",
     "Mish": "Softplus Tanh Mul",
+    "NegativeLogLikelihoodLoss": "GatherElements Neg ReduceMean ReduceSum",
+    "ReduceL1": "Abs ReduceSum",
+    "ReduceL2": "Mul ReduceSum",
+    "ReduceLogSum": "ReduceSum Log",
+    "ReduceLogSumExp": "Cast",
+    "ReduceSumSquare": "Mul ReduceSum",
+    "SoftmaxCrossEntropyLoss": "LogSoftmax GatherElements Neg ReduceMean ReduceSum",
+    "SpaceToDepth": "Reshape Transpose",
+    "Swish": "Sigmoid Mul",
 }
 
 Kernel = dict[str, frozenset[str]]
@@ -67,7 +81,6 @@ def runtime_schemas() -> dict[str, list[dict[str, Any]]]:
                     "attributes": {name: describe_attribute(each) for name, each in sorted(schema.attributes.items())},
                 }
             )
-            assert len(table[f"{schema.domain}.{schema.name}".lstrip(".")][-1]["inputs"]) == len(schema.inputs)
     return table
 
 
@@ -103,13 +116,16 @@ def add_expanded(kernels: Kernels, max_opset: int) -> None:
         kernels["Constant"][schema.since].append({})
     for op, parts in EXPANDED.items():
         for schema in versions(op):
+            formal = onnx.defs.get_schema(op, schema.since)
+            if formal.deprecated or not (formal.has_function or formal.has_context_dependent_function):
+                continue
             opsets = [opset for opset in range(1, max_opset + 1) if signature(op, opset) is schema]
             types = frozenset(
                 dtype
                 for dtype in FLOATS
                 if all(takes(kernels, part, opset, dtype) for part in parts.split() for opset in opsets)
             )
-            if opsets and types and schema.standard:
+            if opsets and types:
                 kernels[op][schema.since].append({} if op == "CastLike" else {schema.float_params[0]: types})
 
 
