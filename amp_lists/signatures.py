@@ -75,7 +75,7 @@ def _from_standard(schema: onnx.defs.OpSchema) -> Signature:
     allowed = {param: frozenset(constraints.get(param, [param])) for param in inputs + outputs}
     attributes = {
         name: Attribute(
-            onnx.AttributeProto.AttributeType.Name(int(each.type)),
+            each.type.name,  # type: ignore[attr-defined]
             onnx.helper.get_attribute_value(each.default_value),
             each.description,
         )
