@@ -69,6 +69,11 @@ def bind(session: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any], de
         binding.synchronize_inputs()
     for name, value in inputs.items():
         binding.bind_ortvalue_input(name, value)
+    bind_outputs(binding, outputs, device)
+    return binding
+
+
+def bind_outputs(binding: Any, outputs: Mapping[str, Any], device: int | None) -> None:
     for name, value in outputs.items():
         if value is not None:
             binding.bind_ortvalue_output(name, value)
@@ -76,7 +81,6 @@ def bind(session: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any], de
             binding.bind_output(name, "cpu")
         else:
             binding.bind_output(name, "cuda", device)  # The ROCm build calls its GPUs "cuda" too.
-    return binding
 
 
 def run_bound(session: Any, inputs: Mapping[str, Any], device: int | None = None) -> dict[str, Any]:
@@ -101,7 +105,8 @@ class Copier:
             graph.output.append(onnx.helper.make_tensor_value_info(f"to{index}", value.element_type(), None))
             graph.node.append(onnx.helper.make_node("Identity", [f"from{index}"], [f"to{index}"]))
         model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 16)])
-        self._session = open_session(model.SerializeToString(), provider, {"device_id": device}, optimise=False)
+        options = {"device_id": device} if device else {}  # Naming a device makes the runtime log a warning.
+        self._session = open_session(model.SerializeToString(), provider, options, optimise=False)
 
     def _numbered(self, prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
         return {f"{prefix}{index}": values[name] for index, name in enumerate(self._names)}

@@ -13,7 +13,7 @@ from ..errors import CannotRunError
 from .cuda_graphs import CALLS_BEFORE_CAPTURE
 from .providers import one_line, open_session, short_name
 from .session import Session
-from .tensors import bind, to_value, upload
+from .tensors import bind, bind_outputs, to_value, upload
 
 Call = Callable[[], object]
 Feed = Mapping[str, np.ndarray]
@@ -34,13 +34,15 @@ def session_call(session: Session, feed: Feed) -> Call:
 
 
 def plain_call(path: str | os.PathLike[str], provider: str, feed: Feed) -> Call:
-    """One run with ONNX Runtime's default options, on inputs and outputs that are bound once."""
+    """One run with ONNX Runtime's default options, on inputs that are bound once."""
     session = open_session(path, provider)
     tensors, device = _placed(feed, provider)
     inputs = {name: to_value(name, tensor) for name, tensor in tensors.items()}
-    binding = bind(session, inputs, dict.fromkeys(output.name for output in session.get_outputs()), device)
+    outputs = dict.fromkeys(output.name for output in session.get_outputs())
+    binding = bind(session, inputs, outputs, device)
 
     def call() -> object:
+        bind_outputs(binding, outputs, device)  # Else the run must fit the last run's outputs, whose shapes may differ.
         try:
             session.run_with_iobinding(binding)
         except Exception as error:  # ONNX Runtime's errors have no narrower common base.
