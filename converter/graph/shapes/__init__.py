@@ -1,7 +1,7 @@
 """Symbolic shapes: sizes as sums and products of the inputs' dynamic axes, followed through shape arithmetic."""
 
-from .build import Sizes
+from .build import Builder
 from .dims import Dim, Dims, Symbolic, divide, is_size, product
 from .infer import Shapes
 
-__all__ = ["Dim", "Dims", "Shapes", "Sizes", "Symbolic", "divide", "is_size", "product"]
+__all__ = ["Builder", "Dim", "Dims", "Shapes", "Symbolic", "divide", "is_size", "product"]

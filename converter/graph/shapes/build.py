@@ -1,26 +1,29 @@
-"""Nodes that compute symbolic sizes at run time, from the earliest tensors that have them."""
+"""New nodes whose shapes are known, and that compute symbolic sizes from the earliest tensors that have them."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from ..edit import Editor
-from ..nodes import bodies, walk
-from .dims import Dim, Symbolic, terms, unknowns
+from ..nodes import bodies, op, walk
+from .dims import Dim, Dims, Symbolic, terms, unknowns
 from .infer import Shapes
 
+INT64 = ir.DataType.INT64
 
-class Sizes:
-    """Builds each size once per graph. Ask in the order of the nodes, so that what is reused is already there."""
+
+class Builder:
+    """Builds each value once per graph. `before` is always a node that was there when the builder was made."""
 
     def __init__(self, editor: Editor, shapes: Shapes) -> None:
         self.editor, self.shapes = editor, shapes
         self._built: dict[Hashable, ir.Value] = {}
         self._holders: dict[int, tuple[ir.Value, int]] = {}
         self._places: dict[ir.Node | None, int] = {None: -1}
-        self._parents: dict[Any, Any] = {}
+        self._parents: dict[ir.Graph, ir.Graph | None] = {}
         for value in editor.model.graph.inputs:
             self._hold(value)
         for place, node in enumerate(walk(editor.model.graph)):
@@ -46,50 +49,79 @@ class Sizes:
         found = []
         for number in (each for dim in dims for each in unknowns(dim)):
             value, _ = self._holders.get(number, (None, 0))
-            if value is None or value.graph not in self.scopes(before):
+            if value is None or not any(graph is value.graph for graph in self.scopes(before)):
                 return None
-            if self._places[value.producer()] >= self._places.get(before, 0):
+            if self._places[value.producer()] >= self._places[before]:
                 return None
             found.append(value)
         return found
 
-    def vector(self, dims: Sequence[Dim], before: ir.Node) -> ir.Value:
-        """The sizes as an int64 vector. `sources` must have found them."""
-        dims = tuple(dims)
-        numbers = [dim for dim in dims if isinstance(dim, int)]
-        if len(numbers) == len(dims):
-            if dims not in self._built:
-                self._built[dims] = self.editor.integers(numbers, "sizes")
-            return self._built[dims]
-        for value in self.sources(dims, before) or ():
-            if self.shapes[value] == dims:
-                return self._add(before, "Shape", value)
-        if len(dims) > 1:
-            return self._add(before, "Concat", *(self.vector([dim], before) for dim in dims), axis=0)
-        parts = []
-        for factors, scale in terms(dims[0]):
-            values = [self._read(number, before) for number in factors]
-            values += [self.vector([scale], before)] if scale != 1 or not factors else []
-            parts.append(reduce(lambda a, b: self._add(before, "Mul", a, b), values))
-        return reduce(lambda a, b: self._add(before, "Add", a, b), parts)
-
-    def scalar(self, dim: Dim, before: ir.Node) -> ir.Value:
-        if isinstance(dim, int):
-            return self.editor.integers(dim, "size")
-        return self._add(before, "Squeeze", self.vector([dim], before))
-
-    def _read(self, number: int, before: ir.Node) -> ir.Value:
-        value, axis = self._holders[number]
-        return self._add(before, "Gather", self._add(before, "Shape", value), self.vector([axis], before))
-
-    def _add(self, before: ir.Node, op: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-        value = self._built.get(key := (before.graph, op, inputs))
-        node = None if value is None else value.producer()
-        if value is None or self._places[node] > self._places[before]:
-            value = self.editor.add(before, op, *inputs, name="size", dtype=ir.DataType.INT64, **attributes)
-            self._built[key], node = value, value.producer()
+    def add(
+        self, before: ir.Node, op: str, *inputs: ir.Value, dtype: ir.DataType | None = None, **attributes: Any
+    ) -> ir.Value:
+        """The result of a one-output node in front of `before`. Its type defaults to that of its first input."""
+        value = self._built.get(key := (before.graph, op, inputs, repr(attributes)))
+        if value is None or self._places[value.producer()] > self._places[before]:
+            value = self._built[key] = self.editor.add(before, op, *inputs, dtype=dtype, **attributes)
+            node = value.producer()
             assert node is not None
             self._places[node] = self._places[before]
             self.shapes.learn(node)
-            value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in self.shapes[value] or ()])
+            self.declare(value, self.shapes[value])
         return value
+
+    def declare(self, value: ir.Value, dims: Sequence[Dim] | None) -> None:
+        """Give a new value its shape."""
+        self.shapes[value] = dims
+        value.shape = None if dims is None else ir.Shape([dim if isinstance(dim, int) else None for dim in dims])
+
+    def constant(self, numbers: Any, dtype: ir.DataType = INT64) -> ir.Value:
+        if (key := (repr(numbers), dtype)) not in self._built:
+            self._built[key] = self.editor.constant(np.array(numbers, dtype.numpy()), "constant")
+        return self._built[key]
+
+    def vector(self, dims: Sequence[Dim], before: ir.Node) -> ir.Value:
+        """The sizes as an int64 vector. `sources` must have found them."""
+        if all(isinstance(dim, int) for dim in dims):
+            return self.constant(list(dims))
+        for value in self.sources(dims, before) or ():
+            if self.shapes[value] == tuple(dims):
+                return self.add(before, "Shape", value, dtype=INT64)
+        if len(dims) > 1:
+            return self.add(before, "Concat", *(self.vector([dim], before) for dim in dims), axis=0)
+        parts = []
+        for factors, scale in terms(dims[0]):
+            values = [self._read(number, before) for number in factors]
+            values += [self.constant([scale])] if scale != 1 or not factors else []
+            parts.append(reduce(lambda a, b: self.add(before, "Mul", a, b), values))
+        return reduce(lambda a, b: self.add(before, "Add", a, b), parts)
+
+    def _read(self, number: int, before: ir.Node) -> ir.Value:
+        value, axis = self._holders[number]
+        return self.add(before, "Gather", self.add(before, "Shape", value, dtype=INT64), self.constant([axis]))
+
+    def reshape(self, value: ir.Value, dims: Sequence[Dim], before: ir.Node) -> ir.Value:
+        while self.shapes[value] != tuple(dims) and op(node := value.producer()) == "Reshape":
+            assert node is not None and node.inputs[0] is not None
+            value = node.inputs[0]
+        if self.shapes[value] == tuple(dims):
+            return value
+        target = reshape_target(self.shapes[value] or (), dims)
+        result = self.add(before, "Reshape", value, self.vector(dims if target.count(-1) > 1 else target, before))
+        self.declare(result, dims)
+        return result
+
+    def slice(self, value: ir.Value, ends: Mapping[int, Dim], before: ir.Node, step: int = 1) -> ir.Value:
+        """The value up to an end on each of some axes. Below opset 10, the ends must be static and the step 1."""
+        starts, stops, axes, steps = [0] * len(ends), list(ends.values()), list(ends), [step] * len(ends)
+        if self.editor.opset < 10:
+            return self.add(before, "Slice", value, starts=starts, ends=stops, axes=axes)
+        return self.add(before, "Slice", value, *(self.vector(each, before) for each in (starts, stops, axes, steps)))
+
+
+def reshape_target(before: Dims, after: Sequence[Dim]) -> list[int]:
+    """A constant target: 0 for a size that is kept, and -1 for each other symbolic one."""
+    return [
+        dim if isinstance(dim, int) else 0 if before[axis : axis + 1] == (dim,) else -1
+        for axis, dim in enumerate(after)
+    ]

@@ -58,8 +58,8 @@ def _move(node: ir.Node, inputs: list[Any], shape: tuple[int, ...]) -> Any:
         case "Gather" if others[0].dtype != object:
             return np.take(data, others[0], attribute(node, "axis", 0))
         case "Slice" if all(each is None or each.dtype != object for each in others):
-            given = [None if each is None else each.tolist() for each in others]
-            starts, ends, axes, steps = [*given, None, None][:4] if given else slice_attributes(node)
+            given: list[Any] = [None if each is None else each.tolist() for each in others]
+            starts, ends, axes, steps = (given + [None] * 2)[:4] if given else slice_attributes(node)
             index = [slice(None)] * data.ndim
             for place, axis in enumerate(axes or range(len(starts))):
                 step = steps[place] if steps else 1

@@ -1,7 +1,7 @@
 """One walk over a model that finds each value's shape, and the contents of the small ones."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,9 @@ MALFORMED = (ArithmeticError, IndexError, TypeError, ValueError)
 class Shapes:
     """What is known about the values of a sorted model, on every run that does not fail."""
 
-    def __init__(self, model: ir.Model) -> None:
-        self.model = model
+    def __init__(self, model: ir.Model, masked: Mapping[ir.Node, ir.Value] | None = None) -> None:
+        """`masked` gives the nodes that apply a mask, and the operand that the mask is taken not to outgrow."""
+        self.model, self._masked = model, masked or {}
         self.unknowns = Unknowns()
         self._dims: dict[ir.Value, Dims] = {}
         self._contents: dict[ir.Value, np.ndarray] = {}
@@ -38,7 +39,7 @@ class Shapes:
         if value is not None and value in self._dims:
             return tuple(map(self.unknowns.resolve, self._dims[value]))
         tensor = weight(value)
-        return None if tensor is None else tensor.shape.numpy()
+        return None if tensor is None else tuple(tensor.shape.numpy())
 
     def __setitem__(self, value: ir.Value, dims: Sequence[Dim | None] | None) -> None:
         if dims is not None:
@@ -74,6 +75,8 @@ class Shapes:
         name, inputs = op(node), [self[value] for value in operands(node)]
         try:
             found = rules.results(self, node, name, inputs) or self._ask_onnx(node)
+            if (kept := self[self._masked.get(node)]) and found[0] and len(kept) == len(found[0]):
+                found = [[wide if dim == 1 else dim for dim, wide in zip(kept, found[0], strict=True)]]
             for value, dims in zip(node.outputs, found, strict=False):
                 self[value] = dims
             self._evaluate(node, name)

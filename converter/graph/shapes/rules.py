@@ -140,7 +140,7 @@ def _range(shapes: "Shapes", node: ir.Node, *_: Dims) -> Result:
 
 def slice_bounds(shapes: "Shapes", node: ir.Node) -> list[tuple[int, Any, Any, Any]] | None:
     """The axis, start, end and step of each cut that a Slice makes."""
-    given = [shapes.elements(operand(node, index)) for index in range(1, 5)]
+    given: list[Any] = [shapes.elements(operand(node, index)) for index in range(1, 5)]
     starts, ends, axes, steps = given if len(node.inputs) > 1 else slice_attributes(node)
     if starts is None or ends is None or any(operand(node, i) is not None and given[i - 1] is None for i in (3, 4)):
         return None

@@ -39,6 +39,10 @@ class Unknowns:
         self._wished[dim] = wished
         return dim
 
+    def unclipped(self, dim: Dim) -> Dim:
+        """The length that a slice asked for. Any other size is returned as it is."""
+        return self.resolve(self._wished.get(dim, dim))
+
     def resolve(self, dim: Dim) -> Dim:
         """The size in terms of unknowns that are still free."""
         while isinstance(dim, Symbolic) and any(each in self._bound for each in unknowns(dim)):
@@ -93,7 +97,7 @@ class Unknowns:
         if isinstance(a, int) or isinstance(b, int):
             return a if isinstance(a, int) else b
         for one, other in ((a, b), (b, a)):
-            if self.meet(self._wished.get(other, other), one):
+            if self.meet(self.unclipped(other), one):
                 return self.resolve(one)
         covers = [frozenset(map(self.resolve, self._covers.get(dim, [dim]))) for dim in (a, b)]
         both = covers[0] | covers[1]

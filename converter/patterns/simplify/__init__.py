@@ -4,9 +4,11 @@ import onnx_ir as ir
 
 from ...graph.edit import Editor, sweep
 from ...graph.nodes import walk
-from ...graph.shapes import Shapes, Sizes
+from ...graph.shapes import Builder, Shapes
+from ...graph.shapes.grids import Grids
 from .constants import Constants, fold_transposed_weight
 from .duplicates import Duplicates
+from .index_grids import gather_in_place
 from .no_ops import passed_through
 from .shape_arithmetic import constant_target, earlier_shape, record_shape
 
@@ -16,11 +18,12 @@ __all__ = ["simplify"]
 def simplify(model: ir.Model) -> None:
     """Simplify a normalised model in place. The values that remain keep their names."""
     editor, shapes = Editor(model), Shapes(model)
-    sizes = Sizes(editor, shapes)
-    constants, duplicates = Constants(editor, shapes), Duplicates(shapes, sizes)
+    builder, grids = Builder(editor, shapes), Grids(shapes)
+    constants, duplicates = Constants(editor, shapes), Duplicates(shapes, builder)
     for node in list(walk(model.graph)):
         constants.share(node)
         constant_target(node, shapes, constants)
+        grids.learn(node)
         for value in node.outputs:
             record_shape(value, shapes)
         if not node.outputs or any(value.is_graph_output() for value in node.outputs):
@@ -29,7 +32,8 @@ def simplify(model: ir.Model) -> None:
             constants.fold(node)
             or passed_through(node, shapes)
             or fold_transposed_weight(node, editor)
-            or earlier_shape(node, shapes, sizes)
+            or earlier_shape(node, shapes, builder)
+            or gather_in_place(node, grids, builder)
         )
         for old, new in zip(node.outputs, [better] if better else duplicates.earlier(node), strict=False):
             old.replace_all_uses_with(new)

@@ -5,14 +5,14 @@ from collections.abc import Hashable, Sequence
 import onnx_ir as ir
 
 from ...graph.nodes import RANDOM
-from ...graph.shapes import Shapes, Sizes
+from ...graph.shapes import Shapes, Builder
 
 PLAIN = ("FLOAT", "FLOATS", "INT", "INTS", "STRING", "STRINGS")
 
 
 class Duplicates:
-    def __init__(self, shapes: Shapes, sizes: Sizes) -> None:
-        self.shapes, self.sizes = shapes, sizes
+    def __init__(self, shapes: Shapes, builder: Builder) -> None:
+        self.shapes, self.builder = shapes, builder
         self._seen: dict[Hashable, ir.Node] = {}
 
     def earlier(self, node: ir.Node) -> Sequence[ir.Value]:
@@ -20,7 +20,7 @@ class Duplicates:
         key = self._meaning(node)
         if key is None:
             return ()
-        for graph in self.sizes.scopes(node):
+        for graph in self.builder.scopes(node):
             if (first := self._seen.get((graph, key))) is not None:
                 return first.outputs
         self._seen[node.graph, key] = node

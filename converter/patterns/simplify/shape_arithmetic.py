@@ -4,7 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ...graph.nodes import attribute, op, weight
-from ...graph.shapes import Shapes, Sizes
+from ...graph.shapes import Shapes, Builder
+from ...graph.shapes.build import reshape_target
 from ...graph.shapes.rules import shape_part
 from .constants import Constants
 
@@ -26,10 +27,7 @@ def constant_target(node: ir.Node, shapes: Shapes, constants: Constants) -> None
     before, after, asked = shapes[node.inputs[0]] or (), shapes[node.outputs[0]], shapes.elements(node.inputs[1])
     if after is None or asked is None or 0 in after:
         return
-    target = [
-        dim if isinstance(dim, int) else 0 if before[axis : axis + 1] == (dim,) else -1
-        for axis, dim in enumerate(after)
-    ]
+    target = reshape_target(before, after)
     # Beside a size that may be zero, a -1 has no single answer. So it is not brought in there.
     if -1 in target and (target.count(-1) > 1 or (0 in target and asked[target.index(-1)] != -1)):
         return
@@ -38,12 +36,12 @@ def constant_target(node: ir.Node, shapes: Shapes, constants: Constants) -> None
         del node.attributes["allowzero"]
 
 
-def earlier_shape(node: ir.Node, shapes: Shapes, sizes: Sizes) -> ir.Value | None:
+def earlier_shape(node: ir.Node, shapes: Shapes, builder: Builder) -> ir.Value | None:
     """Read a Shape from where its sizes first appear, so that it keeps no tensor alive that a fusion removes."""
     dims = shapes[node.inputs[0]] if op(node) == "Shape" else None
     if dims is None:
         return None
-    sources = sizes.sources(shape_part(node, dims), node)
+    sources = builder.sources(shape_part(node, dims), node)
     if sources is None or all(value is node.inputs[0] for value in sources):
         return None
-    return sizes.vector(shape_part(node, dims), node)
+    return builder.vector(shape_part(node, dims), node)
