@@ -30,6 +30,11 @@ def load(path: str | os.PathLike[str], dtype: object, preset: str | None) -> OpL
         raise ListError(f"{path}: {error}") from None
 
 
+def parse(text: str) -> OpLists:
+    """The lists in the text of a list file, as a plan holds it."""
+    return _build(tomllib.loads(text), None, None)
+
+
 def _keyed(table: dict[str, Any], known: Iterable[str], what: str) -> dict[str, Any]:
     names = list(known)
     keyed = {pick(key, names, what): value for key, value in table.items()}

@@ -22,6 +22,9 @@ def normalise(model: ir.Model) -> None:
     sweep(model)
     infer_types(model)
     for node in walk(model.graph):
+        # ONNX Runtime crashes on some nodes whose last input is an empty name.
+        while node.inputs and node.inputs[-1] is None and not node.domain and op(node) != "Loop":
+            node.resize_inputs(len(node.inputs) - 1)
         if op(node) == "CastLike" and (like := node.inputs[1]) is not None and like.dtype is not None:
             node.op_type = "Cast"
             node.attributes.add(ir.AttrInt64("to", like.dtype))

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from amp_lists.targets import Target
 
 from ..errors import InputError
+from .files.protos import hide_maps
 from .nodes import HEAVY, key, op, walk
 from .normalise import normalise
 from .save import skeleton
@@ -23,10 +24,12 @@ def raise_opset(model: ir.Model, opset: int) -> None:
     proto = skeleton(model)
     proto.ir_version = max(proto.ir_version, 4)
     try:
-        raised = ir.serde.deserialize_model(onnx.version_converter.convert_version(proto, opset)).graph
+        proto = onnx.version_converter.convert_version(proto, opset)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         cause = str(error).strip().splitlines()[-1].rpartition("failed: ")[2]
         raise InputError(f"ONNX cannot raise this model to opset {opset} ({cause}). Export it at that opset.") from error
+    hide_maps(proto)
+    raised = ir.serde.deserialize_model(proto).graph
     _carry_over(model.graph, raised)
     model.graph = raised
     model.opset_imports[""] = opset
@@ -38,6 +41,7 @@ def _carry_over(old: ir.Graph, new: ir.Graph) -> None:
     """The version converter saw no weights, drops metadata and renames dynamic axes."""
     new.name, new.doc_string = old.name, old.doc_string
     new.metadata_props.update(old.metadata_props)
+    new.meta.update(old.meta)
     for name, value in old.initializers.items():
         if name in new.initializers:
             new.initializers[name].const_value = value.const_value

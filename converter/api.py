@@ -1,0 +1,170 @@
+"""The Python entry points: they check their arguments and hand over to the stages."""
+
+import math
+import os
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import onnx
+import onnx_ir as ir
+
+from amp_lists import ListError, OpLists, dtype_name, targets
+
+from . import pipeline
+from .conversion import Conversion
+from .errors import InputError
+from .graph.load import load
+from .graph.marks import marked_dtype
+from .graph.normalise import normalise
+from .measure import verify as verification
+from .measure.checker import Criteria
+from .measure.compare import Metric
+from .measure.generate import Shapes, check_shapes
+from .measure.samples import Data, read_samples
+from .measure.verdict import Verdict
+from .options import DEFAULT_TOLERANCE, Options
+from .plan.rules import Rule
+from .plan_file import read_plan
+from .replay import replay
+from .runtime import traits
+
+Model = str | os.PathLike[str] | onnx.ModelProto | ir.Model
+Names = str | Iterable[str]
+
+
+def convert_model(
+    model: Model,
+    *,
+    dtype: Any = None,
+    target: str = "cuda",
+    lists: OpLists | str | os.PathLike[str] | None = None,
+    exclude: Names = (),
+    include: Names = (),
+    io_dtype: Literal["keep", "low"] = "keep",
+    keep_fp32_weights: bool = False,
+    lists_only: bool = False,
+    fuse: bool = True,
+    opset: int | None = None,
+    rules: Iterable[Rule] = (),
+    plan: str | os.PathLike[str] | None = None,
+    check: bool | None = None,
+    data: Data | None = None,
+    shapes: Shapes | None = None,
+    tolerance: float | None = None,
+    metric: Metric | None = None,
+    force: bool = False,
+    target_dtype: Any = None,
+    target_dtype_ops: Names | None = None,
+    fp32_ops: Names | None = None,
+    conditional_fp32_ops: Iterable[tuple[str, str, Any]] | None = None,
+    excluded_sym_names: Names | None = None,
+) -> Conversion:
+    """Convert a model to mixed precision. The model that is passed in is never changed.
+
+    Args:
+        model: A path, a ModelProto or an onnx-ir model.
+        dtype: `fp16` (the default) or `bf16`, in any usual spelling.
+        target: `cuda`, `rocm`, `migraphx`, or `onnx` for standard ops only.
+        lists: The op lists, or the path of a list file.
+        exclude: Names or globs of nodes to keep in fp32.
+        include: Names or globs of excluded nodes to convert after all. The most specific match wins.
+        io_dtype: `low` makes the float inputs and outputs 16-bit, except losses.
+        keep_fp32_weights: Store the weights in fp32, and cast them at run time.
+        lists_only: Apply the lists and nothing else: no folds, safety rules, rescaling, repair or fusions.
+        fuse: Use the target's fused ops.
+        opset: Raise the model to this opset first.
+        rules: Safety rules of your own. Each takes the onnx-ir model, and yields (node, reason) for fp32 nodes.
+        plan: The path of a saved plan to repeat, in place of all the options above.
+        check: Compare the result with the original. On by default; with `lists_only`, only if there is `data`.
+        data: Samples: dicts of numpy arrays or torch tensors, an .npz file, or a folder. By default, generated.
+        shapes: Sizes for generated samples, by dynamic axis or by input.
+        tolerance: The largest relative L2 error of any output. By default 1e-2 for fp16, and 5e-2 for bf16.
+        metric: Replaces that error. It gets the original's and the result's outputs for one sample, by name.
+        force: Return a result that misses the tolerance.
+        target_dtype: MXNet's name for `dtype`.
+        target_dtype_ops: Replaces the lower-precision list.
+        fp32_ops: Replaces the fp32 list.
+        conditional_fp32_ops: Replaces the conditional-fp32 list, with (op, attribute, values).
+        excluded_sym_names: MXNet's name for `exclude`.
+
+    Raises:
+        InputError: The model, the data or an argument cannot be used.
+        ToleranceError: The result misses the tolerance, even after repair.
+    """
+    if io_dtype not in ("keep", "low"):
+        raise InputError(f"io_dtype is {io_dtype!r}; give 'keep' or 'low'")
+    try:
+        chosen = _op_lists(lists, [each for each in (dtype, target_dtype) if each is not None])
+        chosen = chosen.replace(lower_precision=target_dtype_ops, fp32=fp32_ops, conditional_fp32=conditional_fp32_ops)
+        target = targets.target(target).name
+    except ListError as error:
+        raise InputError(str(error)) from error
+    excluded = (*_names(exclude), *_names(excluded_sym_names or ()))
+    options = Options(chosen, chosen.dtype, target, excluded, _names(include), io_dtype, keep_fp32_weights, lists_only, fuse, opset)
+    stored = None if plan is None else read_plan(plan)
+    if stored is not None:
+        if rules or options not in (Options(OpLists.preset()), stored.plan.options):
+            raise InputError("a plan holds its own options; leave out either the plan or the other options")
+        options, tolerance = stored.plan.options, stored.verdict.tolerance if tolerance is None else tolerance
+    if check is False and data is not None:
+        raise InputError("data was given, but the check is off; leave out one of the two")
+    original = load(model)
+    criteria = _criteria(original, options.dtype, data, shapes, tolerance, metric)
+    check = (data is not None or not options.lists_only) if check is None else check
+    if stored is None:
+        record = pipeline.convert(original, options, criteria, check=check, rules=rules)
+    else:
+        record = replay(original, stored, criteria, check=check)
+    if not force:
+        record.verdict.require()
+    return Conversion(record)
+
+
+def verify_model(
+    original: Model,
+    converted: Model,
+    *,
+    data: Data | None = None,
+    shapes: Shapes | None = None,
+    tolerance: float | None = None,
+    metric: Metric | None = None,
+    provider: str | None = None,
+) -> Verdict:
+    """Hold any converter's output against its original: emulated on the CPU, or run on `provider`.
+
+    The other arguments are those of `convert_model`. A miss is a verdict whose `status` is `failed`, not an error.
+    """
+    reference, result = load(original), load(converted)
+    dtype = marked_dtype(result) or ("bf16" if traits.uses(result, ir.DataType.BFLOAT16) else "fp16")
+    criteria = _criteria(reference, dtype, data, shapes, tolerance, metric)
+    normalise(reference)
+    return verification.verify(reference, result, criteria, provider)
+
+
+def dtype_of(lists: OpLists | None, plan: str | None) -> str:
+    """The type that a conversion with these arguments will have."""
+    return read_plan(plan).plan.options.dtype if plan else lists.dtype if lists else "fp16"
+
+
+def _names(given: Names) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
+def _op_lists(lists: OpLists | str | os.PathLike[str] | None, dtypes: list[Any]) -> OpLists:
+    names = {dtype_name(each) for each in dtypes} | ({lists.dtype} if isinstance(lists, OpLists) else set())
+    if len(names) > 1:
+        raise ListError("both fp16 and bf16 were asked for; give dtype and lists of one type")
+    dtype = next(iter(names), None)
+    if lists is None:
+        return OpLists.preset(dtype=dtype or "fp16")
+    return lists if isinstance(lists, OpLists) else OpLists.load(lists, dtype)
+
+
+def _criteria(
+    model: ir.Model, dtype: str, data: Data | None, shapes: Shapes | None, tolerance: float | None, metric: Metric | None
+) -> Criteria:
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise InputError(f"the tolerance is {tolerance}; give a number of 0 or more, such as 1e-2")
+    check_shapes(model, shapes or {})
+    samples = None if data is None else read_samples(data, model)
+    return Criteria(DEFAULT_TOLERANCE[dtype] if tolerance is None else tolerance, samples, shapes or None, metric)

@@ -1,0 +1,80 @@
+"""`amp-convert convert`, the default command."""
+
+import os
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..errors import InputError
+from ..report import terminal
+from ..report.formats import as_json, renderer
+from .options import conversion_arguments, conversion_options, json_option
+
+
+@click.command()
+@click.argument("model", type=click.Path(path_type=Path))
+@click.option("-o", "--output", type=click.Path(path_type=Path), help="[default: MODEL_fp16.onnx, beside MODEL]")
+@conversion_options
+@click.option("--force", is_flag=True, help="Write the model even if it misses the tolerance.")
+@click.option("--report", type=click.Path(path_type=Path), multiple=True, help="Write an .html or .json report.")
+@click.option("--save-plan", type=click.Path(path_type=Path), help="Write the plan, for --plan to repeat.")
+@json_option
+def convert(
+    model: Path, output: Path | None, force: bool, report: tuple[Path, ...], save_plan: Path | None, json: bool, **flags: Any
+) -> int:
+    """Convert MODEL, a file or a folder of models, and check the result."""
+    from ..api import convert_model, dtype_of
+    from ..folder import convert_folder
+    from ..graph.load import load
+    from ..graph.save import check_destination, check_target
+
+    lists_file = flags["lists_file"]
+    arguments = conversion_arguments(flags)
+    name = Path(os.path.abspath(model))
+    suffix = f"_{dtype_of(arguments.get('lists'), arguments.get('plan'))}"
+    destination = output or model.parent / (name.stem + suffix + name.suffix)
+    extras = [*report, *filter(None, [save_plan])]
+    summaries: dict[str, dict[str, Any]] = {}
+
+    def convert_one(source: Path, target: Path) -> None:
+        original = load(source)
+        check_destination(target, original.meta["source"])
+        read = [*original.meta["source"].files, *(Path(each) for each in map(arguments.get, ("data", "plan")) if each)]
+        for path in (target, *extras):
+            check_target(path, [*read, *map(Path, filter(None, [lists_file]))])
+        try:
+            result = convert_model(original, force=True, **arguments)
+        except InputError as error:
+            raise InputError(f"{source}: {error}" if source != model else str(error)) from error
+        # A report is most useful when the model is refused.
+        for path in report:
+            result.save_report(path)
+        if not force:
+            result.check.require()
+        result.save(target)
+        if save_plan:
+            result.save_plan(save_plan)
+        summaries[str(destination / source.relative_to(model))] = result.summary()
+
+    for path in report:
+        renderer(path)
+    for first, second in combinations([destination, Path(f"{destination}.data"), *extras], 2):
+        if first.resolve() == second.resolve():
+            raise InputError(f"{first} is named for two outputs; give each its own name")
+    if not model.is_dir():
+        convert_one(model, destination)
+    elif extras or "plan" in arguments or "data" in arguments:
+        raise InputError("--data, --plan, --save-plan and --report are for one model; convert the folder's one by one")
+    else:
+        destination = output or name.with_name(name.name + suffix)
+        convert_folder(model, destination, convert_one)
+
+    if json:
+        rows = [{"output": path, **summary} for path, summary in summaries.items()]
+        click.echo(as_json(rows if model.is_dir() else rows[0]), nl=False)
+    else:
+        texts = (f"{terminal.printable(f'Wrote {path}')}\n{terminal.summary(each)}" for path, each in summaries.items())
+        click.echo("\n\n".join(texts))
+    return 0

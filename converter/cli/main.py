@@ -1,0 +1,52 @@
+"""The `amp-convert` command."""
+
+import sys
+from collections.abc import Sequence
+
+import click
+
+from amp_lists import ListError
+
+from ..errors import AmpConvertError, ToleranceError
+from ..report.terminal import printable
+from ..version import __version__
+from .bench import bench
+from .convert import convert
+from .explain import explain
+from .lists import lists
+from .run import run
+from .verify import verify
+
+
+@click.group(commands=[convert, verify, explain, lists, run, bench], context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="amp-convert")
+def commands() -> None:
+    """Convert an ONNX model to fp16 or bf16, and check the result.
+
+    \b
+        amp-convert model.onnx -o model_fp16.onnx
+
+    That is short for 'amp-convert convert ...'; 'amp-convert convert --help' lists its flags.
+    Exit codes: 0 done, 1 tolerance missed, 2 bad input.
+    """
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if words[0] not in (*commands.commands, "-h", "--help", "--version"):
+        words.insert(0, "convert")
+    try:
+        return commands.main(words, "amp-convert", standalone_mode=False) or 0
+    except click.Abort:
+        return _fail("interrupted; no unfinished file was left", 130)
+    except click.ClickException as error:
+        return _fail(f"{error.format_message()} (see --help)", 2)
+    except (AmpConvertError, ListError) as error:
+        return _fail(str(error), 1 if isinstance(error, ToleranceError) else 2)
+    except MemoryError:
+        return _fail("out of memory; convert with --no-check, or check on fewer or smaller samples", 2)
+
+
+def _fail(message: str, code: int) -> int:
+    click.echo(f"amp-convert: {printable(message)}", err=True)
+    return code

@@ -1,0 +1,73 @@
+"""Flags that several commands share."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from .lists import Command, list_options, lists_from
+
+
+def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def _shapes(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> dict[str, int | list[int]]:
+    shapes: dict[str, int | list[int]] = {}
+    for text in (part for each in texts for part in re.split(r",(?=[^,=]*=)", each)):
+        if not (match := re.fullmatch(r"\s*(.+?)\s*=\s*(\d+(?:[xX,]\d+)*)\s*", text)):
+            raise click.BadParameter(f"got {text!r}; write AXIS=SIZE or INPUT=DIMS, as in batch=8 or input_ids=8x128")
+        sizes = [int(size) for size in re.split("[xX,]", match[2])]
+        shapes[match[1]] = sizes if len(sizes) > 1 else sizes[0]
+    return shapes
+
+
+shape_option = click.option(
+    "--shape",
+    "shapes",
+    metavar="NAME=SIZE",
+    multiple=True,
+    callback=_shapes,
+    help="Size an axis or an input of generated samples: batch=8, input_ids=8x128.",
+)
+sample_options = together(
+    click.option("--data", metavar="PATH", help="Samples: an .npz file, a folder of them, or ONNX test data."),
+    shape_option,
+    click.option("--tolerance", type=float, help="Largest relative L2 error.  [default: 1e-2, or 5e-2 for bf16]"),
+)
+json_option = click.option("--json", is_flag=True, help="Print the result as JSON.")
+conversion_options = together(
+    click.option("--target", metavar="cuda|rocm|migraphx|onnx", help="Where the model will run.  [default: cuda]"),
+    list_options,
+    click.option("--exclude", metavar="GLOB", multiple=True, help="Keep these nodes in fp32."),
+    click.option("--include", metavar="GLOB", multiple=True, help="Convert these excluded nodes after all."),
+    click.option("--io-dtype", type=click.Choice(["keep", "low"]), help="low: 16-bit inputs and outputs, except losses."),
+    click.option("--keep-fp32-weights", is_flag=True, help="Store the weights in fp32, and cast them at run time."),
+    click.option("--lists-only", is_flag=True, help="Apply the lists and nothing else."),
+    click.option("--no-fuse", is_flag=True, help="Leave attention, residual norms and activations unfused."),
+    click.option("--opset", type=int, help="Raise the model to this opset first."),
+    click.option("--plan", metavar="FILE", help="Repeat the conversion that --save-plan recorded."),
+    sample_options,
+    click.option("--no-check", is_flag=True, help="Run nothing: convert by the static rules alone."),
+)
+
+
+def conversion_arguments(flags: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `convert_model` for the flags of `conversion_options`. Those not given are left out."""
+    given = {name for name, each in flags.items() if each}
+    _, lists = lists_from(flags)
+    arguments = {name: each for name, each in flags.items() if name in given or (name == "tolerance" and each is not None)}
+    if given - flags.keys():
+        arguments["lists"] = lists
+    for name in ("fuse", "check"):
+        if arguments.pop(f"no_{name}", False):
+            arguments[name] = False
+    for name in ("exclude", "include"):
+        arguments[name] = [part.strip() for text in flags[name] for part in text.split(",") if part.strip()]
+    return arguments

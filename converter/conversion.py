@@ -1,0 +1,76 @@
+"""The result of a conversion."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from .graph import save as files
+from .graph.load import Source
+from .measure.verdict import Verdict
+from .plan.plan import Plan
+from .plan.selection import matching
+from .plan_file import dump_plan
+from .progress import stage
+from .record import Record
+from .report import data, terminal
+from .report.formats import renderer
+
+AnyPath = str | os.PathLike[str]
+
+
+class Conversion:
+    """What `convert_model` returns; `print` shows its summary.
+
+    Weights are read from the original when they are needed, so leave that as it is until the result is saved.
+    """
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self._source: Source = record.original.graph.meta["source"]
+
+    @cached_property
+    def model(self) -> onnx.ModelProto:
+        """The converted model, with its weights in memory. Past 2 GB, use `save`."""
+        return files.to_proto(self._record.built.model)
+
+    @property
+    def plan(self) -> Plan:
+        return self._record.built.plan
+
+    @property
+    def check(self) -> Verdict:
+        return self._record.verdict
+
+    def summary(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return data.summary(self._record)
+
+    def explain(self, *nodes: str) -> list[dict[str, Any]]:
+        """What `explain --json` prints: a row for each node that these names or globs match, or for every node."""
+        rows = list(data.nodes(self._record))
+        names = {name for row in rows for name in (*row["names"], row["output"])}
+        wanted = {name for pattern in nodes for name in matching(pattern, names)} if nodes else names
+        return [row for row in rows if not wanted.isdisjoint((*row["names"], row["output"]))]
+
+    def save(self, path: AnyPath) -> None:
+        """Write the model whole or not at all, with a data file beside it if the original had one or it must."""
+        with stage("Writing"):
+            files.save(self._record.built.model, path, self._source)
+
+    def save_plan(self, path: AnyPath) -> None:
+        """Write the plan, which `convert_model(plan=...)` repeats."""
+        self._write(path, dump_plan(self._record))
+
+    def save_report(self, path: AnyPath) -> None:
+        """Write a report: a self-contained page for a name that ends in .html, or its data for one in .json."""
+        self._write(path, renderer(Path(path))(data.details(self._record)))
+
+    def _write(self, path: AnyPath, text: str) -> None:
+        files.check_target(Path(path), self._source.files)
+        files.write_whole(path, text.encode())
+
+    def __str__(self) -> str:
+        return terminal.summary(self.summary())

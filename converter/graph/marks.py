@@ -1,0 +1,26 @@
+"""What a converted model says of itself in its metadata."""
+
+import onnx_ir as ir
+
+from ..version import __version__
+
+PREFIX = "amp_convert."
+# The newest opset and IR version that a release of ONNX Runtime loads. Anything newer is only known to load on 1.32.
+_RELEASES = (("1.22", 22, 10), ("1.23", 23, 11))
+_KERNEL_TABLE = "1.32"
+
+
+def marked_dtype(model: ir.Model) -> str | None:
+    """The type that the model was converted to, if it is a converted model."""
+    return model.metadata_props.get(f"{PREFIX}dtype")
+
+
+def mark(model: ir.Model, dtype: str, target: str, error: str, needs: list[str]) -> None:
+    """`needs` are the releases of ONNX Runtime that the model's fused ops need."""
+    opset = model.opset_imports.get("", 0)
+    loads = next((name for name, *newest in _RELEASES if opset <= newest[0] and model.ir_version <= newest[1]), _KERNEL_TABLE)
+    # A bf16 node with no kernel fails the whole session, and most of CUDA's are recent.
+    releases = [loads, *needs, *([_KERNEL_TABLE] if (dtype, target) == ("bf16", "cuda") else [])]
+    oldest = max(releases, key=lambda release: tuple(map(int, release.split("."))))
+    marks = {"version": __version__, "dtype": dtype, "target": target, "error": error, "oldest_runtime": oldest}
+    model.metadata_props.update({PREFIX + name: text for name, text in marks.items()})

@@ -1,0 +1,36 @@
+"""What the user asked for, checked and in one form."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import onnx_ir as ir
+
+from amp_lists import OpLists, targets
+
+from .graph.nodes import LOW_TYPES
+
+DEFAULT_TOLERANCE = {"fp16": 1e-2, "bf16": 5e-2}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The choices that shape the converted model. A plan holds them, so that it can be repeated."""
+
+    lists: OpLists
+    dtype: str = "fp16"
+    target: str = "cuda"
+    exclude: tuple[str, ...] = ()
+    include: tuple[str, ...] = ()
+    io_dtype: Literal["keep", "low"] = "keep"
+    keep_fp32_weights: bool = False
+    lists_only: bool = False
+    fuse: bool = True
+    opset: int | None = None
+
+    @property
+    def low(self) -> ir.DataType:
+        return LOW_TYPES[self.dtype]
+
+    @property
+    def kernels(self) -> targets.Target:
+        return targets.target(self.target)

@@ -1,0 +1,75 @@
+"""Write each folded norm and GELU in the best form that the opset and the target have."""
+
+import math
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from amp_lists.targets import Target
+
+from ..graph.edit import Editor, sweep
+from ..graph.nodes import FLOAT, LOW_TYPES, UNIT_DOMAIN, attribute, operands, walk
+
+_STANDARD_SINCE = {"LayerNormalization": 17, "Gelu": 20, "RMSNormalization": 23}
+_TYPE_NAMES = {dtype: name for name, dtype in LOW_TYPES.items()}
+
+
+def write_units(model: ir.Model, target: Target) -> None:
+    editor = Editor(model)
+    for node in [node for node in walk(model.graph) if node.domain == UNIT_DOMAIN]:
+        unit = _Unit(node, editor, target)
+        if editor.opset >= _STANDARD_SINCE[node.op_type] and unit.has(node.op_type):
+            node.domain = ""
+        else:
+            editor.replace(node.outputs[0], unit.gelu() if node.op_type == "Gelu" else unit.norm())
+    sweep(model)
+
+
+class _Unit:
+    def __init__(self, node: ir.Node, editor: Editor, target: Target) -> None:
+        self.node, self.editor, self.target = node, editor, target
+        self.x, *self.parameters = operands(node)
+        self.dtype = self.x.dtype or FLOAT
+        self.add = partial(editor.add, node)
+
+    def has(self, *ops: str) -> bool:
+        dtype = _TYPE_NAMES.get(self.dtype, "fp32")
+        return all(self.target.supports(name, 1 if "." in name else self.editor.opset, dtype) for name in ops)
+
+    def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        return value if value.dtype == dtype else self.add("Cast", value, dtype=dtype, to=dtype)
+
+    def number(self, number: float, like: ir.Value) -> ir.Value:
+        return self.editor.constant(np.array(number, (like.dtype or FLOAT).numpy()), f"{self.node.outputs[0].name}_term")
+
+    def gelu(self) -> ir.Value:
+        add, number = self.add, self.number
+        by_tanh = attribute(self.node, "approximate") == "tanh"
+        if self.has(contrib := "com.microsoft.FastGelu" if by_tanh else "com.microsoft.Gelu"):
+            return add(contrib, self.x)
+        x = self.x if self.has("Tanh" if by_tanh else "Erf", "Add", "Mul", "Div") else self.cast(self.x, FLOAT)
+        if by_tanh:
+            # If x * x overflows, Tanh still gives the right sign.
+            slope = add("Add", add("Mul", add("Mul", x, x), number(0.044715, x)), number(1, x))
+            squashed = add("Tanh", add("Mul", add("Mul", x, number(math.sqrt(2 / math.pi), x)), slope))
+        else:
+            squashed = add("Erf", add("Div", x, number(math.sqrt(2), x)))
+        return self.cast(add("Mul", add("Mul", x, number(0.5, x)), add("Add", squashed, number(1, x))), self.dtype)
+
+    def norm(self) -> ir.Value:
+        """An fp32 core that casts back before the scale: the form that ONNX Runtime fuses when it loads."""
+        add, x = self.add, self.cast(self.x, FLOAT)
+        if self.node.op_type == "LayerNormalization":
+            x = add("Sub", x, self.mean(x))
+        spread = add("Add", self.mean(add("Pow", x, self.number(2, x))), self.number(attribute(self.node, "epsilon"), x))
+        result = self.cast(add("Div", x, add("Sqrt", spread)), self.dtype)
+        for kind, parameter in zip(("Mul", "Add"), self.parameters, strict=False):
+            result = add(kind, result, parameter)
+        return result
+
+    def mean(self, value: ir.Value) -> ir.Value:
+        axes = list(range(attribute(self.node, "axis"), 0))
+        if self.editor.opset >= 18:
+            return self.add("ReduceMean", value, self.editor.integers(axes, "axes"))
+        return self.add("ReduceMean", value, axes=axes)

@@ -1,0 +1,61 @@
+"""Whether a constant survives being stored in 16 bits."""
+
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from ..graph.nodes import op
+
+_CHUNK = 1 << 20
+# Up to this size a constant is taken to be written by hand, so that each of its entries matters.
+_FEW = 16
+
+
+class _Summary(NamedTuple):
+    peak: float
+    rms: float
+    least: float
+
+
+class Constants:
+    """Reads each constant once, however often the model is planned."""
+
+    def __init__(self, dtype: ir.DataType) -> None:
+        self.limits = ml_dtypes.finfo(dtype.numpy())
+        self._summaries: dict[int, tuple[ir.TensorProtocol, _Summary]] = {}
+
+    def summary(self, tensor: ir.TensorProtocol) -> _Summary:
+        if id(tensor) not in self._summaries:
+            self._summaries[id(tensor)] = tensor, _summarise(tensor.numpy().reshape(-1))
+        return self._summaries[id(tensor)][1]
+
+    def misfit(self, tensor: ir.TensorProtocol, reader: ir.Node | None = None, factor: float = 1.0) -> str | None:
+        """Why `factor` times the tensor does not fit, or None if it does."""
+        peak, rms, least = (factor * number for number in self.summary(tensor))
+        if peak > float(self.limits.max):
+            return "too large"
+        # Rounding among the subnormals is absolute. From here down it costs the tensor more than half a percent.
+        if 0 < rms < 64 * float(self.limits.smallest_subnormal):
+            return "too small"
+        # One negligible weight among thousands is harmless, but not as a divisor or as one of a few factors.
+        each_matters = op(reader) == "Div" or (op(reader) in ("Mul", "Max", "Clip") and tensor.size <= _FEW)
+        return "too small" if each_matters and least < 64 * float(self.limits.smallest_subnormal) else None
+
+
+def _summarise(contents: np.ndarray) -> _Summary:
+    """Of the finite, non-zero entries: infinities and zeros are exact in any type."""
+    peak, squares, count, least = 0.0, 0.0, 0, np.inf
+    for start in range(0, contents.size, _CHUNK):
+        chunk = np.abs(contents[start : start + _CHUNK])
+        top, bottom = chunk.max(), chunk.min()
+        if not (np.isfinite(top) and bottom > 0):
+            chunk = chunk[np.isfinite(chunk) & (chunk > 0)]
+            top, bottom = chunk.max(initial=0), chunk.min(initial=np.inf)
+        if chunk.size:
+            with np.errstate(under="ignore"):
+                chunk /= top
+                squares += float(np.einsum("i,i", chunk, chunk)) * float(top) ** 2
+            peak, count, least = max(peak, float(top)), count + chunk.size, min(least, float(bottom))
+    return _Summary(peak, (squares / max(count, 1)) ** 0.5, least)

@@ -1,0 +1,57 @@
+"""The plan: everything that was decided about a model, as plain data keyed by tensor name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..options import Options
+
+
+class Range(NamedTuple):
+    """What the samples showed of a tensor in fp32."""
+
+    low: float
+    high: float
+    shape: tuple[int, ...]
+
+    @property
+    def peak(self) -> float:
+        """The largest finite magnitude of the two ends. An infinity is as good in 16 bits as in 32."""
+        return max((abs(end) for end in (self.low, self.high) if abs(end) < float("inf")), default=0.0)
+
+
+Ranges = Mapping[str, Range]
+
+
+@dataclass(frozen=True)
+class Decision:
+    """One node's precision, and why."""
+
+    op: str
+    nodes: tuple[str, ...]
+    """The nodes of the original that this one stands for: several, if they were folded."""
+    precision: str
+    """`fp16`, `bf16`, `fp32`, or `unchanged` for a node with no float32 data."""
+    rule: str
+    reason: str
+    low_inputs: tuple[int, ...] = ()
+    low_outputs: tuple[int, ...] = ()
+
+    @property
+    def is_low(self) -> bool:
+        return self.precision in ("fp16", "bf16")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Repeats a conversion. Folds and fusions follow from the graph, the options and the decisions."""
+
+    options: Options
+    decisions: Mapping[str, Decision]
+    """By the name of the node's first output."""
+    low_io: tuple[str, ...] = ()
+    """The inputs and outputs that become 16-bit."""
+    mask_limits: Mapping[str, float] = field(default_factory=dict)
+    """Attention masks, each with the magnitude that its fill is cut to on its way into 16 bits."""
+    scales: Mapping[str, int] = field(default_factory=dict)
+    """Rescaled tensors: each is stored divided by two to this power."""

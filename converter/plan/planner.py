@@ -1,0 +1,186 @@
+"""Decide each node's precision. Nothing in the model changes.
+
+The order of authority: what the schema, the target or a constant forbids; the user's choices; safety rules; the lists.
+One pass forward gives every tensor a `State`. One pass backward settles what could be made in either type, by its
+readers. Then `edges` moves Casts to where they cost least. None of this depends on the order of the nodes.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from enum import Enum, auto
+
+import onnx_ir as ir
+
+from ..graph.flow import downstream, float_sources
+from ..graph.nodes import FLOAT, SHAPE_READERS, attribute, bodies, is_tensor, key, op, operands, origins, rank, walk, weight
+from ..graph.types import opset_of
+from ..options import Options
+from .constants import Constants
+from .edges import move_casts, reads_low
+from .masks import find_masks
+from .overflow import out_of_range
+from .plan import Decision, Plan, Ranges
+from .roundable import roundable_values, small_integers
+from .rules import RULES, Rule
+from .slots import Refusal, Slots, low_slots
+
+
+class State(Enum):
+    LOW = auto()
+    FREE = auto()  # Can be made in either type: a constant that fits, or a mask made from bools.
+    SOFT = auto()  # Made in fp32, but does not widen its readers.
+    WIDE = auto()
+
+
+class Planner:
+    """Studies a model once, and then plans it as often as a repair needs."""
+
+    def __init__(
+        self, model: ir.Model, options: Options, ranges: Ranges, constants: Constants, rules: Iterable[Rule] = ()
+    ) -> None:
+        self.model, self.options, self.constants = model, options, constants
+        self.nodes = list(walk(model.graph))
+        self.masks = find_masks(model, options.low)
+        self.slots = {node: low_slots(node, model, options) for node in self.nodes if _has_floats(node)}
+        self.soft, self.exact = set(self.masks.roundable), set(self.masks.flags)
+        self.pins: dict[ir.Node, Refusal] = {}
+        for rule in (*rules, *(() if options.lists_only else RULES)):
+            self._pin(getattr(rule, "__name__", "rule"), rule(model))
+        if not options.lists_only:
+            self._pin("range", out_of_range(model, ranges, options.low, self.masks.limits))
+            self.soft |= roundable_values(model)
+            self.exact |= small_integers(model, ranges)
+        self.low_io = self._low_io()
+
+    def _pin(self, rule: str, findings: Iterable[tuple[ir.Node, str]]) -> None:
+        for node, reason in findings:
+            self.pins.setdefault(node, Refusal(rule, reason))
+
+    def _low_io(self) -> set[ir.Value]:
+        if self.options.io_dtype != "low":
+            return set()
+        losses = [node.outputs[0] for node in self.nodes if op(node) in self.options.lists.loss_outputs]
+        losses += [value for node in downstream(losses, lambda _: True) for value in node.outputs]
+        values = {*self.model.graph.inputs, *self.model.graph.outputs} - set(losses)
+        return {value for value in values if is_tensor(value, FLOAT) and not value.is_initializer()}
+
+    def plan(self, repairs: Iterable[str] = ()) -> Plan:
+        """`repairs` are the keys of nodes that the check wants in fp32."""
+        repaired = set(repairs)
+        low_inputs = self.low_io.intersection(self.model.graph.inputs)
+        states = dict.fromkeys(low_inputs, State.LOW)
+        decisions: dict[ir.Node, Decision] = {}
+        free = []
+        for node in self.nodes:
+            state, rule, reason = self._judge(node, states, key(node) in repaired)
+            decision = decisions[node] = self._decision(node, state is State.LOW, rule, reason)
+            if state is State.FREE:
+                free.append(node)
+            for index, value in enumerate(node.outputs):
+                stays_fp32 = state is State.WIDE or (state is State.LOW and index not in decision.low_outputs)
+                states[value] = (State.SOFT if value in self.soft else State.WIDE) if stays_fp32 else state
+        for node in reversed(free):
+            if all(reads_low(value, decisions, self.low_io) for value in node.outputs):
+                decisions[node] = self._decision(node, True, "follows", "it is read in 16 bits only")
+        movable = [node for node in self.nodes if decisions[node].rule == "follows"]
+        move_casts(movable, decisions, self.low_io, self._decision)
+        self._avoid_unloadable_norms(decisions)
+        return Plan(
+            self.options,
+            {key(node): decision for node, decision in decisions.items()},
+            low_io=tuple(sorted(str(value.name) for value in self.low_io)),
+            mask_limits={str(value.name): limit for value, limit in self.masks.limits.items()},
+        )
+
+    def _decision(self, node: ir.Node, low: bool, rule: str, reason: str) -> Decision:
+        slots = self.slots.get(node)
+        decision = Decision(op(node), origins(node), "unchanged" if slots is None else "fp32", rule, reason)
+        if low and isinstance(slots, Slots):
+            return replace(decision, precision=self.options.dtype, low_inputs=slots.inputs, low_outputs=slots.outputs)
+        return decision
+
+    def _judge(self, node: ir.Node, states: Mapping[ir.Value, State], repaired: bool) -> tuple[State, str, str]:
+        name, lists, slots = op(node), self.options.lists, self.slots.get(node)
+        if slots is None:
+            return State.WIDE, "type", "it has no float32 data"
+        if pattern := node.meta.get("excluded"):
+            return State.WIDE, "excluded", f"excluded by {pattern!r}"
+        is_chosen = name in lists.chosen
+        refusal = self._listed_fp32(node) if is_chosen else self.pins.get(node) or self._listed_fp32(node)
+        if refusal is None and repaired and not is_chosen:
+            refusal = Refusal("repair", "in 16 bits the model missed its tolerance")
+        if refusal is not None:
+            return State.WIDE, *refusal
+
+        def state(value: ir.Value) -> State:
+            if value in states:
+                return states[value]
+            return State.FREE if weight(value) is not None else State.SOFT if value in self.soft else State.WIDE
+
+        if isinstance(slots, Refusal):
+            # Only a kernel is missing: the values are no wider than they were.
+            is_narrow = State.WIDE not in map(state, float_sources(node)) and not self.options.lists_only
+            return State.SOFT if slots.rule == "kernel" and is_narrow else State.WIDE, *slots
+        data = float_sources(node) if name in SHAPE_READERS | {"Cast", "If"} else [node.inputs[i] for i in slots.inputs]
+        found = [state(value) for value in data if value is not None]
+        result, rule, reason = self._by_list(node, found)
+        if result is not State.WIDE and (misfit := self._misfit(node, slots)):
+            return State.WIDE, "constant", f"a constant that it reads is {misfit} for {self.options.dtype}"
+        return result, rule, reason
+
+    def _listed_fp32(self, node: ir.Node) -> Refusal | None:
+        name, lists = op(node), self.options.lists
+        is_chosen = name in lists.chosen
+        if name in lists.loss_outputs:
+            return Refusal("loss", "a loss is computed and returned in fp32")
+        if lists.kind(name) == "conditional-fp32":
+            attributes = {each.name: each.value for each in node.attributes.values()}
+            if condition := lists.condition_met(name, attributes, opset_of(node, self.model)):
+                return Refusal("conditional-fp32", f"its {condition.attribute} is in the conditional-fp32 list")
+        computes_in_fp32 = self.options.kernels.computes_in_fp32(name) or node.domain == "amp_convert"
+        if lists.kind(name) == "fp32" and (is_chosen or self.options.lists_only or not computes_in_fp32):
+            return Refusal("fp32", "you put it in the fp32 list" if is_chosen else "it is in the fp32 list")
+        if lists.kind(name) is None and isinstance(self.slots[node], Slots):
+            return Refusal("unlisted", "an op that is in no list keeps its types")
+        return None
+
+    def _by_list(self, node: ir.Node, found: list[State]) -> tuple[State, str, str]:
+        name, kind = op(node), self.options.lists.kind(op(node))
+        if kind == "lower-precision":
+            return State.LOW, kind, "it is in the lower-precision list"
+        if name == "Cast" and not found:
+            if node.outputs[0] in self.exact:
+                return State.FREE, "follows", "it is read in fp32"
+            return State.WIDE, "cast", "the model's own Cast, of values that may not fit 16 bits"
+        if name == "Gather" and found == [State.FREE] and (rank(node.inputs[0]) or 0) > 1 and weight(node.inputs[0]):
+            if self.options.keep_fp32_weights:
+                return State.SOFT, "weights", "the table stays fp32, and only the rows that are read are cast"
+            return State.LOW, "table", "an embedding table is stored in 16 bits"
+        if name == "If" and set(found) != {State.LOW}:
+            return State.WIDE, "follows", "a branch returns fp32"
+        if kind != "widest-type" and name != "If":
+            # The data decides, not a parameter that comes with it.
+            found = [state for state in found if state is not State.FREE][:1]
+        if State.WIDE in found:
+            return State.WIDE, "follows", "its widest input is fp32" if kind == "widest-type" else "its input is fp32"
+        if State.LOW in found:
+            inside = "its kernel computes in fp32 inside" if kind == "fp32" else "it follows its 16-bit inputs"
+            return State.LOW, "follows", inside
+        if State.SOFT in found:
+            return State.SOFT, "follows", "its input is fp32"
+        return State.FREE, "follows", "it is read in fp32"
+
+    def _misfit(self, node: ir.Node, slots: Slots) -> str | None:
+        values = [node.inputs[index] for index in slots.inputs] if op(node) != "Cast" else float_sources(node)
+        tensors = [value.const_value for value in values if value is not None and value not in self.masks.limits]
+        if op(node) == "ConstantOfShape" and node.outputs[0] not in self.masks.limits:
+            tensors.append(attribute(node, "value"))
+        return next(filter(None, (self.constants.misfit(each, node) for each in tensors if each is not None)), None)
+
+    def _avoid_unloadable_norms(self, decisions: dict[ir.Node, Decision]) -> None:
+        pass
+
+
+def _has_floats(node: ir.Node) -> bool:
+    values = (*operands(node), *node.outputs, *(value for body in bodies(node) for value in body.outputs))
+    return any(value.dtype == FLOAT for value in values)

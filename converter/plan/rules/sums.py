@@ -1,0 +1,41 @@
+"""Sums and squares overflow fp16 long before their terms do, and the epsilons beside them underflow.
+
+What follows a sum stays fp32 by itself, as the widest input of each op, up to the division that brings it back.
+"""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from ...graph.flow import upstream
+from ...graph.nodes import MOVEMENT, op, operands, scalar, walk
+
+SUMS = frozenset({"CumSum", "ReduceL1", "ReduceL2", "ReduceMean", "ReduceProd", "ReduceSum", "ReduceSumSquare"})
+_SMALLEST_NORMAL_FP16 = 2.0**-14
+
+
+def _is_square(node: ir.Node) -> bool:
+    return op(node) == "Pow" or (op(node) == "Mul" and node.inputs[0] is node.inputs[1])
+
+
+def sums(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
+    ends = []
+    for node in walk(model.graph):
+        if op(node) in SUMS:
+            yield node, "sums many values"
+        if op(node) in SUMS or op(node) in ("Sqrt", "Log", "Div", "Reciprocal", "GlobalAveragePool", "AveragePool"):
+            ends.append(operands(node)[op(node) == "Div"])
+
+    def follow(node: ir.Node) -> list[ir.Value]:
+        return [] if _is_square(node) else operands(node)
+
+    for node in upstream(ends, lambda node: _is_square(node) or op(node) in MOVEMENT | {"Add", "Sub", "Sum"}, follow):
+        if _is_square(node):
+            yield node, "squares values on their way into a sum or a root"
+
+
+def epsilons(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
+    for node in walk(model.graph):
+        numbers = map(scalar, operands(node)) if op(node) in ("Add", "Max", "Clip") else ()
+        if any(number and abs(number) < _SMALLEST_NORMAL_FP16 for number in numbers):
+            yield node, "applies a small epsilon"

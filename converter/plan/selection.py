@@ -1,0 +1,52 @@
+"""Mark the nodes that the user made a choice about, so that no later stage folds across that choice."""
+
+import difflib
+import re
+from fnmatch import translate
+
+import onnx_ir as ir
+
+from ..errors import InputError
+from ..graph.nodes import bodies, op, walk
+from ..options import Options
+
+
+def mark_choices(model: ir.Model, options: Options) -> None:
+    """Set `meta["excluded"]` to the pattern that excludes a node, and `meta["pinned"]` on every chosen node."""
+    if both := set(options.exclude) & set(options.include):
+        raise InputError(f"{min(both)!r} is both excluded and included. Give it once.")
+    nodes = list(walk(model.graph))
+    names = {name for node in nodes for name in node.meta["aliases"]}
+    matches: dict[str, str] = {}
+    # The most specific pattern comes last and wins: a node's own name, then the glob with the most literal characters.
+    ranked = sorted((*options.include, *options.exclude), key=lambda each: (each in names, _literal_length(each)))
+    for pattern in ranked:
+        matches |= dict.fromkeys(matching(pattern, names), pattern)
+    order = {pattern: index for index, pattern in enumerate(ranked)}
+    for node in reversed(nodes):
+        label = node.meta["aliases"][0]
+        found = [matches[name] for name in node.meta["aliases"] if name in matches]
+        choice = label if label in order else max(found, key=order.__getitem__, default=node.meta.get("inherited"))
+        for inner in (each for body in bodies(node) for each in body):
+            inner.meta["inherited"] = choice
+        if choice in options.exclude:
+            node.meta["excluded"] = choice
+        if choice in options.exclude or op(node) in options.lists.chosen:
+            node.meta["pinned"] = True
+
+
+def _literal_length(pattern: str) -> int:
+    return len(re.sub(r"\[.*?\]|[*?]", "", pattern))
+
+
+def matching(pattern: str, names: set[str]) -> list[str]:
+    found = [pattern] if pattern in names else list(filter(re.compile(translate(pattern)).match, names))
+    if found:
+        return found
+    if any(pattern in name for name in names):
+        hint = f"Did you mean '*{pattern}*'?"
+    elif near := difflib.get_close_matches(pattern, sorted(names), n=1):
+        hint = f"Did you mean {near[0]!r}?"
+    else:
+        hint = "'amp-convert explain MODEL' lists the names."
+    raise InputError(f"No node matches {pattern!r}. {hint}")

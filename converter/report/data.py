@@ -1,0 +1,146 @@
+"""A conversion as plain data, fit for JSON. The terminal and the page only lay it out."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+import ml_dtypes
+import onnx_ir as ir
+
+from ..errors import CannotRunError
+from ..graph.flow import float_sources
+from ..graph.nodes import HEAVY, key, op, origins, walk
+from ..graph.normalise import normalise
+from ..graph.save import Scratch, saved_size
+from ..measure.checker import Checker
+from ..measure.verdict import Verdict
+from ..plan.cost import arithmetic, costs
+from ..progress import stage
+from ..record import Record
+from ..version import __version__
+from .advice import advice
+from .remarks import remarks
+
+Data = dict[str, Any]
+
+
+def _finite(number: float | None) -> float | None:
+    """JSON has no infinity."""
+    return number if number is not None and math.isfinite(number) else None
+
+
+def verdict(check: Verdict) -> Data:
+    errors = {name: _finite(error) for name, error in check.errors.items()}
+    return asdict(check) | {"error": _finite(check.error), "errors": errors, "chaotic": list(check.chaotic)}
+
+
+def summary(record: Record) -> Data:
+    model, plan, fusions = record.built
+    work = arithmetic(record.prepared, record.ranges) if plan.decisions else {}
+    heavy = [each for each in plan.decisions.values() if each.op in HEAVY and each.precision != "unchanged"]
+    low_work = sum(amount for name, amount in work.items() if plan.decisions[name].is_low)
+    groups: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for each in plan.decisions.values():
+        if each.precision == "fp32":
+            groups["next to fp32 data" if each.rule == "follows" else each.reason][each.op] += 1
+    return {
+        "version": __version__,
+        "dtype": plan.options.dtype,
+        "target": plan.options.target,
+        "heavy_ops": {"low": sum(each.is_low for each in heavy), "total": len(heavy)},
+        "arithmetic_share": low_work / sum(work.values()) if any(work.values()) else None,
+        "casts": sum(op(node) == "Cast" for node in walk(model.graph)),
+        "bytes": {"before": record.original.graph.meta["source"].nbytes, "after": saved_size(model)},
+        "fused": dict(Counter(each.op for each in fusions if each.op)),
+        "fusions_missed": sum(not each.op for each in fusions),
+        "rescaled": len(plan.scales),
+        "fp32": [
+            {"reason": reason, "ops": dict(ops.most_common())}
+            for reason, ops in sorted(groups.items(), key=lambda item: (-item[1].total(), item[0]))
+        ],
+        "notices": [*record.notices, *remarks(record.original, model)],
+        "check": verdict(record.verdict),
+    }
+
+
+def nodes(record: Record) -> Iterator[Data]:
+    """One row for each planned node, then one for each node of the original that the conversion made needless."""
+    plan, fused = record.built.plan, {name: each for each in record.built.fusions for name in each.nodes}
+    for name, decision in plan.decisions.items():
+        seen, fusion = record.ranges.get(name), next(filter(None, map(fused.get, decision.nodes)), None)
+        yield {
+            "names": list(decision.nodes),
+            "op": decision.op,
+            "output": name,
+            "precision": decision.precision,
+            "rule": decision.rule,
+            "reason": decision.reason,
+            "range": [_finite(seen.low), _finite(seen.high)] if seen else None,
+            "scale": plan.scales.get(name, 0),
+            "fusion": "" if fusion is None else f"fused into {fusion.op}" if fusion.op else f"not fused: {fusion.why}",
+            "change": advice(decision),
+        }
+    planned = {name for decision in plan.decisions.values() for name in decision.nodes}
+    original = record.original.clone()
+    normalise(original)
+    for node in walk(original.graph) if plan.decisions else ():
+        if origins(node)[0] not in planned:
+            row = {"names": list(origins(node)), "op": op(node), "output": key(node), "precision": "removed"}
+            reason = "it was a constant, did nothing, or repeated another node"
+            yield row | {"rule": "simplify", "reason": reason, "range": None, "scale": 0, "fusion": "", "change": "--lists-only"}
+
+
+def details(record: Record) -> Data:
+    """All that a report shows."""
+    plan = record.built.plan
+    limits = ml_dtypes.finfo(plan.options.low.numpy())
+    peaks = {name: seen.peak for name in plan.decisions if (seen := record.ranges.get(name)) and name not in plan.mask_limits}
+    return summary(record) | {
+        "model": source.files[0].name if (source := record.original.graph.meta["source"]).files else record.original.graph.name,
+        "limits": {"max": float(limits.max), "smallest_normal": float(limits.smallest_normal)},
+        "ranges": [{"tensor": name, "before": peak, "after": peak / 2 ** plan.scales.get(name, 0)} for name, peak in peaks.items()],
+        "errors": _errors_along(record),
+        "fp32_regions": _fp32_regions(record) if plan.decisions else [],
+        "fusions": [asdict(each) | {"nodes": list(each.nodes)} for each in record.built.fusions],
+        "nodes": list(nodes(record)),
+    }
+
+
+def _errors_along(record: Record) -> list[Data]:
+    if record.criteria is not None:
+        with Scratch() as scratch, stage("Tracing the error"), suppress(CannotRunError):
+            steps = Checker(record.original, record.criteria, scratch).trace(record.built.model)
+            known = (step for step in steps if step.error is not None)
+            return [{"tensor": step.tensor, "error": _finite(step.error)} for step in known]
+    return []
+
+
+def _fp32_regions(record: Record) -> list[Data]:
+    """Connected sets of fp32 nodes, dearest first."""
+    decisions, cost = record.built.plan.decisions, costs(record.prepared, record.ranges)
+    order = {node: index for index, node in enumerate(walk(record.prepared.graph))}
+    links: dict[ir.Node, list[ir.Node]] = {node: [] for node in order if decisions[key(node)].precision == "fp32"}
+    for node in links:
+        for producer in (value.producer() for value in float_sources(node)):
+            if producer in links:
+                links[node].append(producer)
+                links[producer].append(node)
+    regions, total = [], sum(cost.values()) or 1
+    for start in list(links):
+        pending, members = [start], []
+        while pending:
+            if (node := pending.pop()) in links:
+                members.append(node)
+                pending += links.pop(node)
+        if found := [decisions[key(node)] for node in sorted(members, key=order.__getitem__)]:
+            causes = [each for each in found if each.rule != "follows"] or found
+            regions.append({
+                "cost_share": sum(cost[key(node)] for node in members) / total,
+                "nodes": [each.nodes[0] for each in found],
+                "ops": dict(Counter(each.op for each in found).most_common()),
+                "reasons": list(dict.fromkeys(each.reason for each in causes)),
+            })  # fmt: skip
+    return sorted(regions, key=lambda region: -region["cost_share"])

@@ -1,0 +1,83 @@
+"""Plain text for a terminal or a log."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+Data = Mapping[str, Any]
+
+_GROUPS_SHOWN = 8
+
+
+def printable(text: str) -> str:
+    """Names come from the model, and must not move the cursor or start a line."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def _table(rows: Iterable[tuple[str, str]], indent: str = "") -> str:
+    return "\n".join(printable(f"{indent}{label:<11}{text}") for label, text in rows)
+
+
+def _counts(counts: Mapping[str, int], most: int = 4) -> str:
+    shown = [f"{count} {name}" for name, count in list(counts.items())[:most]]
+    return ", ".join(shown + ["..."] * (len(counts) > most))
+
+
+def _size(count: float) -> str:
+    unit, factor = next((each for each in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if count >= each[1]), ("B", 1))
+    return f"{count / factor:.3g} {unit}"
+
+
+def _error(error: float | None) -> str:
+    return "not finite, or another shape" if error is None else f"{error:.1e}"
+
+
+def summary(data: Data) -> str:
+    return _table([*_conversion_rows(data), *(("Note", text) for text in data["notices"]), *_check_rows(data["check"])])
+
+
+def _conversion_rows(data: Data) -> Iterator[tuple[str, str]]:
+    heavy, share, before, after = data["heavy_ops"], data["arithmetic_share"], *data["bytes"].values()
+    work = "" if share is None else f" ({share:.1%} of the arithmetic)"
+    yield "Heavy ops", f"{heavy['low']} of {heavy['total']} in {data['dtype']}{work}, for {data['target']}"
+    if data["fused"] or data["fusions_missed"]:
+        missed = f" ({data['fusions_missed']} missed; 'amp-convert explain' says why)" * bool(data["fusions_missed"])
+        yield "Fused", (_counts(data["fused"], 8).replace("com.microsoft.", "") or "nothing") + missed
+    if data["rescaled"]:
+        yield "Rescaled", f"{data['rescaled']} tensors, by powers of two"
+    yield "Casts", str(data["casts"])
+    yield "Size", f"{_size(before)} -> {_size(after)} ({after / before:.0%})"
+    for index, group in enumerate(data["fp32"][:_GROUPS_SHOWN]):
+        yield "" if index else "In fp32", f"{_counts(group['ops'])}: {group['reason']}"
+    if len(data["fp32"]) > _GROUPS_SHOWN:
+        yield "", f"and {len(data['fp32']) - _GROUPS_SHOWN} more reasons; 'amp-convert explain' has them all"
+
+
+def _check_rows(check: Data) -> Iterator[tuple[str, str]]:
+    if check["status"] == "unchecked":
+        yield "UNCHECKED", check["why"]
+        yield "", "To check it: amp-convert verify ORIGINAL CONVERTED --data samples.npz"
+        return
+    for name in check["chaotic"]:
+        yield "Chaotic", f"{name!r} moves by more than the tolerance in fp32 too, so it was only checked to be finite"
+    if check["first_bad_tensor"]:
+        yield "First bad", f"{check['first_bad_tensor']!r} {check['why']}"
+    is_judged = len(check["chaotic"]) < len(check["errors"])
+    error = f"error {_error(check['error'])}" if is_judged else "no output could be judged"
+    label = "Checked" if check["status"] == "passed" else "FAILED"
+    yield label, f"{error} (tolerance {check['tolerance']:g}) on {check['measured_on']}"
+
+
+def verdict(check: Data) -> str:
+    outputs = [("Output", f"{name!r}: {_error(error)}") for name, error in check["errors"].items()]
+    return _table([*outputs, *_check_rows(check)])
+
+
+def node(row: Data) -> str:
+    rows = [("Precision", row["precision"]), ("Because", f"{row['reason']} [{row['rule']}]")]
+    if len(row["names"]) > 1:
+        rows.append(("Folded", ", ".join(row["names"])))
+    if row["range"]:
+        ends = ("infinite" if end is None else f"{end:.4g}" for end in row["range"])
+        rows.append(("Range", " to ".join(ends) + f", stored divided by 2^{row['scale']}" * bool(row["scale"])))
+    rows += [(label, row[name]) for label, name in (("Fusion", "fusion"), ("To change", "change")) if row[name]]
+    return printable(f"{row['names'][-1]} ({row['op']})") + "\n" + _table(rows, indent="  ")
