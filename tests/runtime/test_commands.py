@@ -1,28 +1,30 @@
 """`amp-convert run` and `amp-convert bench`."""
 
 import re
-import subprocess
-import sys
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 
+from amp_convert.cli.main import main
 from amp_convert.runtime import timing
 from helpers import ROOT, parse
 
 
 @pytest.fixture
-def command(tmp_path):
+def command(tmp_path, monkeypatch, capsys):
     for name, kind in [("a", "float"), ("b", "float16"), ("c", "bfloat16")]:
         model = parse(f"g ({kind}[batch, 2] x) => ({kind}[batch, 2] file) {{ file = Div(x, x) }}")
         onnx.save(model, tmp_path / f"{name}.onnx")
     np.savez(tmp_path / "in.npz", x=[[0.0, 3.0]])
 
     def call(line):
-        start = [sys.executable, "-c", "from amp_convert.cli.main import main; main()"]
-        return subprocess.run([*start, *line.split()], cwd=tmp_path, capture_output=True, text=True)
+        code = main(line.split())
+        stdout, stderr = capsys.readouterr()
+        return SimpleNamespace(returncode=code, stdout=stdout, stderr=stderr)
 
+    monkeypatch.chdir(tmp_path)
     return call
 
 

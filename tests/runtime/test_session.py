@@ -9,9 +9,10 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from amp_convert import convert_model
 from amp_convert.errors import CannotRunError, InputError
 from amp_convert.runtime.session import Session
-from helpers import parse
+from helpers import parse, relative_error, standard_feed
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 BF16 = ml_dtypes.bfloat16
@@ -143,3 +144,11 @@ def test_an_old_runtime_is_warned_of():
     onnx.helper.set_model_props(model, {"amp_convert.oldest_runtime": "1.100"})
     with pytest.warns(RuntimeWarning, match=r"needs ONNX Runtime 1\.100"):
         Session(model, "cpu")
+
+
+def test_a_conversion_runs_as_it_is():
+    model = parse("g (float[N, 32] x) => (float[N, 32] y) { y = MatMul(x, w) }", w=(32, 32))
+    feed = standard_feed(model)
+    with pytest.warns(RuntimeWarning, match="emulated"):
+        converted = Session(convert_model(model, target_dtype="bf16", check=False), "cpu")
+    assert 1e-3 < relative_error(converted.run(feed)["y"], Session(model, "cpu").run(feed)["y"]) < 1e-2
