@@ -30,16 +30,15 @@ def convert(original: ir.Model, options: Options, criteria: Criteria, *, check: 
     if marked_dtype(original):
         return Record.unchanged(original, options, criteria.tolerance)
     with stage("Reading the graph"):
+        normalise(original)
         model = original.clone()
-        normalise(model)
-        plain = model.clone() if check else model
         notices = prepare(model, options)
     with Scratch() as scratch:
         checker, ranges = None, {}
         if check:
             try:
                 with stage("Running the original"):
-                    checker = Checker(runnable(plain, options), criteria, scratch)
+                    checker = Checker(original, criteria, scratch)
                     ranges = checker.ranges(runnable(model, options))
             except CannotRunError as error:
                 checker, verdict = None, replace(verdict, why=str(error))

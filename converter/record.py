@@ -17,6 +17,7 @@ from .stages import Built
 @dataclass(frozen=True)
 class Record:
     original: ir.Model
+    """Normalised, unless it was a converted model."""
     prepared: ir.Model
     """Folded and rescaled, in fp32: the graph that the plan speaks of."""
     built: Built

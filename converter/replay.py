@@ -17,7 +17,7 @@ from .plan.rescale import apply_scales
 from .plan_file import StoredPlan, digest, require_fit
 from .progress import stage
 from .record import Record
-from .stages import build, prepare, runnable, seal
+from .stages import build, prepare, seal
 
 
 def replay(original: ir.Model, stored: StoredPlan, criteria: Criteria, *, check: bool) -> Record:
@@ -25,9 +25,8 @@ def replay(original: ir.Model, stored: StoredPlan, criteria: Criteria, *, check:
     if marked_dtype(original):
         return Record.unchanged(original, options, criteria.tolerance)
     with stage("Applying the plan"):
+        normalise(original)
         model = original.clone()
-        normalise(model)
-        plain = model.clone()
         notices = prepare(model, options)
         require_fit(stored, model)
         apply_scales(model, stored.plan.scales)
@@ -43,7 +42,7 @@ def replay(original: ir.Model, stored: StoredPlan, criteria: Criteria, *, check:
     elif check:
         with Scratch() as scratch, stage("Checking"):
             try:
-                checker = Checker(runnable(plain, options), criteria, scratch)
+                checker = Checker(original, criteria, scratch)
                 if (verdict := checker.check(built.model)).status == "failed":
                     verdict = checker.diagnose(built.model, verdict)
             except CannotRunError as error:

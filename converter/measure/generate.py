@@ -108,7 +108,7 @@ def _fill(
 ) -> np.ndarray:
     match role.kind:
         case "ids":
-            return rng.integers(0, role.rows, shape)
+            return _ids(role.rows, shape, rng)
         case "positions" if shape:
             positions = np.arange(shape[-1]) + past
             return np.broadcast_to(positions % role.rows if role.rows else positions, shape)
@@ -127,3 +127,14 @@ def _fill(
         return np.ones(shape)
     # A handful of numbers is more likely a temperature or a rate than data.
     return rng.uniform(0.5, 1, shape) if len(shape) < 2 and math.prod(shape) <= 3 else rng.standard_normal(shape)
+
+
+def _ids(rows: int, shape: list[int], rng: np.random.Generator) -> np.ndarray:
+    """The largest activations come with special tokens and punctuation, which vocabularies keep at their ends."""
+    anywhere = rng.integers(0, rows, shape)
+    near_start = (np.float64(rows + 1) ** rng.random(shape)).astype(np.int64) - 1
+    ids = np.where(rng.random(shape) < 0.6, near_start, anywhere).reshape(-1)
+    special = np.array([0, 1, 2, 3, -1]) % rows
+    places = rng.permutation(ids.size)[: min(len(special), ids.size // 4)]
+    ids[places] = special[: len(places)]
+    return ids.reshape(shape)

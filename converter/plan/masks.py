@@ -6,67 +6,60 @@ nothing becomes infinite: no NaN from 0 * inf, or from a fully masked row. A sto
 """
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Set
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from ..graph.flow import float_sources
-from ..graph.nodes import FLOAT, MOVEMENT, SHAPE_READERS, array, attribute, is_tensor, op, operands, scalar, walk
+from ..graph.flow import downstream, float_sources, upstream
+from ..graph.nodes import FLOAT, MOVEMENT, SHAPE_READERS, array, attribute, is_tensor, op, operands, scalar, walk, weight
 
 _HUGE = 1e4
 # Half of fp16's range. bf16 has more, but attention kernels scale their bias before they take exponents.
 _BUDGET = {ir.DataType.FLOAT16: 2.0**15, ir.DataType.BFLOAT16: 2.0**40}
+_LEAST_FILL = 1024
+_LARGEST_MASK = 1 << 26
 _SUMS = ("Add", "Sub", "Sum")
 _CARRIERS = MOVEMENT | {*_SUMS, "Cast", "Div", "Max", "Min", "Mul", "Neg", "ScatterND"}
 _BIAS_INPUT = {"Attention": 3, "com.microsoft.Attention": 5, "com.microsoft.MultiHeadAttention": 5}
-_LARGEST_MASK = 1 << 26
 
 
-@dataclass
+@dataclass(frozen=True)
 class Masks:
-    limits: dict[ir.Value, float] = field(default_factory=dict)
-    flags: set[ir.Value] = field(default_factory=set)
-    """The tensors of zeros and ones that masks are built from."""
-    roundable: set[ir.Value] = field(default_factory=set)
-    """Masks that may arrive in fp32 without widening the scores that they join."""
+    limits: dict[ir.Value, float]
+    flags: set[ir.Value]
+    """The tensors of zeros and ones that the masks are built from."""
+    roundable: set[ir.Value]
+    """The masks and flags that hold no scores. They may arrive in fp32 without widening the scores that they join."""
 
 
 def find_masks(model: ir.Model, dtype: ir.DataType) -> Masks:
     nodes = list(walk(model.graph))
-    joins = _joins_scores(model, nodes)
-    flags = _flags(model, nodes)
-    masks = Masks()
-    # How many fills a tensor may hold, summed. An fp32 input that goes onto the scores may hold one.
-    loads = {value: 1.0 for value in model.graph.inputs if joins.get(value) and not _only_scaled(value)}
-    loads |= {value: 1.0 for value in model.graph.initializers.values() if _is_fill(value, flags)}
-    masks.roundable.update(loads)
-    for node in nodes:
-        result = node.outputs[0]
-        if op(node) == "ConstantOfShape" and is_tensor(result, FLOAT) and "value" in node.attributes:
-            if attribute(node, "value").numpy().item() <= -_HUGE:
-                loads[result] = 1.0
-        elif op(node) in _CARRIERS and (carried := [value for value in float_sources(node) if value in loads]):
-            if (load := _load(node, [loads[value] for value in carried], flags)) is None:
-                # Something else is computed from the fill, so all that leads here keeps its true values.
-                masks.limits.update(dict.fromkeys(carried, math.inf))
-                continue
-            loads |= dict.fromkeys(node.outputs, load)
-            if all(value in flags or value in masks.roundable or value.is_initializer() for value in float_sources(node)):
-                masks.roundable.update(node.outputs)
-            if joins.get(result) is not None:
-                masks.flags.update(value for value in float_sources(node) if value in flags)
+    if not any(op(node) == "Softmax" or op(node) in _BIAS_INPUT for node in nodes):
+        return Masks({}, set(), set())
+    joins, flags = _joins_scores(model, nodes), _flags(model, nodes)
+    loads = _loads(model, nodes, joins, flags)
+    # A fill that is computed with in any other way keeps its true value, and so does all that leads there.
+    spoiled = {value for value, load in loads.items() if load == math.inf}
     for node in reversed(nodes):
-        if op(node) in _CARRIERS and node.outputs[0] in masks.limits:
-            masks.limits.update({value: math.inf for value in float_sources(node) if value in loads})
-        if node.outputs[0] in masks.flags:
-            masks.flags.update(float_sources(node))
-    loads = {value: load for value, load in loads.items() if joins.get(value) and value not in masks.limits}
-    unit = _BUDGET[dtype] / 2 ** math.ceil(math.log2(max([1.0, *loads.values()])))
-    # A mask that is added in every one of many layers would have to be cut too far to still mask.
-    masks.limits = {value: unit * load for value, load in loads.items() if unit >= 1024}
-    masks.roundable &= masks.limits.keys()
-    return masks
+        if not spoiled.isdisjoint(node.outputs):
+            spoiled.update(value for value in operands(node) if value in loads)
+    candidates = {value for value in loads if value in joins and value not in spoiled}
+    # With no scores to join, a huge number in front of a Softmax is a temperature.
+    found = {value for value in candidates if joins[value]}
+    pure = {value for value in loads if value.producer() is None} | flags
+    for node in nodes:
+        if not found.isdisjoint(node.inputs):
+            found.update(candidates.intersection(node.outputs))
+        if node.outputs[0] in loads and all(value in pure or weight(value) for value in float_sources(node)):
+            pure.update(node.outputs)
+    unit = _BUDGET[dtype] / 2 ** math.ceil(math.log2(max([1.0, *(loads[value] for value in found)])))
+    if unit < _LEAST_FILL:
+        return Masks({}, set(), set())
+    used = {each for value in found if (node := value.producer()) for each in float_sources(node) if each in flags}
+    used |= {node.outputs[0] for node in upstream(used, lambda node: node.outputs[0] in flags)}
+    return Masks({value: unit * loads[value] for value in found}, used, (found & pure) | used)
 
 
 def _joins_scores(model: ir.Model, nodes: list[ir.Node]) -> dict[ir.Value, bool]:
@@ -90,54 +83,73 @@ def _joins_scores(model: ir.Model, nodes: list[ir.Node]) -> dict[ir.Value, bool]
 
 
 def _flags(model: ir.Model, nodes: list[ir.Node]) -> set[ir.Value]:
-    """Tensors that are taken for zeros and ones if a fill is multiplied by them: bools, inputs, and their opposites."""
+    """Tensors that are taken for zeros and ones where a fill is built from them: bools, inputs, and their opposites."""
     flags = set(model.graph.inputs)
     for node in nodes:
-        result, rest = node.outputs[0], [value for value in operands(node) if not _is_binary(value)]
-        if op(node) in MOVEMENT:
-            rest = [value for value in rest if value.dtype == result.dtype and (op(node) == "Concat" or value in node.inputs[:1] or op(node) == "Where")]
-        is_ones = op(node) == "ConstantOfShape" and abs(attribute(node, "value", ir.tensor(0)).numpy().item()) in (0, 1)
-        keeps = op(node) in MOVEMENT or op(node) in ("Cast", "Mul", "Neg") or (op(node) in ("Add", "Sub") and len(rest) < 2)
-        if result.dtype == ir.DataType.BOOL or is_ones or (keeps and all(value in flags for value in rest)):
+        name, result = op(node), node.outputs[0]
+        if name == "ConstantOfShape":
+            is_flag = _filled_with(node) in (0, 1)
+        elif name in MOVEMENT or name in ("Add", "Cast", "Mul", "Neg", "Sub"):
+            data = operands(node)[name == "Where" : 1 if name in MOVEMENT - {"Concat", "Where"} else None]
+            variables = [value for value in data if weight(value) is None]
+            is_flag = flags.issuperset(variables) and all(_is_binary(value) for value in data if weight(value))
+            is_flag &= name not in _SUMS or len(variables) < 2
+        else:
+            is_flag = False
+        if is_flag or result.dtype == ir.DataType.BOOL:
             flags.add(result)
     return flags
 
 
+def _loads(
+    model: ir.Model, nodes: list[ir.Node], joins: dict[ir.Value, bool], flags: Set[ir.Value]
+) -> dict[ir.Value, float]:
+    """How many fills each tensor may hold, summed. An fp32 input that goes onto the scores may hold one."""
+    fed = [value for value in model.graph.inputs if joins.get(value) and not _is_multiplied(value)]
+    loads = dict.fromkeys([*fed, *(each for each in model.graph.initializers.values() if _is_fill(each, flags))], 1.0)
+    for node in nodes:
+        carried = [loads[value] for value in operands(node) if value in loads]
+        if op(node) == "ConstantOfShape" and _filled_with(node) <= -_HUGE:
+            loads[node.outputs[0]] = 1.0
+        elif carried and op(node) in _CARRIERS and is_tensor(node.outputs[0], FLOAT):
+            load = sum(carried) if op(node) in _SUMS else max(carried)
+            if op(node) in ("Mul", "Div"):
+                load *= _factor(node, next((each for each in operands(node) if each not in loads), None), flags)
+            loads |= dict.fromkeys(node.outputs, load)
+    return loads
+
+
+def _factor(node: ir.Node, other: ir.Value | None, flags: Set[ir.Value]) -> float:
+    """What a Mul or a Div does to the size of a fill. Infinite if the result is no longer a mask."""
+    if other is None or (op(node) == "Div" and other is not node.inputs[1]):
+        return math.inf
+    if (number := abs(scalar(other) or 0)) and 1 / 32 <= number <= 32:
+        return number if op(node) == "Mul" else 1 / number
+    return 1.0 if op(node) == "Mul" and (other in flags or _is_binary(other)) else math.inf
+
+
+def _filled_with(node: ir.Node) -> float:
+    return attribute(node, "value").numpy().item() if "value" in node.attributes else 0
+
+
 def _is_binary(value: ir.Value) -> bool:
-    contents = array(value, _LARGEST_MASK) if value.dtype == FLOAT and _is_one_plane(value) else None
-    return contents is not None and bool(np.isin(contents.flat[:64], (-1, 0, 1)).all() and np.isin(contents, (-1, 0, 1)).all())
+    contents = array(value, _LARGEST_MASK)
+    return contents is not None and all(np.isin(part, (-1, 0, 1)).all() for part in (contents.flat[:64], contents))
 
 
-def _is_one_plane(value: ir.Value) -> bool:
-    """Whether only elementwise and moving ops read the constant. This keeps the layers' weights from being read."""
-    return all(op(node) in _CARRIERS and op(node) not in ("Gather", "Transpose") for node in value.consumers())
+def _is_multiplied(value: ir.Value) -> bool:
+    """Whether an input is the flag in `(1 - mask) * -1e9`, and so no fill itself."""
+    path = downstream([value], lambda node: op(node) in _CARRIERS and sum(not weight(v) for v in float_sources(node)) == 1)
+    return any(op(node) == "Mul" and abs(scalar(each) or 0) >= _HUGE for node in path for each in operands(node))
 
 
-def _only_scaled(value: ir.Value) -> bool:
-    """Whether an input is a flag that a fill is multiplied by, not a mask itself."""
-    return all(op(node) == "Mul" or (op(node) in _SUMS and any(map(_is_binary, operands(node)))) for node in value.consumers())
-
-
-def _is_fill(value: ir.Value, flags: set[ir.Value]) -> bool:
-    contents = array(value, _LARGEST_MASK) if value.dtype == FLOAT and _is_one_plane(value) else None
+def _is_fill(value: ir.Value, flags: Set[ir.Value]) -> bool:
+    # Asking first who reads it keeps the layers' weights from being read.
+    is_carried = any(op(node) in _CARRIERS - {"Gather", "Transpose"} for node in value.consumers())
+    contents = array(value, _LARGEST_MASK) if is_carried and value.dtype == FLOAT else None
     if contents is None or not contents.size:
         return False
     if contents.size == 1 and contents.item() >= _HUGE:
         # As in `scores - 1e9 * padding` and `(mask - 1) * 1e9`.
-        return all(op(node) == "Mul" and any(each in flags for each in operands(node)) for node in value.consumers())
+        return all(op(node) == "Mul" and not flags.isdisjoint(node.inputs) for node in value.consumers())
     return bool(contents.min() <= -_HUGE and contents.max() < _HUGE)
-
-
-def _load(node: ir.Node, loads: list[float], flags: set[ir.Value]) -> float | None:
-    """How many fills the node's result may hold, or None if it is no longer a mask."""
-    if op(node) in _SUMS:
-        return sum(loads)
-    if op(node) not in ("Mul", "Div"):
-        return max(loads)
-    first, second = operands(node)
-    if len(loads) == 1 and op(node) == "Mul" and (first in flags or second in flags or _is_binary(first) or _is_binary(second)):
-        return loads[0]
-    factors = [abs(number) for number in (scalar(second), scalar(first) if op(node) == "Mul" else None) if number]
-    if len(loads) > 1 or not factors or not 1 / 32 <= factors[0] <= 32:
-        return None
-    return loads[0] * (factors[0] if op(node) == "Mul" else 1 / factors[0])

@@ -6,7 +6,7 @@ a norm, which only needs its epsilon adjusted. If it reaches anything else, it c
 """
 
 import math
-from collections import Counter
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -26,7 +26,14 @@ _KEEP_SCALE = MOVEMENT | {
     *("Mean", "Min", "Neg", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Relu", "Sub", "Sum"),
 }
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Mul", "Div")
+_LINEAR = {"Conv", "ConvTranspose", "Gemm", "MatMul", *_KEEP_SCALE}
+# Before opset 11, Clip and Pad hold their numbers in attributes.
+_ABSOLUTE_ATTRIBUTES = {"min", "max", "value"}
 _NORMS = {name for name in NORMS if "Skip" not in name}
+
+
+# Each tensor of a region, with 1 if it is divided by the factor and -1 if it is multiplied.
+Region = dict[ir.Value, int]
 
 
 def choose_scales(model: ir.Model, ranges: Ranges, constants: Constants) -> dict[str, int]:
@@ -34,30 +41,41 @@ def choose_scales(model: ir.Model, ranges: Ranges, constants: Constants) -> dict
     if not any(each.peak * _TRIGGER > limit for each in ranges.values()):
         return {}
     masks = find_masks(model, ir.DataType.from_numpy(constants.limits.dtype)).limits
-    scales: Counter[str] = Counter()
-    tried: set[ir.Value] = set()
+    scales: dict[str, int] = {}
+    tried = set(masks)
 
     def peak(value: ir.Value) -> float:
         name = str(value.name)
-        return ranges[name].peak / 2 ** scales[name] if name in ranges else 0
+        return ranges[name].peak / 2 ** scales.get(name, 0) if name in ranges else 0
+
+    def scale(region: Region, exponent: int) -> bool:
+        """Scale the region, if its constants and the tensors that grow still fit."""
+        trial = ChainMap({str(v.name): scales.get(str(v.name), 0) + sign * exponent for v, sign in region.items()}, scales)
+        edits = ((node, *edit) for node in _border(region) for edit in _constant_edits(node, trial) if edit[1])
+        tensors = ((weight(node.inputs[index]), node, 2.0**-by) for node, index, by in edits)
+        if any(sign < 0 and peak(value) * 2**exponent * _HEADROOM > limit for value, sign in region.items()):
+            return False
+        if any(tensor is not None and constants.misfit(tensor, node, factor) for tensor, node, factor in tensors):
+            return False
+        scales.update(trial.maps[0])
+        return True
 
     for seed in (value for node in walk(model.graph) for value in node.outputs):
-        if seed in tried or seed in masks or peak(seed) * _TRIGGER <= limit:
+        if seed in tried or peak(seed) * _TRIGGER <= limit:
             continue
-        region, is_closed = _region(seed)
-        tried |= region
-        if not is_closed or any(value in masks for value in region):
+        region, is_closed = _region(seed, 1)
+        tried.update(region)
+        if not is_closed or not masks.keys().isdisjoint(region):
             continue
-        need = max(map(peak, region)) / limit
-        nodes = {node for value in region for node in (value.producer(), *readers(value)) if node is not None}
+        need = max(peak(value) for value, sign in region.items() if sign > 0) / limit
         # Less headroom is better than weights that no longer fit.
-        for exponent in range(math.ceil(math.log2(need * _HEADROOM)), max(0, math.ceil(math.log2(need))), -1):
-            trial = {str(value.name): scales[str(value.name)] + exponent for value in region}
-            edits = [(node, *edit) for node in nodes for edit in _constant_edits(node, {**scales, **trial}) if edit[1]]
-            tensors = ((weight(node.inputs[index]), node, 2.0**-by) for node, index, by in edits)
-            if not any(tensor is not None and constants.misfit(tensor, node, factor) for tensor, node, factor in tensors):
-                dict.update(scales, trial)
-                break
+        exponents = range(math.ceil(math.log2(need * _HEADROOM)), max(0, math.ceil(math.log2(need))), -1)
+        if exponent := next((each for each in exponents if scale(region, each)), 0):
+            # An output layer can share a scaled embedding table, if its input grows to match.
+            for source in _inputs_of_tied_layers(region):
+                tied, is_closed = _region(source, -1)
+                if is_closed and tied.keys().isdisjoint(region):
+                    scale(tied, exponent)
     return dict(sorted(scales.items()))
 
 
@@ -65,21 +83,38 @@ def _variables(node: ir.Node, count: int | None = None) -> list[ir.Value]:
     return [value for value in operands(node)[:count] if is_tensor(value, FLOAT) and weight(value) is None]
 
 
-def _region(seed: ir.Value) -> tuple[set[ir.Value], bool]:
+def _is_transposed_weight(value: ir.Value) -> bool:
+    return (node := value.producer()) is not None and op(node) == "Transpose" and weight(node.inputs[0]) is not None
+
+
+def _border(region: Region) -> dict[ir.Node, None]:
+    """Every node that makes or reads a tensor of the region."""
+    return dict.fromkeys(node for value in region for node in (value.producer(), *readers(value)) if node is not None)
+
+
+def _inputs_of_tied_layers(region: Region) -> list[ir.Value]:
+    tables = dict.fromkeys(operands(node)[0] for node in _border(region) if op(node) == "Gather" and weight(node.inputs[0]))
+    forms = [*tables, *(node.outputs[0] for table in tables for node in readers(table) if op(node) == "Transpose")]
+    layers = (node for form in forms for node in readers(form) if op(node) in ("Gemm", "MatMul") and node.inputs[1] is form)
+    return [source for node in layers if weight(source := operands(node)[0]) is None]
+
+
+def _region(seed: ir.Value, seed_sign: int) -> tuple[Region, bool]:
     """The tensors that scale with `seed`, and whether constants can make and cancel the factor all around them."""
-    region, pending, is_closed = {seed}, [seed], True
-    products = set()
+    region, pending, is_closed = {seed: seed_sign}, [seed], True
+    moves, products = set(), set()
     while pending:
         value = pending.pop()
-        producer = value.producer()
-        joined: list[ir.Value] = []
+        producer, sign = value.producer(), region[value]
+        joined: Region = {}
         is_closed &= producer is not None and not value.is_graph_output()
-        for node in filter(None, (producer, *readers(value)), ):
+        for node in (each for each in (producer, *readers(value)) if each is not None and each not in moves):
             factors = _variables(node, 2)
-            if node.meta.get("excluded") or (op(node) == "Clip" and node.attributes) or "value" in node.attributes:
+            if node.meta.get("excluded") or not _ABSOLUTE_ATTRIBUTES.isdisjoint(node.attributes):
                 is_closed = False
             elif op(node) in _KEEP_SCALE:
-                joined += [*_variables(node), *(each for each in node.outputs if is_tensor(each, FLOAT))]
+                moves.add(node)
+                joined |= {each: sign for each in (*_variables(node), *node.outputs) if is_tensor(each, FLOAT)}
             elif op(node) in _NORMS:
                 parameters = operands(node)[1:]
                 is_closed &= all(map(weight, parameters)) if node is producer else value not in parameters
@@ -88,19 +123,19 @@ def _region(seed: ir.Value) -> tuple[set[ir.Value], bool]:
                 is_closed = False
             elif op(node) == "Div" and weight(node.inputs[1]) is None:
                 is_closed = False
-            elif len(factors) == 2:
-                # With no constant to absorb it, the factor passes between one operand and the result.
+            elif len(factors) == 2 and node not in products:
+                # With no constant to absorb it, the factor passes on to another operand or to the result.
                 products.add(node)
-                if node is not producer:
-                    joined.append(node.outputs[0])
-                elif region.isdisjoint(factors):
-                    joined.append(min(factors, key=lambda each: op(each.producer()) not in _SCALABLE))
-        pending += [each for each in dict.fromkeys(joined) if each not in region]
-        region.update(joined)
-    return region, is_closed and all(sum(each in region for each in _variables(node, 2)) == 1 for node in products)
-
-
-_SCALABLE = {*_PRODUCTS, *_KEEP_SCALE}
+                best = max(factors, key=lambda each: (_is_transposed_weight(each), op(each.producer()) in _LINEAR))
+                if node is producer:
+                    joined[best] = sign
+                else:
+                    joined |= {best: -sign} if best is not value and _is_transposed_weight(best) else {node.outputs[0]: sign}
+        is_closed &= all(region.get(each, wanted) == wanted for each, wanted in joined.items())
+        pending += [each for each in joined if each not in region]
+        region |= {each: wanted for each, wanted in joined.items() if each not in region}
+    balance = (sum(region.get(each, 0) for each in _variables(node, 2)) - region.get(node.outputs[0], 0) for node in products)
+    return region, is_closed and not any(balance)
 
 
 def _constant_edits(node: ir.Node, scales: Mapping[str, int]) -> Iterator[tuple[int, int]]:

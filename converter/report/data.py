@@ -12,8 +12,7 @@ import onnx_ir as ir
 
 from ..errors import CannotRunError
 from ..graph.flow import float_sources
-from ..graph.nodes import HEAVY, key, op, origins, walk
-from ..graph.normalise import normalise
+from ..graph.nodes import HEAVY, SHAPE_READERS, key, op, origins, walk
 from ..graph.save import Scratch, saved_size
 from ..measure.checker import Checker
 from ..measure.verdict import Verdict
@@ -44,7 +43,7 @@ def summary(record: Record) -> Data:
     low_work = sum(amount for name, amount in work.items() if plan.decisions[name].is_low)
     groups: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for each in plan.decisions.values():
-        if each.precision == "fp32":
+        if each.precision == "fp32" and each.op not in SHAPE_READERS:
             groups["next to fp32 data" if each.rule == "follows" else each.reason][each.op] += 1
     return {
         "version": __version__,
@@ -84,9 +83,7 @@ def nodes(record: Record) -> Iterator[Data]:
             "change": advice(decision),
         }
     planned = {name for decision in plan.decisions.values() for name in decision.nodes}
-    original = record.original.clone()
-    normalise(original)
-    for node in walk(original.graph) if plan.decisions else ():
+    for node in walk(record.original.graph) if plan.decisions else ():
         if origins(node)[0] not in planned:
             row = {"names": list(origins(node)), "op": op(node), "output": key(node), "precision": "removed"}
             reason = "it was a constant, did nothing, or repeated another node"

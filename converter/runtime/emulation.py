@@ -35,6 +35,7 @@ def run_emulated(
 
 def emulate(model: ir.Model) -> ir.Model:
     """An fp32 copy that rounds as the model would. Each rounded tensor keeps its name and has `meta["stored"]`."""
+    model.graph.sort()  # Cloning needs it, and it changes no meaning.
     model = model.clone()
     normalise(model)
     model.ir_version = max(model.ir_version, 4)
