@@ -13,7 +13,7 @@ from ..nodes import attribute
 from .dims import Dim, Symbolic, divide, is_size, is_unwieldy
 from .unknowns import Unknowns
 
-LIMIT = 1024
+LIMIT = 8192
 SYMBOLIC_LIMIT = 32
 
 # fmt: off

@@ -14,6 +14,7 @@ from .infer import Shapes
 from .rules import slice_bounds
 
 INTEGERS = (ir.DataType.INT64, ir.DataType.INT32)
+NOT_REAL = (ir.DataType.STRING, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
 # a OP b holds where sign * (a - b) + shift >= 0.
 COMPARISONS = {"Greater": (1, -1), "GreaterOrEqual": (1, 0), "Less": (-1, -1), "LessOrEqual": (-1, 0)}
 POINTWISE: dict[str, Callable[..., Any]] = {**NUMERIC, "Cast": np.asarray, "Where": np.where}
@@ -65,7 +66,7 @@ class Grids:
         tensor = weight(value)
         if self[value] is None and tensor is not None and 1 < tensor.size <= TABLE_LIMIT:
             shape = tensor.shape.numpy()
-            if len(shape) > 1 and tensor.size == shape[-1] ** 2 == shape[-2] ** 2 and tensor.dtype.name != "STRING":
+            if len(shape) > 1 and tensor.size == shape[-1] ** 2 == shape[-2] ** 2 and tensor.dtype not in NOT_REAL:
                 self._known[value] = _triangle(tensor.numpy())
         return self[value]
 
@@ -84,7 +85,7 @@ class Grids:
         if value.dtype in INTEGERS:
             items, dims = self.shapes.elements(value) or [], self.shapes[value] or ()
             return Grid(items[0], (0,) * len(dims)) if len(items) == 1 and items[0] is not None else None
-        if value.dtype == ir.DataType.STRING or (number := scalar(value)) is None:
+        if value.dtype in NOT_REAL or (number := scalar(value)) is None:
             return None
         return _filled(number, value, len(self.shapes[value] or ()))
 
@@ -183,7 +184,7 @@ def _combine(node: ir.Node, grids: list[Grid], rank: int) -> Grid | None:
             sign, shift = COMPARISONS[name]
             return replace(Grid(shift, zero.steps).plus(a, sign).plus(b, -sign), levels=(1, 0))
     varying = {(grid.offset, grid.steps) for grid in grids if grid.fill is None}
-    if len(varying) > 1 or dtype is None or dtype == ir.DataType.STRING:
+    if len(varying) > 1 or dtype is None or dtype in NOT_REAL:
         return None
     levels = [grid.levels if grid.fill is None else (grid.fill, grid.fill) for grid in grids]
     if None in levels:

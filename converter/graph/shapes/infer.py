@@ -33,6 +33,7 @@ class Shapes:
                     for dim in value.shape
                 )
         self._visit(model.graph)
+        self.unknowns.settled = True
 
     def __getitem__(self, value: ir.Value | None) -> Dims | None:
         """The value's shape, or None if even its rank is unknown."""
@@ -91,14 +92,20 @@ class Shapes:
     def _visit(self, graph: ir.Graph) -> None:
         for node in graph:
             for body in bodies(node):
-                outer, self.unknowns.local_from = self.unknowns.local_from, self.unknowns.count
-                for value in body.inputs:
-                    # Sizes may change from one iteration to the next.
-                    if value.shape is not None and isinstance(value.type, ir.TensorType):
-                        self[value] = [None] * len(value.shape)
-                self._visit(body)
-                self.unknowns.local_from = outer
+                with self.unknowns.scope():
+                    self._visit_body(body)
             self.learn(node)
+
+    def _visit_body(self, body: ir.Graph) -> None:
+        for value in body.inputs:
+            # Sizes may change from one iteration to the next.
+            if value.shape is not None and isinstance(value.type, ir.TensorType):
+                self[value] = [None] * len(value.shape)
+        self._visit(body)
+        for value in (value for node in body for value in node.outputs):
+            self[value] = self[value]
+            if (known := self.contents(value)) is not None:
+                self._contents[value] = known
 
     def _contents_or_blanks(self, value: ir.Value | None) -> np.ndarray | None:
         known = self.contents(value)

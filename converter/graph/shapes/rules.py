@@ -66,9 +66,10 @@ def _reshape(shapes: "Shapes", node: ir.Node, data: Dims | None) -> Result:
     for axis in open_axes:
         target[axis] = None
     if data is not None:
-        for ours, theirs in zip(data, target, strict=False):
-            if theirs is None or not shapes.unknowns.meet(ours, theirs):
-                break
+        for step in (1, -1):
+            for ours, theirs in zip(data[::step], target[::step], strict=False):
+                if theirs is None or not shapes.unknowns.meet(ours, theirs):
+                    break
         total, rest = (shapes.unknowns.resolve(product(dims)) for dims in (data, known))
         if len(open_axes) == 1:
             quotient = divide(total, rest)

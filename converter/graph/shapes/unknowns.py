@@ -4,7 +4,9 @@ Exports often give one name to axes that differ, such as the source and target l
 each input axis starts as its own unknown, and two of one name become equal only when they meet on one axis.
 """
 
-from collections.abc import Hashable
+from collections import ChainMap
+from collections.abc import Hashable, Iterator, MutableMapping
+from contextlib import contextmanager
 
 from .dims import Dim, Symbolic, is_unwieldy, substitute, symbol, unknowns
 
@@ -12,13 +14,21 @@ from .dims import Dim, Symbolic, is_unwieldy, substitute, symbol, unknowns
 class Unknowns:
     def __init__(self) -> None:
         self.count = 0
-        self.local_from = 0  # What a body proves holds only while it runs, so it may bind only its own unknowns.
-        self._bound: dict[int, Dim] = {}
+        self.settled = False  # Once the model has been read, new nodes prove nothing more.
+        self._bound: MutableMapping[int, Dim] = {}
         self._first_named: dict[str, Symbolic] = {}
         self._namesake: dict[int, Symbolic] = {}
-        self._results: dict[Hashable, Symbolic] = {}
+        self._results: MutableMapping[Hashable, Symbolic] = {}
         self._covers: dict[Dim, frozenset[Dim]] = {}
         self._wished: dict[Dim, Dim] = {}
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """What a body proves holds only while it runs: the other branch of an If may get dummy inputs."""
+        bound, results = self._bound, self._results
+        self._bound, self._results = ChainMap({}, bound), ChainMap({}, results)
+        yield
+        self._bound, self._results = bound, results
 
     def fresh(self, name: str | None = None) -> Symbolic:
         dim = symbol(self.count)
@@ -68,8 +78,8 @@ class Unknowns:
             return self.resolve(a)
         for one, other in sorted([(a, b), (b, a)], key=lambda pair: -max(unknowns(pair[0]), default=-1)):
             number = one.unknown if isinstance(one, Symbolic) else None
-            # Binding only to older unknowns rules out cycles, and keeps a body's unknowns inside it.
-            if number is not None and number >= self.local_from and number > max(unknowns(other), default=-1):
+            # Binding only to older unknowns rules out cycles.
+            if number is not None and not self.settled and number > max(unknowns(other), default=-1):
                 self._bound[number] = other
                 return other
         return b if isinstance(b, int) else a
@@ -79,7 +89,7 @@ class Unknowns:
         a, b = self.resolve(a), self.resolve(b)
         if isinstance(a, int) or isinstance(b, int) or a == b:
             return a == b
-        if self._by_name(a) != self._by_name(b):
+        if self.settled or self._by_name(a) != self._by_name(b):
             return False
         left, right = set(unknowns(a)), set(unknowns(b))
         for one in sorted(left - right):

@@ -26,7 +26,7 @@ from .skip_norm import fuse_skip_norm
 __all__ = ["OLDEST_RUNTIME", "OLDEST_RUNTIME_BF16", "Fusion", "fuse"]
 
 # The ONNX Runtime release that an op needs, where 1.22 is too old. Before 1.27 the Skip norms compute in 16 bits.
-OLDEST_RUNTIME = {"Attention": "1.24", "RotaryEmbedding": "1.24", **dict.fromkeys(SKIP_NORMS.values(), "1.27")}
+OLDEST_RUNTIME = {"Attention": "1.23", "RotaryEmbedding": "1.23", **dict.fromkeys(SKIP_NORMS.values(), "1.27")}
 # These got their bf16 kernels after 1.22. This is the oldest release in which they were seen.
 OLDEST_RUNTIME_BF16 = {**OLDEST_RUNTIME, **dict.fromkeys([PACKED, SEPARATE, *SKIP_NORMS.values()], "1.32")}
 
@@ -59,5 +59,5 @@ def _prepare(node: ir.Node, rewriter: Rewriter) -> None:
     if op(node) == "Shape" and not node.outputs[0].is_graph_output():
         if (earlier := earlier_shape(node, rewriter.shapes, rewriter)) is not None:
             node.outputs[0].replace_all_uses_with(earlier)
-    elif rewriter.has(PACKED):
+    elif op(node) == "Gemm" and all(map(rewriter.has, (PACKED, "Add", "MatMul"))):
         unflatten_gemm(node, rewriter)

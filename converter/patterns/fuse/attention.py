@@ -80,8 +80,6 @@ def _rewrite(attention: Attention, rewriter: Rewriter, grids: Grids) -> tuple[st
         attributes |= {} if head_major else {"q_num_heads": extent(heads), "kv_num_heads": extent(kv_heads)}
     else:
         attributes |= {"num_heads": extent(heads), "unidirectional": int(is_causal)}
-    if packed is not None and extent(depth) != extent(value_depth):
-        attributes["qkv_hidden_sizes"] = [len(columns) for columns in packed.columns]
     covers = [*covers, *attention.core.nodes]
     axes = _layout(batch, heads, rows, value_depth, head_major and name == STANDARD)
     arguments = [*operands, bias] if name == STANDARD else [*operands, None, None, bias]

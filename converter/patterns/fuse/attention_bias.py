@@ -80,9 +80,10 @@ def build_bias(
         return None
     if may_sink and not bounded:
         bias = rewriter.add(before, "Max", bias, floor)
-    # The kernels broadcast the batch and the heads, but not the rows or the keys.
-    full = (1, 1, extent(axes[2]), extent(axes[3]))
-    if rewriter.dims(bias)[2:] != full[2:]:
+    # CUDA's kernels broadcast the batch and the heads, but not the rows or the keys. ROCm's get the whole of it.
+    first = 0 if rewriter.target.name == "rocm" else 2
+    full = tuple(extent(axis) if place >= first else 1 for place, axis in enumerate(axes))
+    if rewriter.dims(bias)[first:] != full[first:]:
         bias = rewriter.add(before, "Expand", bias, rewriter.vector(full, before))
     return bias
 

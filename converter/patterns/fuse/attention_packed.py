@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from .attention_match import Attention
-from .layout import Axis, Factor, View, leaves, trace, whole
+from .layout import Axis, Factor, View, extent, leaves, trace, whole
 from .linear import Linear, linear
 from .rewriter import Rewriter, few_readers
 
@@ -52,6 +52,8 @@ def pack(attention: Attention, batch: Axis, heads: Axis, rewriter: Rewriter) -> 
     if len(projections) != 3 or len({each.data for each in projections}) != 1:
         return None
     if [factor.size for factor in rows] != [factor.size for factor in keys]:
+        return None
+    if extent(attention.depth) != extent(attention.value_depth):
         return None
     row_of = dict(zip(keys, rows, strict=True))
     tokens = leaves(*ends[0].axes[:-1])

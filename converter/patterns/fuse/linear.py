@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from ...graph.nodes import attribute, op, operand, weight
@@ -41,7 +42,7 @@ def unflatten_gemm(node: ir.Node, rewriter: Rewriter) -> None:
 
     Where none does, the runtime makes a Gemm of the two again.
     """
-    if op(node) != "Gemm" or node.outputs[0].dtype != rewriter.dtype or weight(node.inputs[1]) is None:
+    if node.outputs[0].dtype != rewriter.dtype or (tensor := weight(node.inputs[1])) is None:
         return
     if attribute(node, "transA") or attribute(node, "alpha", 1) != 1 or attribute(node, "beta", 1) != 1:
         return
@@ -57,11 +58,9 @@ def unflatten_gemm(node: ir.Node, rewriter: Rewriter) -> None:
     except NearMiss:
         return
     if attribute(node, "transB"):
-        shape = rewriter.shapes[matrix] or ()
-        matrix = rewriter.editor.derive(
-            lambda each: each.T, [matrix], f"{matrix.name}_transposed", shape=ir.Shape(shape[::-1])
-        )  # type: ignore[arg-type]
+        shape = tensor.shape.numpy()[::-1]
+        matrix = rewriter.editor.derive(np.transpose, [matrix], f"{matrix.name}_transposed", shape=shape)
     result = rewriter.fused(node, "MatMul", [data, matrix], dims, [node])
-    rewriter.replace(
-        reshape.outputs[0], result if bias is None else rewriter.fused(node, "Add", [result, bias], dims, [node])
-    )
+    if bias is not None:
+        result = rewriter.fused(node, "Add", [result, bias], dims, [node])
+    rewriter.replace(reshape.outputs[0], result)

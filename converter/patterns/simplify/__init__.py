@@ -14,6 +14,8 @@ from .shape_arithmetic import constant_target, earlier_shape, record_shape
 
 __all__ = ["simplify"]
 
+WIDEST = 256  # onnx-ir copies all of a node's inputs to change one, so a wider node keeps those that it has.
+
 
 def simplify(model: ir.Model) -> None:
     """Simplify a normalised model in place. The values that remain keep their names."""
@@ -21,7 +23,8 @@ def simplify(model: ir.Model) -> None:
     builder, grids = Builder(editor, shapes), Grids(shapes)
     constants, duplicates = Constants(editor, shapes), Duplicates(shapes, builder)
     for node in list(walk(model.graph)):
-        constants.share(node)
+        if len(node.inputs) <= WIDEST:
+            constants.share(node)
         constant_target(node, shapes, constants)
         grids.learn(node)
         for value in node.outputs:
@@ -36,5 +39,7 @@ def simplify(model: ir.Model) -> None:
             or gather_in_place(node, grids, builder)
         )
         for old, new in zip(node.outputs, [better] if better else duplicates.earlier(node), strict=False):
-            old.replace_all_uses_with(new)
+            for reader, index in old.uses():
+                if len(reader.inputs) <= WIDEST:
+                    reader.replace_input_with(index, new)
     sweep(model)

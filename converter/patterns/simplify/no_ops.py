@@ -24,8 +24,9 @@ def passed_through(node: ir.Node, shapes: Shapes) -> ir.Value | None:
             return first
         case "Cast" if first.dtype == attribute(node, "to"):
             return first
-        case "Concat" if len(node.inputs) == 1:
-            return first
+        case "Concat":
+            filled = [value for value in node.inputs if 0 not in (shapes[value] or ())]
+            return filled[0] if len(filled) == 1 and (len(node.inputs) == 1 or keeps_shape(filled[0])) else None
         case "Dropout" if operand(node, 2) is None or scalar(node.inputs[2]) == 0:
             return None if any(mask.uses() for mask in node.outputs[1:]) else first
         case "Expand" | "Reshape" | "Tile" if keeps_shape(first):
