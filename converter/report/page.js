@@ -143,10 +143,10 @@ function showVerdict() {
 function showFigures() {
   const { heavy_ops: heavy, arithmetic_share: share, bytes } = data;
   const figures = [
-    share === null ? ["n/a", "no heavy op had fp32 data"] : [percent(share), `of the arithmetic in ${dtype}`],
+    share === null ? ["n/a", "no fp32 heavy op"] : [percent(share), `${dtype} arithmetic`],
     [`${count(heavy.low)} of ${count(heavy.total)}`, `heavy ops in ${dtype}`],
     [size(bytes.after), `from ${size(bytes.before)}`],
-    [count(data.fusions.length - data.fusions_missed), `fusions made, ${count(data.fusions_missed)} missed`],
+    [count(data.fusions.length - data.fusions_missed), `fused, ${count(data.fusions_missed)} missed`],
     [count(data.rescaled), "tensors rescaled"],
     [count(data.casts), "Casts"],
   ];

@@ -1,0 +1,206 @@
+"""The HTML report, in a real browser."""
+
+import copy
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from amp_convert import convert_model
+from amp_convert.cli.main import main
+from amp_convert.report.page import render
+from helpers import ROOT, parse
+
+TINY = ROOT / "models" / "tiny.onnx"
+NAMES = [
+    "</script><script>document.title='run'</script>",
+    "<!--<script>",
+    "<img src=x>",
+    "&amp; $data ${x} \"'",
+    "名前",
+]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("no chromium on PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a report, given as data or as a file. The page must raise no error and fetch nothing."""
+    page, problems = browser.new_page(offline=True), []
+    page.on("pageerror", problems.append)
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("request", lambda request: request.is_navigation_request() or problems.append(request.url))
+
+    def open_report(report):
+        if isinstance(report, dict):
+            (tmp_path / "shown.html").write_text(render(report), encoding="utf-8")
+            report = tmp_path / "shown.html"
+        page.goto(report.as_uri())
+        return page
+
+    yield open_report
+    page.close()
+    assert not problems
+
+
+def details(folder, model, **options):
+    convert_model(model, force=True, **options).save_report(folder / "report.json")
+    return json.loads((folder / "report.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    return details(tmp_path_factory.mktemp("tiny"), TINY, exclude="/layer.0/attention/Softmax")
+
+
+@pytest.fixture
+def data(converted):
+    return copy.deepcopy(converted)
+
+
+def rows(page, section):
+    script = "rows => rows.map(row => [...row.cells].map(cell => cell.innerText))"
+    return page.locator(f"#{section} tbody tr").evaluate_all(script)
+
+
+def heights(page, path):
+    """The y of each dot or line of a path. It grows downward."""
+    drawn = "".join(each.get_attribute("d") for each in page.locator(path).all())
+    return [float(part.lower().split(",")[1].split("h")[0]) for part in drawn.split("M")[1:]]
+
+
+def test_the_command_writes_a_page_with_the_data_of_the_json_report(show, tmp_path):
+    html, plain = tmp_path / "report.html", tmp_path / "report.json"
+    assert main(map(str, [TINY, "-o", tmp_path / "out.onnx", "--report", html, "--report", plain])) == 0
+    page = show(html)
+    assert json.loads(page.text_content("#data")) == json.loads(plain.read_text())
+    assert page.inner_text("h1") == "tiny.onnx"
+    assert "100%\nfp16 arithmetic" in page.inner_text("#figures")
+
+
+def test_every_part_is_shown(show, data):
+    page = show(data)
+    assert page.inner_text("#verdict h2").startswith("Passed")
+    [(name, error, result)] = rows(page, "outputs")
+    assert (name, result) == ("logits", "within the tolerance")
+    assert float(error) == pytest.approx(data["check"]["error"], rel=0.05)
+    assert len(heights(page, "#ranges .dots")) == len(data["ranges"]) > 0
+    assert len(heights(page, "#errors .dots")) == len(data["errors"]) > 0
+    assert "excluded by '/layer.0/attention/Softmax'" in rows(page, "regions")[0][3]
+    results = [row[1] for row in rows(page, "fusions")]
+    assert results[0].startswith("missed: ") and "made: com.microsoft.Attention" in results
+    page.locator("#fusions summary").first.click()
+    assert page.locator("#fusions code").first.inner_text() in [each["at"] for each in data["fusions"] if each["why"]]
+
+
+def test_rescaling_moves_a_dot_from_over_the_limit_to_under_it(show, data):
+    data["ranges"] = [data["ranges"][0] | {"before": 2.0**17, "after": 2.0**10}]
+    page = show(data)
+    [before], [after] = heights(page, "#ranges .dots.before"), heights(page, "#ranges .dots.fp16")
+    largest, smallest = heights(page, "#ranges path.limit")
+    assert before < largest < after < smallest
+    assert (largest - before) / (after - before) == pytest.approx(1 / 7, rel=0.01)
+
+
+def test_search_and_filter(show, data):
+    page = show(data)
+    page.fill("#search", "SOFTMAX layer.1")
+    assert [row[:3] for row in rows(page, "nodes")] == [["/layer.1/attention/Softmax", "Softmax", "fp16"]]
+    page.select_option("#precision", "fp32")
+    assert page.inner_text("#nodes .status") == "Nothing matches."
+    page.fill("#search", "softmax")
+    assert [row[0] for row in rows(page, "nodes")] == ["/layer.0/attention/Softmax"]
+
+
+def test_a_dot_leads_to_its_node(show, data):
+    data["ranges"][5] |= {"before": 9000.0, "after": 9000.0}
+    tensor, page = data["ranges"][5]["tensor"], show(data)
+    spot = {"x": 80, "y": 10}
+    page.hover("#ranges svg", position=spot)
+    assert page.inner_text("#ranges .readout").startswith(f"{tensor}\nreaches 9.00e+3")
+    page.click("#ranges svg", position=spot)
+    assert [row[1] for row in rows(page, "nodes")] == [node["op"] for node in data["nodes"] if node["output"] == tensor]
+
+
+def test_a_failed_conversion(show, tmp_path):
+    model = parse(
+        "g (float[2,8] x) => (float[2,8] y) { big = MatMul(x, w) y = MatMul(big, w) }", w=np.full((8, 8), 1e4, "f")
+    )
+    page = show(details(tmp_path, model, lists_only=True, data=[{"x": np.ones((2, 8), "f")}]))
+    assert page.inner_text("#verdict h2").startswith("Failed: error not finite")
+    assert "The first bad tensor is big, which overflows" in page.inner_text("#verdict")
+    assert rows(page, "outputs") == [["y", "not finite, or another shape", "missed"]]
+    assert max(heights(page, "#errors .dots.failed")) < min(heights(page, "#errors path.limit"))
+
+
+def test_an_unchecked_conversion_claims_no_measurement(show, tmp_path):
+    page = show(details(tmp_path, TINY, check=False))
+    assert page.inner_text("#verdict h2") == "Unchecked: the check is off"
+    assert page.locator("svg").count() == 0 and not rows(page, "outputs") and rows(page, "nodes")
+
+
+def test_a_model_that_was_converted_already(show, tmp_path):
+    page = show(details(tmp_path, convert_model(TINY, check=False).model))
+    assert "No node was planned." in page.inner_text("#regions")
+
+
+def test_chaotic_outputs_are_not_shown_as_a_measured_pass(show, data):
+    data["check"] |= {"errors": {"logits": 0.4}, "error": None, "chaotic": ["logits"]}
+    page = show(data)
+    assert "no output could be judged" in page.inner_text("#verdict.unchecked")
+    assert rows(page, "outputs")[0][2].startswith("chaotic")
+
+
+def test_limits_far_from_the_data_are_named_but_not_drawn(show, tmp_path):
+    page = show(details(tmp_path, TINY, dtype="bf16"))
+    assert not heights(page, "#ranges path.limit")
+    assert "largest bf16, 3.39e+38" in page.inner_text("#ranges .readout")
+
+
+def test_zeros_and_infinities(show, data):
+    data["check"]["tolerance"] = 0
+    data["ranges"] = [{"tensor": "a", "before": 0, "after": 0}]
+    data["errors"] = [{"tensor": "a", "error": 0}, {"tensor": "b", "error": None}]
+    data["nodes"][0]["range"] = [None, 0]
+    page = show(data)
+    assert (
+        heights(page, "#errors .dots.failed") < heights(page, "#errors .dots.passed") == heights(page, "#ranges .dots")
+    )
+    assert rows(page, "nodes")[0][4] == "infinite to 0"
+
+
+@pytest.mark.parametrize(("name", "shown"), [*zip(NAMES, NAMES, strict=True), ("a\u202eb\n", r"a\u{202e}b\u{a}")])
+def test_names_stay_text(show, tmp_path, name, shown):
+    model = parse("g (float[2,8] x) => (float[2,8] y) { h = MatMul(x, w) y = Exp(h) }", w=(8, 8))
+    last = model.graph.node[1]
+    model.graph.name = model.graph.output[0].name = last.name = last.output[0] = name
+    page = show(details(tmp_path, model))
+    assert page.title() == f"{shown}: amp-convert report"
+    page.fill("#search", shown)
+    assert rows(page, "outputs")[0][0] == rows(page, "regions")[0][1] == rows(page, "nodes")[0][0] == shown
+    assert page.locator("script").count() == 2 and page.locator("img").count() == 0
+
+
+def test_ten_thousand_nodes_make_a_small_document(show, data):
+    names = [f"/block.{index}/Op" for index in range(10_000)]
+    data["nodes"] = [data["nodes"][0] | {"names": [name], "output": name} for name in names]
+    data["ranges"] = [{"tensor": name, "before": 8.0 + index, "after": 1.0} for index, name in enumerate(names)]
+    data["errors"] = [{"tensor": name, "error": 1e-3} for name in names]
+    data["fp32_regions"] = [data["fp32_regions"][0] | {"nodes": each} for each in (names, *([name] for name in names))]
+    data["fusions"] = [data["fusions"][0] | {"at": name} for name in names]
+    page = show(data)
+    assert page.locator("*").count() < 2000
+    assert len(heights(page, "#errors .dots")) == 10_000
+    page.click("#nodes button:text('Next')")
+    assert page.inner_text("#nodes .status") == "51 to 100 of 10,000"
+    assert rows(page, "nodes")[0][0] == names[50]
+    page.fill("#search", "block.9999/")
+    assert [row[0] for row in rows(page, "nodes")] == [names[-1]]
