@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..edit import Editor
-from ..nodes import bodies, op, walk
+from ..nodes import bodies, op
 from .dims import Dim, Dims, Symbolic, terms, unknowns
 from .infer import Shapes
 
@@ -26,7 +26,7 @@ class Builder:
         self._parents: dict[ir.Graph, ir.Graph | None] = {}
         for value in editor.model.graph.inputs:
             self._hold(value)
-        for place, node in enumerate(walk(editor.model.graph)):
+        for place, node in enumerate(shapes.nodes()):
             self._places[node] = place
             self._parents.update(dict.fromkeys(bodies(node), node.graph))
             for value in node.outputs:

@@ -1,14 +1,14 @@
 """One walk over a model that finds each value's shape, and the contents of the small ones."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ..nodes import array, attribute, bodies, op, operand, operands, weight
+from ..nodes import array, attribute, bodies, op, operand, operands, walk, weight
 from . import contents, rules
 from .dims import Dim, Dims, Symbolic, product
 from .unknowns import Unknowns
@@ -87,25 +87,25 @@ class Shapes:
             if value not in self._dims and value.shape is not None and isinstance(value.type, ir.TensorType):
                 # Exporters often leave the traced sizes on outputs.
                 trusted = not value.is_graph_output()
-                self[value] = [dim if trusted and isinstance(dim, int) and dim >= 0 else None for dim in value.shape]
+                self[value] = [dim if trusted and isinstance(dim, int) and dim > 0 else None for dim in value.shape]
 
-    def _visit(self, graph: ir.Graph) -> None:
+    def nodes(self) -> Iterator[ir.Node]:
+        """The model's nodes as they are now. While one is handled, what its graph proves is taken as known."""
+        for node in list(walk(self.model.graph)):
+            self.unknowns.enter(node.graph)
+            yield node
+
+    def _visit(self, graph: ir.Graph, parent: ir.Graph | None = None) -> None:
+        self.unknowns.enter(graph, parent)
         for node in graph:
             for body in bodies(node):
-                with self.unknowns.scope():
-                    self._visit_body(body)
+                for value in body.inputs:
+                    # Sizes may change from one iteration to the next.
+                    if value.shape is not None and isinstance(value.type, ir.TensorType):
+                        self[value] = [None] * len(value.shape)
+                self._visit(body, graph)
+                self.unknowns.enter(graph)
             self.learn(node)
-
-    def _visit_body(self, body: ir.Graph) -> None:
-        for value in body.inputs:
-            # Sizes may change from one iteration to the next.
-            if value.shape is not None and isinstance(value.type, ir.TensorType):
-                self[value] = [None] * len(value.shape)
-        self._visit(body)
-        for value in (value for node in body for value in node.outputs):
-            self[value] = self[value]
-            if (known := self.contents(value)) is not None:
-                self._contents[value] = known
 
     def _contents_or_blanks(self, value: ir.Value | None) -> np.ndarray | None:
         known = self.contents(value)
@@ -159,10 +159,11 @@ class Shapes:
             found = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, data)
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             return []
+        # Some of onnx's rules give 0 for a size that they do not know.
         meanings = {name: dim for dim, name in names.items()}
         tensors = [found.get(value.name or "", onnx.TypeProto()).tensor_type for value in node.outputs]
         return [
-            [dim.dim_value if dim.HasField("dim_value") else meanings.get(dim.dim_param) for dim in tensor.shape.dim]
+            [dim.dim_value if dim.dim_value > 0 else meanings.get(dim.dim_param) for dim in tensor.shape.dim]
             if tensor.HasField("shape")
             else None
             for tensor in tensors

@@ -47,8 +47,32 @@ def _matmul(shapes: "Shapes", node: ir.Node, a: Dims, b: Dims) -> Result:
 
 
 def _gemm(shapes: "Shapes", node: ir.Node, a: Dims, b: Dims, *_: Dims) -> Result:
+    if len(a) != 2 or len(b) != 2:
+        return None
     a, b = (dims[::-1] if attribute(node, name) else dims for dims, name in ((a, "transA"), (b, "transB")))
     return _matmul(shapes, node, a, b)
+
+
+def subscripts(equation: str, ranks: Sequence[int]) -> list[str] | None:
+    """A letter for each axis of an Einsum's operands and of its result. The axes of `...` get digits."""
+    operands, arrow, result = equation.replace(" ", "").partition("->")
+    terms = operands.split(",")
+    if not arrow or len(terms) != len(ranks) or max(ranks) > 10:
+        return None
+    terms = [term.replace("...", "9876543210"[7 - rank + len(term) :]) for term, rank in zip(terms, ranks, strict=True)]
+    digits = max(("".join(filter(str.isdigit, term)) for term in terms), key=len)
+    return [*terms, result.replace("...", digits)] if list(map(len, terms)) == list(ranks) else None
+
+
+def _einsum(shapes: "Shapes", node: ir.Node, *inputs: Dims) -> Result:
+    terms = subscripts(attribute(node, "equation"), [len(dims) for dims in inputs])
+    if terms is None:
+        return None
+    sizes: dict[str, Dim] = {}
+    for term, dims in zip(terms, inputs, strict=False):
+        for letter, dim in zip(term, dims, strict=True):
+            sizes[letter] = shapes.unknowns.broadcast(sizes.get(letter, 1), dim)
+    return [sizes.get(letter) for letter in terms[-1]]
 
 
 def _transpose(shapes: "Shapes", node: ir.Node, data: Dims) -> Result:
@@ -189,6 +213,7 @@ def split(shapes: "Shapes", node: ir.Node, data: Dims) -> list[Result]:
 RULES: dict[str, Callable[..., Result]] = {
     **dict.fromkeys(BROADCASTING, _elementwise),
     "Concat": _concat,
+    "Einsum": _einsum,
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": _gather,

@@ -5,8 +5,7 @@ each input axis starts as its own unknown, and two of one name become equal only
 """
 
 from collections import ChainMap
-from collections.abc import Hashable, Iterator, MutableMapping
-from contextlib import contextmanager
+from collections.abc import Hashable, MutableMapping
 
 from .dims import Dim, Symbolic, is_unwieldy, substitute, symbol, unknowns
 
@@ -19,16 +18,16 @@ class Unknowns:
         self._first_named: dict[str, Symbolic] = {}
         self._namesake: dict[int, Symbolic] = {}
         self._results: MutableMapping[Hashable, Symbolic] = {}
+        self._scopes: dict[Hashable, tuple[MutableMapping[int, Dim], MutableMapping[Hashable, Symbolic]]] = {}
         self._covers: dict[Dim, frozenset[Dim]] = {}
         self._wished: dict[Dim, Dim] = {}
 
-    @contextmanager
-    def scope(self) -> Iterator[None]:
-        """What a body proves holds only while it runs: the other branch of an If may get dummy inputs."""
-        bound, results = self._bound, self._results
-        self._bound, self._results = ChainMap({}, bound), ChainMap({}, results)
-        yield
-        self._bound, self._results = bound, results
+    def enter(self, graph: Hashable, parent: Hashable = None) -> None:
+        """Switch to a graph's facts. A body's hold only while it runs: the other branch may get dummy inputs."""
+        if graph not in self._scopes:
+            outer = self._scopes.get(parent)
+            self._scopes[graph] = ({}, {}) if outer is None else (ChainMap({}, outer[0]), ChainMap({}, outer[1]))
+        self._bound, self._results = self._scopes[graph]
 
     def fresh(self, name: str | None = None) -> Symbolic:
         dim = symbol(self.count)

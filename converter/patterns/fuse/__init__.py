@@ -48,7 +48,7 @@ def fuse(model: ir.Model, target: Target, dtype: ir.DataType) -> list[Fusion]:
     fusions = []
     for patterns_of in passes:
         patterns = patterns_of(Rewriter(editor, shapes, target, dtype))
-        for node in list(walk(model.graph)):
+        for node in shapes.nodes():
             fusions += [fusion for pattern in patterns if (fusion := pattern(node)) is not None]
         sweep(model)
     return fusions

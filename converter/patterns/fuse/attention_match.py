@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from ...graph.nodes import attribute, op, operand, origins, scalar
 from ...graph.shapes import Dims
+from ...graph.shapes.rules import subscripts
 from .layout import Axis, Factor, View, broadcast_axes, extent, follow, fresh_axes, leaves, scaling, trace
 from .rewriter import NearMiss, Rewriter, inputs, only_reader, producer
 from .scores import PRODUCTS, Step, nan_guard, path_to_product
@@ -53,7 +54,7 @@ def match_attention(softmax: ir.Node, rewriter: Rewriter) -> Attention:
     if path is None:
         raise NearMiss("its scores are more than a scaled and masked product of Q and K")
     first = producer(path[-1][1])
-    rewriter.require_type([first, *(node for node, _ in path)])
+    rewriter.require_type([first, *(node for node, _ in path[::-1])])
     for node, value in path:
         if only_reader(value) is not node:
             raise NearMiss(f"its scores are also read elsewhere, at {value.name}")
@@ -120,18 +121,12 @@ def _step_forward(core: Match, view: View, rewriter: Rewriter) -> tuple[ir.Node,
 
 def _subscripts(node: ir.Node, rewriter: Rewriter) -> tuple[str, str, str]:
     """A letter for each axis of the two operands and of the result, as in an Einsum."""
-    ranks = [len(rewriter.dims(value)) for value in (*node.inputs, node.outputs[0])]
-    equation = "...ij,...jk->...ik" if op(node) == "MatMul" else attribute(node, "equation").replace(" ", "")
-    terms = equation.replace("->", ",").split(",")
-    if len(terms) == len(ranks) == 3 and max(ranks) < 10:
-        a, b, result = (
-            term.replace("...", "9876543210"[10 - max(rank - len(term) + 3, 0) :])
-            for term, rank in zip(terms, ranks, strict=True)
-        )
-        letters = a + b + result
-        plain = all(len(set(term)) == len(term) == rank for term, rank in zip((a, b, result), ranks, strict=True))
-        if plain and all(letters.count(letter) > 1 for letter in letters):
-            return a, b, result
+    equation = "...ij,...jk->...ik" if op(node) == "MatMul" else attribute(node, "equation")
+    terms = subscripts(equation, [len(rewriter.dims(value)) for value in node.inputs])
+    if terms is not None and all(len(set(term)) == len(term) for term in terms):
+        letters = "".join(terms)
+        if all(letters.count(letter) > 1 for letter in letters):
+            return terms[0], terms[1], terms[2]
     raise NearMiss(f"{op(node)} {origins(node)[0]} is no plain product of matrices")
 
 

@@ -27,7 +27,9 @@ class HostSizes:
         hosted = [value for value in values if value in self._on_host]
         if name in SHAPE_READERS or (hosted and hosted == values and name in KNOWN_OPS and name not in FILLS):
             self._on_host.update(node.outputs)
-        elif name in BROADCASTING and self.rewriter.editor.opset >= 11 and self.rewriter.target.name != "onnx":
+        elif (
+            name in BROADCASTING and self.rewriter.editor.opset >= 11 and self.rewriter.target.name in ("cuda", "rocm")
+        ):
             for index, value in enumerate(node.inputs):
                 if value in hosted and (moved := self._on_device(value, node)) is not None:
                     node.replace_input_with(index, moved)

@@ -44,7 +44,12 @@ def unflatten_gemm(node: ir.Node, rewriter: Rewriter) -> None:
     """
     if node.outputs[0].dtype != rewriter.dtype or (tensor := weight(node.inputs[1])) is None:
         return
-    if attribute(node, "transA") or attribute(node, "alpha", 1) != 1 or attribute(node, "beta", 1) != 1:
+    if (
+        len(tensor.shape) != 2
+        or attribute(node, "transA")
+        or attribute(node, "alpha", 1) != 1
+        or attribute(node, "beta", 1) != 1
+    ):
         return
     data, matrix, bias, reshape = inputs(node)[0], inputs(node)[1], operand(node, 2), only_reader(node.outputs[0])
     depth, width = rewriter.dims(matrix)[:: -1 if attribute(node, "transB") else 1]

@@ -3,7 +3,6 @@
 import onnx_ir as ir
 
 from ...graph.edit import Editor, sweep
-from ...graph.nodes import walk
 from ...graph.shapes import Builder, Shapes
 from ...graph.shapes.grids import Grids
 from .constants import Constants, fold_transposed_weight
@@ -22,7 +21,7 @@ def simplify(model: ir.Model) -> None:
     editor, shapes = Editor(model), Shapes(model)
     builder, grids = Builder(editor, shapes), Grids(shapes)
     constants, duplicates = Constants(editor, shapes), Duplicates(shapes, builder)
-    for node in list(walk(model.graph)):
+    for node in shapes.nodes():
         if len(node.inputs) <= WIDEST:
             constants.share(node)
         constant_target(node, shapes, constants)

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 import onnx_ir as ir
 
 from ...graph.nodes import RANDOM
-from ...graph.shapes import Shapes, Builder
+from ...graph.shapes import Builder, Shapes
 
 PLAIN = ("FLOAT", "FLOATS", "INT", "INTS", "STRING", "STRINGS")
 

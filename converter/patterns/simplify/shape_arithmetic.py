@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...graph.nodes import attribute, op, weight
-from ...graph.shapes import Shapes, Builder
+from ...graph.shapes import Builder, Shapes
 from ...graph.shapes.build import reshape_target
 from ...graph.shapes.rules import shape_part
 from .constants import Constants

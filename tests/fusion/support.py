@@ -1,0 +1,92 @@
+"""The fusions in fp32, where the fused model must equal the original."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+
+from amp_convert.graph.normalise import finish, normalise
+from amp_convert.patterns.fold import fold
+from amp_convert.patterns.fuse import fuse
+from amp_convert.patterns.simplify import simplify
+from amp_convert.patterns.units import write_units
+from amp_lists.targets import target
+from helpers import relative_error
+
+SIZES = [{"B": 3, "S": 5, "T": 7, "P": 4}, {"B": 1, "S": 1, "T": 2, "P": 6}, {"B": 2, "S": 9, "T": 3, "P": 0}]
+
+
+def ints(*numbers):
+    return np.array(numbers, np.int64)
+
+
+def prepared(proto):
+    model = ir.from_proto(onnx.load_from_string(proto.SerializeToString()))
+    normalise(model)
+    simplify(model)
+    return model
+
+
+def finished(model):
+    write_units(model, target("onnx"))
+    finish(model)
+    proto = ir.to_proto(model)
+    onnx.checker.check_model(proto, full_check=True)
+    return proto
+
+
+def simplified(proto):
+    return finished(prepared(proto))
+
+
+def fused(proto, to="cuda"):
+    model = prepared(proto)
+    fold(model)
+    fusions = fuse(model, target(to), ir.DataType.FLOAT)
+    return finished(model), fusions
+
+
+def reasons(fusions):
+    return " ".join(fusion.why for fusion in fusions)
+
+
+def attributes(model, op_type):
+    node = next(node for node in model.graph.node if node.op_type == op_type)
+    return {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute} | {"inputs": node.input}
+
+
+def session(model):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def feed(model, sizes, side="right"):
+    """An input named `mask` has its first row padded on one side. An axis named `total` is P + S."""
+    rng, arrays = np.random.default_rng(0), {}
+    for value in model.graph.input:
+        tensor = value.type.tensor_type
+        shape = [dim.dim_value or sizes.get(dim.dim_param, sizes["P"] + sizes["S"]) for dim in tensor.shape.dim]
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        array = rng.integers(3, 60, shape) if dtype.kind == "i" else rng.standard_normal(shape)
+        if value.name == "mask":
+            array = np.ones(shape)
+            if shape[-1] > 2:
+                array[0, ..., slice(2) if side == "left" else slice(-2, None)] = 0
+        arrays[value.name] = np.asarray(array, dtype)
+    return arrays
+
+
+def assert_same(changed, original, sizes=SIZES, causal=False):
+    """Under a causal mask, tokens that are padding on the left see nothing. They need only stay finite."""
+    ours, theirs = session(changed), session(original)
+    for each in sizes:
+        for side in ("left", "right"):
+            arrays = feed(original, each, side)
+            for actual, expected in zip(ours.run(None, arrays), theirs.run(None, arrays), strict=True):
+                assert np.isfinite(actual).all()
+                if causal and side == "left":
+                    tokens = (0, slice(2)) if actual.ndim == 3 else (0, slice(None), slice(2))
+                    actual[tokens] = expected[tokens] = 0
+                assert relative_error(actual, expected) < 1e-5
