@@ -226,6 +226,13 @@ def test_an_excluded_node_keeps_its_attention_unfused(excluded):
     assert op_counts(convert_model(model, check=False, exclude=[f"at_{excluded}"]).model)["Softmax"] == 1
 
 
+def test_weights_that_are_cast_at_run_time_leave_the_projections_outside():
+    model = attention(PLAIN)
+    result, arrays = convert_model(model, check=False, keep_fp32_weights=True).model, feed(model, SIZES[0])
+    assert op_counts(result)["MultiHeadAttention"] == 1
+    assert relative_error(run_emulated(result, arrays)["y"], session(model).run(None, arrays)[0]) < 3e-3
+
+
 def test_fusion_can_be_turned_off():
     assert op_counts(convert_model(attention(PLAIN), check=False, fuse=False).model)["Softmax"] == 1
 
@@ -264,7 +271,8 @@ def shuffled(rng, name, sizes, order):
         constants[f"{name}{index}_shape"] = ints(*dims)
         constants[f"{name}{index}_flat"] = ints(*[[-1], dims[::-1], [dims[0], -1]][rng.integers(3)])
         result = name if new is order and index else f"{name}{index}"
-        nodes += f"""{result}_a = Reshape({value}, {name}{index}_flat)  {result}_b = Reshape({result}_a, {name}{index}_shape)
+        nodes += f"""{result}_a = Reshape({value}, {name}{index}_flat)
+            {result}_b = Reshape({result}_a, {name}{index}_shape)
             {result} = Transpose<perm={[old.index(axis) for axis in new]}>({result}_b) """
         value = result
     return f"float{[int(sizes[axis]) for axis in rng.permutation(list(order))]} {name}_input", nodes, constants

@@ -31,7 +31,7 @@ def test_reshape_targets_become_constants_and_sizes_are_recorded():
         four=ints(4),
     )
     result = prepared(model)
-    assert [(node.outputs[0].name, node.outputs[0].shape[2]) for node in result.graph][0] == ("r", 4)
+    assert [node.op_type for node in result.graph] == ["Reshape", "Relu"] and result.graph[0].outputs[0].shape[2] == 4
     assert_same(finished(result), model)
 
 
@@ -120,7 +120,8 @@ def test_a_gather_that_leaves_elements_in_place_becomes_a_reshape(column, gather
 def test_a_loop_may_change_its_sizes():
     model = parse(
         """g(float[1] x) => (int64[3,1] lengths) {
-            grown, lengths = Loop(three, , x) <body = body(int64 i, bool go, float[1] v) => (bool on, float[?] w, int64[1] n) {
+            grown, lengths = Loop(three, , x) <body = body(int64 i, bool go, float[1] v)
+                => (bool on, float[?] w, int64[1] n) {
                 on = Identity(go)  w = Concat<axis=0>(v, v)  shape = Shape(v)  n = Identity(shape) }> }""",
         three=np.int64(3),
     )

@@ -73,7 +73,7 @@ class Grids:
     def indices(self, node: ir.Node) -> list[Grid] | None:
         """The index that a GatherND uses on each axis of its data."""
         stack, data = node.inputs[1], self.shapes[node.inputs[0]]
-        concat, rank = stack and stack.producer(), len(self.shapes[stack] or ())
+        concat, rank = None if stack is None else stack.producer(), len(self.shapes[stack] or ())
         if concat is None or op(concat) != "Concat" or attribute(concat, "axis") not in (-1, rank - 1):
             return None
         grids = [self[part] for part in concat.inputs if (self.shapes[part] or ())[-1:] == (1,)]

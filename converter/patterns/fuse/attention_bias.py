@@ -5,12 +5,11 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from ...graph.nodes import scalar
 from ...graph.shapes import Dim
 from ...graph.shapes.grids import Grids
 from .attention_match import MASKING, Attention, Mask
 from .layout import Axis, View, arrange, broadcast_axes, extent, leaves, operand_view, trace, whole
-from .rewriter import Rewriter, inputs, source
+from .rewriter import Rewriter, inputs, number, source
 
 # Low enough to mask, and far enough from the largest fp16 for a score to be added. In bf16 too, since the fast
 # kernels multiply it by log2(e), and take the row's maximum from it in a way that is not exact for huge numbers.
@@ -91,10 +90,10 @@ def build_bias(
 def _floored(value: ir.Value, rewriter: Rewriter, before: ir.Node) -> ir.Value | None:
     """A choice between two constants, with neither below the floor. That saves a pass over the result."""
     node = source(value, before, "Where")
-    numbers = [] if node is None else [number for each in node.inputs[1:] if (number := scalar(each)) is not None]
+    numbers = [] if node is None else [fill for fill in map(number, node.inputs[1:]) if fill is not None]
     if node is None or len(numbers) != 2 or rewriter.shapes[node.inputs[0]] != rewriter.shapes[value]:
         return None
     if min(numbers) >= FLOOR:
         return value
-    choices = (rewriter.constant(max(number, FLOOR), rewriter.dtype) for number in numbers)
+    choices = (rewriter.constant(max(fill, FLOOR), rewriter.dtype) for fill in numbers)
     return rewriter.add(before, "Where", inputs(node)[0], *choices, dtype=rewriter.dtype)

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from ...graph.nodes import attribute, op, operand, origins, scalar
+from ...graph.nodes import attribute, op, operand, origins
 from ...graph.shapes import Dims
 from ...graph.shapes.rules import subscripts
 from .layout import Axis, Factor, View, broadcast_axes, extent, follow, fresh_axes, leaves, scaling, trace
-from .rewriter import NearMiss, Rewriter, inputs, only_reader, producer
+from .rewriter import NearMiss, Rewriter, inputs, number, only_reader, producer
 from .scores import PRODUCTS, Step, nan_guard, path_to_product
 
 MASKING = -1e4  # A score set this low or lower has no weight beside one that is not.
@@ -93,9 +93,9 @@ def _step_back(core: Match, step: Step, axes: list[Axis], rewriter: Rewriter) ->
     elif name == "Add" and others[0] is not None:
         core.masks.insert(0, Mask(others[0], axes, core.scale))
     else:
-        number = scalar(operand(node, 1) if name == "Clip" else others[-1] if others else None)
+        fill = number(operand(node, 1) if name == "Clip" else others[-1] if others else None)
         has_more = name != "Where" and any(value is not None for value in others[1:])
-        if number is None or number * core.scale > MASKING or has_more:
+        if fill is None or fill * core.scale > MASKING or has_more:
             raise NearMiss(f"{name} {origins(node)[0]} does more to its scores than to mask them")
         core.guarded = True
         if name == "Where":

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from ...graph.nodes import attribute, op, scalar
 from ...graph.shapes import Dim, Dims, Shapes, divide, product
 from ...graph.shapes.rules import slice_bounds
-from .rewriter import NearMiss, Rewriter, inputs, only_reader
+from .rewriter import NearMiss, Rewriter, inputs, number, only_reader
 
 RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 LONGEST_CHAIN = 24
@@ -89,8 +89,8 @@ def broadcast_axes(axes: list[Axis], dims: Dims, shapes: Shapes) -> list[Axis] |
 def scaling(node: ir.Node) -> tuple[ir.Value, float] | None:
     """The operand and the factor, if the node multiplies by a positive constant."""
     for place in {"Mul": (1, 0), "Div": (1,)}.get(op(node), ()):
-        if (number := scalar(node.inputs[place])) is not None and 0 < number < float("inf"):
-            return inputs(node)[1 - place], number if op(node) == "Mul" else 1 / number
+        if (factor := number(node.inputs[place])) is not None and 0 < factor < float("inf"):
+            return inputs(node)[1 - place], factor if op(node) == "Mul" else 1 / factor
     return None
 
 
@@ -126,10 +126,10 @@ def _axes_before(view: View, node: ir.Node, dims: Dims, shapes: Shapes) -> list[
     if name == "Tile" or (name == "Concat" and len(set(node.inputs)) == 1):
         halves = [regroup(axis, [divide(extent(axis), dim) or 0, dim]) for axis, dim in zip(axes, dims, strict=True)]
         return [half[1] for half in halves if half] if all(halves) else None
-    if name == "Gather" and shapes[node.inputs[1]] == () and (index := scalar(node.inputs[1])) is not None:
+    if name == "Gather" and shapes[node.inputs[1]] == () and (pick := scalar(node.inputs[1])) is not None:
         axis = attribute(node, "axis", 0) % len(dims)
         size = dims[axis]
-        return [*axes[:axis], [Factor(size, int(index) % size)], *axes[axis:]] if isinstance(size, int) else None
+        return [*axes[:axis], [Factor(size, int(pick) % size)], *axes[axis:]] if isinstance(size, int) else None
     if (found := part(view.value, shapes)) is not None:
         _, axis, start, step = found
         length = extent(axes[axis])

@@ -33,6 +33,8 @@ def linear(value: ir.Value, near: ir.Node, rewriter: Rewriter) -> Linear | None:
     node = source(result, near, "MatMul")
     if node is None or (matrix := weight(node.inputs[1])) is None or len(matrix.shape) != 2:
         return None
+    if bias is not None and weight(bias) is None:
+        return None
     nodes = (node, source(value, near, "Add")) if bias is not None else (node,)
     return Linear(inputs(node)[0], inputs(node)[1], bias, tuple(each for each in nodes if each is not None))
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from amp_lists.targets import Target
 
 from ...graph.edit import Editor
-from ...graph.nodes import FLOAT, LOW_TYPES, SHAPE_READERS, key, op, origins, weight
+from ...graph.nodes import FLOAT, LOW_TYPES, SHAPE_READERS, is_tensor, key, op, origins, scalar, weight
 from ...graph.shapes import Builder, Dim, Dims, Shapes
 
 TYPE_NAMES = {FLOAT: "fp32"} | {dtype: name for name, dtype in LOW_TYPES.items()}
@@ -100,7 +100,7 @@ def names(nodes: Iterable[ir.Node]) -> tuple[str, ...]:
 
 
 def producer(value: ir.Value | None) -> ir.Node:
-    node = value and value.producer()
+    node = None if value is None else value.producer()
     assert node is not None
     return node
 
@@ -112,7 +112,7 @@ def inputs(node: ir.Node) -> list[ir.Value]:
 
 def source(value: ir.Value | None, near: ir.Node, *ops: str) -> ir.Node | None:
     """The value's producer, if it is one of these ops and in the same graph as `near`."""
-    node = value and value.producer()
+    node = None if value is None else value.producer()
     return node if node is not None and node.graph is near.graph and op(node) in ops else None
 
 
@@ -129,7 +129,19 @@ def only_reader(value: ir.Value) -> ir.Node | None:
     return nodes[0] if len(nodes) == 1 and (value.is_initializer() or nodes[0].graph is value.graph) else None
 
 
+def uncast(value: ir.Value | None) -> ir.Value | None:
+    """The fp32 constant behind a Cast to 16 bits, which is how weights arrive when they are kept in fp32."""
+    node = None if value is None else value.producer()
+    if node is None or op(node) != "Cast" or node.outputs[0].dtype not in TYPE_NAMES:
+        return value
+    return node.inputs[0] if is_tensor(node.inputs[0], FLOAT) and weight(node.inputs[0]) is not None else value
+
+
+def number(value: ir.Value | None) -> float | None:
+    return scalar(uncast(value))
+
+
 def is_vector(value: ir.Value | None, length: Dim) -> bool:
     """Whether it is a constant of that one axis."""
-    tensor = weight(value)
+    tensor = weight(uncast(value))
     return tensor is not None and tuple(tensor.shape.numpy()) == (length,)

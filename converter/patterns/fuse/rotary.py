@@ -6,7 +6,7 @@ from itertools import permutations, takewhile
 import numpy as np
 import onnx_ir as ir
 
-from ...graph.nodes import array, attribute, key, op
+from ...graph.nodes import array, attribute, key, op, operand
 from ...graph.shapes import Shapes
 from ...graph.shapes.grids import TABLE_LIMIT
 from ...graph.shapes.rules import slice_bounds
@@ -153,24 +153,32 @@ def _repeats(value: ir.Value, interleaved: bool, shapes: Shapes) -> bool:
         node, dims = value.producer(), shapes[value]
         if node is None or not dims:
             table = array(value, TABLE_LIMIT)
-            return table is not None and np.array_equal(
-                *((table[..., ::2], table[..., 1::2]) if interleaved else np.split(table, 2, -1))
-            )
-        name, earlier = op(node), (scaling(node) or inputs(node))[0] if node.inputs else value
+            if table is None:
+                return False
+            first, second = (table[..., ::2], table[..., 1::2]) if interleaved else np.split(table, 2, -1)
+            return np.array_equal(first, second)
+        if op(node) == "Concat" and _on_last_axis(node, shapes):
+            return not interleaved and len(node.inputs) == 2 and node.inputs[0] is node.inputs[1]
+        earlier, _factor = scaling(node) or (operand(node, 0), 1)
         before = shapes[earlier] or ()
-        if name == "Concat" and _on_last_axis(node, shapes):
-            return not interleaved and node.inputs == (earlier, earlier)
-        if name in RESHAPES and before[-1:] != dims[-1:]:
+        if op(node) in RESHAPES and before[-1:] != dims[-1:]:
             views = trace(View(value, axes := fresh_axes(dims)), node, shapes)
-            factors = leaves(axes[-1])
-            pair = factors[-1 if interleaved else 0]
+            pair = leaves(axes[-1])[-1 if interleaved else 0]
             return pair.size == 2 and pair not in views[-1].factors
-        keeps_axis = {
-            "Gather": attribute(node, "axis", 0) % max(len(before), 1) < len(before) - 1,
-            "Slice": all(step == 1 for *_, step in slice_bounds(shapes, node) or [(0,)]) if name == "Slice" else False,
-            "Transpose": list(attribute(node, "perm", ()))[-1:] == [len(dims) - 1],
-        }.get(name, name in (*RESHAPES, "Cast", "Cos", "Expand", "Sin") or scaling(node) is not None)
-        if not keeps_axis or before[-1:] != dims[-1:]:
+        if earlier is None or before[-1:] != dims[-1:] or not _keeps_last_axis(node, len(before), shapes):
             return False
         value = earlier
     return False
+
+
+def _keeps_last_axis(node: ir.Node, rank: int, shapes: Shapes) -> bool:
+    """Whether the elements along the last axis stay in their order, given that its size stays."""
+    match op(node):
+        case "Gather":
+            return attribute(node, "axis", 0) % rank < rank - 1
+        case "Slice":
+            bounds = slice_bounds(shapes, node)
+            return bounds is not None and all(step == 1 for *_, step in bounds)
+        case "Transpose":
+            return list(attribute(node, "perm", ()))[-1:] == [rank - 1]
+    return op(node) in (*RESHAPES, "Cast", "Cos", "Expand", "Sin") or scaling(node) is not None

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from ...graph.nodes import op, scalar, weight
+from ...graph.nodes import op, weight
 from .layout import RESHAPES, scaling
-from .rewriter import few_readers, inputs
+from .rewriter import few_readers, inputs, number, uncast
 
 PRODUCTS = ("Einsum", "MatMul")
 LONGEST_PATH = 12
@@ -32,7 +32,7 @@ def path_to_product(softmax: ir.Node) -> list[Step] | None:
         if node is None or node.graph is not softmax.graph or node in seen or len(path) > LONGEST_PATH:
             continue
         seen.add(node)
-        if op(node) in PRODUCTS and len(node.inputs) == 2 and weight(node.inputs[1]) is None:
+        if op(node) in PRODUCTS and len(node.inputs) == 2 and weight(uncast(node.inputs[1])) is None:
             return path
         if len(paths) < 4 * LONGEST_PATH:
             paths += [[*path, (node, value)] for value in _carriers(node)[:2]]
@@ -48,7 +48,7 @@ def feeds_product(softmax: ir.Node) -> bool:
     values = [softmax.outputs[0]]
     for value in values:
         for node in value.consumers() if len(values) < LONGEST_PATH else ():
-            if op(node) in PRODUCTS and all(weight(each) is None for each in node.inputs):
+            if op(node) in PRODUCTS and all(weight(uncast(each)) is None for each in node.inputs):
                 return True
             if op(node) in (*RESHAPES, "Cast", "Dropout", "Mul", "Transpose", "Where"):
                 values.append(node.outputs[0])
@@ -61,5 +61,5 @@ def nan_guard(value: ir.Value) -> tuple[ir.Node, ir.Node] | None:
     if [op(node) for node in nodes] != ["IsNaN", "Where"]:
         return None
     test, choice = nodes
-    is_guard = choice.inputs[0] is test.outputs[0] and scalar(choice.inputs[1]) == 0 and choice.graph is value.graph
+    is_guard = choice.inputs[0] is test.outputs[0] and number(choice.inputs[1]) == 0 and choice.graph is value.graph
     return (test, choice) if is_guard else None

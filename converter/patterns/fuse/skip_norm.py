@@ -5,7 +5,7 @@ import onnx_ir as ir
 from ...graph.nodes import FLOAT, attribute, key, op, operand, weight
 from ...graph.shapes import product
 from .linear import split_bias
-from .rewriter import Fusion, NearMiss, Rewriter, inputs, is_vector, made, missed, only_reader, producer, source
+from .rewriter import Fusion, NearMiss, Rewriter, inputs, is_vector, made, missed, only_reader, producer, source, uncast
 
 OPS = {
     "LayerNormalization": "com.microsoft.SkipLayerNormalization",
@@ -20,7 +20,7 @@ def fuse_skip_norm(norm: ir.Node, rewriter: Rewriter) -> Fusion | None:
         return None
     between = source(norm.inputs[0], norm, "Cast", "Reshape")
     add = source((between or norm).inputs[0], norm, "Add")
-    if add is None or any(weight(value) is not None for value in add.inputs):
+    if add is None or any(weight(uncast(value)) is not None for value in add.inputs):
         return None
     anchor = key(norm)
     try:
@@ -46,6 +46,7 @@ def _rewrite(name: str, add: ir.Node, norm: ir.Node, rewriter: Rewriter) -> list
     if flat != dims:
         data, skip = (rewriter.reshape(value, flat, add) for value in (data, skip))
     parameters = [scale, operand(norm, 2)] if op(norm) == "LayerNormalization" else [scale]
+    parameters = [_in_front(value, add, rewriter) for value in parameters]
     epsilon = attribute(norm, "epsilon", 1e-5)
     # It goes where the Add is, since others may read the sum before the norm does.
     result = rewriter.fused(add, name, [data, skip, *parameters, bias], flat, [*covers, norm], epsilon=epsilon)
@@ -58,6 +59,16 @@ def _rewrite(name: str, add: ir.Node, norm: ir.Node, rewriter: Rewriter) -> list
         rewriter.replace(total, rewriter.reshape(kept, dims, add))
     rewriter.replace(norm.outputs[0], result)
     return [*covers, norm]
+
+
+def _in_front(value: ir.Value | None, add: ir.Node, rewriter: Rewriter) -> ir.Value | None:
+    """A parameter that is cast at run time may be cast only after the Add."""
+    stored = uncast(value)
+    return (
+        value
+        if stored is value or stored is None
+        else rewriter.add(add, "Cast", stored, dtype=rewriter.dtype, to=rewriter.dtype)
+    )
 
 
 def _operands(add: ir.Node, rewriter: Rewriter) -> tuple[ir.Value, ir.Value, ir.Value | None, list[ir.Node]]:

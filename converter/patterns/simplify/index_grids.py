@@ -40,7 +40,7 @@ def _lengths(node: ir.Node, grids: Grids) -> tuple[ir.Value, list[Dim]] | None:
 def _flat_lengths(node: ir.Node, grids: Grids) -> tuple[ir.Value, list[Dim]] | None:
     """The same, where the data was flattened and the indices are multiplied by its strides."""
     flat, index, dims = node.inputs[0], grids[node.inputs[1]], grids.shapes[node.inputs[1]]
-    flatten = flat and flat.producer()
+    flatten = None if flat is None else flat.producer()
     if flatten is None or op(flatten) not in ("Flatten", "Reshape") or attribute(node, "axis", 0) != 0:
         return None
     data, whole = flatten.inputs[0], grids.shapes[flatten.inputs[0]]
