@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import onnx
@@ -91,16 +91,20 @@ def convert_model(
         InputError: The model, the data or an argument cannot be used.
         ToleranceError: The result misses the tolerance, even after repair.
     """
-    if io_dtype not in ("keep", "low"):
-        raise InputError(f"io_dtype is {io_dtype!r}; give 'keep' or 'low'")
-    try:
-        chosen = _op_lists(lists, [each for each in (dtype, target_dtype) if each is not None])
-        chosen = chosen.replace(lower_precision=target_dtype_ops, fp32=fp32_ops, conditional_fp32=conditional_fp32_ops)
-        target = targets.target(target).name
-    except ListError as error:
-        raise InputError(str(error)) from error
-    excluded = (*_names(exclude), *_names(excluded_sym_names or ()))
-    options = Options(chosen, chosen.dtype, target, excluded, _names(include), io_dtype, keep_fp32_weights, lists_only, fuse, opset)
+    options = options_from(
+        dtype=dtype,
+        target=target,
+        lists=lists,
+        exclude=(*_names(exclude), *_names(excluded_sym_names or ())),
+        include=include,
+        io_dtype=io_dtype,
+        keep_fp32_weights=keep_fp32_weights,
+        lists_only=lists_only,
+        fuse=fuse,
+        opset=opset,
+        target_dtype=target_dtype,
+        replace={"lower_precision": target_dtype_ops, "fp32": fp32_ops, "conditional_fp32": conditional_fp32_ops},
+    )
     stored = None if plan is None else read_plan(plan)
     if stored is not None:
         if rules or options not in (Options(OpLists.preset()), stored.plan.options):
@@ -141,6 +145,26 @@ def verify_model(
     return verification.verify(reference, result, criteria, provider)
 
 
+def options_from(
+    *,
+    dtype: Any = None,
+    target_dtype: Any = None,
+    target: str = "cuda",
+    lists: OpLists | str | os.PathLike[str] | None = None,
+    replace: Mapping[str, Any] | None = None,
+    exclude: Names = (),
+    include: Names = (),
+    **others: Any,
+) -> Options:
+    if others.get("io_dtype", "keep") not in ("keep", "low"):
+        raise InputError(f"io_dtype is {others['io_dtype']!r}; give 'keep' or 'low'")
+    try:
+        chosen = _op_lists(lists, [each for each in (dtype, target_dtype) if each is not None]).replace(**replace or {})
+        return Options(chosen, chosen.dtype, targets.target(target).name, _names(exclude), _names(include), **others)
+    except ListError as error:
+        raise InputError(str(error)) from error
+
+
 def dtype_of(lists: OpLists | None, plan: str | None) -> str:
     """The type that a conversion with these arguments will have."""
     return read_plan(plan).plan.options.dtype if plan else lists.dtype if lists else "fp16"
@@ -161,7 +185,12 @@ def _op_lists(lists: OpLists | str | os.PathLike[str] | None, dtypes: list[Any])
 
 
 def _criteria(
-    model: ir.Model, dtype: str, data: Data | None, shapes: Shapes | None, tolerance: float | None, metric: Metric | None
+    model: ir.Model,
+    dtype: str,
+    data: Data | None,
+    shapes: Shapes | None,
+    tolerance: float | None,
+    metric: Metric | None,
 ) -> Criteria:
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InputError(f"the tolerance is {tolerance}; give a number of 0 or more, such as 1e-2")

@@ -66,7 +66,11 @@ class Conversion:
 
     def save_report(self, path: AnyPath) -> None:
         """Write a report: a self-contained page for a name that ends in .html, or its data for one in .json."""
-        self._write(path, renderer(Path(path))(data.details(self._record)))
+        self._write(path, renderer(Path(path))(self._details))
+
+    @cached_property
+    def _details(self) -> dict[str, Any]:
+        return data.details(self._record)
 
     def _write(self, path: AnyPath, text: str) -> None:
         files.check_target(Path(path), self._source.files)

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from .errors import CannotRunError
 from .graph.marks import marked_dtype
-from .graph.nodes import HEAVY
+from .graph.nodes import HEAVY, operands
 from .graph.normalise import normalise
 from .graph.save import Scratch
 from .measure.checker import Checker, Criteria
@@ -25,7 +25,9 @@ from .record import Record
 from .stages import Built, build, prepare, runnable, seal
 
 
-def convert(original: ir.Model, options: Options, criteria: Criteria, *, check: bool, rules: Iterable[Rule] = ()) -> Record:
+def convert(
+    original: ir.Model, options: Options, criteria: Criteria, *, check: bool, rules: Iterable[Rule] = ()
+) -> Record:
     verdict = Verdict("unchecked", criteria.tolerance, why="the check is off")
     if marked_dtype(original):
         return Record.unchanged(original, options, criteria.tolerance)
@@ -39,7 +41,8 @@ def convert(original: ir.Model, options: Options, criteria: Criteria, *, check: 
             try:
                 with stage("Running the original"):
                     checker = Checker(original, criteria, scratch)
-                    ranges = checker.ranges(runnable(model, options))
+                    tensors = {value.name for node in model.graph for value in (*operands(node), *node.outputs)}
+                    ranges = checker.ranges(runnable(model, options), tensors)
             except CannotRunError as error:
                 checker, verdict = None, replace(verdict, why=str(error))
         with stage("Planning"):
@@ -51,10 +54,20 @@ def convert(original: ir.Model, options: Options, criteria: Criteria, *, check: 
         if checker is not None:
             built, verdict = _check(built, planner, checker, ranges, notices)
     seal(built, verdict)
-    return Record(original, model, built, verdict, notices, ranges, replace(criteria, samples=checker.samples) if checker else None)
+    return Record(
+        original,
+        model,
+        built,
+        verdict,
+        notices,
+        ranges,
+        replace(criteria, samples=checker.samples) if checker else None,
+    )
 
 
-def _check(built: Built, planner: Planner, checker: Checker, ranges: Ranges, notices: list[str]) -> tuple[Built, Verdict]:
+def _check(
+    built: Built, planner: Planner, checker: Checker, ranges: Ranges, notices: list[str]
+) -> tuple[Built, Verdict]:
     """Check the model as it will be written. On a miss, repair it unfused, then fuse and compare once more."""
     model, first = planner.model, built.plan
 
@@ -69,11 +82,17 @@ def _check(built: Built, planner: Planner, checker: Checker, ranges: Ranges, not
         if (plain_verdict := checker.attempt(unfused.model) if built.fusions else verdict).status == "failed":
             plain_verdict = checker.diagnose(unfused.model, plain_verdict)
     if plain_verdict.status == "failed" and not first.options.lists_only:
-        low = [name for name, each in first.decisions.items() if each.is_low and each.op not in first.options.lists.chosen]
+        low = [
+            name for name, each in first.decisions.items() if each.is_low and each.op not in first.options.lists.chosen
+        ]
         suspects = neighbours(model, plain_verdict.first_bad_tensor)
-        kept = repair(low, suspects, costs(model, ranges), lambda kept: checker.attempt(rebuilt(kept, fuse=False).model))
+        kept = repair(
+            low, suspects, costs(model, ranges), lambda kept: checker.attempt(rebuilt(kept, fuse=False).model)
+        )
         # A model with no heavy op left in 16 bits is no conversion.
-        if kept is not None and _has_low_heavy_op((repaired := rebuilt(kept, fuse=False)).plan) == _has_low_heavy_op(first):
+        if kept is not None and _has_low_heavy_op((repaired := rebuilt(kept, fuse=False)).plan) == _has_low_heavy_op(
+            first
+        ):
             with stage("Checking"):
                 fused = rebuilt(kept, fuse=True)
                 if (verdict := checker.attempt(fused.model)).status == "passed":

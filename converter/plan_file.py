@@ -39,14 +39,20 @@ class StoredPlan:
 def digest(model: ir.Model) -> str:
     hasher = hashlib.sha256()
     for piece in single_file(model):
-        hasher.update(piece if isinstance(piece, bytes) else np.ascontiguousarray(piece.numpy()).reshape(-1).view(np.uint8).data)
+        hasher.update(
+            piece if isinstance(piece, bytes) else np.ascontiguousarray(piece.numpy()).reshape(-1).view(np.uint8).data
+        )
     return hasher.hexdigest()
 
 
 def _wiring(node: ir.Node) -> list[str]:
     """Exporters number their constants anew each time, so a constant is known by its shape."""
     return [
-        "" if value is None else str(value.name) if (tensor := weight(value)) is None else f"constant {list(tensor.shape.numpy())}"
+        ""
+        if value is None
+        else str(value.name)
+        if (tensor := weight(value)) is None
+        else f"constant {list(tensor.shape.numpy())}"
         for value in node.inputs
     ]
 
@@ -65,7 +71,10 @@ def dump_plan(record: Record) -> str:
         "scales": plan.scales,
     }
     # One line for each node keeps a diff of two plans readable.
-    rows = (json.dumps({"output": name, "inputs": _wiring(nodes[name]), **asdict(each)}) for name, each in plan.decisions.items())
+    rows = (
+        json.dumps({"output": name, "inputs": _wiring(nodes[name]), **asdict(each)})
+        for name, each in plan.decisions.items()
+    )
     return json.dumps(head, indent=1).removesuffix("\n}") + ',\n "nodes": [\n  ' + ",\n  ".join(rows) + "\n ]\n}\n"
 
 
@@ -73,14 +82,18 @@ def read_plan(path: str | os.PathLike[str]) -> StoredPlan:
     try:
         document = json.loads(Path(path).read_bytes())
         if document["format"] != FORMAT:
-            raise InputError(f"{path} has format {document['format']!r}, and this version reads {FORMAT}; upgrade amp-convert")
+            raise InputError(
+                f"{path} has format {document['format']!r}, and this version reads {FORMAT}; upgrade amp-convert"
+            )
         return _parse(document)
     except InputError:
         raise
     except OSError as error:
         raise InputError(f"cannot read the plan {path}: {error.strerror}; check the path") from error
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise InputError(f"{path} is not a whole plan ({type(error).__name__}: {error}); write one with --save-plan") from error
+        raise InputError(
+            f"{path} is not a whole plan ({type(error).__name__}: {error}); write one with --save-plan"
+        ) from error
 
 
 def _frozen(table: Mapping[str, Any]) -> dict[str, Any]:
@@ -98,7 +111,9 @@ def _parse(document: dict[str, Any]) -> StoredPlan:
     scales = {name: int(exponent) for name, exponent in document["scales"].items()}
     plan = Plan(Options(lists, **options), decisions, tuple(document["low_io"]), scales=scales)
     errors = {name: math.inf if error is None else float(error) for name, error in document["check"]["errors"].items()}
-    return StoredPlan(plan, wiring, document["model_sha256"], Verdict(**_frozen(document["check"]) | {"errors": errors}))
+    return StoredPlan(
+        plan, wiring, document["model_sha256"], replace(Verdict(**_frozen(document["check"])), errors=errors)
+    )
 
 
 def require_fit(stored: StoredPlan, model: ir.Model) -> None:
@@ -109,7 +124,10 @@ def require_fit(stored: StoredPlan, model: ir.Model) -> None:
         if (decision := stored.plan.decisions.get(name)) is None:
             raise InputError(f"the plan does not fit: it has no node that makes {name!r}, a {op(node)}; {remedy}")
         if (op(node), _wiring(node)) != (decision.op, stored.wiring[name]):
-            found, planned = f"{op(node)}({', '.join(_wiring(node))})", f"{decision.op}({', '.join(stored.wiring[name])})"
+            found, planned = (
+                f"{op(node)}({', '.join(_wiring(node))})",
+                f"{decision.op}({', '.join(stored.wiring[name])})",
+            )
             raise InputError(f"the plan does not fit: {name!r} is {found} here, and {planned} in the plan; {remedy}")
     if missing := [name for name in stored.plan.decisions if name not in nodes]:
         raise InputError(f"the plan does not fit: the model has no node that makes {missing[0]!r}; {remedy}")

@@ -57,6 +57,5 @@ def _require_weights_fit(model: ir.Model, stored: StoredPlan) -> None:
         for value in (node.inputs[index] for index in plan.decisions[key(node)].low_inputs):
             tensor = value.const_value if value is not None and value.name not in plan.mask_limits else None
             if value is not None and tensor is not None and (misfit := constants.misfit(tensor, node)):
-                raise InputError(
-                    f"the plan does not fit: {value.name!r} is now {misfit} for {plan.options.dtype}; convert without --plan"
-                )
+                change = f"{value.name!r} is now {misfit} for {plan.options.dtype}"
+                raise InputError(f"the plan does not fit: {change}; convert this model without --plan")

@@ -16,6 +16,7 @@ from .patterns.simplify import simplify
 from .patterns.units import write_units
 from .plan.plan import Plan
 from .plan.selection import mark_choices
+from .rewrite.barrier import shield_norms
 from .rewrite.rewriter import rewrite
 
 
@@ -45,15 +46,26 @@ def build(prepared: ir.Model, plan: Plan) -> Built:
     """The converted model. `prepared` is not changed, so that another plan can be tried on it."""
     model, options = prepared.clone(), plan.options
     rewrite(model, plan)
-    fusions = fuse(model, options.kernels, options.low) if options.fuse and not options.lists_only else []
-    write_units(model, options.kernels)
-    finish(model)
+    fusions = fuse_if_asked(model, options)
+    make_loadable(model, options)
     return Built(model, plan, fusions)
+
+
+def fuse_if_asked(model: ir.Model, options: Options) -> list[Fusion]:
+    return fuse(model, options.kernels, options.low) if options.fuse and not options.lists_only else []
+
+
+def make_loadable(model: ir.Model, options: Options) -> None:
+    write_units(model, options.kernels)
+    shield_norms(model)
+    finish(model)
 
 
 def seal(built: Built, verdict: Verdict) -> None:
     """Mark the model as converted."""
-    error = verdict.status if verdict.error is None else f"{verdict.error:.2g}" + " (failed)" * (verdict.status == "failed")
+    error = (
+        "unchecked" if verdict.error is None else f"{verdict.error:.2g}" + " (failed)" * (verdict.status == "failed")
+    )
     needs = [OLDEST_RUNTIME[each.op] for each in built.fusions if each.op in OLDEST_RUNTIME]
     mark(built.model, built.plan.options.dtype, built.plan.options.target, error, needs)
 
@@ -61,8 +73,5 @@ def seal(built: Built, verdict: Verdict) -> None:
 def runnable(prepared: ir.Model, options: Options) -> ir.Model:
     """A copy of a prepared model that a runtime can load."""
     model = prepared.clone()
-    write_units(model, options.kernels)
-    finish(model)
+    make_loadable(model, options)
     return model
-
-

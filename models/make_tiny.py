@@ -52,7 +52,10 @@ def main() -> None:
     model = Classifier().eval()
     for parameter in model.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter)
-    feed = {"input_ids": torch.randint(WORDS, (2, 12)), "attention_mask": (torch.arange(12) < torch.tensor([[12], [8]])).long()}
+    feed = {
+        "input_ids": torch.randint(WORDS, (2, 12)),
+        "attention_mask": (torch.arange(12) < torch.tensor([[12], [8]])).long(),
+    }
     axes = dict.fromkeys(feed, {0: "batch", 1: "sequence"}) | {"logits": {0: "batch"}}  # noqa: RUF024
     path = Path(__file__).with_name("tiny.onnx")
     names = {"input_names": list(feed), "output_names": ["logits"]}

@@ -22,7 +22,13 @@ from .options import conversion_arguments, conversion_options, json_option
 @click.option("--save-plan", type=click.Path(path_type=Path), help="Write the plan, for --plan to repeat.")
 @json_option
 def convert(
-    model: Path, output: Path | None, force: bool, report: tuple[Path, ...], save_plan: Path | None, json: bool, **flags: Any
+    model: Path,
+    output: Path | None,
+    force: bool,
+    report: tuple[Path, ...],
+    save_plan: Path | None,
+    json: bool,
+    **flags: Any,
 ) -> int:
     """Convert MODEL, a file or a folder of models, and check the result."""
     from ..api import convert_model, dtype_of
@@ -51,7 +57,9 @@ def convert(
         # A report is most useful when the model is refused.
         for path in report:
             result.save_report(path)
-        if not force:
+        if not force and result.check.status == "failed":
+            if json:
+                click.echo(as_json({"output": None, **result.summary()}), nl=False)
             result.check.require()
         result.save(target)
         if save_plan:
@@ -68,7 +76,7 @@ def convert(
     elif extras or "plan" in arguments or "data" in arguments:
         raise InputError("--data, --plan, --save-plan and --report are for one model; convert the folder's one by one")
     else:
-        destination = output or name.with_name(name.name + suffix)
+        destination = output or Path(os.path.relpath(name.with_name(name.name + suffix)))
         convert_folder(model, destination, convert_one)
 
     if json:

@@ -18,7 +18,10 @@ from .run import run
 from .verify import verify
 
 
-@click.group(commands=[convert, verify, explain, lists, run, bench], context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(
+    commands=[convert, verify, explain, lists, run, bench],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
 @click.version_option(__version__, prog_name="amp-convert")
 def commands() -> None:
     """Convert an ONNX model to fp16 or bf16, and check the result.

@@ -47,7 +47,9 @@ conversion_options = together(
     list_options,
     click.option("--exclude", metavar="GLOB", multiple=True, help="Keep these nodes in fp32."),
     click.option("--include", metavar="GLOB", multiple=True, help="Convert these excluded nodes after all."),
-    click.option("--io-dtype", type=click.Choice(["keep", "low"]), help="low: 16-bit inputs and outputs, except losses."),
+    click.option(
+        "--io-dtype", type=click.Choice(["keep", "low"]), help="low: 16-bit inputs and outputs, except losses."
+    ),
     click.option("--keep-fp32-weights", is_flag=True, help="Store the weights in fp32, and cast them at run time."),
     click.option("--lists-only", is_flag=True, help="Apply the lists and nothing else."),
     click.option("--no-fuse", is_flag=True, help="Leave attention, residual norms and activations unfused."),
@@ -62,7 +64,9 @@ def conversion_arguments(flags: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `convert_model` for the flags of `conversion_options`. Those not given are left out."""
     given = {name for name, each in flags.items() if each}
     _, lists = lists_from(flags)
-    arguments = {name: each for name, each in flags.items() if name in given or (name == "tolerance" and each is not None)}
+    arguments = {
+        name: each for name, each in flags.items() if name in given or (name == "tolerance" and each is not None)
+    }
     if given - flags.keys():
         arguments["lists"] = lists
     for name in ("fuse", "check"):

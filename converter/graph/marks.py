@@ -18,7 +18,9 @@ def marked_dtype(model: ir.Model) -> str | None:
 def mark(model: ir.Model, dtype: str, target: str, error: str, needs: list[str]) -> None:
     """`needs` are the releases of ONNX Runtime that the model's fused ops need."""
     opset = model.opset_imports.get("", 0)
-    loads = next((name for name, *newest in _RELEASES if opset <= newest[0] and model.ir_version <= newest[1]), _KERNEL_TABLE)
+    loads = next(
+        (name for name, *newest in _RELEASES if opset <= newest[0] and model.ir_version <= newest[1]), _KERNEL_TABLE
+    )
     # A bf16 node with no kernel fails the whole session, and most of CUDA's are recent.
     releases = [loads, *needs, *([_KERNEL_TABLE] if (dtype, target) == ("bf16", "cuda") else [])]
     oldest = max(releases, key=lambda release: tuple(map(int, release.split("."))))

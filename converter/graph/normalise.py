@@ -5,7 +5,7 @@ from onnx_ir.passes.common import InlinePass
 
 from ..errors import InputError
 from .edit import Editor, sweep
-from .nodes import UNIT_DOMAIN, bodies, key, op, walk
+from .nodes import UNIT_DOMAIN, bodies, key, op, rank, walk
 from .types import infer_types
 
 _CALLER = "amp_convert.caller."
@@ -18,17 +18,16 @@ def normalise(model: ir.Model) -> None:
     editor = Editor(model)
     _make_names_unique(model, editor)
     _label_nodes(model)
+    labelled = {node: (node.meta["origins"][0], op(node), key(node)) for node in walk(model.graph)}
     _lift_constants(model, editor)
     sweep(model)
+    # The user may still name a Constant or an unread node, and ask what became of it.
+    kept = set(walk(model.graph))
+    dropped = (each for node, each in labelled.items() if node not in kept)
+    model.graph.meta["dropped"] = (*model.graph.meta.get("dropped", ()), *dropped)
     infer_types(model)
-    for node in walk(model.graph):
-        # ONNX Runtime crashes on some nodes whose last input is an empty name.
-        while node.inputs and node.inputs[-1] is None and not node.domain and op(node) != "Loop":
-            node.resize_inputs(len(node.inputs) - 1)
-        if op(node) == "CastLike" and (like := node.inputs[1]) is not None and like.dtype is not None:
-            node.op_type = "Cast"
-            node.attributes.add(ir.AttrInt64("to", like.dtype))
-            node.resize_inputs(1)
+    for node in list(walk(model.graph)):
+        _respell(node, editor)
 
 
 def finish(model: ir.Model) -> None:
@@ -37,6 +36,20 @@ def finish(model: ir.Model) -> None:
     model.opset_imports.pop(UNIT_DOMAIN, None)
     if model.ir_version < 4:
         model.graph.inputs.extend([value for value in model.graph.initializers.values() if not value.is_graph_input()])
+
+
+def _respell(node: ir.Node, editor: Editor) -> None:
+    # ONNX Runtime crashes on some nodes whose last input is an empty name.
+    while node.inputs and node.inputs[-1] is None and not node.domain and op(node) != "Loop":
+        node.resize_inputs(len(node.inputs) - 1)
+    if op(node) == "CastLike" and (like := node.inputs[1]) is not None and like.dtype is not None:
+        node.op_type = "Cast"
+        node.attributes.add(ir.AttrInt64("to", like.dtype))
+        node.resize_inputs(1)
+    for index, value in enumerate(node.inputs if op(node) == "Range" else ()):
+        # The runtime takes a vector of one here only until it learns the shape, as it does once constants are folded.
+        if rank(value) == 1:
+            node.replace_input_with(index, editor.add(node, "Reshape", value, editor.integers([]), shape=[]))
 
 
 def _inline_functions(model: ir.Model) -> None:
@@ -65,7 +78,7 @@ def _make_names_unique(model: ir.Model, editor: Editor) -> None:
         results = (value for node in graph for value in node.outputs)
         for value in dict.fromkeys([*graph.inputs, *graph.initializers.values(), *results]):
             if value.name in seen:
-                value.name = editor.name(value.name)
+                value.name = editor.name(str(value.name))
             if value.name:
                 seen.add(value.name)
 
@@ -77,7 +90,7 @@ def _label_nodes(model: ir.Model) -> None:
         invented = not node.name or node.name.startswith(f"node_{node.op_type}_")
         label = "/".join(path) if len(path) > 1 else node.name or key(node)
         node.meta.setdefault("origins", (label,))
-        node.meta["aliases"] = (label, *path, *([key(node)] if invented else []))
+        node.meta.setdefault("aliases", (*path, *([key(node)] if invented else [])))
 
 
 def _lift_constants(model: ir.Model, editor: Editor) -> None:
@@ -96,14 +109,12 @@ def _lift_constants(model: ir.Model, editor: Editor) -> None:
             old = node.outputs[0]
             _return_through_identity(node.graph, old, editor)
             if (tensor := ir.convenience.get_const_tensor(old)) is not None:
-                name, old.name = old.name, editor.name("lifted")
                 new = editor.constant(tensor, "constant")
-                new.name = name
+                old.name, new.name = editor.name("lifted"), old.name
                 old.replace_all_uses_with(new)
-    for graph in model.graphs():
-        for value in list(graph.outputs):
-            if graph is not main and value.producer() is None:
-                _return_through_identity(graph, value, editor)
+    for body in list(main.subgraphs()):
+        for value in [value for value in body.outputs if value.producer() is None]:
+            _return_through_identity(body, value, editor)
 
 
 def _return_through_identity(graph: ir.Graph, value: ir.Value, editor: Editor) -> None:
@@ -111,6 +122,7 @@ def _return_through_identity(graph: ir.Graph, value: ir.Value, editor: Editor) -
     for index, output in enumerate(graph.outputs if value.is_graph_output() else ()):
         if output is value:
             node = editor.node("Identity", [value], name=f"{value.name}_returned")
+            node.meta["origins"] = (str(value.name),)
             graph.append(node)
             result = graph.outputs[index] = node.outputs[0]
             result.type, result.shape = value.type, value.shape

@@ -27,7 +27,9 @@ def raise_opset(model: ir.Model, opset: int) -> None:
         proto = onnx.version_converter.convert_version(proto, opset)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         cause = str(error).strip().splitlines()[-1].rpartition("failed: ")[2]
-        raise InputError(f"ONNX cannot raise this model to opset {opset} ({cause}). Export it at that opset.") from error
+        raise InputError(
+            f"ONNX cannot raise this model to opset {opset} ({cause}). Export it at that opset."
+        ) from error
     hide_maps(proto)
     raised = ir.serde.deserialize_model(proto).graph
     _carry_over(model.graph, raised)
@@ -61,7 +63,11 @@ def raise_for_type(model: ir.Model, target: Target, dtype: str) -> list[str]:
     used = {op(node) for node in walk(model.graph) if not node.domain}
 
     def served(opset: int) -> set[str]:
-        return {name for name in used & HEAVY if target.supports(name, opset, dtype) and target.supports("Cast", opset, dtype)}
+        return {
+            name
+            for name in used & HEAVY
+            if target.supports(name, opset, dtype) and target.supports("Cast", opset, dtype)
+        }
 
     steps = [opset for opset in range(current + 1, target.max_opset + 1) if served(opset) > served(opset - 1)]
     notices = []
@@ -76,7 +82,9 @@ def raise_for_type(model: ir.Model, target: Target, dtype: str) -> list[str]:
         kernelless = {name for name in used if not target.has_kernel(name, current, {})}
         after = {op(node) for node in walk(trial.graph) if not node.domain}
         if lost := sorted(name for name in after - kernelless if not target.has_kernel(name, opset, {})):
-            notices.append(f"{needy} stays fp32: {dtype} needs opset {opset}, where {target.name} has no {', '.join(lost)}.")
+            notices.append(
+                f"{needy} stays fp32: {dtype} needs opset {opset}, where {target.name} has no {', '.join(lost)}."
+            )
             continue
         model.graph, model.ir_version = trial.graph, trial.ir_version
         break

@@ -30,7 +30,10 @@ def infer_types(model: ir.Model) -> None:
     for graph in model.graphs():
         for value in graph.initializers.values():
             if value.const_value is not None and not (value.is_graph_input() or value.is_graph_output()):
-                value.type, value.shape = ir.TensorType(value.const_value.dtype), ir.Shape(value.const_value.shape.numpy())
+                value.type, value.shape = (
+                    ir.TensorType(value.const_value.dtype),
+                    ir.Shape(value.const_value.shape.numpy()),
+                )
     inner = [
         value
         for node in walk(model.graph)
@@ -101,5 +104,7 @@ def _stated_type(node: ir.Node) -> ir.DataType | None:
         return ir.DataType(code) if isinstance(code, int) else None
     if op(node) == "ConstantOfShape":
         return attribute(node, "value").dtype if "value" in node.attributes else ir.DataType.FLOAT
-    source = {"CastLike": 1, "RandomNormalLike": 0, "RandomUniformLike": 0, "SimplifiedLayerNormalization": 1}.get(op(node))
+    source = {"CastLike": 1, "RandomNormalLike": 0, "RandomUniformLike": 0, "SimplifiedLayerNormalization": 1}.get(
+        op(node)
+    )
     return value.dtype if source is not None and (value := node.inputs[source]) is not None else None

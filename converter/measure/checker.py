@@ -1,7 +1,7 @@
 """Holding converted models against the original, on one set of samples."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -27,6 +27,8 @@ from .verdict import Verdict
 
 # About 500 times less than fp16 rounds.
 _NUDGE = 1 + 2.0**-20
+# However tight the tolerance, an output is not chaotic unless it magnifies the nudge a thousand times.
+_CHAOS = 1e-3
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,8 @@ class Checker:
             return samples, expected
         raise refusals[0]
 
-    def ranges(self, model: ir.Model) -> dict[str, Range]:
-        return observe(_runnable(model), self.samples, self.scratch)
+    def ranges(self, model: ir.Model, tensors: Container[str | None]) -> dict[str, Range]:
+        return observe(_runnable(model), self.samples, self.scratch, tensors)
 
     def errors(self, actual: Sequence[Feed]) -> dict[str, float]:
         if self.criteria.metric is None:
@@ -94,8 +96,12 @@ class Checker:
     def judge(self, actual: Sequence[Feed]) -> Verdict:
         errors, tolerance = self.errors(actual), self.criteria.tolerance
         missed = [name for name, error in errors.items() if error > tolerance]
-        chaotic = tuple(name for name in missed if self._sensitivity[name] > tolerance and _is_finite(actual, name))
-        return Verdict("passed" if len(missed) == len(chaotic) else "failed", tolerance, errors, self.measured_on, chaotic)
+        chaotic = tuple(
+            name for name in missed if self._sensitivity[name] > max(tolerance, _CHAOS) and _is_finite(actual, name)
+        )
+        return Verdict(
+            "passed" if len(missed) == len(chaotic) else "failed", tolerance, errors, self.measured_on, chaotic
+        )
 
     @cached_property
     def _sensitivity(self) -> dict[str, float]:
@@ -116,7 +122,9 @@ class Checker:
         emulated, worst = _runnable(model), 0
         if len(self.samples) > 1:
             runs = zip(self.expected, run_on_cpu(emulated, self.samples, self.scratch), self._real, strict=True)
-            worst = int(np.argmax([max(output_errors([wanted], [found], [real]).values()) for wanted, found, real in runs]))
+            worst = int(
+                np.argmax([max(output_errors([wanted], [found], [real]).values()) for wanted, found, real in runs])
+            )
         return trace(self.original.clone(), emulated, self.samples[worst], self.scratch)
 
     def diagnose(self, model: ir.Model, verdict: Verdict) -> Verdict:
@@ -143,7 +151,11 @@ def _runnable(model: ir.Model) -> ir.Model:
 
 def _real_tokens(sample: Feed, padding: Mapping[str, int]) -> np.ndarray | None:
     """Which tokens are no padding. With several masks, there is no telling which one an output follows."""
-    masks = [sample[name] != value for name, value in padding.items() if name in sample and sample[name].ndim == 2 and np.isin(sample[name], (0, 1)).all()]
+    masks = [
+        sample[name] != value
+        for name, value in padding.items()
+        if name in sample and sample[name].ndim == 2 and np.isin(sample[name], (0, 1)).all()
+    ]
     return masks[0] if len(masks) == 1 and masks[0].any() else None
 
 

@@ -18,7 +18,9 @@ _FEW = 16
 _FLIPS = 5
 
 
-def output_errors(expected: Sequence[Feed], actual: Sequence[Feed], real: Sequence[np.ndarray | None]) -> dict[str, float]:
+def output_errors(
+    expected: Sequence[Feed], actual: Sequence[Feed], real: Sequence[np.ndarray | None]
+) -> dict[str, float]:
     """The worst relative L2 error of each output. `real` marks, for each sample, the tokens that are not padding."""
     errors = {}
     for name in expected[0]:
@@ -48,7 +50,7 @@ def error(expected: np.ndarray, actual: np.ndarray, real: np.ndarray | None = No
         if (rows := _real_rows(real, expected.shape)) is not None:
             expected, actual, counted = expected[rows], actual[rows], counted[rows]
         if not counted.all():
-            if not (actual[expected <= _FILL] < _STILL_FILL).all():
+            if not ((actual[expected <= _FILL] < _STILL_FILL).all() and (actual[expected == np.inf] == np.inf).all()):
                 return math.inf
             expected, actual = expected[counted], actual[counted]
         scale = max(_rms(expected), typical if expected.size < _FEW else 0.0)

@@ -63,7 +63,9 @@ def check_shapes(model: ir.Model, shapes: Shapes) -> None:
             raise InputError(f"--shape: no input or dynamic axis is called {name!r}; try {', '.join(choices)}")
         wanted = [int(each) for each in np.ravel(given)]
         declared = list(inputs[name].shape or wanted) if name in inputs else [None]
-        if len(wanted) != len(declared) or any(isinstance(a, int) and 0 <= a != b for a, b in zip(declared, wanted, strict=True)):
+        if len(wanted) != len(declared) or any(
+            isinstance(a, int) and 0 <= a != b for a, b in zip(declared, wanted, strict=True)
+        ):
             form = "x".join(str(dim) for dim in declared) if name in inputs else "one number"
             raise InputError(f"--shape: {name!r} cannot be {'x'.join(map(str, wanted))}; give {form}")
 
@@ -76,7 +78,9 @@ def _choose_dims(roles: Mapping[ir.Value, Role], shapes: Shapes, sizes: Sizes) -
     """Each input's shape, and the length of the cache. Axes with one name get one size."""
     names = {value.name for value in roles}
     known = {name: int(np.ravel(size)[0]) for name, size in shapes.items() if name not in names}
-    given = {value: [int(each) for each in np.ravel(shapes[str(value.name)])] for value in roles if value.name in shapes}
+    given = {
+        value: [int(each) for each in np.ravel(shapes[str(value.name)])] for value in roles if value.name in shapes
+    }
     for value, shape in given.items():
         known |= {name: size for dim, size in zip(value.shape or (), shape, strict=False) if (name := _symbol(dim))}
     dims: dict[ir.Value, list[int]] = {}

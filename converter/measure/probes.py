@@ -1,6 +1,6 @@
 """Looking at every tensor of a running model without keeping any: the graph itself reduces each to a few numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,31 +23,50 @@ class Glimpse(NamedTuple):
     """Evenly spread elements: the same ones of any two tensors of one size."""
 
 
-def observe(model: ir.Model, samples: Sequence[Feed], scratch: Scratch) -> dict[str, Range]:
-    """The range of each float tensor of the main graph, over all samples. The model gains probes."""
+def observe(
+    model: ir.Model, samples: Sequence[Feed], scratch: Scratch, only: Container[str | None]
+) -> dict[str, Range]:
+    """The range of each of these float tensors of the main graph, over all samples. The model gains probes."""
     probes = _Probes(model)
-    names = {value.name: [probes.add(value, kind) for kind in ("ReduceMin", "ReduceMax", "Shape")] for value in probes.values}
+    names = {
+        value.name: [probes.add(value, kind) for kind in ("ReduceMin", "ReduceMax", "Shape")]
+        for value in probes.values
+        if value.name in only
+    }
     runs = probes.run(samples, scratch)
     ranges = {}
     for name, (low, high, shape) in names.items():
         if seen := [run for run in runs if run[shape].all() and not np.isnan([run[low], run[high]]).any()]:
             largest = max((tuple(map(int, run[shape])) for run in seen), key=np.prod)
-            ranges[str(name)] = Range(min(float(run[low]) for run in seen), max(float(run[high]) for run in seen), largest)
+            ranges[str(name)] = Range(
+                min(float(run[low]) for run in seen), max(float(run[high]) for run in seen), largest
+            )
     return ranges
 
 
 def glimpse(model: ir.Model, sample: Feed, scratch: Scratch, only: Sequence[ir.Value]) -> dict[str, Glimpse]:
     """A look at each of these tensors, in their order. The model gains probes."""
     probes = _Probes(model)
-    names = {str(each.name): (probes.add(each, "ReduceMin"), probes.add(each, "ReduceMax"), probes.spread(each)) for each in only}
+    names = {
+        str(each.name): (probes.add(each, "ReduceMin"), probes.add(each, "ReduceMax"), probes.spread(each))
+        for each in only
+    }
     run = probes.run([sample], scratch)[0]
-    return {name: Glimpse(float(run[low]), float(run[high]), run[some]) for name, (low, high, some) in names.items() if run[some].size}
+    return {
+        name: Glimpse(float(run[low]), float(run[high]), run[some])
+        for name, (low, high, some) in names.items()
+        if run[some].size
+    }
 
 
 class _Probes:
     def __init__(self, model: ir.Model) -> None:
         self.model, self.editor, graph = model, Editor(model), model.graph
-        self.values = [each for each in (*graph.inputs, *(v for node in graph for v in node.outputs)) if each.name and is_tensor(each, FLOAT)]
+        self.values = [
+            each
+            for each in (*graph.inputs, *(v for node in graph for v in node.outputs))
+            if each.name and is_tensor(each, FLOAT)
+        ]
         self.results: list[ir.Value] = []
         self.flat, self.step, self.zero, self.one, self.two, self.end = (
             self.editor.integers([number]) for number in (-1, 2 * _SAMPLED, 0, 1, 2, 2**62)

@@ -36,7 +36,9 @@ def trace(original: ir.Model, emulated: ir.Model, sample: Feed, scratch: Scratch
 
 def _step(name: str, expected: Glimpse | None, actual: Glimpse) -> Step:
     # A mask's fill may turn into -inf without harm.
-    is_broken = actual.high == math.inf or bool(np.isnan([actual.low, actual.high]).any() or np.isnan(actual.some).any())
+    is_broken = actual.high == math.inf or bool(
+        np.isnan([actual.low, actual.high]).any() or np.isnan(actual.some).any()
+    )
     if expected is None or expected.some.shape != actual.some.shape:
         return Step(name, None if expected is None else math.inf, is_broken, None)
     peak = max(abs(expected.low), abs(expected.high))

@@ -30,7 +30,13 @@ class Verdict:
         if self.status != "failed":
             return
         name = max(self.errors, key=lambda name: (name not in self.chaotic, self.errors[name]))
-        size = f"is off by {self.errors[name]:.2g}" if self.errors[name] < float("inf") else "is not finite or has another shape"
-        where = f"; the first bad tensor is {self.first_bad_tensor!r}, which {self.why}" if self.first_bad_tensor else ""
+        size = (
+            f"is off by {self.errors[name]:.2g}"
+            if self.errors[name] < float("inf")
+            else "is not finite or has another shape"
+        )
+        where = (
+            f"; the first bad tensor is {self.first_bad_tensor!r}, which {self.why}" if self.first_bad_tensor else ""
+        )
         remedy = "Raise --tolerance, leave more ops to the default lists, or keep the result with --force"
         raise ToleranceError(f"output {name!r} {size} (tolerance {self.tolerance:g}){where}. {remedy}")

@@ -41,7 +41,9 @@ class _Unit:
         return value if value.dtype == dtype else self.add("Cast", value, dtype=dtype, to=dtype)
 
     def number(self, number: float, like: ir.Value) -> ir.Value:
-        return self.editor.constant(np.array(number, (like.dtype or FLOAT).numpy()), f"{self.node.outputs[0].name}_term")
+        return self.editor.constant(
+            np.array(number, (like.dtype or FLOAT).numpy()), f"{self.node.outputs[0].name}_term"
+        )
 
     def gelu(self) -> ir.Value:
         add, number = self.add, self.number
@@ -62,7 +64,9 @@ class _Unit:
         add, x = self.add, self.cast(self.x, FLOAT)
         if self.node.op_type == "LayerNormalization":
             x = add("Sub", x, self.mean(x))
-        spread = add("Add", self.mean(add("Pow", x, self.number(2, x))), self.number(attribute(self.node, "epsilon"), x))
+        spread = add(
+            "Add", self.mean(add("Pow", x, self.number(2, x))), self.number(attribute(self.node, "epsilon"), x)
+        )
         result = self.cast(add("Div", x, add("Sqrt", spread)), self.dtype)
         for kind, parameter in zip(("Mul", "Add"), self.parameters, strict=False):
             result = add(kind, result, parameter)

@@ -20,12 +20,15 @@ def arithmetic(model: ir.Model, ranges: Ranges) -> dict[str, int]:
 def costs(model: ir.Model, ranges: Ranges) -> dict[str, int]:
     """Each node's arithmetic and memory traffic together, in multiply-adds."""
     heavy = arithmetic(model, ranges)
-    return {key(node): heavy.get(key(node), 0) + _ELEMENT * math.prod(_dims(node.outputs[0], ranges)) for node in walk(model.graph)}
+    return {
+        key(node): heavy.get(key(node), 0) + _ELEMENT * math.prod(_dims(node.outputs[0], ranges))
+        for node in walk(model.graph)
+    }
 
 
 def _dims(value: ir.Value | None, ranges: Ranges) -> list[int]:
     if value is not None and value.name in ranges:
-        return list(ranges[value.name].shape) or [1]
+        return list(ranges[str(value.name)].shape) or [1]
     return [dim if isinstance(dim, int) else 1 for dim in (value and value.shape) or [1]]
 
 

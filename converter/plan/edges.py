@@ -11,7 +11,9 @@ from .plan import Decision
 Decide = Callable[[ir.Node, bool, str, str], Decision]
 
 
-def _reads(value: ir.Value, decisions: Mapping[ir.Node, Decision], low_io: Container[ir.Value]) -> dict[ir.Node | None, bool]:
+def _reads(
+    value: ir.Value, decisions: Mapping[ir.Node, Decision], low_io: Container[ir.Value]
+) -> dict[ir.Node | None, bool]:
     """Who reads the value, and whether in 16 bits. None stands for the caller, or the node that owns the body."""
     reads: dict[ir.Node | None, bool] = {
         node: index in decisions[node].low_inputs or (op(node) == "Cast" and decisions[node].is_low)

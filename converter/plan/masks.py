@@ -13,7 +13,19 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.flow import downstream, float_sources, upstream
-from ..graph.nodes import FLOAT, MOVEMENT, SHAPE_READERS, array, attribute, is_tensor, op, operands, scalar, walk, weight
+from ..graph.nodes import (
+    FLOAT,
+    MOVEMENT,
+    SHAPE_READERS,
+    array,
+    attribute,
+    is_tensor,
+    op,
+    operands,
+    scalar,
+    walk,
+    weight,
+)
 
 _HUGE = 1e4
 # Half of fp16's range. bf16 has more, but attention kernels scale their bias before they take exponents.
@@ -57,7 +69,7 @@ def find_masks(model: ir.Model, dtype: ir.DataType) -> Masks:
     unit = _BUDGET[dtype] / 2 ** math.ceil(math.log2(max([1.0, *(loads[value] for value in found)])))
     if unit < _LEAST_FILL:
         return Masks({}, set(), set())
-    used = {each for value in found if (node := value.producer()) for each in float_sources(node) if each in flags}
+    used = {each for value in found if (maker := value.producer()) for each in float_sources(maker) if each in flags}
     used |= {node.outputs[0] for node in upstream(used, lambda node: node.outputs[0] in flags)}
     return Masks({value: unit * loads[value] for value in found}, used, (found & pure) | used)
 
@@ -139,7 +151,9 @@ def _is_binary(value: ir.Value) -> bool:
 
 def _is_multiplied(value: ir.Value) -> bool:
     """Whether an input is the flag in `(1 - mask) * -1e9`, and so no fill itself."""
-    path = downstream([value], lambda node: op(node) in _CARRIERS and sum(not weight(v) for v in float_sources(node)) == 1)
+    path = downstream(
+        [value], lambda node: op(node) in _CARRIERS and sum(not weight(v) for v in float_sources(node)) == 1
+    )
     return any(op(node) == "Mul" and abs(scalar(each) or 0) >= _HUGE for node in path for each in operands(node))
 
 

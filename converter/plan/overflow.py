@@ -19,7 +19,7 @@ def out_of_range(
     for value in (*model.graph.inputs, *(value for node in walk(model.graph) for value in node.outputs)):
         if value.name not in ranges or not is_tensor(value, FLOAT) or value in masks:
             continue
-        peak = ranges[value.name].peak
+        peak = ranges[str(value.name)].peak
         if peak * _HEADROOM > float(limits.max):
             trouble = "is too large on the samples"
         elif 0 < peak < float(limits.smallest_normal):

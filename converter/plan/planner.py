@@ -12,7 +12,21 @@ from enum import Enum, auto
 import onnx_ir as ir
 
 from ..graph.flow import downstream, float_sources
-from ..graph.nodes import FLOAT, SHAPE_READERS, attribute, bodies, is_tensor, key, op, operands, origins, rank, walk, weight
+from ..graph.nodes import (
+    FLOAT,
+    SHAPE_READERS,
+    UNIT_DOMAIN,
+    attribute,
+    bodies,
+    is_tensor,
+    key,
+    op,
+    operands,
+    origins,
+    rank,
+    walk,
+    weight,
+)
 from ..graph.types import opset_of
 from ..options import Options
 from .constants import Constants
@@ -84,7 +98,6 @@ class Planner:
                 decisions[node] = self._decision(node, True, "follows", "it is read in 16 bits only")
         movable = [node for node in self.nodes if decisions[node].rule == "follows"]
         move_casts(movable, decisions, self.low_io, self._decision)
-        self._avoid_unloadable_norms(decisions)
         return Plan(
             self.options,
             {key(node): decision for node, decision in decisions.items()},
@@ -137,7 +150,7 @@ class Planner:
             attributes = {each.name: each.value for each in node.attributes.values()}
             if condition := lists.condition_met(name, attributes, opset_of(node, self.model)):
                 return Refusal("conditional-fp32", f"its {condition.attribute} is in the conditional-fp32 list")
-        computes_in_fp32 = self.options.kernels.computes_in_fp32(name) or node.domain == "amp_convert"
+        computes_in_fp32 = self.options.kernels.computes_in_fp32(name) or node.domain == UNIT_DOMAIN
         if lists.kind(name) == "fp32" and (is_chosen or self.options.lists_only or not computes_in_fp32):
             return Refusal("fp32", "you put it in the fp32 list" if is_chosen else "it is in the fp32 list")
         if lists.kind(name) is None and isinstance(self.slots[node], Slots):
@@ -160,7 +173,7 @@ class Planner:
             return State.WIDE, "follows", "a branch returns fp32"
         if kind != "widest-type" and name != "If":
             # The data decides, not a parameter that comes with it.
-            found = [state for state in found if state is not State.FREE][:1]
+            found = [next((state for state in found if state is not State.FREE), State.FREE)]
         if State.WIDE in found:
             return State.WIDE, "follows", "its widest input is fp32" if kind == "widest-type" else "its input is fp32"
         if State.LOW in found:
@@ -176,9 +189,6 @@ class Planner:
         if op(node) == "ConstantOfShape" and node.outputs[0] not in self.masks.limits:
             tensors.append(attribute(node, "value"))
         return next(filter(None, (self.constants.misfit(each, node) for each in tensors if each is not None)), None)
-
-    def _avoid_unloadable_norms(self, decisions: dict[ir.Node, Decision]) -> None:
-        pass
 
 
 def _has_floats(node: ir.Node) -> bool:

@@ -50,7 +50,9 @@ def choose_scales(model: ir.Model, ranges: Ranges, constants: Constants) -> dict
 
     def scale(region: Region, exponent: int) -> bool:
         """Scale the region, if its constants and the tensors that grow still fit."""
-        trial = ChainMap({str(v.name): scales.get(str(v.name), 0) + sign * exponent for v, sign in region.items()}, scales)
+        trial = ChainMap(
+            {str(v.name): scales.get(str(v.name), 0) + sign * exponent for v, sign in region.items()}, scales
+        )
         edits = ((node, *edit) for node in _border(region) for edit in _constant_edits(node, trial) if edit[1])
         tensors = ((weight(node.inputs[index]), node, 2.0**-by) for node, index, by in edits)
         if any(sign < 0 and peak(value) * 2**exponent * _HEADROOM > limit for value, sign in region.items()):
@@ -93,9 +95,13 @@ def _border(region: Region) -> dict[ir.Node, None]:
 
 
 def _inputs_of_tied_layers(region: Region) -> list[ir.Value]:
-    tables = dict.fromkeys(operands(node)[0] for node in _border(region) if op(node) == "Gather" and weight(node.inputs[0]))
+    tables = dict.fromkeys(
+        operands(node)[0] for node in _border(region) if op(node) == "Gather" and weight(node.inputs[0])
+    )
     forms = [*tables, *(node.outputs[0] for table in tables for node in readers(table) if op(node) == "Transpose")]
-    layers = (node for form in forms for node in readers(form) if op(node) in ("Gemm", "MatMul") and node.inputs[1] is form)
+    layers = (
+        node for form in forms for node in readers(form) if op(node) in ("Gemm", "MatMul") and node.inputs[1] is form
+    )
     return [source for node in layers if weight(source := operands(node)[0]) is None]
 
 
@@ -119,9 +125,11 @@ def _region(seed: ir.Value, seed_sign: int) -> tuple[Region, bool]:
                 parameters = operands(node)[1:]
                 is_closed &= all(map(weight, parameters)) if node is producer else value not in parameters
                 is_closed &= not any(each.uses() or each.is_graph_output() for each in node.outputs[1:])
-            elif op(node) not in _PRODUCTS or len(_variables(node)) > len(factors):
-                is_closed = False
-            elif op(node) == "Div" and weight(node.inputs[1]) is None:
+            elif (
+                op(node) not in _PRODUCTS
+                or len(_variables(node)) > len(factors)
+                or (op(node) == "Div" and weight(node.inputs[1]) is None)
+            ):
                 is_closed = False
             elif len(factors) == 2 and node not in products:
                 # With no constant to absorb it, the factor passes on to another operand or to the result.
@@ -130,12 +138,20 @@ def _region(seed: ir.Value, seed_sign: int) -> tuple[Region, bool]:
                 if node is producer:
                     joined[best] = sign
                 else:
-                    joined |= {best: -sign} if best is not value and _is_transposed_weight(best) else {node.outputs[0]: sign}
+                    joined |= (
+                        {best: -sign} if best is not value and _is_transposed_weight(best) else {node.outputs[0]: sign}
+                    )
         is_closed &= all(region.get(each, wanted) == wanted for each, wanted in joined.items())
         pending += [each for each in joined if each not in region]
         region |= {each: wanted for each, wanted in joined.items() if each not in region}
-    balance = (sum(region.get(each, 0) for each in _variables(node, 2)) - region.get(node.outputs[0], 0) for node in products)
-    return region, is_closed and not any(balance)
+    balance = (
+        sum(region.get(each, 0) for each in _variables(node, 2)) - region.get(node.outputs[0], 0) for node in products
+    )
+    return region, is_closed and all(_is_balanced(node, region) for node in products)
+
+
+def _is_balanced(product: ir.Node, region: Region) -> bool:
+    return sum(region.get(each, 0) for each in _variables(product, 2)) == region.get(product.outputs[0], 0)
 
 
 def _constant_edits(node: ir.Node, scales: Mapping[str, int]) -> Iterator[tuple[int, int]]:
@@ -175,4 +191,6 @@ def _divided(value: ir.Value, exponent: int, editor: Editor) -> ir.Value:
 
 def scaled_ranges(ranges: Ranges, scales: Mapping[str, int]) -> dict[str, Range]:
     factors = {name: 2.0 ** -scales.get(name, 0) for name in ranges}
-    return {name: Range(each.low * factors[name], each.high * factors[name], each.shape) for name, each in ranges.items()}
+    return {
+        name: Range(each.low * factors[name], each.high * factors[name], each.shape) for name, each in ranges.items()
+    }

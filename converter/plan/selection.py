@@ -7,7 +7,7 @@ from fnmatch import translate
 import onnx_ir as ir
 
 from ..errors import InputError
-from ..graph.nodes import bodies, op, walk
+from ..graph.nodes import bodies, op, origins, walk
 from ..options import Options
 
 
@@ -16,7 +16,8 @@ def mark_choices(model: ir.Model, options: Options) -> None:
     if both := set(options.exclude) & set(options.include):
         raise InputError(f"{min(both)!r} is both excluded and included. Give it once.")
     nodes = list(walk(model.graph))
-    names = {name for node in nodes for name in node.meta["aliases"]}
+    names = {name for node in nodes for name in _names(node)}
+    names.update(label for label, _, _ in model.graph.meta["dropped"])
     matches: dict[str, str] = {}
     # The most specific pattern comes last and wins: a node's own name, then the glob with the most literal characters.
     ranked = sorted((*options.include, *options.exclude), key=lambda each: (each in names, _literal_length(each)))
@@ -24,8 +25,8 @@ def mark_choices(model: ir.Model, options: Options) -> None:
         matches |= dict.fromkeys(matching(pattern, names), pattern)
     order = {pattern: index for index, pattern in enumerate(ranked)}
     for node in reversed(nodes):
-        label = node.meta["aliases"][0]
-        found = [matches[name] for name in node.meta["aliases"] if name in matches]
+        label = origins(node)[0]
+        found = [matches[name] for name in _names(node) if name in matches]
         choice = label if label in order else max(found, key=order.__getitem__, default=node.meta.get("inherited"))
         for inner in (each for body in bodies(node) for each in body):
             inner.meta["inherited"] = choice
@@ -33,6 +34,10 @@ def mark_choices(model: ir.Model, options: Options) -> None:
             node.meta["excluded"] = choice
         if choice in options.exclude or op(node) in options.lists.chosen:
             node.meta["pinned"] = True
+
+
+def _names(node: ir.Node) -> tuple[str, ...]:
+    return (*origins(node), *node.meta.get("aliases", ()))
 
 
 def _literal_length(pattern: str) -> int:

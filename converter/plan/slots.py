@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ..graph.nodes import FLOAT, RANDOM, SHAPE_READERS, UNIT_DOMAIN, bodies, is_tensor, op, operands
+from ..graph.nodes import FLOAT, RANDOM, SHAPE_READERS, UNIT_DOMAIN, attribute, bodies, is_tensor, op, operand, operands
 from ..graph.types import opset_of, signature_of, type_string
 from ..options import Options
 
@@ -41,6 +41,8 @@ def low_slots(node: ir.Node, model: ir.Model, options: Options) -> Slots | Refus
         return Refusal("schema", "state that is carried from one iteration to the next keeps its type")
     if name in RANDOM:
         return Refusal("schema", "random numbers are drawn in fp32")
+    if target.name == "cuda" and _is_left_to_the_cpu(node):
+        return Refusal("kernel", "cuda leaves this form of it to the CPU")
     if node.domain == UNIT_DOMAIN:
         return Slots(inputs, outputs)
 
@@ -50,11 +52,14 @@ def low_slots(node: ir.Node, model: ir.Model, options: Options) -> Slots | Refus
     if not params or (0 in outputs and formal.output_param(0) not in params):
         return Refusal("schema", "the type of its result does not follow its inputs")
     named = () if node.meta.get("parameters_folded") else options.lists.fp32_params.get(name, ())
-    kept = {formal.input_param(index) for index in inputs if formal.input_names[min(index, len(formal.input_names) - 1)] in named}
+    kept = {
+        formal.input_param(index)
+        for index in inputs
+        if formal.input_names[min(index, len(formal.input_names) - 1)] in named
+    }
     mixed = Refusal("fp32-params", f"its parameters keep fp32 values, and {target.name} has no kernel for that mix")
     if params[0] in kept:
         return mixed
-    # A parameter that is bound to another type already, as by a 16-bit scale, is not the planner's to move.
     low = type_string(options.low)
     free = [param for param in params if param not in kept and low in formal.allowed.get(param, ())]
     for lowered in (free, free[:1]) if params[0] in free else ():
@@ -64,3 +69,15 @@ def low_slots(node: ir.Node, model: ir.Model, options: Options) -> Slots | Refus
                 tuple(index for index in outputs if formal.output_param(index) in lowered),
             )
     return mixed if kept and target.supports(name, opset, options.dtype) else no_kernel
+
+
+def _is_left_to_the_cpu(node: ir.Node) -> bool:
+    """A kernel table goes by op and type, but the CUDA provider also refuses some attributes and inputs."""
+    if op(node) == "GRU":
+        return not attribute(node, "linear_before_reset", 0)
+    if op(node) == "ConvTranspose":
+        pads = list(attribute(node, "pads", ()))
+        return pads[: len(pads) // 2] != pads[len(pads) // 2 :]
+    if op(node) in ("ArgMax", "ArgMin"):
+        return bool(attribute(node, "select_last_index", 0))
+    return op(node) == "LSTM" and operand(node, 7) is not None

@@ -83,22 +83,30 @@ def nodes(record: Record) -> Iterator[Data]:
             "change": advice(decision),
         }
     planned = {name for decision in plan.decisions.values() for name in decision.nodes}
-    for node in walk(record.original.graph) if plan.decisions else ():
-        if origins(node)[0] not in planned:
-            row = {"names": list(origins(node)), "op": op(node), "output": key(node), "precision": "removed"}
-            reason = "it was a constant, did nothing, or repeated another node"
-            yield row | {"rule": "simplify", "reason": reason, "range": None, "scale": 0, "fusion": "", "change": "--lists-only"}
+    graph = record.original.graph
+    gone = [(origins(node)[0], op(node), key(node)) for node in walk(graph) if origins(node)[0] not in planned]
+    for name, kind, output in (*gone, *graph.meta["dropped"]) if plan.decisions else ():
+        reason = "it was a constant, was not read, did nothing, or repeated another node"
+        row = {"names": [name], "op": kind, "output": output, "precision": "removed", "rule": "simplify"}
+        yield row | {"reason": reason, "range": None, "scale": 0, "fusion": "", "change": ""}
 
 
 def details(record: Record) -> Data:
     """All that a report shows."""
     plan = record.built.plan
     limits = ml_dtypes.finfo(plan.options.low.numpy())
-    peaks = {name: seen.peak for name in plan.decisions if (seen := record.ranges.get(name)) and name not in plan.mask_limits}
+    peaks = {
+        name: seen.peak for name in plan.decisions if (seen := record.ranges.get(name)) and name not in plan.mask_limits
+    }
     return summary(record) | {
-        "model": source.files[0].name if (source := record.original.graph.meta["source"]).files else record.original.graph.name,
+        "model": source.files[0].name
+        if (source := record.original.graph.meta["source"]).files
+        else record.original.graph.name,
         "limits": {"max": float(limits.max), "smallest_normal": float(limits.smallest_normal)},
-        "ranges": [{"tensor": name, "before": peak, "after": peak / 2 ** plan.scales.get(name, 0)} for name, peak in peaks.items()],
+        "ranges": [
+            {"tensor": name, "before": peak, "after": peak / 2 ** plan.scales.get(name, 0)}
+            for name, peak in peaks.items()
+        ],
         "errors": _errors_along(record),
         "fp32_regions": _fp32_regions(record) if plan.decisions else [],
         "fusions": [asdict(each) | {"nodes": list(each.nodes)} for each in record.built.fusions],

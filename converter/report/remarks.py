@@ -21,7 +21,11 @@ def remarks(original: ir.Model, converted: ir.Model) -> Iterator[str]:
         yield "The model now uses com.microsoft ops. For runtimes other than ONNX Runtime, use --target onnx."
     if any(word in op(node) for node in walk(original.graph) for word in _QUANTISED):
         yield "The model is quantised. Only its float32 parts were converted."
-    values = (*original.graph.inputs, *original.graph.initializers.values(), *(v for n in walk(original.graph) for v in n.outputs))
+    values = (
+        *original.graph.inputs,
+        *original.graph.initializers.values(),
+        *(v for n in walk(original.graph) for v in n.outputs),
+    )
     casts = (node.attributes.get_int("to") for node in walk(original.graph) if op(node) == "Cast")
     if any(is_tensor(value, *LOW_TYPES.values()) for value in values) or any(to in LOW_TYPES.values() for to in casts):
         yield "Part of the model was 16-bit already, and was left as it is."

@@ -36,7 +36,8 @@ def summary(data: Data) -> str:
 
 
 def _conversion_rows(data: Data) -> Iterator[tuple[str, str]]:
-    heavy, share, before, after = data["heavy_ops"], data["arithmetic_share"], *data["bytes"].values()
+    heavy, share = data["heavy_ops"], data["arithmetic_share"]
+    before, after = data["bytes"]["before"], data["bytes"]["after"]
     work = "" if share is None else f" ({share:.1%} of the arithmetic)"
     yield "Heavy ops", f"{heavy['low']} of {heavy['total']} in {data['dtype']}{work}, for {data['target']}"
     if data["fused"] or data["fusions_missed"]:

@@ -118,20 +118,21 @@ class _Rewriter:
 
     def _return(self, graph: ir.Graph, lows: list[bool]) -> None:
         """Give a graph's outputs their types. Each keeps its name."""
+        returned: dict[ir.Value, ir.Value] = {}
         for index, (value, low) in enumerate(zip(list(graph.outputs), lows, strict=True)):
-            if (typed := self._as(value, low)) is value:
-                continue
-            if (producer := value.producer()) is not None and op(producer) == "Identity" and not low and value.uses() == ():
-                # The Cast does the Identity's job.
-                source = operands(producer)[0]
-                if (cast := typed.producer()) is not None and list(cast.inputs) == [value]:
-                    cast.replace_input_with(0, source)
-            if typed.producer() is None or typed.graph is not graph or (typed.is_graph_output() and typed.name != value.name):
-                node = self.editor.node("Identity", [typed], name=f"{value.name}_returned")
-                graph.append(node)
-                node.outputs[0].type, typed = typed.type, node.outputs[0]
-            graph.outputs[index] = typed
-            typed.shape, typed.doc_string = value.shape, value.doc_string
-            typed.metadata_props.update(value.metadata_props)
-            name, value.name = value.name, self.editor.name(f"{value.name}_{'fp32' if low else self.plan.options.dtype}")
-            typed.name = name
+            if value not in returned:
+                returned[value] = self._as_output(graph, value, low)
+            graph.outputs[index] = returned[value]
+
+    def _as_output(self, graph: ir.Graph, value: ir.Value, low: bool) -> ir.Value:
+        if (typed := self._as(value, low)) is value:
+            return value
+        if typed.producer() is None or typed.graph is not graph or typed.is_graph_output():
+            node = self.editor.node("Identity", [typed], name=f"{value.name}_returned")
+            graph.append(node)
+            node.outputs[0].type, typed = typed.type, node.outputs[0]
+        typed.shape, typed.doc_string = value.shape, value.doc_string
+        typed.metadata_props.update(value.metadata_props)
+        name, value.name = value.name, self.editor.name(f"{value.name}_{'fp32' if low else self.plan.options.dtype}")
+        typed.name = name
+        return typed

@@ -117,7 +117,9 @@ class _Emulator:
     def _keep_types(self, node: ir.Node) -> None:
         for index, value in enumerate(node.inputs):
             if value is not None and value in self.stored:
-                node.replace_input_with(index, self.editor.add(node, "Cast", value, dtype=self.stored[value], to=self.stored[value]))
+                node.replace_input_with(
+                    index, self.editor.add(node, "Cast", value, dtype=self.stored[value], to=self.stored[value])
+                )
         for value in node.outputs:
             if value in self.stored:
                 self._take_over(value, stays_low=True)

@@ -1,5 +1,7 @@
 """BatchNormalization at inference is a scale and a shift per channel. They are worked out here, in double."""
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 
@@ -55,7 +57,7 @@ def _fold_into(layer: ir.Node, norm: ir.Node, scale: np.ndarray, shift: np.ndarr
         shift = shift + bias.numpy() * attribute(layer, "beta", 1.0) * scale
     new_kernel = editor.derive(scaled, [kernel], f"{kernel.name}_folded")
     new_bias = editor.constant(shift.astype(np.float32), f"{kernel.name}_bias")
-    attributes = {name: each for name, each in layer.attributes.items() if name != "beta"}
+    attributes: dict[str, Any] = {name: each for name, each in layer.attributes.items() if name != "beta"}
     result = editor.add(norm, op(layer), x, new_kernel, new_bias, **attributes)
     editor.replace(norm.outputs[0], result, [layer, norm])
     folded = result.producer()

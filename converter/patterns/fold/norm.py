@@ -124,7 +124,11 @@ class _Match:
         if difference:
             centre = self.squared(difference[1])
             is_variance = centre is not None and self.is_mean_of(centre, base, mean.axes)
-            return (_Mean(base, mean.axes, 1), True) if is_variance and math.isclose(mean.factor, 1, rel_tol=1e-6) else None
+            return (
+                (_Mean(base, mean.axes, 1), True)
+                if is_variance and math.isclose(mean.factor, 1, rel_tol=1e-6)
+                else None
+            )
         x = self.uncentred(base, mean.axes)
         return _Mean(x or base, mean.axes, mean.factor), x is not None
 

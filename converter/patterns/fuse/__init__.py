@@ -13,7 +13,7 @@ from ...graph.shapes import Shapes
 from ...graph.shapes.grids import Grids
 from ..simplify.shape_arithmetic import earlier_shape
 from .activation import fuse_bias_gelu, fuse_swish
-from .attention import PACKED, SEPARATE, fuse_attention
+from .attention import PACKED, fuse_attention
 from .host_sizes import HostSizes
 from .linear import unflatten_gemm
 from .padding import pad_matrix
@@ -23,12 +23,10 @@ from .scores import mask_steps
 from .skip_norm import OPS as SKIP_NORMS
 from .skip_norm import fuse_skip_norm
 
-__all__ = ["OLDEST_RUNTIME", "OLDEST_RUNTIME_BF16", "Fusion", "fuse"]
+__all__ = ["OLDEST_RUNTIME", "Fusion", "fuse"]
 
 # The ONNX Runtime release that an op needs, where 1.22 is too old. Before 1.27 the Skip norms compute in 16 bits.
 OLDEST_RUNTIME = {"Attention": "1.23", "RotaryEmbedding": "1.23", **dict.fromkeys(SKIP_NORMS.values(), "1.27")}
-# These got their bf16 kernels after 1.22. This is the oldest release in which they were seen.
-OLDEST_RUNTIME_BF16 = {**OLDEST_RUNTIME, **dict.fromkeys([PACKED, SEPARATE, *SKIP_NORMS.values()], "1.32")}
 
 Pattern = Callable[[ir.Node], Fusion | None]
 

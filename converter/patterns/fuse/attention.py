@@ -17,6 +17,7 @@ from .rewriter import TYPE_NAMES, Fusion, NearMiss, Rewriter, inputs, made, miss
 from .scores import PRODUCTS, feeds_product
 
 PACKED, SEPARATE, STANDARD = "com.microsoft.Attention", "com.microsoft.MultiHeadAttention", "Attention"
+_PROJECTION = (*PRODUCTS, *RESHAPES, "Add", "Cast", "Div", "Gather", "Gemm", "Mul", "Slice", "Split", "Transpose")
 LARGEST = 1024  # The kernels give a thread to each head, or to each element of one.
 
 
@@ -96,21 +97,7 @@ def _require_low_source(value: ir.Value, near: ir.Node, rewriter: Rewriter) -> N
         return
     values = inputs(node)
     for value in values:
-        node = source(
-            value,
-            near,
-            *PRODUCTS,
-            *RESHAPES,
-            "Add",
-            "Cast",
-            "Div",
-            "Gather",
-            "Gemm",
-            "Mul",
-            "Slice",
-            "Split",
-            "Transpose",
-        )
+        node = source(value, near, *_PROJECTION)
         if node is None or len(values) > 32:
             continue
         if value.dtype != rewriter.dtype and (op(node) in (*PRODUCTS, "Gemm") or node.meta.get("pinned")):

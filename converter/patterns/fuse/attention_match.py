@@ -60,6 +60,8 @@ def match_attention(softmax: ir.Node, rewriter: Rewriter) -> Attention:
             raise NearMiss(f"its scores are also read elsewhere, at {value.name}")
 
     axes = fresh_axes(rewriter.dims(softmax.outputs[0]))
+    if len(axes) < 3:
+        raise NearMiss("it has no batch or head axis, which the fused kernels spread their work over")
     old = rewriter.editor.opset < 13
     axis = attribute(softmax, "axis", 1 if old else -1)
     core = Match([first, softmax], leaves(*axes[axis:]) if old else axes[axis])

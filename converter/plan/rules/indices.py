@@ -53,7 +53,9 @@ def large_integers(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
     for node in walk(model.graph):
         source, result = operand(node, 0), node.outputs[0]
         is_small = source is not None and (source.dtype in SMALL_TYPES or source in small)
-        if op(node) == "OneHot" or (is_small and op(node) in MOVEMENT | {"Cast"} and op(node) not in ("Concat", "Where")):
+        if op(node) == "OneHot" or (
+            is_small and op(node) in MOVEMENT | {"Cast"} and op(node) not in ("Concat", "Where")
+        ):
             small.add(result)
         elif op(node) == "Cast" and _is_integer(operands(node)[0]) and result.dtype == FLOAT:
             large.append(result)

@@ -1,0 +1,139 @@
+"""The check, the repair, and `verify`."""
+
+import math
+import sys
+
+import numpy as np
+import pytest
+
+from amp_convert import InputError, ToleranceError, verify_model
+from amp_convert.measure import memory
+from amp_convert.measure.compare import error, output_errors
+from helpers import convert, in_fp32, parse, worst_error
+
+W = dict.fromkeys("abcde", (16, 16))
+# Adding and removing 3000 leaves fp16 no digit of the signal, and no static rule or range sees it.
+CANCELLING = parse(
+    """g (float[8,16] x) => (float[8,16] y) <float far = {3000}> { h1 = MatMul(x, a)  h2 = MatMul(h1, b)  h3 = MatMul(h2, c)
+        up = Add(h3, far)  down = Sub(up, far)  h4 = MatMul(down, d)  y = MatMul(h4, e) }""",
+    **W,
+)
+
+
+def test_repair_moves_only_the_culprits():
+    assert worst_error(CANCELLING, convert(CANCELLING).model) > 0.1
+    result = convert(CANCELLING, check=True)
+    assert in_fp32(result) == {"up", "down"} and result.plan.decisions["up"].rule == "repair"
+    assert result.check.status == "passed" and worst_error(CANCELLING, result.model) < 3e-3
+
+
+def test_repair_reaches_into_bodies():
+    text = """g (float[8,16] x) => (float[8,16] y) <float far = {3000}, int64 n = {2}> { h = MatMul(x, a)
+        y = Loop(n, "", h) <body = l (int64 i, bool go, float[8,16] s) => (bool on, float[8,16] t) {
+            on = Identity(go)  m = MatMul(s, b)  up = Add(m, far)  down = Sub(up, far)  t = MatMul(down, c) }> }"""
+    result = convert(parse(text, **W), check=True)
+    assert "up" in in_fp32(result) and {"h", "t"}.isdisjoint(in_fp32(result))
+
+
+def test_a_miss_names_the_output_and_the_tensor_unless_it_is_forced():
+    choices = {"check": True, "target_dtype_ops": ["MatMul", "Add", "Sub"]}
+    with pytest.raises(ToleranceError, match=r"output 'y' is off by .* first bad tensor is 'down'"):
+        convert(CANCELLING, **choices)
+    forced = convert(CANCELLING, force=True, **choices)
+    assert forced.check.status == "failed" and "FAILED" in str(forced)
+    assert any("(failed)" in each.value for each in forced.model.metadata_props)
+
+
+def test_a_tolerance_that_only_fp32_meets_is_a_miss():
+    with pytest.raises(ToleranceError):
+        convert(CANCELLING, check=True, tolerance=1e-7)
+
+
+def test_the_users_metric_decides():
+    def same_sign(expected, actual):
+        return float(np.mean(np.sign(expected["y"]) != np.sign(actual["y"])))
+
+    result = convert(CANCELLING, check=True, metric=same_sign, tolerance=0.5)
+    assert not in_fp32(result) and 0 < result.check.errors["metric"] < 0.5
+
+
+def test_a_chaotic_output_is_reported_and_does_not_drag_the_model_back():
+    steps = "".join(f"m{i} = Mul(s{i}, s{i})  t{i} = Mul(m{i}, two)  s{i + 1} = Sub(one, t{i})  " for i in range(40))
+    text = f"""g (float[8,16] x) => (float[8,16] y, float[8,16] s40) <float one = {{1}}, float two = {{2}}> {{
+        h = MatMul(x, a)  y = MatMul(h, b)  s0 = Tanh(h)  {steps} }}"""
+    result = convert(parse(text, **W), check=True)
+    assert (result.check.status, result.check.chaotic, in_fp32(result)) == ("passed", ("s40",), set())
+    assert result.check.error < 1e-2 and "Chaotic" in str(result)
+
+
+def test_unseeded_random_ops_do_not_spoil_the_comparison():
+    text = "g (float[8,16] x) => (float[8,16] y) { h = MatMul(x, a)  n = RandomNormalLike(h)  u = RandomUniformLike(h)  y = Sum(h, n, u) }"
+    assert convert(parse(text, **W), check=True).check.error < 1e-3
+
+
+def test_the_same_input_gives_the_same_bytes():
+    assert len({convert(CANCELLING, check=True).model.SerializeToString() for _ in range(3)}) == 1
+
+
+def test_with_no_runtime_the_result_is_converted_and_marked_unchecked(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    result = convert(CANCELLING, check=True)
+    assert result.check.status == "unchecked" and not in_fp32(result)
+    assert "UNCHECKED" in str(result) and "install" in result.check.why
+
+
+def test_too_little_memory_is_said_before_anything_runs(monkeypatch):
+    monkeypatch.setattr(memory, "available_memory", lambda: 1000)
+    assert "GB of memory" in convert(CANCELLING, check=True).check.why
+
+
+def test_each_output_is_judged_by_its_own_size():
+    expected = {"large": np.full(20, 1e4, np.float32), "small": np.full(20, 1e-4, np.float32)}
+    errors = output_errors([expected], [{"large": expected["large"] + 1, "small": expected["small"] * 2}], [None])
+    assert errors == pytest.approx({"large": 1e-4, "small": 1})
+
+
+def test_padded_rows_only_have_to_be_finite():
+    expected, real = np.ones((1, 3, 4), np.float32), np.array([[False, True, True]])
+    actual = expected.copy()
+    actual[0, 0] = 7
+    assert error(expected, actual, real) == 0 and error(expected, actual) > 1
+    actual[0, 0] = np.nan
+    assert error(expected, actual, real) == math.inf
+
+
+def test_a_fill_in_an_output_does_not_drown_its_other_entries():
+    assert error(np.float32([1, -1e9]), np.float32([2, -1e9])) == 1
+    assert error(np.float32([1, -1e9]), np.float32([1, 0])) == math.inf
+
+
+def test_a_lost_infinity_is_an_error():
+    assert error(np.float32([1, np.inf]), np.float32([1, 0])) == math.inf
+
+
+def test_verify_names_the_tensor_that_overflows_in_another_converters_output():
+    body = "s = Mul(h, h)  t = Sqrt(s)  r = Div(h, t)"
+    original = parse(f"g (float[4] x) => (float[4] y) {{ h = Identity(x)  {body}  y = Identity(r) }}")
+    blanket = parse(f"g (float[4] x) => (float[4] y) {{ h = Cast<to=10>(x)  {body}  y = Cast<to=1>(r) }}")
+    assert verify_model(original, blanket).status == "passed"
+    verdict = verify_model(original, blanket, data={"x": [1, 2, 300, 4]})
+    assert (verdict.status, verdict.first_bad_tensor) == (
+        "failed",
+        "s",
+    ) and "overflows (it reaches 9e+04" in verdict.why
+
+
+def test_verify_looks_inside_a_fused_attention():
+    def attention(to, dtype):
+        weights = np.concatenate([np.eye(8) * 1000, np.eye(8) / 1000, np.eye(8)], axis=1).astype(dtype)
+        text = f"""g (float[1,3,8] x) => (float[1,3,8] y) {{ h = Cast<to={to}>(x)
+            a = com.microsoft.Attention<num_heads=1>(h, w, b)  y = Cast<to=1>(a) }}"""
+        return parse(text, w=weights, b=np.zeros(24, dtype))
+
+    verdict = verify_model(attention(1, np.float32), attention(10, np.float16), data={"x": np.full((1, 3, 8), 100)})
+    assert verdict.status == "failed" and "Q, K and V" in verdict.first_bad_tensor
+
+
+def test_verify_refuses_models_that_do_not_belong_together():
+    with pytest.raises(InputError, match="'x' among its inputs"):
+        verify_model(CANCELLING, parse("g (float[2] z) => (float[2] y) { y = Neg(z) }"))

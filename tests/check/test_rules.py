@@ -1,0 +1,150 @@
+"""The safety rules, with no data."""
+
+import numpy as np
+import pytest
+
+from amp_convert import OpLists
+from amp_convert.runtime.emulation import run_emulated
+from helpers import casts, convert, in_fp32, op_counts, parse, precisions, weights_of, worst_error
+
+NUMBERS = {
+    name: np.float32(each) for name, each in dict(one=1, zero=0, half=0.5, two=2, ten=10, eps=1e-5, big=1e9).items()
+}
+
+
+def graph(body, result="float[4,4]", inputs="", **weights):
+    text = f"g (float[4,4] x{inputs}) => ({result} y) {{ h = MatMul(x, w)  {body} }}"
+    return parse(text, **{"w": (4, 4), "axes": np.int64([0])} | NUMBERS | weights)
+
+
+def ruled(model, rule, **options):
+    return {name for name, each in convert(model, **options).plan.decisions.items() if each.rule == rule}
+
+
+@pytest.mark.parametrize(
+    ("body", "result", "rule", "nodes"),
+    [
+        ("s = Mul(h, h)  t = Transpose(s)  y = ReduceSum(t, axes)", "float[1,4]", "sums", "sy"),
+        ("r = Relu(h)  a = Mul(h, h)  b = Mul(r, r)  c = Add(a, b)  y = Sqrt(c)", "float[4,4]", "sums", "ab"),
+        ("r = Relu(h)  s = Mul(r, r)  y = MatMul(s, w)", "float[4,4]", "sums", ""),
+        ("a = Abs(h)  e = Add(a, eps)  y = Div(h, e)", "float[4,4]", "epsilons", "e"),
+        ("s = Sigmoid(h)  m = Mul(s, ten)  y = Cast<to=7>(m)", "int64[4,4]", "indices", "smy"),
+        ("m = Mul(h, ten)  r = Round(m)  y = MatMul(r, w)", "float[4,4]", "indices", "mr"),
+        ("k = MatMul(h, w)  m = Mul(k, ten)  y = Atan(m)", "float[4,4]", "angles", "my"),
+        ("m = Mul(h, ten)  y = Sin(m)", "float[4,4]", "angles", "hmy"),
+        ("p = Sigmoid(h)  q = Sub(one, p)  y = Log(q)", "float[4,4]", "log_of_probabilities", "pqy"),
+        ("p = Softmax(h)  q = Clip(p, eps, one)  y = Log(q)", "float[4,4]", "log_of_probabilities", "pqy"),
+        ("p = Softmax(h)  k = MatMul(p, w)  a = Abs(k)  y = Log(a)", "float[4,4]", "log_of_probabilities", ""),
+    ],
+)
+def test_a_rule_follows_the_flow_and_no_further(body, result, rule, nodes):
+    assert ruled(graph(body, result), rule) == set(nodes)
+
+
+def test_a_spelled_out_cross_entropy_gets_advice():
+    assert "logits form" in str(convert(graph("p = Softmax(h)  y = Log(p)")))
+
+
+def test_the_users_list_outranks_a_rule():
+    model = graph("m = Mul(h, ten)  y = Sin(m)")
+    assert precisions(convert(model, lists=OpLists.preset().move(lower_precision="MatMul")))["h"] == "fp16"
+
+
+def test_after_the_division_the_model_goes_on_in_16_bits():
+    result = convert(graph("s = ReduceSum(h, axes)  m = Div(s, ten)  y = Sub(h, m)"))
+    assert in_fp32(result) == {"s", "m"}
+
+
+def test_a_layer_that_reads_large_integers_stays_fp32_and_one_that_reads_bytes_does_not():
+    body = "f = Cast<to=1>(n)  t = Transpose(f)  y = MatMul(t, h)"
+    assert ruled(graph(body, inputs=", int64[4,4] n"), "large_integers") == {"y"}
+    assert not in_fp32(convert(graph(body, inputs=", uint8[4,4] n")))
+
+
+def test_all_that_predicts_a_length_stays_fp32():
+    body = """e = Exp(h)  c = Ceil(e)  s = ReduceSum<keepdims=0>(c)  r = Range(zero, s, one)  u = Unsqueeze(r, last)
+              k = MatMul(x, w)  m = ReduceMax<axes=[0]>(k)  y = Mul(u, m)"""
+    result = convert(graph(body, "float[n,4]", last=np.int64([1])), lists_only=False)
+    assert result.plan.decisions["h"].rule == "lengths"
+
+
+def test_roi_align_and_its_boxes_stay_fp32():
+    text = """g (float[1,2,8,8] x, float[1,4] f, int64[1] b) => (float[1,2,1,1] y) {
+        c = Conv(x, k)  d = MatMul(f, w)  s = Sigmoid(d)  boxes = Mul(s, ten)  y = RoiAlign(c, boxes, b) }"""
+    assert in_fp32(convert(parse(text, k=(2, 2, 1, 1), w=(4, 4), **NUMBERS))) == {"s", "boxes", "y"}
+
+
+def test_a_rule_of_the_users_own():
+    def gates(model):
+        for node in model.graph.all_nodes():
+            if node.op_type == "Tanh":
+                yield node, "our gates saturate"
+
+    decision = convert(graph("y = Tanh(h)"), rules=[gates]).plan.decisions["y"]
+    assert (decision.precision, decision.rule, decision.reason) == ("fp32", "gates", "our gates saturate")
+
+
+MASKS = {
+    "multiplied": "f = Cast<to=1>(keep)  i = Sub(one, f)  m = Mul(i, fill)  s = Add(h, m)",
+    "subtracted": "f = Cast<to=1>(keep)  i = Sub(one, f)  m = Mul(i, big)  s = Sub(h, m)",
+    "positive factor": "f = Cast<to=1>(keep)  i = Sub(f, one)  m = Mul(big, i)  s = Add(m, h)",
+    "selected": "b = Cast<to=9>(keep)  s = Where(b, h, fill)",
+    "summed thrice": "b = Cast<to=9>(keep)  m = Where(b, zero, third)  t = Transpose(m)  a = Sum(m, t, m)  s = Add(h, a)",
+    "scaled after": "b = Cast<to=9>(keep)  m = Where(b, zero, third)  a = Add(h, m)  s = Mul(a, two)",
+    "masked fill": "f = Cast<to=1>(keep)  i = Sub(one, f)  b = Cast<to=9>(i)  m = Where(b, fill, i)  s = Add(h, m)",
+    "filled": "z = Shape(h)  k = ConstantOfShape<value=float[1] {-3.4e38}>(z)  m = Trilu(k)  s = Add(h, m)",
+    "compared": "b = Cast<to=9>(keep)  m = Where(b, zero, fill)  e = Equal(m, fill)  g = Where(e, m, zero)  s = Add(h, g)",
+    "fed": "s = Add(h, bias)",
+}
+KEEP = np.int64([[0, 0, 0, 0], [1, 1, 0, 0], [0, 1, 1, 0], [1, 1, 1, 1]])
+
+
+@pytest.mark.parametrize("body", MASKS.values(), ids=MASKS)
+@pytest.mark.parametrize(
+    "options", [{}, {"dtype": "bf16"}, {"keep_fp32_weights": True}, {"lists_only": True}, {"check": True}], ids=str
+)
+def test_a_mask_keeps_its_meaning_and_attention_stays_16_bit(body, options):
+    fills = {"fill": np.finfo(np.float32).min, "third": np.float32(-1e9)}
+    model = graph(f"{body}  p = Softmax(s)  y = MatMul(p, w)", inputs=", int64[4,4] keep, float[4,4] bias", **fills)
+    result = convert(model, **options)
+    assert "s" not in in_fp32(result) and ("p" in in_fp32(result)) == ("lists_only" in options)
+    x = np.random.default_rng(0).standard_normal((4, 4), np.float32)
+    feed = {"x": x, "keep": KEEP, "bias": np.where(KEEP, 0, fills["fill"])}
+    expected, actual = (run_emulated(each, feed)["y"] for each in (model, result.model))
+    assert np.isfinite(actual).all()
+    np.testing.assert_allclose(actual[1:], expected[1:], atol=2e-2 if "dtype" in options else 2e-3)
+
+
+def test_a_simple_mask_costs_no_node():
+    model = graph(
+        f"{MASKS['multiplied']}  p = Softmax(s)  y = MatMul(p, w)", inputs=", int64[4,4] keep", fill=np.float32(-3.4e38)
+    )
+    converted = convert(model).model
+    assert casts(converted) == ["keep", "x", "y_fp16"] and "Clip" not in op_counts(converted)
+    assert weights_of(converted)["fill"] == -32768
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = Mul(h, big)  y = Softmax(s)",
+        "b = Less(h, zero)  y = Where(b, fill, h)",
+        "r = Relu(x)  s = Mul(r, fill)  a = Add(s, h)  y = Softmax(a)",
+    ],
+)
+def test_a_huge_constant_that_is_no_mask_is_not_cut(body):
+    model = graph(body, fill=np.float32(-1e9))
+    result = convert(model)
+    assert ruled(model, "constant") and not result.plan.mask_limits and worst_error(model, result.model) < 2e-3
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "r = Add(x, h)  y = LayerNormalization(r, g)",
+        "e = Add(x, g)  n = LayerNormalization(e, g)  k = MatMul(n, w)  r = Add(e, k)  y = Neg(r)",
+    ],
+)
+def test_an_fp32_input_does_not_widen_a_residual_stream(body):
+    assert precisions(convert(graph(body, g=(4,))))["r"] == "fp16"
+    assert precisions(convert(graph(body, g=(4,)), lists_only=True))["r"] == "fp32"
