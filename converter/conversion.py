@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 
 from .graph import save as files
+from .graph.files.atomic import check_target
 from .graph.load import Source
 from .measure.verdict import Verdict
 from .plan.plan import Plan
@@ -73,7 +74,7 @@ class Conversion:
         return data.details(self._record)
 
     def _write(self, path: AnyPath, text: str) -> None:
-        files.check_target(Path(path), self._source.files)
+        check_target(Path(path), self._source.files)
         files.write_whole(path, text.encode())
 
     def __str__(self) -> str:

@@ -33,10 +33,9 @@ def convert(
     """Convert MODEL, a file or a folder of models, and check the result."""
     from ..api import convert_model, dtype_of
     from ..folder import convert_folder
-    from ..graph.load import load
-    from ..graph.save import check_destination, check_target
+    from ..graph.files.atomic import check_target
 
-    lists_file = flags["lists_file"]
+    other_inputs = [Path(flags[name]) for name in ("data", "plan", "lists_file") if flags[name]]
     arguments = conversion_arguments(flags)
     name = Path(os.path.abspath(model))
     suffix = f"_{dtype_of(arguments.get('lists'), arguments.get('plan'))}"
@@ -45,15 +44,14 @@ def convert(
     summaries: dict[str, dict[str, Any]] = {}
 
     def convert_one(source: Path, target: Path) -> None:
-        original = load(source)
-        check_destination(target, original.meta["source"])
-        read = [*original.meta["source"].files, *(Path(each) for each in map(arguments.get, ("data", "plan")) if each)]
+        # Refused now rather than after a long conversion. Saving guards the model's data files too.
         for path in (target, *extras):
-            check_target(path, [*read, *map(Path, filter(None, [lists_file]))])
+            check_target(path, [source, *other_inputs])
         try:
-            result = convert_model(original, force=True, **arguments)
+            result = convert_model(source, force=True, **arguments)
         except InputError as error:
-            raise InputError(f"{source}: {error}" if source != model else str(error)) from error
+            is_named = source == model or str(source) in str(error)
+            raise InputError(str(error) if is_named else f"{source}: {error}") from error
         # A report is most useful when the model is refused.
         for path in report:
             result.save_report(path)

@@ -1,5 +1,6 @@
 """The `amp-convert` command."""
 
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -35,6 +36,8 @@ def commands() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    # A graph is a great many objects that all live to the end. Scanning them again and again finds nothing.
+    gc.set_threshold(200_000)
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if words[0] not in (*commands.commands, "-h", "--help", "--version"):
         words.insert(0, "convert")

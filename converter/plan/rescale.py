@@ -144,9 +144,6 @@ def _region(seed: ir.Value, seed_sign: int) -> tuple[Region, bool]:
         is_closed &= all(region.get(each, wanted) == wanted for each, wanted in joined.items())
         pending += [each for each in joined if each not in region]
         region |= {each: wanted for each, wanted in joined.items() if each not in region}
-    balance = (
-        sum(region.get(each, 0) for each in _variables(node, 2)) - region.get(node.outputs[0], 0) for node in products
-    )
     return region, is_closed and all(_is_balanced(node, region) for node in products)
 
 

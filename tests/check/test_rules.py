@@ -135,7 +135,8 @@ def test_a_simple_mask_costs_no_node():
 def test_a_huge_constant_that_is_no_mask_is_not_cut(body):
     model = graph(body, fill=np.float32(-1e9))
     result = convert(model)
-    assert ruled(model, "constant") and not result.plan.mask_limits and worst_error(model, result.model) < 2e-3
+    assert [abs(each) for each in weights_of(result.model).values() if each.dtype == np.float32 and each] == [1e9]
+    assert not result.plan.mask_limits and worst_error(model, result.model) < 2e-3
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,9 @@ def test_launches_and_cuda_graph(real):
 @pytest.mark.parametrize("name", [name for name, most in LAUNCHES.items() if most[1]])
 def test_launches_unfused(name, tmp_path):
     convert_model(fetched(name), fuse=False, check=False).save(output := tmp_path / "model.onnx")
-    assert_runs_on_cuda(output, REAL / f"{name}.npz", LAUNCHES[name][1])
+    # Those figures are for a batch of one.
+    np.savez(tmp_path / "one.npz", **{key: array[:1] for key, array in np.load(REAL / f"{name}.npz").items()})
+    assert_runs_on_cuda(output, tmp_path / "one.npz", LAUNCHES[name][1])
     output.unlink()
 
 
