@@ -62,7 +62,7 @@ class Planner:
             self._pin(getattr(rule, "__name__", "rule"), rule(model))
         if not options.lists_only:
             self._pin("range", out_of_range(model, ranges, options.low, self.masks.limits))
-            self.soft |= roundable_values(model)
+            self.soft |= roundable_values(model, ranges)
             self.exact |= small_integers(model, ranges)
         self.low_io = self._low_io()
 

@@ -73,10 +73,9 @@ def choose_scales(model: ir.Model, ranges: Ranges, constants: Constants) -> dict
         # Less headroom is better than weights that no longer fit.
         exponents = range(math.ceil(math.log2(need * _HEADROOM)), max(0, math.ceil(math.log2(need))), -1)
         if exponent := next((each for each in exponents if scale(region, each)), 0):
-            # An output layer can share a scaled embedding table, if its input grows to match.
-            for source in _inputs_of_tied_layers(region):
-                tied, is_closed = _region(source, -1)
-                if is_closed and tied.keys().isdisjoint(region):
+            for source, sign in _sharers_of_tables(region):
+                tied, is_closed = _region(source, sign)
+                if is_closed and not any(value.name in scales for value in tied):
                     scale(tied, exponent)
     return dict(sorted(scales.items()))
 
@@ -94,15 +93,19 @@ def _border(region: Region) -> dict[ir.Node, None]:
     return dict.fromkeys(node for value in region for node in (value.producer(), *readers(value)) if node is not None)
 
 
-def _inputs_of_tied_layers(region: Region) -> list[ir.Value]:
-    tables = dict.fromkeys(
-        operands(node)[0] for node in _border(region) if op(node) == "Gather" and weight(node.inputs[0])
-    )
-    forms = [*tables, *(node.outputs[0] for table in tables for node in readers(table) if op(node) == "Transpose")]
-    layers = (
-        node for form in forms for node in readers(form) if op(node) in ("Gemm", "MatMul") and node.inputs[1] is form
-    )
-    return [source for node in layers if weight(source := operands(node)[0]) is None]
+def _sharers_of_tables(region: Region) -> Iterator[tuple[ir.Value, int]]:
+    """What to scale so that the other readers of a scaled embedding table need no copy of it.
+
+    Another lookup shrinks with the table. A tied output layer's input grows to match.
+    """
+    lookups = (node for node in _border(region) if op(node) == "Gather" and weight(node.inputs[0]))
+    for table in dict.fromkeys(operands(node)[0] for node in lookups):
+        for form in (table, *(node.outputs[0] for node in readers(table) if op(node) == "Transpose")):
+            for node in readers(form):
+                if op(node) == "Gather":
+                    yield node.outputs[0], 1
+                elif op(node) in ("Gemm", "MatMul") and weight(source := operands(node)[0]) is None:
+                    yield source, -1
 
 
 def _region(seed: ir.Value, seed_sign: int) -> tuple[Region, bool]:

@@ -1,53 +1,73 @@
 """Tensors that are made in fp32 but lose nothing by being rounded, and so do not widen the ops that read them.
 
-Without this, one fp32 rotary table or cache would pull every layer's Mul, Add and Concat into fp32.
+Without this, one fp32 rotary table, cache or position embedding would pull every layer's Mul, Add and Concat into fp32.
 """
+
+from collections.abc import Iterator
 
 import onnx_ir as ir
 
 from ..graph.flow import downstream, is_plain, upstream
-from ..graph.nodes import FLOAT, MOVEMENT, NORMS, op, operands, readers, walk, weight
+from ..graph.nodes import FLOAT, MOVEMENT, NORMS, op, operands, readers, scalar, walk, weight
 from .plan import Ranges
 from .rules.indices import SMALL_TYPES
 from .rules.sums import SUMS
 
 
-def roundable_values(model: ir.Model) -> set[ir.Value]:
+def roundable_values(model: ir.Model, ranges: Ranges) -> set[ir.Value]:
     nodes = list(walk(model.graph))
-    summed = downstream(
-        (node.outputs[0] for node in nodes if op(node) in SUMS), lambda n: is_plain(n) and op(n) != "Div"
-    )
-    found = set()
+    found = {*_bounded(nodes, ranges), *_caches_and_weights(model), *_residual_streams(model, nodes, ranges)}
+    return {value for value in found if (node := value.producer()) is None or not node.meta.get("pinned")}
+
+
+def _bounded(nodes: list[ir.Node], ranges: Ranges) -> Iterator[ir.Value]:
+    sums = [node for node in nodes if op(node) in SUMS]
+    summed = {*sums, *downstream((each.outputs[0] for each in sums), lambda node: is_plain(node) and op(node) != "Div")}
     for node in nodes:
-        makers = [value.producer() for value in operands(node)] if op(node) == "Div" else []
-        is_bounded = (
-            op(node) in NORMS
-            or op(node) in ("Sin", "Cos")
-            or any(each in summed or op(each) in SUMS for each in makers)
-        )
-        if is_bounded and not node.meta.get("pinned"):
-            found.add(node.outputs[0])
+        match op(node):
+            case "Div":
+                is_bounded = any(value.producer() in summed for value in operands(node))
+            case "Resize":  # An interpolated table is no larger than the table.
+                is_bounded = weight(_before_moves(operands(node)[0])) is not None
+            case "Where":
+                is_bounded = _picks_constants(node, ranges)
+            case name:
+                is_bounded = name in NORMS or name in ("Sin", "Cos")
+        if is_bounded:
+            yield node.outputs[0]
+
+
+def _picks_constants(where: ir.Node, ranges: Ranges) -> bool:
+    """Whether two masked fills in a row were seen to leave nothing beyond their own constants."""
+    inner = [node for value in operands(where)[1:] if (node := value.producer()) is not None and op(node) == "Where"]
+    constants = {scalar(value) for node in (where, *inner) for value in operands(node)[1:]}
+    seen = ranges.get(str(where.outputs[0].name))
+    return seen is not None and seen.low < seen.high and {seen.low, seen.high} <= constants
+
+
+def _caches_and_weights(model: ir.Model) -> Iterator[ir.Value]:
     for value in model.graph.inputs:
-        ops = {op(node) for node in readers(value)}
-        is_cache = ops == {"Concat"} and any(node.outputs[0].is_graph_output() for node in readers(value))
+        nodes = readers(value)
+        is_cache = {op(node) for node in nodes} == {"Concat"} and any(n.outputs[0].is_graph_output() for n in nodes)
         if is_cache or value.is_initializer():
-            found.add(value)
-    entry = downstream(
-        model.graph.inputs, lambda node: op(node) in MOVEMENT or (op(node) == "Add" and any(map(weight, node.inputs)))
-    )
-    found.update(
-        filter(
-            _starts_residual_stream,
-            (*model.graph.inputs, *(node.outputs[0] for node in entry if not node.meta.get("pinned"))),
-        )
-    )
-    return found
+            yield value
 
 
-def _starts_residual_stream(value: ir.Value) -> bool:
-    """Left wide, an input that a transformer adds to would keep the sums of all its layers in fp32."""
-    sums = [node.outputs[0] for node in readers(value) if op(node) == "Add"]
-    return bool(sums) and any(op(node) in NORMS for each in (value, *sums) for node in readers(each))
+def _residual_streams(model: ir.Model, nodes: list[ir.Node], ranges: Ranges) -> Iterator[ir.Value]:
+    """What a transformer's layers add to: the model's own input, or any tensor whose range is known."""
+
+    def is_normalised(value: ir.Value) -> bool:
+        return any(op(node) in NORMS for node in readers(value))
+
+    def keeps_size(node: ir.Node) -> bool:
+        return op(node) in MOVEMENT or (op(node) == "Add" and any(map(weight, node.inputs)))
+
+    fed = {*model.graph.inputs, *(node.outputs[0] for node in downstream(model.graph.inputs, keeps_size))}
+    for value in (*model.graph.inputs, *(node.outputs[0] for node in nodes)):
+        sums = [node.outputs[0] for node in readers(value) if op(node) == "Add"]
+        is_pre_norm = bool(sums) and is_normalised(value)
+        if (is_pre_norm and value.name in ranges) or (value in fed and (is_pre_norm or any(map(is_normalised, sums)))):
+            yield value
 
 
 def small_integers(model: ir.Model, ranges: Ranges) -> set[ir.Value]:
@@ -56,12 +76,13 @@ def small_integers(model: ir.Model, ranges: Ranges) -> set[ir.Value]:
     for node in walk(model.graph):
         if op(node) == "Cast" and (result := node.outputs[0]).dtype == FLOAT:
             source, seen = operands(node)[0], ranges.get(str(result.name))
-            is_mask = seen is not None and (seen.low, seen.high) == (0, 1) and _is_moved_input(source)
+            is_mask = seen is not None and (seen.low, seen.high) == (0, 1) and _before_moves(source).is_graph_input()
             if source.dtype in SMALL_TYPES or is_mask:
                 found.add(result)
     return found
 
 
-def _is_moved_input(value: ir.Value) -> bool:
-    path = upstream([value], lambda node: op(node) in MOVEMENT, lambda node: operands(node)[:1])
-    return (operands(list(path)[-1])[0] if path else value).is_graph_input()
+def _before_moves(value: ir.Value) -> ir.Value:
+    moves = MOVEMENT - {"Concat", "Where"}
+    path = upstream([value], lambda node: op(node) in moves, lambda node: operands(node)[:1])
+    return operands(list(path)[-1])[0] if path else value

@@ -56,7 +56,14 @@ def test_scaling_is_exact_in_fp32():
     assert worst_error(model, scaled) < 1e-7
 
 
-@pytest.mark.parametrize("output_layer", ["t = Transpose(table)  y = MatMul(n, t)", "y = Gemm<transB=1>(n, table)"])
+@pytest.mark.parametrize(
+    "output_layer",
+    [
+        "t = Transpose(table)  y = MatMul(n, t)",
+        "y = Gemm<transB=1>(n, table)",
+        "i = Neg(ids)  z = Gather(table, i)  k = LayerNormalization(z, g)  y = Add(n, k)",
+    ],
+)
 def test_a_tied_table_is_still_stored_once(output_layer):
     table = np.float32(RNG.standard_normal((16, 16)))
     text = (

@@ -149,3 +149,18 @@ def test_a_huge_constant_that_is_no_mask_is_not_cut(body):
 def test_an_fp32_input_does_not_widen_a_residual_stream(body):
     assert precisions(convert(graph(body, g=(4,))))["r"] == "fp16"
     assert precisions(convert(graph(body, g=(4,)), lists_only=True))["r"] == "fp32"
+
+
+def test_an_interpolated_table_does_not_widen_what_it_is_added_to():
+    model = graph(
+        'p = Resize<mode="cubic">(table, "", "", sizes)  y = Add(h, p)', inputs=", int64[2] sizes", table=(2, 2)
+    )
+    assert in_fp32(convert(model)) == {"p"}
+
+
+def test_a_bias_seen_to_hold_only_its_two_constants_does_not_widen_the_scores():
+    body = """f = Cast<to=1>(n)  t = Transpose(f)  d = Sub(f, t)  same = Equal(d, zero)  other = Not(same)
+              a = Where(other, ten, d)  b = Where(same, zero, a)  y = Add(h, b)"""
+    model, feed = graph(body, inputs=", int64[4,4] n"), {"x": np.ones((4, 4)), "n": np.arange(16).reshape(4, 4)}
+    assert precisions(convert(model, check=True, data=feed))["y"] == "fp16"
+    assert precisions(convert(model))["y"] == "fp32"
