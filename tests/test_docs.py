@@ -1,0 +1,50 @@
+"""The manual's examples run: each `python` block, and each `amp-convert` line of an `sh` block.
+
+A block that cannot run here has a comment `<!-- Not run: why -->` on the line before it.
+"""
+
+import re
+import shlex
+import shutil
+
+import pytest
+
+from amp_convert import convert_model
+from amp_convert.cli.main import main
+from helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^(<!-- Not run.*\n)?```(\w*)\n((?s:.*?))^```", re.MULTILINE)
+
+
+def examples(page):
+    for skipped, language, text in BLOCK.findall(page.read_text(encoding="utf-8")):
+        if language == "python" and not skipped:
+            yield text
+        elif language == "sh" and not skipped:
+            commands = (shlex.split(each, comments=True) for each in re.split(r"\n|&&", text.replace("\\\n", " ")))
+            yield from (words[1:] for words in commands if words[:1] == ["amp-convert"])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("page", [page for page in PAGES if list(examples(page))], ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models").mkdir()
+    for name, copy in (("tiny.onnx", "model.onnx"), ("tiny.onnx", "models/tiny.onnx"), ("tiny.npz", "samples.npz")):
+        shutil.copy(ROOT / "models" / name, copy)
+    convert_model("model.onnx", check=False).save("model_fp16.onnx")
+    scope = {}
+    for example in examples(page):
+        if isinstance(example, list):
+            assert main(example) == 0, example
+        else:
+            if "import torch" in example:
+                pytest.importorskip("torch")
+            exec(example, scope)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
