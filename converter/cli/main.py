@@ -36,8 +36,6 @@ def commands() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    # A graph is a great many objects that all live to the end. Scanning them again and again finds nothing.
-    gc.set_threshold(200_000)
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if words[0] not in (*commands.commands, "-h", "--help", "--version"):
         words.insert(0, "convert")
@@ -51,6 +49,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(str(error), 1 if isinstance(error, ToleranceError) else 2)
     except MemoryError:
         return _fail("out of memory; convert with --no-check, or check on fewer or smaller samples", 2)
+
+
+def script() -> int:
+    """`main` as a whole process. A graph is a great many objects that live to the end, so collecting them is waste."""
+    gc.set_threshold(200_000)
+    code = main()
+    gc.freeze()
+    return code
 
 
 def _fail(message: str, code: int) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from .chunks import as_type
 from .nodes import bodies, operands, origins, walk
 
 Shape = ir.Shape | Sequence[int] | None
@@ -62,7 +63,7 @@ class Editor:
 
         def compute() -> ir.TensorProtocol:
             result = function(*(tensor.numpy() for tensor in tensors))
-            return ir.Tensor(np.asarray(result, dtype=result_type.numpy(), order="C"), result_type)
+            return ir.Tensor(as_type(np.asarray(result), result_type.numpy()), result_type)
 
         result_shape = ir.Shape(tensors[0].shape.numpy() if shape is None else shape)
         return self.constant(ir.LazyTensor(compute, result_type, result_shape), name)

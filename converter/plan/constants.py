@@ -6,9 +6,9 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from ..graph.chunks import in_chunks
 from ..graph.nodes import op
 
-_CHUNK = 1 << 20
 # Up to this size a constant is taken to be written by hand, so that each of its entries matters.
 _FEW = 16
 
@@ -46,16 +46,16 @@ class Constants:
 
 def _summarise(contents: np.ndarray) -> _Summary:
     """Of the finite, non-zero entries: infinities and zeros are exact in any type."""
-    peak, squares, count, least = 0.0, 0.0, 0, np.inf
-    for start in range(0, contents.size, _CHUNK):
-        chunk = np.abs(contents[start : start + _CHUNK])
-        top, bottom = chunk.max(), chunk.min()
+
+    def part(chunk: slice) -> tuple[float, float, float, int]:
+        sizes = np.abs(contents[chunk])
+        top, bottom = sizes.max(), sizes.min()
         if not (np.isfinite(top) and bottom > 0):
-            chunk = chunk[np.isfinite(chunk) & (chunk > 0)]
-            top, bottom = chunk.max(initial=0), chunk.min(initial=np.inf)
-        if chunk.size:
-            with np.errstate(under="ignore"):
-                chunk /= top
-                squares += float(np.einsum("i,i", chunk, chunk)) * float(top) ** 2
-            peak, count, least = max(peak, float(top)), count + chunk.size, min(least, float(bottom))
-    return _Summary(peak, (squares / max(count, 1)) ** 0.5, least)
+            sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+            top, bottom = sizes.max(initial=0), sizes.min(initial=np.inf)
+        with np.errstate(under="ignore"):
+            sizes /= top or 1  # The squares of tiny weights would vanish.
+            return float(top), float(bottom), float(np.einsum("i,i", sizes, sizes)) * float(top) ** 2, sizes.size
+
+    tops, bottoms, squares, counts = zip((0.0, np.inf, 0.0, 0), *in_chunks(part, contents.size), strict=True)
+    return _Summary(max(tops), (sum(squares) / max(sum(counts), 1)) ** 0.5, min(bottoms))

@@ -104,7 +104,10 @@ def _flags(model: ir.Model, nodes: list[ir.Node]) -> set[ir.Value]:
         elif name in MOVEMENT or name in ("Add", "Cast", "Mul", "Neg", "Sub"):
             data = operands(node)[name == "Where" : 1 if name in MOVEMENT - {"Concat", "Where"} else None]
             variables = [value for value in data if weight(value) is None]
-            is_flag = flags.issuperset(variables) and all(_is_binary(value) for value in data if weight(value))
+            is_flag = bool(variables) or name in ("Expand", "Where")  # A lookup's table is not worth reading.
+            is_flag = (
+                is_flag and flags.issuperset(variables) and all(_is_binary(value) for value in data if weight(value))
+            )
             is_flag &= name not in _SUMS or len(variables) < 2
         else:
             is_flag = False
