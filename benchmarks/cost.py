@@ -87,7 +87,8 @@ def write_transformer(path: Path, layers: int) -> None:
             lines = [line.replace("#", str(n)) for line in lines]
     model = onnx.parser.parse_model(
         f"""<ir_version: 8, opset_import: ["": 17]> g (float[b,s,{WIDTH}] x0) => (float[b,s,{WIDTH}] x{layers})
-        <int64[4] split = {{0, 0, {HEADS}, {WIDTH // HEADS}}}, int64[3] join = {{0, 0, {WIDTH}}}, float scale = {{0.09}}>
+        <int64[4] split = {{0, 0, {HEADS}, {WIDTH // HEADS}}}, int64[3] join = {{0, 0, {WIDTH}}},
+         float scale = {{0.09}}>
         {{ {" ".join(lines)} }}"""
     )
     model.graph.initializer.extend(tensors)
