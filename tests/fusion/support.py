@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
+import pytest
 
 from amp_convert.graph.normalise import finish, normalise
 from amp_convert.patterns.fold import fold
@@ -56,6 +57,8 @@ def attributes(model, op_type):
 
 
 def session(model):
+    if model.opset_import[0].version > 22 and onnxruntime.__version__.startswith("1.22."):
+        pytest.skip("ONNX Runtime 1.22 ends at opset 22")
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1

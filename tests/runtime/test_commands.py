@@ -73,7 +73,7 @@ def test_outputs_whose_shape_varies_can_be_timed(tmp_path):
 def test_the_manuals_first_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(parse("g (float16[2] x) => (float16[2] y) { y = Identity(x) }"), "model_fp16.onnx")
-    np.savez("in.npz", x=[1, 2])
+    np.savez("samples.npz", x=[1, 2])
     page, names = (ROOT / "docs" / "running.md").read_text(encoding="utf-8"), {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
     assert names["outputs"]["y"].tolist() == [1, 2]

@@ -146,6 +146,7 @@ def test_an_old_runtime_is_warned_of():
         Session(model, "cpu")
 
 
+@pytest.mark.filterwarnings("ignore:the model needs ONNX Runtime")
 def test_a_conversion_runs_as_it_is():
     model = parse("g (float[N, 32] x) => (float[N, 32] y) { y = MatMul(x, w) }", w=(32, 32))
     feed = standard_feed(model)
