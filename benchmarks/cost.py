@@ -19,6 +19,7 @@ WIDTH, HEADS, HIDDEN = 4096, 32, 16384  # The feed-forward matrices are 256 MiB 
 
 
 def measure(label: str, *command: object) -> None:
+    os.sync()  # Or this process would wait for the last one's output to reach the disk.
     with tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
         process = subprocess.Popen([sys.executable, *map(str, command)], stdout=log, stderr=log)
@@ -60,6 +61,7 @@ def peers(name: str | None, folder: Path) -> None:
     ours("amp-convert", model, folder)
     for peer in ("occ", "ort", "ort-opt", "modelopt"):
         measure(peer, HERE / "peers.py", peer, model, folder / "out.onnx", "--data", model.with_suffix(".npz"))
+        (folder / "out.onnx").unlink(missing_ok=True)
 
 
 def write_transformer(path: Path, layers: int) -> None:

@@ -25,6 +25,8 @@ from .measure.verdict import Verdict
 from .options import DEFAULT_TOLERANCE, Options
 from .plan.rules import Rule
 from .plan_file import read_plan
+from .progress import stage
+from .record import Record
 from .replay import replay
 from .runtime import traits
 
@@ -105,20 +107,28 @@ def convert_model(
         target_dtype=target_dtype,
         replace={"lower_precision": target_dtype_ops, "fp32": fp32_ops, "conditional_fp32": conditional_fp32_ops},
     )
+    check_anew = bool(shapes) or any(each is not None for each in (data, tolerance, metric))
     stored = None if plan is None else read_plan(plan)
     if stored is not None:
         if rules or options not in (Options(OpLists.preset()), stored.plan.options):
             raise InputError("a plan holds its own options; leave out either the plan or the other options")
-        options, tolerance = stored.plan.options, stored.verdict.tolerance if tolerance is None else tolerance
+        options = stored.plan.options
+        # A tolerance for the user's own metric says nothing about the relative error.
+        if tolerance is None and ("metric" in stored.verdict.errors) == (metric is not None):
+            tolerance = stored.verdict.tolerance
     if check is False and data is not None:
         raise InputError("data was given, but the check is off; leave out one of the two")
     original = load(model)
     criteria = _criteria(original, options.dtype, data, shapes, tolerance, metric)
     check = (data is not None or not options.lists_only) if check is None else check
+    if marked_dtype(original):
+        return Conversion(Record.unchanged(original, options, criteria.tolerance))
+    with stage("Reading the graph"):
+        normalise(original)
     if stored is None:
         record = pipeline.convert(original, options, criteria, check=check, rules=rules)
     else:
-        record = replay(original, stored, criteria, check=check)
+        record = replay(original, stored, criteria, check=check, check_anew=check_anew)
     if not force:
         record.verdict.require()
     return Conversion(record)

@@ -5,9 +5,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from .errors import CannotRunError, InputError
-from .graph.marks import marked_dtype
 from .graph.nodes import key, walk
-from .graph.normalise import normalise
 from .graph.save import Scratch
 from .measure.checker import Checker, Criteria
 from .measure.verdict import Verdict
@@ -20,12 +18,10 @@ from .record import Record
 from .stages import build, prepare, seal
 
 
-def replay(original: ir.Model, stored: StoredPlan, criteria: Criteria, *, check: bool) -> Record:
+def replay(original: ir.Model, stored: StoredPlan, criteria: Criteria, *, check: bool, check_anew: bool) -> Record:
+    """Convert a normalised model. If it is the plan's own, the plan's verdict stands, unless `check_anew` is set."""
     options = stored.plan.options
-    if marked_dtype(original):
-        return Record.unchanged(original, options, criteria.tolerance)
     with stage("Applying the plan"):
-        normalise(original)
         model = original.clone()
         notices = prepare(model, options)
         require_fit(stored, model)
@@ -36,8 +32,8 @@ def replay(original: ir.Model, stored: StoredPlan, criteria: Criteria, *, check:
         if not (is_same := digest(original) == stored.digest):
             _require_weights_fit(model, replace(stored, plan=plan))
         built = build(model, plan)
-    verdict = Verdict("unchecked", criteria.tolerance, why="the weights are not the plan's, and the check is off")
-    if is_same and criteria == Criteria(stored.verdict.tolerance):
+    verdict = Verdict("unchecked", criteria.tolerance, why="the plan's verdict does not apply, and the check is off")
+    if is_same and not check_anew:
         verdict = stored.verdict
     elif check:
         with Scratch() as scratch, stage("Checking"):

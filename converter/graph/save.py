@@ -20,6 +20,7 @@ from .load import Source
 
 MAX_FILE_BYTES = 2**31 - 1  # The most that protobuf can parse.
 STUB_LOCATION = "#weights"  # onnx.checker looks for no file behind a name that starts with #.
+_WRITE_BACK_BYTES = 16 << 20
 
 AnyPath = str | os.PathLike[str]
 
@@ -108,8 +109,13 @@ class Scratch:
 
 
 def _write_pieces(pieces: list[wire.Piece], file: BinaryIO) -> None:
+    started = 0
     for piece in pieces:
         write_piece(file, piece)
+        if file.tell() - started >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
+            # This sets the disk going while the next weights are rounded, so the final fsync has little to wait for.
+            os.posix_fadvise(file.fileno(), started, 0, os.POSIX_FADV_DONTNEED)
+            started = file.tell()
 
 
 def _is_text(path: Path) -> bool:

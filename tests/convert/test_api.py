@@ -102,3 +102,9 @@ def test_help_imports_nothing_heavy():
     code = "import sys; from amp_convert.cli.main import main; main(['--help']); main(['convert', '--help']); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "--no-check" in modules and not {"onnx", "numpy", "onnx_ir", "onnxruntime"} & set(modules)
+
+
+def test_a_tolerance_for_the_users_metric_is_not_carried_over_to_the_relative_error(tmp_path):
+    convert_model(TINY, metric=lambda expected, actual: 0.4, tolerance=0.5).save_plan(plan := tmp_path / "plan.json")
+    assert convert_model(TINY, plan=plan).check.errors == {"metric": 0.4}
+    assert convert_model(TINY, plan=plan, data=FEED).check.tolerance == 1e-2

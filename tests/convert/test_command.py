@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import shutil
@@ -173,3 +174,17 @@ def test_a_stored_plan_of_format_1_still_applies(run):
     code, out, _ = run("m.onnx --json --plan", str(STORED / "tiny.plan-1.json"))
     summary = json.loads(out)
     assert (code, summary["heavy_ops"], summary["check"]["status"]) == (0, {"low": 16, "total": 17}, "passed")
+
+
+@pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a pseudo-terminal")
+def test_progress_shows_on_a_terminal(run):
+    ours, theirs = os.openpty()
+    command = [sys.executable, "-m", "amp_convert", "m.onnx"]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs, env=os.environ | {"TERM": "xterm"})
+    os.close(theirs)
+    shown = b""
+    with contextlib.suppress(OSError):  # Linux ends a terminal's output with an error.
+        while chunk := os.read(ours, 4096):
+            shown += chunk
+    os.close(ours)
+    assert b"Checking" in shown and process.communicate()[0].startswith(b"Wrote")
