@@ -21,8 +21,8 @@ pytestmark = pytest.mark.xdist_group("node tests")
 EXCEPTIONS = {
     "test_*softmax_large_number*": "the inputs are 10000 to 10003, which fp16 rounds to one number",
     "test_reduce_prod_default_axes_keepdims_example": "the result is 479001600, far past fp16's range",
-    "test_mvn_zero_variance_expanded*": "a variance of zero rounds to a negative number, whose root is NaN",
-    "test_dynamicquantizelinear_expanded": "one input is at a rounding tie, and its byte is off by one",
+    "test_mvn_zero_variance_expanded*": "a variance of zero, found by subtraction, does not survive rounding",
+    "test_dynamicquantizelinear_expanded": "one input is near a rounding tie, and its byte is off by one",
 }
 # The CUDA provider refuses these in fp32 too.
 NOT_ON_CUDA = {"test_batchnorm_example_training_mode", "test_batchnorm_epsilon_training_mode"}
