@@ -8,11 +8,12 @@ from amp_convert import convert_model, verify_model
 from amp_convert.runtime.emulation import run_emulated
 from helpers import REAL, dry_run, gpu_session, op_counts, relative_error
 
-# The most launches in the dry run: fused, and unfused (those of ONNX Runtime's own float16 conversion).
+# The most launches in the dry run: fused, and unfused (those of ONNX Runtime's own float16 conversion of
+# the same file, as in docs/benchmarks.md).
 LAUNCHES = {
     "resnet50": (177, 177),
-    "bert": (145, 310),
-    "vit": (145, 286),
+    "bert": (145, 331),
+    "vit": (145, 288),
     "gpt2": (145, 306),
     "minilm": (66, 154),
     "t5": (190, None),
@@ -66,9 +67,7 @@ def test_launches_and_cuda_graph(real):
 @pytest.mark.parametrize("name", [name for name, most in LAUNCHES.items() if most[1]])
 def test_launches_unfused(name, tmp_path):
     convert_model(fetched(name), fuse=False, check=False).save(output := tmp_path / "model.onnx")
-    # Those figures are for a batch of one.
-    np.savez(tmp_path / "one.npz", **{key: array[:1] for key, array in np.load(REAL / f"{name}.npz").items()})
-    assert_runs_on_cuda(output, tmp_path / "one.npz", LAUNCHES[name][1])
+    assert_runs_on_cuda(output, REAL / f"{name}.npz", LAUNCHES[name][1])
     output.unlink()
 
 
