@@ -146,10 +146,10 @@ def test_an_old_runtime_is_warned_of():
         Session(model, "cpu")
 
 
-@pytest.mark.filterwarnings("ignore:the model needs ONNX Runtime")
 def test_a_conversion_runs_as_it_is():
     model = parse("g (float[N, 32] x) => (float[N, 32] y) { y = MatMul(x, w) }", w=(32, 32))
     feed = standard_feed(model)
-    with pytest.warns(RuntimeWarning, match="emulated"):
+    with pytest.warns(RuntimeWarning) as notices:  # An old runtime adds one of its own.
         converted = Session(convert_model(model, target_dtype="bf16", check=False), "cpu")
+    assert "emulated" in str(notices[-1].message)
     assert 1e-3 < relative_error(converted.run(feed)["y"], Session(model, "cpu").run(feed)["y"]) < 1e-2
