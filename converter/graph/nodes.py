@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 FLOAT = ir.DataType.FLOAT
 LOW_TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+TYPE_NAMES = {FLOAT: "fp32"} | {dtype: name for name, dtype in LOW_TYPES.items()}
 
 # A folded norm or GELU is a "unit": a node of this domain with the name, inputs and attributes of the standard op,
 # whatever the model's opset. The last stage writes each in a form that the opset and the target have.

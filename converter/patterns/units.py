@@ -9,10 +9,9 @@ import onnx_ir as ir
 from amp_lists.targets import Target
 
 from ..graph.edit import Editor, sweep
-from ..graph.nodes import FLOAT, LOW_TYPES, UNIT_DOMAIN, attribute, operands, walk
+from ..graph.nodes import FLOAT, TYPE_NAMES, UNIT_DOMAIN, attribute, operands, walk
 
 _STANDARD_SINCE = {"LayerNormalization": 17, "Gelu": 20, "RMSNormalization": 23}
-_TYPE_NAMES = {dtype: name for name, dtype in LOW_TYPES.items()}
 
 
 def write_units(model: ir.Model, target: Target) -> None:
@@ -34,7 +33,7 @@ class _Unit:
         self.add = partial(editor.add, node)
 
     def has(self, *ops: str) -> bool:
-        dtype = _TYPE_NAMES.get(self.dtype, "fp32")
+        dtype = TYPE_NAMES[self.dtype]
         return all(self.target.supports(name, 1 if "." in name else self.editor.opset, dtype) for name in ops)
 
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ..errors import CannotRunError
 from ..graph.nodes import FLOAT, is_tensor
 from ..graph.save import Scratch
-from .providers import import_runtime
+from .providers import import_runtime, one_line
 
 
 def run_on_cpu(model: ir.Model, feeds: Iterable[Mapping[str, Any]], scratch: Scratch) -> list[dict[str, Any]]:
@@ -31,5 +31,5 @@ def run_on_cpu(model: ir.Model, feeds: Iterable[Mapping[str, Any]], scratch: Scr
         typed = ({k: np.asarray(v, np.float32) if k in floats else v for k, v in feed.items()} for feed in feeds)
         return [dict(zip(names, session.run(None, feed), strict=True)) for feed in typed]
     except Exception as error:  # ONNX Runtime's errors have no narrower common base.
-        message = " ".join(str(error).replace(str(path), "the model").split())
+        message = one_line(error).replace(str(path), "the model")
         raise CannotRunError(f"ONNX Runtime cannot run it on the CPU: {message[:400]}") from error

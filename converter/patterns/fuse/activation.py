@@ -4,10 +4,10 @@ from itertools import permutations
 
 import onnx_ir as ir
 
-from ...graph.nodes import attribute, key, op
+from ...graph.nodes import attribute, key, op, operands
 from .layout import scaling
 from .linear import split_bias
-from .rewriter import Fusion, NearMiss, Rewriter, inputs, made, missed, only_reader, producer, source
+from .rewriter import Fusion, NearMiss, Rewriter, made, missed, only_reader, producer, source
 
 SWISH = "com.microsoft.QuickGelu"
 
@@ -17,7 +17,7 @@ def fuse_bias_gelu(node: ir.Node, rewriter: Rewriter) -> Fusion | None:
         return None
     name = "com.microsoft.FastGelu" if attribute(node, "approximate") == "tanh" else "com.microsoft.BiasGelu"
     cast = source(node.inputs[0], node, "Cast")
-    biased = inputs(cast or node)[0]
+    biased = operands(cast or node)[0]
     split = split_bias(biased, node, rewriter)
     if split is None or not rewriter.has(name):
         return None
@@ -34,7 +34,7 @@ def fuse_bias_gelu(node: ir.Node, rewriter: Rewriter) -> Fusion | None:
 
 def fuse_swish(node: ir.Node, rewriter: Rewriter) -> Fusion | None:
     """`x * Sigmoid(alpha * x)`: the SiLU of a gated feed-forward, or CLIP's GELU."""
-    for data, gate in permutations(inputs(node)) if op(node) == "Mul" else ():
+    for data, gate in permutations(operands(node)) if op(node) == "Mul" else ():
         sigmoid = source(gate, node, "Sigmoid")
         if sigmoid is None or only_reader(gate) is not node or not rewriter.has(SWISH):
             continue

@@ -7,13 +7,13 @@ from typing import Any
 import ml_dtypes
 import onnx_ir as ir
 
-from ...graph.nodes import key, op, origins
+from ...graph.nodes import TYPE_NAMES, key, op, operands, origins
 from ...graph.shapes.grids import Grids
 from .attention_bias import build_bias, mask_views, plain_masks
 from .attention_match import Attention, match_attention
 from .attention_packed import pack
 from .layout import RESHAPES, Axis, View, arrange, cost, extent, leaves, whole
-from .rewriter import TYPE_NAMES, Fusion, NearMiss, Rewriter, inputs, made, missed, source
+from .rewriter import Fusion, NearMiss, Rewriter, made, missed, source
 from .scores import PRODUCTS, feeds_product
 
 PACKED, SEPARATE, STANDARD = "com.microsoft.Attention", "com.microsoft.MultiHeadAttention", "Attention"
@@ -54,7 +54,7 @@ def _rewrite(attention: Attention, rewriter: Rewriter, grids: Grids) -> tuple[st
     if packed is not None:
         name, head_major = PACKED, False
         data, _ = _cheapest(packed.data, [batch, rows, packed.width], rewriter, attention.last)
-        operands, covers = [data, *packed.weights(rewriter)], packed.nodes
+        data_inputs, covers = [data, *packed.weights(rewriter)], packed.nodes
         scale = attention.q[-1].scale * attention.k[-1].scale
     else:
         name = SEPARATE if rewriter.has(SEPARATE) else STANDARD
@@ -71,7 +71,7 @@ def _rewrite(attention: Attention, rewriter: Rewriter, grids: Grids) -> tuple[st
         ]
         traces = (whole(attention.q), whole(attention.k), whole(attention.v))
         chosen = [_cheapest(views, axes, rewriter, attention.last) for views, axes in zip(traces, layouts, strict=True)]
-        operands, covers = [value for value, _ in chosen], [node for _, view in chosen for node in view.nodes]
+        data_inputs, covers = [value for value, _ in chosen], [node for _, view in chosen for node in view.nodes]
         scale = math.prod(view.scale for _, view in chosen)
 
     bias = build_bias(attention, masks, spread, [batch, heads, rows, keys], rewriter)
@@ -83,7 +83,7 @@ def _rewrite(attention: Attention, rewriter: Rewriter, grids: Grids) -> tuple[st
         attributes |= {"num_heads": extent(heads), "unidirectional": int(is_causal)}
     covers = [*covers, *attention.core.nodes]
     axes = _layout(batch, heads, rows, value_depth, head_major and name == STANDARD)
-    arguments = [*operands, bias] if name == STANDARD else [*operands, None, None, bias]
+    arguments = [*data_inputs, bias] if name == STANDARD else [*data_inputs, None, None, bias]
     result = rewriter.fused(attention.last, name, arguments, [extent(axis) for axis in axes], covers, **attributes)
     rewriter.replace(
         attention.result.value, arrange(View(result, axes), attention.result.axes, rewriter, attention.last)
@@ -95,7 +95,7 @@ def _require_low_source(value: ir.Value, near: ir.Node, rewriter: Rewriter) -> N
     """A projection that was kept in fp32, or a node that the user chose, keeps its attention as it is."""
     if (node := source(value, near, "Cast")) is None:
         return
-    values = inputs(node)
+    values = operands(node)
     for value in values:
         node = source(value, near, *_PROJECTION)
         if node is None or len(values) > 32:
@@ -103,7 +103,7 @@ def _require_low_source(value: ir.Value, near: ir.Node, rewriter: Rewriter) -> N
         if value.dtype != rewriter.dtype and (op(node) in (*PRODUCTS, "Gemm") or node.meta.get("pinned")):
             raise NearMiss(f"{op(node)} {origins(node)[0]} is not {TYPE_NAMES[rewriter.dtype]}")
         if op(node) not in (*PRODUCTS, "Gemm"):
-            values += inputs(node) if op(node) in ("Add", "Mul") else inputs(node)[:1]
+            values += operands(node) if op(node) in ("Add", "Mul") else operands(node)[:1]
 
 
 def _batch_and_heads(attention: Attention) -> tuple[Axis, Axis]:

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from ...graph.nodes import operands
 from ...graph.shapes import Dim
 from ...graph.shapes.grids import Grids
 from .attention_match import MASKING, Attention, Mask
 from .layout import Axis, View, arrange, broadcast_axes, extent, leaves, operand_view, trace, whole
-from .rewriter import Rewriter, inputs, number, source
+from .rewriter import Rewriter, number, source
 
 # Low enough to mask, and far enough from the largest fp16 for a score to be added. In bf16 too, since the fast
 # kernels multiply it by log2(e), and take the row's maximum from it in a way that is not exact for huge numbers.
@@ -96,4 +97,4 @@ def _floored(value: ir.Value, rewriter: Rewriter, before: ir.Node) -> ir.Value |
     if min(numbers) >= FLOOR:
         return value
     choices = (rewriter.constant(max(fill, FLOOR), rewriter.dtype) for fill in numbers)
-    return rewriter.add(before, "Where", inputs(node)[0], *choices, dtype=rewriter.dtype)
+    return rewriter.add(before, "Where", operands(node)[0], *choices, dtype=rewriter.dtype)

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from ...graph.nodes import attribute, op, operand, origins
+from ...graph.nodes import attribute, op, operand, operands, origins
 from ...graph.shapes import Dims
 from ...graph.shapes.rules import subscripts
 from .layout import Axis, Factor, View, broadcast_axes, extent, follow, fresh_axes, leaves, scaling, trace
-from .rewriter import NearMiss, Rewriter, inputs, number, only_reader, producer
+from .rewriter import NearMiss, Rewriter, number, only_reader, producer
 from .scores import PRODUCTS, Step, nan_guard, path_to_product
 
 MASKING = -1e4  # A score set this low or lower has no weight beside one that is not.
@@ -101,7 +101,7 @@ def _step_back(core: Match, step: Step, axes: list[Axis], rewriter: Rewriter) ->
             raise NearMiss(f"{name} {origins(node)[0]} does more to its scores than to mask them")
         core.guarded = True
         if name == "Where":
-            core.masks.insert(0, Mask(inputs(node)[0], axes, keeps=node.inputs[1] is scores))
+            core.masks.insert(0, Mask(operands(node)[0], axes, keeps=node.inputs[1] is scores))
     return axes
 
 
@@ -151,7 +151,7 @@ def _split_scores(
     meanings = dict(zip(result, axes, strict=True))
     sides = [
         (letters, _operand(value, letters, meanings, rewriter))
-        for letters, value in zip((a, b), inputs(node), strict=True)
+        for letters, value in zip((a, b), operands(node), strict=True)
     ]
     for (q_letters, q), (k_letters, k) in (sides, sides[::-1]):
         own = [letter for letter in result if letter not in q_letters and not letter.isdigit()]
@@ -165,7 +165,7 @@ def _split_scores(
 def _weigh_values(node: ir.Node, weights: View, keys: Axis, rewriter: Rewriter) -> tuple[View, View, list[Factor]]:
     """V, the result, and V's depth."""
     a, b, result = _subscripts(node, rewriter)
-    ours, theirs, value = (a, b, inputs(node)[1]) if node.inputs[0] is weights.value else (b, a, inputs(node)[0])
+    ours, theirs, value = (a, b, operands(node)[1]) if node.inputs[0] is weights.value else (b, a, operands(node)[0])
     meanings = dict(zip(ours, weights.axes, strict=True))
     v = _operand(value, theirs, meanings, rewriter)
     if leaves(*(meanings[letter] for letter in ours if letter not in result)) != leaves(keys):

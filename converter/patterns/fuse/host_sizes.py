@@ -6,12 +6,12 @@ Range reads its bounds on the CPU and writes on the GPU, so `Range(n, n + 1, 1)`
 
 import onnx_ir as ir
 
-from ...graph.nodes import SHAPE_READERS, op, weight
+from ...graph.nodes import SHAPE_READERS, op, operands, weight
 from ...graph.shapes import Builder
 from ...graph.shapes.contents import KNOWN_OPS
 from ...graph.shapes.grids import INTEGERS
 from ...graph.shapes.rules import BROADCASTING
-from .rewriter import Rewriter, inputs
+from .rewriter import Rewriter
 
 # These take a size and give a tensor on the GPU.
 FILLS = ("ConstantOfShape", "Range")
@@ -23,7 +23,7 @@ class HostSizes:
         self._on_host: set[ir.Value] = set()
 
     def move(self, node: ir.Node) -> None:
-        name, values = op(node), [value for value in inputs(node) if weight(value) is None]
+        name, values = op(node), [value for value in operands(node) if weight(value) is None]
         hosted = [value for value in values if value in self._on_host]
         if name in SHAPE_READERS or (hosted and hosted == values and name in KNOWN_OPS and name not in FILLS):
             self._on_host.update(node.outputs)
@@ -45,8 +45,8 @@ class HostSizes:
             moved = rewriter.add(before, "Range", size, rewriter.add(before, "Add", size, one), one)
             return rewriter.reshape(moved, dims, before)
         # A float made from sizes: repeat its last few steps on the GPU.
-        operands = [self._on_device(each, before, depth + 1) for each in inputs(node)]
-        if op(node) not in ("Cast", "Sqrt", *BROADCASTING) or None in operands:
+        sources = [self._on_device(each, before, depth + 1) for each in operands(node)]
+        if op(node) not in ("Cast", "Sqrt", *BROADCASTING) or None in sources:
             return None
         attributes = {name: each.value for name, each in node.attributes.items()}
-        return Builder.add(rewriter, before, op(node), *filter(None, operands), dtype=value.dtype, **attributes)
+        return Builder.add(rewriter, before, op(node), *filter(None, sources), dtype=value.dtype, **attributes)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ...graph.nodes import attribute, op, scalar
+from ...graph.nodes import attribute, op, operands, scalar
 from ...graph.shapes import Dim, Dims, Shapes, divide, product
 from ...graph.shapes.rules import slice_bounds
-from .rewriter import NearMiss, Rewriter, inputs, number, only_reader
+from .rewriter import NearMiss, Rewriter, number, only_reader
 
 RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 LONGEST_CHAIN = 24
@@ -90,7 +90,7 @@ def scaling(node: ir.Node) -> tuple[ir.Value, float] | None:
     """The operand and the factor, if the node multiplies by a positive constant."""
     for place in {"Mul": (1, 0), "Div": (1,)}.get(op(node), ()):
         if (factor := number(node.inputs[place])) is not None and 0 < factor < float("inf"):
-            return inputs(node)[1 - place], factor if op(node) == "Mul" else 1 / factor
+            return operands(node)[1 - place], factor if op(node) == "Mul" else 1 / factor
     return None
 
 
@@ -158,7 +158,7 @@ def part(value: ir.Value, shapes: Shapes) -> tuple[ir.Value, int, int, int] | No
     size = dims[axis]
     if not (isinstance(size, int) and isinstance(start, int) and isinstance(step, int)):
         return None
-    return inputs(node)[0], axis % len(dims), start if start >= 0 else max(start + size, 0), step
+    return operands(node)[0], axis % len(dims), start if start >= 0 else max(start + size, 0), step
 
 
 def follow(view: View, shapes: Shapes) -> View:

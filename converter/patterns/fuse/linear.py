@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ...graph.nodes import attribute, op, operand, weight
-from .rewriter import NearMiss, Rewriter, inputs, is_vector, only_reader, source
+from ...graph.nodes import attribute, op, operand, operands, weight
+from .rewriter import NearMiss, Rewriter, is_vector, only_reader, source
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Linear:
 def split_bias(value: ir.Value, near: ir.Node, rewriter: Rewriter) -> tuple[ir.Value, ir.Value] | None:
     """The two operands, if the value is a tensor plus a constant along its last axis."""
     if (node := source(value, near, "Add")) is not None:
-        for data, bias in (inputs(node), inputs(node)[::-1]):
+        for data, bias in (operands(node), operands(node)[::-1]):
             if (dims := rewriter.shapes[data]) and is_vector(bias, dims[-1]):
                 return data, bias
     return None
@@ -36,7 +36,7 @@ def linear(value: ir.Value, near: ir.Node, rewriter: Rewriter) -> Linear | None:
     if bias is not None and weight(bias) is None:
         return None
     nodes = (node, source(value, near, "Add")) if bias is not None else (node,)
-    return Linear(inputs(node)[0], inputs(node)[1], bias, tuple(each for each in nodes if each is not None))
+    return Linear(operands(node)[0], operands(node)[1], bias, tuple(each for each in nodes if each is not None))
 
 
 def unflatten_gemm(node: ir.Node, rewriter: Rewriter) -> None:
@@ -53,7 +53,7 @@ def unflatten_gemm(node: ir.Node, rewriter: Rewriter) -> None:
         or attribute(node, "beta", 1) != 1
     ):
         return
-    data, matrix, bias, reshape = inputs(node)[0], inputs(node)[1], operand(node, 2), only_reader(node.outputs[0])
+    data, matrix, bias, reshape = operands(node)[0], operands(node)[1], operand(node, 2), only_reader(node.outputs[0])
     depth, width = rewriter.dims(matrix)[:: -1 if attribute(node, "transB") else 1]
     dims = rewriter.shapes[reshape.outputs[0]] if reshape is not None and op(reshape) == "Reshape" else None
     if reshape is None or not dims or dims[-1] != width or not (bias is None or is_vector(bias, width)):

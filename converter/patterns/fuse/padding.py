@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from ...graph.nodes import key, op, weight
-from .rewriter import Fusion, NearMiss, Rewriter, inputs, made, missed, only_reader, source
+from ...graph.nodes import key, op, operands, weight
+from .rewriter import Fusion, NearMiss, Rewriter, made, missed, only_reader, source
 
 ALIGNED, PADDED = 8, 64  # Rows of 16 bytes are enough for the fast kernels, and rows of 128 suit them best.
 LARGE = 1 << 20  # Elements. Below this, the Slice afterwards would cost more than is gained.
@@ -13,7 +13,7 @@ LARGE = 1 << 20  # Elements. Below this, the Slice afterwards would cost more th
 def pad_matrix(node: ir.Node, rewriter: Rewriter) -> Fusion | None:
     if op(node) != "MatMul" or node.outputs[0].dtype != rewriter.dtype or rewriter.target.name == "onnx":
         return None
-    data, matrix = inputs(node)
+    data, matrix = operands(node)
     transpose = source(matrix, node, "Transpose")
     tensor, dims = weight(transpose.inputs[0] if transpose else matrix), rewriter.shapes[node.outputs[0]]
     if tensor is None or len(tensor.shape) != 2 or tensor.size < LARGE or not dims:

@@ -9,10 +9,8 @@ import onnx_ir as ir
 from amp_lists.targets import Target
 
 from ...graph.edit import Editor
-from ...graph.nodes import FLOAT, LOW_TYPES, SHAPE_READERS, is_tensor, key, op, origins, scalar, weight
+from ...graph.nodes import FLOAT, SHAPE_READERS, TYPE_NAMES, is_tensor, key, op, origins, scalar, weight
 from ...graph.shapes import Builder, Dim, Dims, Shapes
-
-TYPE_NAMES = {FLOAT: "fp32"} | {dtype: name for name, dtype in LOW_TYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -103,11 +101,6 @@ def producer(value: ir.Value | None) -> ir.Node:
     node = None if value is None else value.producer()
     assert node is not None
     return node
-
-
-def inputs(node: ir.Node) -> list[ir.Value]:
-    """The inputs of a node that leaves none out."""
-    return [value for value in node.inputs if value is not None]
 
 
 def source(value: ir.Value | None, near: ir.Node, *ops: str) -> ir.Node | None:

@@ -6,7 +6,7 @@ from itertools import permutations, takewhile
 import numpy as np
 import onnx_ir as ir
 
-from ...graph.nodes import array, attribute, key, op, operand
+from ...graph.nodes import array, attribute, key, op, operand, operands
 from ...graph.shapes import Shapes
 from ...graph.shapes.grids import TABLE_LIMIT
 from ...graph.shapes.rules import slice_bounds
@@ -26,7 +26,7 @@ from .layout import (
     trace,
     whole,
 )
-from .rewriter import Fusion, NearMiss, Rewriter, inputs, made, missed, only_reader, producer, source
+from .rewriter import Fusion, NearMiss, Rewriter, made, missed, only_reader, producer, source
 
 CONTRIB, STANDARD = "com.microsoft.RotaryEmbedding", "RotaryEmbedding"
 
@@ -42,12 +42,12 @@ class Rotary:
         if self.name is None or len(products) != 2 or None in products:
             return None
         for plain, turned in permutations(each for each in products if each is not None):
-            for rotated, sin in permutations(inputs(turned)):
+            for rotated, sin in permutations(operands(turned)):
                 found = _rotation(rotated, node, self.rewriter.shapes)
                 if found is not None and found[0] in plain.inputs:
                     data, interleaved, nodes = found
                     cos, anchor, covers = (
-                        inputs(plain)[plain.inputs[0] is data],
+                        operands(plain)[plain.inputs[0] is data],
                         key(node),
                         [plain, *nodes, turned, node],
                     )
@@ -114,16 +114,16 @@ def _rotation(value: ir.Value, near: ir.Node, shapes: Shapes) -> tuple[ir.Value,
     concat = source(value if merge is None else merge.inputs[0], near, "Concat")
     if concat is None or len(concat.inputs) != 2 or not _on_last_axis(concat, shapes):
         return None
-    nodes, halves = [concat], inputs(concat)
+    nodes, halves = [concat], operands(concat)
     if merge is not None:
         lifts = [lift for each in halves if (lift := source(each, near, *RESHAPES)) is not None]
         if len(lifts) != 2 or any(shapes[lift.outputs[0]] != (*(shapes[lift.inputs[0]] or ()), 1) for lift in lifts):
             return None
-        nodes, halves = [*lifts, concat, merge], [inputs(lift)[0] for lift in lifts]
+        nodes, halves = [*lifts, concat, merge], [operands(lift)[0] for lift in lifts]
     negation, dims = source(halves[0], near, "Neg"), shapes[value]
     if negation is None or not dims or not isinstance(dims[-1], int) or dims[-1] % 2 or dims[-1] < 4:
         return None
-    halves, half = [halves[1], inputs(negation)[0]], dims[-1] // 2
+    halves, half = [halves[1], operands(negation)[0]], dims[-1] // 2
     first, second = (part(each, shapes) for each in halves)
     if first is None or shapes[first[0]] != dims or any(shapes[each] != (*dims[:-1], half) for each in halves):
         return None
@@ -144,7 +144,7 @@ def _rest_rejoined(data: ir.Value, result: ir.Value, shapes: Shapes) -> tuple[ir
         return None
     if front is None or front[1:] != (len(dims) - 1, 0, 1) or shapes[concat.outputs[0]] != shapes[front[0]]:
         return None
-    return (front[0], concat.outputs[0]) if part(inputs(concat)[1], shapes) == (*front[:2], dims[-1], 1) else None
+    return (front[0], concat.outputs[0]) if part(operands(concat)[1], shapes) == (*front[:2], dims[-1], 1) else None
 
 
 def _repeats(value: ir.Value, interleaved: bool, shapes: Shapes) -> bool:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from ...graph.nodes import op, weight
+from ...graph.nodes import op, operands, weight
 from .layout import RESHAPES, scaling
-from .rewriter import few_readers, inputs, number, uncast
+from .rewriter import few_readers, number, uncast
 
 PRODUCTS = ("Einsum", "MatMul")
 LONGEST_PATH = 12
@@ -19,13 +19,13 @@ def _carriers(node: ir.Node) -> list[ir.Value]:
     if (scaled := scaling(node)) is not None:
         return [scaled[0]]
     if op(node) in (*RESHAPES, "Cast", "Clip", "Transpose"):
-        return inputs(node)[:1]
-    return {"Add": inputs(node), "Max": inputs(node), "Where": inputs(node)[1:]}.get(op(node), [])
+        return operands(node)[:1]
+    return {"Add": operands(node), "Max": operands(node), "Where": operands(node)[1:]}.get(op(node), [])
 
 
 def path_to_product(softmax: ir.Node) -> list[Step] | None:
     """The steps back from the Softmax to the nearest product of two activations."""
-    paths: list[list[Step]] = [[(softmax, inputs(softmax)[0])]]
+    paths: list[list[Step]] = [[(softmax, operands(softmax)[0])]]
     seen = set()
     for path in paths:
         node = path[-1][1].producer()

@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
-from ...graph.nodes import FLOAT, attribute, key, op, operand, weight
+from ...graph.nodes import FLOAT, attribute, key, op, operand, operands, weight
 from ...graph.shapes import product
 from .linear import split_bias
-from .rewriter import Fusion, NearMiss, Rewriter, inputs, is_vector, made, missed, only_reader, producer, source, uncast
+from .rewriter import Fusion, NearMiss, Rewriter, is_vector, made, missed, only_reader, producer, source, uncast
 
 OPS = {
     "LayerNormalization": "com.microsoft.SkipLayerNormalization",
@@ -33,7 +33,7 @@ def fuse_skip_norm(norm: ir.Node, rewriter: Rewriter) -> Fusion | None:
 
 
 def _rewrite(name: str, add: ir.Node, norm: ir.Node, rewriter: Rewriter) -> list[ir.Node]:
-    total, (normed, scale, *shift) = add.outputs[0], inputs(norm)
+    total, (normed, scale, *shift) = add.outputs[0], operands(norm)
     dims, norm_dims = rewriter.dims(total), rewriter.dims(normed)
     if not dims or norm_dims[-1:] != dims[-1:] or attribute(norm, "axis", -1) not in (-1, len(norm_dims) - 1):
         raise NearMiss("the norm does not run over the last axis alone")
@@ -78,7 +78,7 @@ def _operands(add: ir.Node, rewriter: Rewriter) -> tuple[ir.Value, ir.Value, ir.
     skips = (dims, (1, *dims[1:]), dims[1:]) if len(dims) == 3 else (dims,)
     orders = [
         (data, skip)
-        for data, skip in (inputs(add), inputs(add)[::-1])
+        for data, skip in (operands(add), operands(add)[::-1])
         if rewriter.dims(data) == dims and tuple(map(rewriter.shapes.unknowns.unclipped, rewriter.dims(skip))) in skips
     ]
     if not orders:
