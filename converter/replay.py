@@ -11,6 +11,7 @@ from .measure.checker import Checker, Criteria
 from .measure.verdict import Verdict
 from .plan.constants import Constants
 from .plan.masks import find_masks
+from .plan.plan import Plan
 from .plan.rescale import apply_scales
 from .plan_file import StoredPlan, digest, require_fit
 from .progress import stage
@@ -30,7 +31,7 @@ def replay(original: ir.Model, stored: StoredPlan, criteria: Criteria, *, check:
         limits = {str(value.name): limit for value, limit in find_masks(model, options.low).limits.items()}
         plan = replace(stored.plan, mask_limits=limits)
         if not (is_same := digest(original) == stored.digest):
-            _require_weights_fit(model, replace(stored, plan=plan))
+            _require_weights_fit(model, plan)
         built = build(model, plan)
     verdict = Verdict("unchecked", criteria.tolerance, why="the plan's verdict does not apply, and the check is off")
     if is_same and not check_anew:
@@ -47,8 +48,8 @@ def replay(original: ir.Model, stored: StoredPlan, criteria: Criteria, *, check:
     return Record(original, model, built, verdict, notices)
 
 
-def _require_weights_fit(model: ir.Model, stored: StoredPlan) -> None:
-    plan, constants = stored.plan, Constants(stored.plan.options.low)
+def _require_weights_fit(model: ir.Model, plan: Plan) -> None:
+    constants = Constants(plan.options.low)
     for node in walk(model.graph):
         for value in (node.inputs[index] for index in plan.decisions[key(node)].low_inputs):
             tensor = value.const_value if value is not None and value.name not in plan.mask_limits else None

@@ -38,6 +38,8 @@ RANDOM = frozenset({
 # fmt: on
 SHAPE_READERS = frozenset({"Shape", "Size"})
 
+MASKING = -1e4  # A score set this low or lower has no weight beside one that is not.
+
 
 def op(node: ir.Node | None) -> str:
     """The name that the op lists use: `MatMul`, `com.microsoft.BiasGelu`. Empty for no node."""

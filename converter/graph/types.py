@@ -9,12 +9,14 @@ from .nodes import UNIT_DOMAIN, attribute, bodies, op, walk
 from .save import skeleton
 
 _UNIT_OPSET = 23
-_TYPES = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
 
 
 def type_string(dtype: ir.DataType) -> str:
     """The spelling that schemas and kernel tables use."""
     return f"tensor({dtype.name.lower()})"
+
+
+_TYPES = {type_string(dtype): dtype for dtype in ir.DataType}
 
 
 def opset_of(node: ir.Node, model: ir.Model) -> int:

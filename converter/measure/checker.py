@@ -51,8 +51,9 @@ class Checker:
             self.samples, self.expected = self._generate(original)
         else:
             self.samples, self.expected = criteria.samples, run_on_cpu(self.original, criteria.samples, scratch)
-        masks = [(str(value.name), role) for value in original.graph.inputs if (role := role_of(value)).kind == "mask"]
-        self._real = [_real_tokens(sample, {name: role.padding for name, role in masks}) for sample in self.samples]
+        roles = {str(value.name): role_of(value) for value in original.graph.inputs}
+        padding = {name: role.padding for name, role in roles.items() if role.kind == "mask"}
+        self._real = [_real_tokens(sample, padding) for sample in self.samples]
         kind = "generated" if criteria.samples is None else "given"
         self.measured_on = f"{len(self.samples)} {kind} sample{'s' * (len(self.samples) != 1)}, emulated on the CPU"
 

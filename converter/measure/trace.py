@@ -7,13 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ..graph.nodes import FLOAT, is_tensor
+from ..graph.nodes import FLOAT, MASKING, is_tensor
 from ..graph.save import Scratch
 from .compare import error
 from .probes import Glimpse, glimpse
 from .samples import Feed
-
-_MASKED = -1e4
 
 
 class Step(NamedTuple):
@@ -45,7 +43,7 @@ def _step(name: str, expected: Glimpse | None, actual: Glimpse) -> Step:
     is_sound = math.isfinite(peak) and bool(np.isfinite(expected.some).all())
     if is_sound and (is_broken or (actual.low == -math.inf and expected.low > -1e8)):
         return Step(name, math.inf, True, peak)
-    counted = (expected.some > _MASKED) & np.isfinite(expected.some) & np.isfinite(actual.some)
+    counted = (expected.some > MASKING) & np.isfinite(expected.some) & np.isfinite(actual.some)
     wanted, found = expected.some[counted].astype(np.float64), actual.some[counted].astype(np.float64)
     if wanted.any() and found.any():
         # A rescaled tensor differs by a power of two, by design.

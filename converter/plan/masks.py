@@ -15,6 +15,7 @@ import onnx_ir as ir
 from ..graph.flow import downstream, float_sources, upstream
 from ..graph.nodes import (
     FLOAT,
+    MASKING,
     MOVEMENT,
     SHAPE_READERS,
     array,
@@ -27,7 +28,7 @@ from ..graph.nodes import (
     weight,
 )
 
-_HUGE = 1e4
+_HUGE = -MASKING
 # Half of fp16's range. bf16 has more, but attention kernels scale their bias before they take exponents.
 _BUDGET = {ir.DataType.FLOAT16: 2.0**15, ir.DataType.BFLOAT16: 2.0**40}
 _LEAST_FILL = 1024
@@ -124,7 +125,7 @@ def _loads(
     loads = dict.fromkeys([*fed, *(each for each in model.graph.initializers.values() if _is_fill(each, flags))], 1.0)
     for node in nodes:
         carried = [loads[value] for value in operands(node) if value in loads]
-        if op(node) == "ConstantOfShape" and _filled_with(node) <= -_HUGE:
+        if op(node) == "ConstantOfShape" and _filled_with(node) <= MASKING:
             loads[node.outputs[0]] = 1.0
         elif carried and op(node) in _CARRIERS and is_tensor(node.outputs[0], FLOAT):
             load = sum(carried) if op(node) in _SUMS else max(carried)
@@ -169,4 +170,4 @@ def _is_fill(value: ir.Value, flags: Set[ir.Value]) -> bool:
     if contents.size == 1 and contents.item() >= _HUGE:
         # As in `scores - 1e9 * padding` and `(mask - 1) * 1e9`.
         return all(op(node) == "Mul" and not flags.isdisjoint(node.inputs) for node in value.consumers())
-    return bool(contents.min() <= -_HUGE and contents.max() < _HUGE)
+    return bool(contents.min() <= MASKING and contents.max() < _HUGE)

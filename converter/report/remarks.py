@@ -19,15 +19,11 @@ def remarks(original: ir.Model, converted: ir.Model) -> Iterator[str]:
         yield f"The opset was raised from {before} to {after}{version}."
     if "com.microsoft" in converted.opset_imports.keys() - original.opset_imports.keys():
         yield "The model now uses com.microsoft ops. For runtimes other than ONNX Runtime, use --target onnx."
-    if any(word in op(node) for node in walk(original.graph) for word in _QUANTISED):
+    graph, nodes = original.graph, list(walk(original.graph))
+    if any(word in op(node) for node in nodes for word in _QUANTISED):
         yield "The model is quantised. Only its float32 parts were converted."
-    values = (
-        *original.graph.inputs,
-        *original.graph.initializers.values(),
-        *(v for n in walk(original.graph) for v in n.outputs),
-    )
-    casts = (node.attributes.get_int("to") for node in walk(original.graph) if op(node) == "Cast")
-    if any(is_tensor(value, *LOW_TYPES.values()) for value in values) or any(to in LOW_TYPES.values() for to in casts):
+    values = (*graph.inputs, *graph.initializers.values(), *(value for node in nodes for value in node.outputs))
+    if any(is_tensor(value, *LOW_TYPES.values()) for value in values):
         yield "Part of the model was 16-bit already, and was left as it is."
     if original.ir_version >= 4 and any(value.is_initializer() for value in original.graph.inputs):
         yield "Weights that are listed as inputs can be overridden, so they stay fp32 and are cast at run time."

@@ -16,6 +16,7 @@ import onnx_ir as ir
 
 from ..errors import AmpConvertError, CannotRunError, InputError
 from ..graph.load import load
+from ..graph.marks import PREFIX
 from ..graph.save import Scratch, save
 from . import traits
 from .cuda_graphs import GraphCache, log, placement_obstacle
@@ -163,7 +164,7 @@ def _reopen(path: Path, modified: int, options: dict[str, Any]) -> Any:
 
 
 def _check_version(model: ir.Model) -> None:
-    needed, installed = model.metadata_props.get("amp_convert.oldest_runtime", ""), import_runtime().__version__
+    needed, installed = model.metadata_props.get(f"{PREFIX}oldest_runtime", ""), import_runtime().__version__
     oldest, current = ([int(part) for part in re.findall(r"\d+", each)] for each in (needed, installed))
     if current < oldest:
         _notify(f"the model needs ONNX Runtime {needed} or later, but this is {installed}: upgrade it")

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from ...graph.nodes import operands
+from ...graph.nodes import MASKING, operands
 from ...graph.shapes import Dim
 from ...graph.shapes.grids import Grids
-from .attention_match import MASKING, Attention, Mask
+from .attention_match import Attention, Mask
 from .layout import Axis, View, arrange, broadcast_axes, extent, leaves, operand_view, trace, whole
 from .rewriter import Rewriter, number, source
 

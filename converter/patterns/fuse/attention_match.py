@@ -4,14 +4,12 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from ...graph.nodes import attribute, op, operand, operands, origins
+from ...graph.nodes import MASKING, attribute, op, operand, operands, origins
 from ...graph.shapes import Dims
 from ...graph.shapes.rules import subscripts
 from .layout import Axis, Factor, View, broadcast_axes, extent, follow, fresh_axes, leaves, scaling, trace
 from .rewriter import NearMiss, Rewriter, number, only_reader, producer
 from .scores import PRODUCTS, Step, nan_guard, path_to_product
-
-MASKING = -1e4  # A score set this low or lower has no weight beside one that is not.
 
 
 @dataclass(frozen=True)
