@@ -25,6 +25,14 @@ class Options:
     lists_only: bool = False
     fuse: bool = True
     opset: int | None = None
+    low_io: tuple[str, ...] = ()
+    cache: Literal["keep", "low", "shared"] = "keep"
+    without: tuple[str, ...] = ()
+    """The kinds of rewrite that were slower on `card`."""
+    card: str = ""
+    """The card that the model was tuned on."""
+    settings: tuple[str, ...] = ()
+    """What a Session sets on that card, each as `name=value`."""
 
     @property
     def low(self) -> ir.DataType:

@@ -8,6 +8,7 @@ import click
 
 from ..targets import TARGETS
 from .lists import LIST_FLAGS, Command, list_options, lists_from
+from .names import split_names
 
 
 def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -95,5 +96,5 @@ def conversion_arguments(flags: dict[str, Any]) -> dict[str, Any]:
         if arguments.pop(f"no_{name}", False):
             arguments[name] = False
     for name in ("exclude", "include"):
-        arguments[name] = [part.strip() for text in flags[name] for part in text.split(",") if part.strip()]
+        arguments[name] = split_names(flags[name])
     return arguments

@@ -27,7 +27,7 @@ from ..version import __version__
 from .plan_format_1 import FormatOne
 from .stored import StoredPlan, digest
 
-FORMAT = 2
+FORMAT = 3
 
 
 def dump_plan(record: Record) -> str:
@@ -66,7 +66,7 @@ def dump_plan(record: Record) -> str:
 def read_plan(path: str | os.PathLike[str]) -> StoredPlan:
     try:
         document = json.loads(Path(path).read_bytes())
-        if document["format"] not in (1, FORMAT):
+        if document["format"] not in (1, 2, FORMAT):
             raise InputError(
                 f"{path} has format {document['format']!r}, and this version reads up to {FORMAT}; upgrade amp-convert"
             )

@@ -30,6 +30,12 @@ def test_a_plan_of_format_1_gives_a_right_model_with_as_much_in_16_bits(path):
             assert found <= {row["precision"]}, row
 
 
+@pytest.mark.parametrize("plan", sorted(PLANS.glob("*.plan-2.json")), ids=lambda path: path.stem)
+def test_a_plan_of_format_2_gives_a_model_that_passes(plan):
+    result = convert_model(plan.with_name(plan.name.replace("plan-2.json", "onnxtxt")), plan=plan)
+    assert result.check.status == "passed" and result.summary()["arithmetic_share"] in (1, None)
+
+
 def read(name):
     return onnx.parser.parse_model((PLANS / f"{name}.onnxtxt").read_text())
 
