@@ -14,6 +14,7 @@ from amp_lists import ListError, OpLists, dtype_name, targets
 from . import pipeline
 from .check import verify as verification
 from .check.compare import Metric
+from .check.feeder import Feeder
 from .check.generate import InputRanges, check_ranges
 from .check.reference import Criteria
 from .check.samples import Data, read_samples
@@ -61,6 +62,8 @@ def convert_model(
     ranges: InputRanges | None = None,
     require_check: bool = False,
     time_limit: float | None = None,
+    low_io: Names = (),
+    cache: Literal["keep", "low", "shared"] = "keep",
     target_dtype: Any = None,
     target_dtype_ops: Names | None = None,
     fp32_ops: Names | None = None,
@@ -92,6 +95,8 @@ def convert_model(
         ranges: The lowest and highest value of an input, by its name, for generated samples.
         require_check: Accept only a result whose status is `passed`.
         time_limit: The seconds that one run of a model may take in the check.
+        low_io: Names or globs of the inputs and outputs that become 16-bit.
+        cache: `low` makes a decoder's past and present 16-bit. `shared` also lets them be one buffer.
         target_dtype: MXNet's name for `dtype`.
         target_dtype_ops: Replaces the lower-precision list.
         fp32_ops: Replaces the fp32 list.
@@ -109,6 +114,8 @@ def convert_model(
         exclude=(*_names(exclude), *_names(excluded_sym_names or ())),
         include=include,
         io_dtype=io_dtype,
+        low_io=low_io,
+        cache=cache,
         keep_fp32_weights=keep_fp32_weights,
         lists_only=lists_only,
         fuse=fuse,
@@ -180,6 +187,9 @@ def options_from(
 ) -> Options:
     if others.get("io_dtype", "keep") not in ("keep", "low"):
         raise InputError(f"io_dtype is {others['io_dtype']!r}; give 'keep' or 'low'")
+    if others.get("cache", "keep") not in ("keep", "low", "shared"):
+        raise InputError(f"cache is {others['cache']!r}; give 'keep', 'low' or 'shared'")
+    others["low_io"] = _names(others.get("low_io", ()))
     try:
         chosen = _op_lists(lists, [each for each in (dtype, target_dtype) if each is not None]).replace(**replace or {})
         return Options(chosen, chosen.dtype, targets.target(target).name, _names(exclude), _names(include), **others)
@@ -222,6 +232,7 @@ def _criteria(
         raise InputError(f"the tolerance is {tolerance}; give a number of 0 or more, such as 1e-2")
     check_shapes(model, shapes or {})
     check_ranges(model, ranges or {})
-    samples = None if data is None else read_samples(data, model)
+    feeder = data if isinstance(data, Feeder) else None
+    samples = None if data is None or feeder else read_samples(data, model)
     tolerance = DEFAULT_TOLERANCE[dtype] if tolerance is None else tolerance
-    return Criteria(tolerance, samples, shapes or None, metric, ranges or None, time_limit)
+    return Criteria(tolerance, samples, shapes or None, metric, ranges or None, time_limit, feeder=feeder)

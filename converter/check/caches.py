@@ -1,31 +1,68 @@
-"""A cache of noise is one that the model can never meet, so the model makes its own in a first step."""
+"""A cache of noise is one that the model can never meet. So a decoder is run as it is used: step by step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
+from ..graph.decoder import Decoder
 from ..runtime.probe import Feed, Runner
 from .generate import Generator
-from .sizes import Sizes
-
-_LEFT_PADDED = 101  # The number of a sample that is padded as for decoding, and is none of the usual ones.
+from .sizes import SIZES
 
 
-def with_own_caches(
-    generator: Generator, sizes: Sizes, model: ir.Model, runner: Runner, first: int = 0, count: int | None = None
-) -> list[Feed]:
-    """Samples with the caches that a first step returns, and then that step. Plain ones if it has no such step."""
-    presents = {str(value.name): role.present for value, role in generator.roles.items() if role.present}
-    starts = generator.samples(sizes._replace(past=0), first=_LEFT_PADDED) if presents else []
-    for start, results in zip(starts, runner.attempt(model, starts) if starts else (), strict=True):
-        if isinstance(results, dict) and all(results[present].size for present in presents.values()):
-            caches = {name: results[present] for name, present in presents.items()}
-            name, cache = next(iter(caches.items()))
-            samples = generator.samples(sizes._replace(past=cache.shape[-2]), first, count)
-            if samples[0][name].shape == cache.shape:
-                # What was padding in the first step stays so, and no new token is.
-                for value, role in generator.roles.items():
-                    if role.kind == "mask" and (name := str(value.name)) and start[name].ndim == 2:
-                        new = samples[0][name].shape[1] - start[name].shape[1]
-                        caches[name] = np.pad(start[name], ((0, 0), (0, max(new, 0))), constant_values=1 - role.padding)
-                return [*(sample | caches for sample in samples), start][:count]
-    return generator.samples(sizes, first, count)
+@dataclass(frozen=True)
+class Stepper:
+    decoder: Decoder
+    generator: Generator
+    model: ir.Model
+    runner: Runner
+
+    def samples(self, usual: Sequence[Feed], given: Feed, *, padded: bool) -> list[Feed]:
+        """Three steps at the sizes of `usual`, of which the first is padded on the left; and one padded on the right.
+
+        `given` comes from the models before this one. None are returned if the model has no such steps.
+        """
+        decoder, base = self.decoder, usual[0]
+        (batch, new), cache = base[str(decoder.tokens[0].name)].shape[:2], str(decoder.growing[0].name)
+        if cache in given:
+            past = given[cache].shape[-2]
+            start = self._step(base, np.ones((batch, past), bool), new, 0)
+        else:
+            start = self._step(base | decoder.empty(batch), np.ones((batch, 0), bool), base[cache].shape[-2] or new, 0)
+        firsts = [start]
+        if padded and decoder.mask is not None and cache not in given:
+            real = decoder.real(start, 0)
+            real[-1, : real.shape[1] // 4] = False
+            firsts = [start | decoder.derived(each, real.shape[1]) for each in (real, real[:, ::-1])]
+        if (second := self.after(firsts[0], new)) is None:
+            return []
+        # An input that picks among a few values gets each of them.
+        picks = [str(value.name) for value, role in self.generator.roles.items() if role.values]
+        variants = [second | {name: each[name] for name in picks} for each in usual[1:]] if picks else []
+        return [second, *variants, *filter(None, [self.after(second, 1)]), *firsts]
+
+    def after(self, feed: Feed, new: int) -> Feed | None:
+        """The next step, with made-up tokens on the caches that this one returns."""
+        decoder, (results,) = self.decoder, self.runner.attempt(self.model, [feed])
+        if not isinstance(results, dict):
+            return None
+        caches = decoder.fed_back(results, is_first=self.is_first(feed))
+        if not (cache := caches[str(decoder.growing[0].name)]).size:
+            return None
+        return self._step(feed | caches, decoder.real(feed, cache.shape[-2]), new, cache.shape[-2])
+
+    def is_first(self, feed: Feed) -> bool:
+        flags = self.decoder.flags.items()
+        return not feed[str(self.decoder.growing[0].name)].size or any(
+            feed[str(value.name)].item() != on_past for value, on_past in flags
+        )
+
+    def _step(self, feed: Feed, real: np.ndarray, new: int, seed: int) -> Feed:
+        tokens = self.decoder.tokens
+        new = fixed if isinstance(fixed := (tokens[0].shape or (0, new))[1], int) and fixed > 0 else new
+        shapes = {str(value.name): [len(real), new, *feed[str(value.name)].shape[2:]] for value in tokens}
+        maker = replace(self.generator, roles={value: self.generator.roles[value] for value in tokens}, shapes=shapes)
+        (fresh,) = maker.samples(SIZES[0][0], first=seed + len(real), count=1)
+        return feed | fresh | self.decoder.derived(np.pad(real, ((0, 0), (0, new)), constant_values=True), new)

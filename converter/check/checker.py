@@ -2,13 +2,15 @@
 
 from collections.abc import Container, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
-from ..errors import CannotRunError
+from ..errors import CannotRunError, InputError
 from ..files.save import Scratch, saved_size
 from ..graph.nodes import is_tensor
+from ..graph.shared_cache import SharedCache, marked_shared_cache
 from ..runtime.emulation import MADE_BY
 from ..runtime.execute import MissingKernelError
 from ..runtime.inside import STORED_AS, UNEMULATED
@@ -38,6 +40,22 @@ class Checker:
         require_room(largest_piece(original), saved_size(original), scratch.folder)
         self._rig, self._tolerance = Rig(original, criteria, scratch, trials), criteria.tolerance
         self.reference, self.judge = self._rig.reference, Judge(self._rig)
+        self._with_trials = partial(Checker, original, criteria, scratch)
+        self._narrower: dict[SharedCache, Checker] = {}
+
+    def suited_to(self, model: ir.Model) -> "Checker":
+        """One with just the trials that the model says it takes."""
+        if (form := marked_shared_cache(model)) is None:
+            return self
+        refusals = [form.refusal(each.feed) for each in self.reference.trials]
+        if all(refusals):
+            raise InputError(
+                f"a shared cache takes none of the samples: {refusals[0]}; give other --data, or use --cache low"
+            )
+        if any(refusals) and form not in self._narrower:
+            taken = zip(self.reference.trials, refusals, strict=True)
+            self._narrower[form] = self._with_trials([trial for trial, refusal in taken if not refusal])
+        return self._narrower.get(form, self)
 
     @property
     def samples(self) -> list[Feed]:
@@ -63,6 +81,8 @@ class Checker:
 
     def check(self, model: ir.Model) -> Verdict:
         """The verdict on its emulation. That has types of its own, so the model itself must also be seen to load."""
+        if (suited := self.suited_to(model)) is not self:
+            return suited.check(model)
         verdict = self._emulated(model, pinned=False)
         # An index or a flag hides how near it came to flipping.
         is_discrete = any(is_tensor(each, *_DISCRETE) for each in self.reference.original.graph.outputs)
@@ -97,6 +117,8 @@ class Checker:
 
     def trace(self, model: ir.Model) -> list[TensorError]:
         """On the trial where the model does worst."""
+        if (suited := self.suited_to(model)) is not self:
+            return suited.trace(model)
         rig, emulated = self._rig, runnable(model)
         trials = rig.prepare(emulated, pinned=True)
         findings = (self.reference.judge([run], [index]) for index, run in enumerate(rig.run(emulated, trials)))

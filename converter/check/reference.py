@@ -8,19 +8,21 @@ import numpy as np
 import onnx_ir as ir
 
 from ..errors import CannotRunError, InputError
+from ..graph.decoder import decoder_of
 from ..graph.edit import Editor
 from ..graph.nodes import key, op, walk
 from ..graph.roles import roles_of
 from ..runtime.probe import Feed, Runner
-from .caches import with_own_caches
+from .caches import Stepper
 from .compare import Finding, Metric, finds_nothing, judge
 from .coverage import Coverage
 from .edges import LOUDER, louder
+from .feeder import Feeder, around
 from .generate import Generator, InputRanges, most_steps
 from .padding import follows_padding, real_tokens, with_other_padding
 from .parts import Parts
 from .samples import Sample
-from .sizes import SIZES, SampleShapes
+from .sizes import SIZES, SampleShapes, Sizes
 from .trials import Trial, run_trials
 
 _MOST_FORCED = 8
@@ -36,6 +38,7 @@ class Criteria:
     ranges: InputRanges | None = None
     seconds: float | None = None
     """The user's limit on one run."""
+    feeder: Feeder | None = None
 
 
 class Reference:
@@ -47,6 +50,8 @@ class Reference:
         self.ifs = [node for node in walk(original.graph) if op(node) == "If"]
         self._iterates = any(op(node) in ("Loop", "Scan") for node in walk(original.graph))
         self._generator = Generator(roles, criteria.shapes or {}, criteria.ranges or {}, most_steps(original))
+        decoder = decoder_of(original, roles)
+        self._stepper = decoder and Stepper(decoder, self._generator, original, runner)
         self._model = model = original.clone()
         self._branches = {key(node): node for node in walk(model.graph) if op(node) == "If"}
         parts, editor = Parts(model), Editor(model)
@@ -78,6 +83,19 @@ class Reference:
             raise InputError(
                 f"{name}: the original does not run on this sample; correct it or leave it out ({refusals[0]})"
             )
+        if (stepper := self._stepper) and all(map(stepper.is_first, samples)):  # Then no cache has been read yet.
+            unpadded = (each for each in samples if stepper.decoder.real(each, 1).all())
+            self._try([Trial(each) for each in [stepper.after(next(unpadded, samples[0]), 1)] if each])
+
+    def _samples(self, sizes: Sizes, first: int = 0, count: int | None = None) -> list[Feed]:
+        """With a `count`, they are those at a second size."""
+        feeder, found = self.criteria.feeder, list[Feed]()
+        if feeder is not None and feeder.is_on_given_samples and count:
+            return found
+        for given in (feeder and feeder.give(sizes, self.runner)) or [{}]:
+            usual = around(given, self._generator, sizes, first + len(found), count)
+            found += (self._stepper and self._stepper.samples(usual, given, padded=not count)) or usual
+        return found
 
     def _generate(self) -> None:
         """Until the original runs on some, every branch is entered, and every output says something."""
@@ -89,9 +107,9 @@ class Reference:
             outline, other_outline = (_outline(self._generator.samples(each, count=1)[0]) for each in (sizes, other))
             if outline in tried or (accepted and sizes.tokens == 1):
                 continue
-            samples = with_own_caches(self._generator, sizes, self.original, self.runner)
+            samples = self._samples(sizes)
             if other_outline != outline:
-                samples += with_own_caches(self._generator, other, self.original, self.runner, len(samples), 1)
+                samples += self._samples(other, len(samples), 1)
             tried.append(outline)
             before = len(self.trials)
             refusals += self._try([Trial(each) for each in samples])

@@ -13,6 +13,8 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from ..errors import InputError
+from ..graph.decoder import Decoder, decoder_of
+from ..graph.roles import roles_of
 from ..runtime.feeds import Interface
 from ..runtime.probe import Feed
 
@@ -35,16 +37,16 @@ def read_samples(data: Data, model: ir.Model) -> list[Sample]:
         raise InputError(
             "the data holds no sample; give .npz or .npy files, test_data_set_N folders, or dicts of arrays"
         )
-    samples = []
+    samples, decoder = [], decoder_of(model, roles_of(model))
     for name, feed in named:
         try:
-            samples.append(Sample(name, fit(feed, model)))
+            samples.append(Sample(name, fit(feed, model, decoder)))
         except InputError as error:
             raise InputError(f"{name}: {error}") from error
     return samples
 
 
-def fit(feed: Any, model: ir.Model) -> Feed:
+def fit(feed: Any, model: ir.Model, decoder: Decoder | None = None) -> Feed:
     """Host arrays of the model's input types. Arrays that it does not take, such as labels, are dropped."""
     if not isinstance(feed, Mapping):
         raise InputError(f"a sample is a {type(feed).__name__}; give a dict from input names to arrays")
@@ -52,7 +54,21 @@ def fit(feed: Any, model: ir.Model) -> Feed:
     by_lower = {str(name).casefold(): each for name, each in feed.items() if name not in names}
     found = {name: feed[name] if name in feed else by_lower.get(name.casefold()) for name in names}
     taken: Feed = {name: each for name, each in found.items() if each is not None or name in feed}
-    return Interface(model).fit({name: each.cpu() if hasattr(each, "cpu") else each for name, each in taken.items()})
+    taken = {name: each.cpu() if hasattr(each, "cpu") else each for name, each in taken.items()}
+    return Interface(model).fit(taken if decoder is None else _as_first_step(taken, decoder))
+
+
+def _as_first_step(feed: Feed, decoder: Decoder) -> Feed:
+    """A decoder's sample may be a prompt, with no cache."""
+    shape = np.shape(feed.get(str(decoder.tokens[0].name), ()))
+    if len(shape) < 2 or any(value.name in feed for value in decoder.growing):
+        return feed
+    real = decoder.real(feed | {str(decoder.tokens[0].name): np.empty(shape[:1])}, shape[1])
+    return (
+        decoder.empty(shape[0])
+        | decoder.derived(real if real.shape == shape[:2] else np.ones(shape[:2], bool), shape[1])
+        | feed
+    )
 
 
 def _names(model: ir.Model) -> list[str]:

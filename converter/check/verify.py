@@ -19,7 +19,7 @@ def verify(original: ir.Model, converted: ir.Model, criteria: Criteria, provider
         if odd := (wanted ^ found if side == "inputs" else wanted - found):
             raise InputError(f"only one model has {min(odd)!r} among its {side}; give a model and its own conversion")
     with Scratch() as scratch:
-        checker = Checker(original, criteria, scratch)
+        checker = Checker(original, criteria, scratch).suited_to(converted)
         verdict = checker.check(converted) if provider is None else _on_device(converted, checker, provider)
         if verdict.status == "failed":
             return checker.diagnose(converted, verdict)

@@ -35,7 +35,8 @@ def convert(
     """Convert MODEL, a file or a folder of models, and check the result."""
     from ..api import convert_model, dtype_of
     from ..files.atomic import check_target
-    from ..files.folder import convert_folder
+    from ..files.folder import convert_folder, models_in
+    from .folder import arguments_by_model
 
     other_inputs = [Path(flags[name]) for name in ("data", "plan", "lists_file") if flags[name]]
     arguments = conversion_arguments(flags)
@@ -46,13 +47,14 @@ def convert(
     destination = output or model.parent / (name.stem + suffix + name.suffix)
     extras = [*report, *filter(None, [save_plan])]
     summaries: dict[str, dict[str, Any]] = {}
+    by_model: dict[Path, dict[str, Any]] = {}
 
     def convert_one(source: Path, target: Path) -> None:
         # Refused now rather than after a long conversion. Saving guards the model's data files too.
         for path in (target, *extras):
             check_target(path, [source, *other_inputs])
         try:
-            result = convert_model(source, force=True, **arguments)
+            result = convert_model(source, force=True, **by_model.get(source, arguments))
         except InputError as error:
             is_named = source == model or str(source) in str(error)
             raise InputError(str(error) if is_named else f"{source}: {error}") from error
@@ -76,10 +78,11 @@ def convert(
             raise InputError(f"{first} is named for two outputs; give each its own name")
     if not model.is_dir():
         convert_one(model, destination)
-    elif extras or "plan" in arguments or "data" in arguments:
-        raise InputError("--data, --plan, --save-plan and --report are for one model; convert the folder's one by one")
+    elif extras or "plan" in arguments:
+        raise InputError("--plan, --save-plan and --report are for one model; convert the folder's one by one")
     else:
         destination = output or Path(os.path.relpath(name.with_name(name.name + suffix)))
+        by_model |= arguments_by_model(models_in(model), arguments)
         convert_folder(model, destination, convert_one)
 
     if json:

@@ -75,6 +75,12 @@ conversion_options = together(
     click.option(
         "--io-dtype", type=click.Choice(["keep", "low"]), help="low: 16-bit inputs and outputs, except losses."
     ),
+    click.option("--low-io", metavar="GLOB", multiple=True, help="Make these inputs and outputs 16-bit."),
+    click.option(
+        "--cache",
+        type=click.Choice(["keep", "low", "shared"]),
+        help="low: a 16-bit past and present. shared: also one buffer for both.",
+    ),
     click.option("--keep-fp32-weights", is_flag=True, help="Store the weights in fp32, and cast them at run time."),
     click.option("--lists-only", is_flag=True, help="Apply the lists and nothing else."),
     click.option("--no-fuse", is_flag=True, help="Leave attention, residual norms and activations unfused."),
@@ -95,6 +101,6 @@ def conversion_arguments(flags: dict[str, Any]) -> dict[str, Any]:
     for name in ("fuse", "check"):
         if arguments.pop(f"no_{name}", False):
             arguments[name] = False
-    for name in ("exclude", "include"):
+    for name in ("exclude", "include", "low_io"):
         arguments[name] = split_names(flags[name])
     return arguments

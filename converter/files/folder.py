@@ -21,6 +21,10 @@ _WEIGHTS = (
 # fmt: on
 
 
+def models_in(source: Path) -> list[Path]:
+    return _contents(source)[0]
+
+
 def convert_folder(source: Path, destination: Path, convert: Callable[[Path, Path], None]) -> None:
     """Call `convert(model, output)` for each model and copy the other files, into a folder that appears whole.
 

@@ -103,10 +103,12 @@ class Editor:
         name: str | None = None,
         dtype: ir.DataType | None = None,
         shape: Shape = None,
+        outputs: int = 1,
         **attributes: Any,
     ) -> ir.Value:
-        """Put a one-output node in front of `before`. Its type defaults to that of its first input."""
-        node = self.node(op, inputs, name=name or f"{before.outputs[0].name}_{op.rpartition('.')[2]}", **attributes)
+        """Put a node in front of `before`, and return its first result, whose type defaults to its first input's."""
+        name = name or f"{before.outputs[0].name}_{op.rpartition('.')[2]}"
+        node = self.node(op, inputs, name=name, outputs=outputs, **attributes)
         ORIGINS.set(node, stands_for(before))
         self._drafted[node] = None
         before.prepend(node)

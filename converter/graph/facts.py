@@ -107,6 +107,13 @@ RANDOM = frozenset({
 })
 # fmt: on
 SHAPE_READERS = frozenset({"Shape", "Size"})
+# For each attention op: the inputs that are a past, and the output that each comes out at.
+CACHE_SLOTS = {
+    "Attention": {4: 1, 5: 2},
+    "com.microsoft.Attention": {4: 1},
+    "com.microsoft.GroupQueryAttention": {3: 1, 4: 2},
+    "com.microsoft.MultiHeadAttention": {6: 1, 7: 2},
+}
 BIAS_INPUT = {"Attention": 3} | {name: each.bias_input for name, each in FUSED.items() if each.bias_input}
 
 

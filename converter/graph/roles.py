@@ -8,6 +8,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
+from .caches import caches_of
 from .facts import BIAS_INPUT, MOVEMENT
 from .flow import Owners, downstream, is_plain
 from .nodes import MASKING, attribute, op, operand, operands, rank, readers, scalar, size, weight
@@ -45,6 +46,8 @@ class Role:
     """Those that take each side of its comparisons, or each of its few rows."""
     present: str = ""
     """For a cache: the output that is fed back to it."""
+    grows: bool = False
+    """For a cache: if not, it holds an encoder's keys or values."""
     channel_axis: int = 1
     """For an image."""
     has_batch: bool = True
@@ -54,7 +57,10 @@ class Role:
 def roles_of(model: ir.Model) -> dict[ir.Value, Role]:
     """Of the inputs that must be fed."""
     owners = Owners(model)
-    roles = {value: _role(value, model, owners) for value in model.graph.inputs if not value.is_initializer()}
+    roles = {value: _role(value, owners) for value in model.graph.inputs if not value.is_initializer()}
+    caches = caches_of(model)
+    for value, present in caches.pasts.items():
+        roles[value] = Role("cache", present=str(present.name) if present else "", grows=value in caches.growing)
     firsts = {value: value.shape[0] for value in roles if value.shape and not isinstance(value.shape[0], int)}
     if all("batch" in str(dim).lower() for dim in firsts.values()):
         return roles
@@ -87,7 +93,7 @@ def _mixed_first_axes(model: ir.Model) -> set[str]:
     return {axes[dim][0] for dim in along if dim in axes}
 
 
-def _role(value: ir.Value, model: ir.Model, owners: Owners) -> Role:
+def _role(value: ir.Value, owners: Owners) -> Role:
     if not isinstance(value.type, ir.TensorType) or value.dtype in (None, ir.DataType.STRING):
         return Role("other")
     assert value.dtype is not None
@@ -115,8 +121,6 @@ def _role(value: ir.Value, model: ir.Model, owners: Owners) -> Role:
         return steering
     if axes <= 1 and not reached.isdisjoint(("Sin", "Cos")) and (not is_float or re.search("^t$|time|step", name)):
         return Role("time")
-    if is_float and axes >= 3 and (cache := _cache(value, name, model, copies)) is not None:
-        return cache
     if (media := _media(value, name)) is not None:
         return media
     is_number = bool(uses) and all(op(node) in MOVEMENT | {"Cast", "Shape"} or _is_float(node) for node, _ in uses)
@@ -211,17 +215,6 @@ def _sides(comparison: ir.Node, number: float | None) -> Iterator[int]:
             yield int(number) // 2 if number else 1
         else:
             yield from (int(number) + 1, *[int(number) - 1] * (number > 0))
-
-
-def _cache(value: ir.Value, name: str, model: ir.Model, copies: dict[ir.Value, None]) -> Role | None:
-    """It comes out again with more behind it. An encoder's keys come out only in the first step: a name tells."""
-    joins = [node.outputs[0] for node in readers(value) if op(node) == "Concat"]
-    grown = [each for each in model.graph.outputs if each in copies and joins and rank(each) in (None, rank(value))]
-    if "past" not in name and not (grown and len(joins) == len(readers(value))):
-        return None
-    ending = "".join(str(value.name).partition(".")[1:])
-    named = [each for each in model.graph.outputs if ending and str(each.name).endswith(ending)]
-    return Role("cache", present=next((str(each.name) for each in (*named, *grown)), ""))
 
 
 def _media(value: ir.Value, name: str) -> Role | None:

@@ -7,12 +7,13 @@ from ..check.probes import merged
 from ..errors import CannotRunError, InputError
 from ..graph import opset
 from ..graph.marks import mark
-from ..graph.nodes import UNIT_DOMAIN, operands, walk
+from ..graph.nodes import UNIT_DOMAIN, op, operands, walk
 from ..patterns import fold as folds
 from ..patterns import fuse as fusions
 from ..patterns import respell as respellings
 from ..patterns import simplify as simplifications
 from ..patterns import spell as spellings
+from ..patterns.driver import NearMiss
 from ..patterns.finish import make_loadable
 from ..patterns.finish.shared_weights import share_weights
 from ..patterns.finish.units import STANDARD_SINCE
@@ -21,6 +22,8 @@ from ..plan.planner import Planner
 from ..plan.rescale import apply_scales, choose_scales
 from ..rewrite.rewriter import rewrite
 from .job import Job
+
+_SPELLED_TO_SHARE = ("Attention", "com.microsoft.MultiHeadAttention")
 
 
 def raise_opset(job: Job) -> None:
@@ -38,7 +41,9 @@ def mark_choices(job: Job) -> None:
 
 
 def spell_out(job: Job) -> None:
-    if job.target.spells_out and not job.options.lists_only:
+    # A cache is shared by taking its attention apart first.
+    is_opaque = job.options.cache == "shared" and any(op(node) in _SPELLED_TO_SHARE for node in walk(job.model.graph))
+    if (job.target.spells_out or is_opaque) and not job.options.lists_only:
         if notices := tuple(spellings.spell_out(job.model, job.target)):
             raise_opset(job)  # The plain ops may need a later one for bf16.
         job.notices = tuple(dict.fromkeys((*job.notices, *notices)))
@@ -69,6 +74,9 @@ def observe(job: Job) -> None:
     """Keep each tensor's range on the samples, or at the usual sizes if it grows. A stored plan has its own."""
     if job.stored is not None or (checker := job.start_checker()) is None:
         return
+    if (feeder := job.criteria.feeder) is not None:
+        source = "your samples" if feeder.is_on_given_samples else "generated samples"
+        job.notices += (f"In the check, {feeder.name} fed this model, starting from {source}.",)
     tensors = {value.name for node in walk(job.model.graph) for value in (*operands(node), *node.outputs)}
     make_loadable(runnable := job.model.clone(), job.target)
     try:
@@ -103,10 +111,19 @@ def cast(job: Job) -> None:
 
 
 def fuse(job: Job) -> None:
-    options = job.options
+    options, left_out = job.options, job.constraints.left_out
+    unshared = "that takes a fusion, and fusions are off" * (options.cache == "shared")
     job.fusions = fusions.Fusions()
     if options.fuse and not options.lists_only:
-        job.fusions = fusions.fuse(job.model, job.target, options.low, job.constraints.left_out)
+        if options.cache == "shared":
+            try:
+                job.fusions = fusions.fuse(trial := job.model.clone(), job.target, options.low, left_out, share=True)
+                job.model = trial
+                return
+            except NearMiss as miss:
+                unshared = str(miss)
+        job.fusions = fusions.fuse(job.model, job.target, options.low, left_out)
+    job.fusions = job.fusions._replace(unshared=unshared)
 
 
 def finish(job: Job) -> None:

@@ -31,9 +31,16 @@ def reads_low(value: ir.Value, decisions: Mapping[ir.Node, Decision], low_io: Co
 
 
 def move_casts(
-    followers: Sequence[ir.Node], decisions: dict[ir.Node, Decision], low_io: Container[ir.Value], decide: Decide
+    followers: Sequence[ir.Node],
+    decisions: dict[ir.Node, Decision],
+    low_io: Container[ir.Value],
+    decide: Decide,
+    caches: Container[ir.Value] = (),
 ) -> None:
-    """`followers` are the nodes, in order, whose precision nothing but their inputs decided."""
+    """`followers` are the nodes, in order, whose precision nothing but their inputs decided.
+
+    A cache is cast before it is moved, so that its attention can read it as it lies.
+    """
     movers = [node for node in followers if op(node) in MOVEMENT]
     # The type that all of a node's readers want, where they agree, looking through other movers.
     wanted: dict[ir.Node | None, bool] = {}
@@ -51,7 +58,7 @@ def move_casts(
             cast_anyway[value] = {each for reader, each in reads if reader not in wanted}
         producer = value.producer()
         is_low = value in low_io if producer is None else value.index() in decisions[producer].low_outputs
-        return weight(value) is not None or is_low == low or low in cast_anyway[value]
+        return weight(value) is not None or is_low == low or low in cast_anyway[value] or (low and value in caches)
 
     for node in movers:
         low = wanted.get(node)

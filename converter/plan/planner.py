@@ -11,21 +11,20 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
+from ..graph.caches import caches_of
 from ..graph.facts import SHAPE_READERS
-from ..graph.flow import Owners, downstream, float_sources
+from ..graph.flow import float_sources
 from ..graph.nodes import (
     FLOAT,
     UNIT_DOMAIN,
     attribute,
     attributes,
     bodies,
-    is_tensor,
     key,
     op,
     operands,
     origins,
     rank,
-    readers,
     stands_for,
     walk,
     weight,
@@ -36,6 +35,7 @@ from ..options import Options
 from .constants import ConstantFit
 from .constraints import Constraints
 from .edges import move_casts, reads_low
+from .interface import low_interface
 from .masks import find_masks
 from .overflow import out_of_range
 from .plan import Decision, Plan, Refusal
@@ -79,7 +79,8 @@ class Planner:
             seen = {value for value in values if value.name in constraints.roundable}
             self.soft |= roundable_values(model, ranges) | seen
             self.exact |= small_integers(model, ranges) | seen
-        self.low_io = self._low_io()
+        self.caches = caches_of(model)
+        self.low_io = low_interface(model, options, self.caches, self._guarded())
 
     def _pin(self, rules: Iterable[Rule]) -> set[ir.Node]:
         return {node for rule in rules for node in self._hold(getattr(rule, "__name__", "rule"), rule(self.model))}
@@ -102,41 +103,32 @@ class Planner:
                 held |= {origin.output: refusal for origin in stands_for(node)}
         return held
 
-    def _low_io(self) -> set[ir.Value]:
-        if self.options.io_dtype != "low":
-            return set()
-        losses = [node.outputs[0] for node in self.nodes if op(node) in self.options.lists.loss_outputs]
-        losses += [value for node in downstream(losses, lambda _: True) for value in node.outputs]
-        values = {*self.model.graph.inputs, *self.model.graph.outputs} - set(losses)
-        owners, lenient = Owners(self.model), {rule.__name__ for rule in RANGE_RULES}
-        guarded = {node for node, pin in self.pins.items() if pin.rule not in lenient}
-        guarded -= {node for node in guarded if op(node) in self.options.lists.chosen}
-        values -= {
-            value
-            for value in self.model.graph.inputs
-            if any(node in guarded for each in owners.copies(value) for node in readers(each))
-        }
-        return {value for value in values if is_tensor(value, FLOAT) and not value.is_initializer()}
+    def _guarded(self) -> set[ir.Node]:
+        lenient, chosen = {rule.__name__ for rule in RANGE_RULES}, self.options.lists.chosen
+        return {node for node, pin in self.pins.items() if pin.rule not in lenient and op(node) not in chosen}
 
     def plan(self, held: Mapping[str, Refusal]) -> Plan:
         """`held` is as in `Constraints`."""
         low_inputs = self.low_io.intersection(self.model.graph.inputs)
         states = dict.fromkeys(low_inputs, State.LOW)
         decisions: dict[ir.Node, Decision] = {}
-        free = []
+        free, low_ends = [], set(self.low_io)
         for node in self.nodes:
             state, rule, reason = self._judge(node, states, held)
             decision = decisions[node] = self._decision(node, state is State.LOW, rule, reason)
+            if op(node) == "If" and state is State.LOW:
+                decision = decisions[node] = replace(decision, low_outputs=self._low_results(node, states))
+                low_ends.update(body.outputs[index] for body in bodies(node) for index in decision.low_outputs)
             if state is State.FREE:
                 free.append(node)
             for index, value in enumerate(node.outputs):
                 stays_fp32 = state is State.WIDE or (state is State.LOW and index not in decision.low_outputs)
                 states[value] = (State.SOFT if value in self.soft else State.WIDE) if stays_fp32 else state
         for node in reversed(free):
-            if all(reads_low(value, decisions, self.low_io) for value in node.outputs):
+            if all(reads_low(value, decisions, low_ends) for value in node.outputs):
                 decisions[node] = self._decision(node, True, "follows", "it is read in 16 bits only")
         movable = [node for node in self.nodes if decisions[node].rule == "follows"]
-        move_casts(movable, decisions, self.low_io, self._decision)
+        move_casts(movable, decisions, low_ends, self._decision, self.caches.pasts)
         return Plan(
             self.options,
             {key(node): decision for node, decision in decisions.items()},
@@ -144,6 +136,16 @@ class Planner:
             mask_limits={str(value.name): limit for value, limit in self.masks.limits.items()},
             scales=self.scales,
         )
+
+    def _low_results(self, node: ir.Node, states: Mapping[ir.Value, State]) -> tuple[int, ...]:
+        """Those of an If that are returned in 16 bits, or that no branch makes in fp32."""
+
+        def is_low(index: int) -> bool:
+            found = {states.get(body.outputs[index], State.WIDE) for body in bodies(node)}
+            return node.outputs[index] in self.low_io or found - {State.FREE} == {State.LOW}
+
+        slots = self.slots[node]
+        return tuple(filter(is_low, slots.outputs)) if isinstance(slots, Slots) else ()
 
     def _decision(self, node: ir.Node, low: bool, rule: str, reason: str) -> Decision:
         slots = self.slots.get(node)
@@ -175,7 +177,11 @@ class Planner:
             # Only a kernel is missing: the values are no wider than they were.
             is_narrow = State.WIDE not in map(state, float_sources(node)) and not self.options.lists_only
             return State.SOFT if slots.rule == "kernel" and is_narrow else State.WIDE, *slots
-        data = float_sources(node) if name in SHAPE_READERS | {"Cast", "If"} else [node.inputs[i] for i in slots.inputs]
+        if name == "If":
+            if self._low_results(node, states):
+                return State.LOW, "follows", "its branches return 16-bit results"
+            return State.WIDE, "follows", "a branch returns fp32"
+        data = float_sources(node) if name in SHAPE_READERS | {"Cast"} else [node.inputs[i] for i in slots.inputs]
         found = [state(value) for value in data if value is not None]
         result, rule, reason = self._by_list(node, found)
         if result is not State.WIDE and (misfit := self.misfit(node)):
@@ -208,9 +214,7 @@ class Planner:
             if self.options.keep_fp32_weights:
                 return State.SOFT, "weights", "the table stays fp32, and only the rows that are read are cast"
             return State.LOW, "table", "an embedding table is stored in 16 bits"
-        if name == "If" and set(found) != {State.LOW}:
-            return State.WIDE, "follows", "a branch returns fp32"
-        if kind != "widest-type" and name != "If":
+        if kind != "widest-type":
             # The data decides, not a parameter that comes with it.
             found = [next((state for state in found if state is not State.FREE), State.FREE)]
         if State.WIDE in found:

@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from ..graph.caches import caches_of
 from ..graph.limits import describe
 from ..graph.marks import marked_dtype
 from ..graph.nodes import FLOAT, is_tensor, op, walk
 from ..graph.notes import INFERENCE_FAILURE
+from ..graph.shared_cache import marked_shared_cache
 from ..options import LOW_TYPES
 from ..patterns.driver import LEFT_OUT
 from ..targets import TARGETS
@@ -46,9 +48,22 @@ def remarks(record: Record) -> Iterator[str]:
     if left_out := Counter(each.kind for each in record.fusions.outcomes if each.why == LEFT_OUT):
         counts = ", ".join(f"{count} {kind}" for kind, count in left_out.items())
         yield f"Fusions were left out, since the model did not pass its check with them: {counts}."
+    yield from _on_the_cache(record)
     target = TARGETS[options.target]
     present = {options.dtype, *map(op, walk(converted.graph))}
     yield from (text for name, text in target.notices.items() if name in present)
     yield from filter(None, [cpu_notice(converted, target)])
     if limits := record.fusions.limits:
         yield f"On the GPU, {describe(*limits)}. --no-fuse lifts that."
+
+
+def _on_the_cache(record: Record) -> Iterator[str]:
+    caches, wish = caches_of(record.model), record.plan.options.cache
+    if (form := marked_shared_cache(record.model)) is not None:
+        yield f"Past and present may be one buffer. This form cannot take {form.refuses}; --cache low can."
+    elif not caches.values:
+        yield from ["No cache was found among the inputs and outputs, so --cache changed nothing."] * (wish != "keep")
+    elif record.fusions.unshared:
+        yield f"The cache is 16-bit but cannot be shared: {record.fusions.unshared}."
+    elif any(is_tensor(value, FLOAT) and "Cast" in map(op, value.consumers()) for value in caches.pasts):
+        yield "The whole cache is cast at every step. --cache low stops that, by making past and present 16-bit."

@@ -48,7 +48,10 @@ TARGET = Target(
     fusions=(
         "flattened Gemm",
         "rotary embedding",
+        "tied weight",
+        "shared cache",
         "attention",
+        "head order",
         "residual and norm",
         "bias and GELU",
         "SiLU",
@@ -85,6 +88,7 @@ TARGET = Target(
     batch_limits=(
         BatchLimit(_PACKED, _GRID_LIMIT),
         BatchLimit(_SEPARATE, _GRID_LIMIT),
+        BatchLimit("com.microsoft.GroupQueryAttention", _GRID_LIMIT),
         BatchLimit("com.microsoft.RotaryEmbedding", _GRID_LIMIT),
         BatchLimit(_PACKED, _OFFSETS_LIMIT, _is_unmasked, below_sm=90),
         BatchLimit(_SEPARATE, _OFFSETS_LIMIT, _is_unmasked, below_sm=80),
@@ -93,6 +97,8 @@ TARGET = Target(
         # Before 1.27 they compute in 16 bits.
         "com.microsoft.SkipLayerNormalization": "1.27",
         "com.microsoft.SkipSimplifiedLayerNormalization": "1.27",
+        # Earlier releases differ on its sliding window.
+        "com.microsoft.GroupQueryAttention": "1.25",
         # A bf16 node with no kernel fails the whole session, and most of those kernels are recent.
         "bf16": "1.32",
     },

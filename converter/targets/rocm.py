@@ -7,6 +7,7 @@ TARGET = Target(
     Provider("rocm", "ROCMExecutionProvider", "onnxruntime-rocm", rank=20, libraries="ROCm", takes_gpu_tensors=True),
     fusions=(
         "flattened Gemm",
+        "tied weight",
         "attention",
         "residual and norm",
         "bias and GELU",

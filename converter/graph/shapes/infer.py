@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from ..facts import FUSED, has_disputed_size
-from ..nodes import attributes, bodies, op, operands, weight
+from ..nodes import attribute, attributes, bodies, op, operands, producer, weight
 from . import contents, rules
 from .control_flow import ControlFlow
 from .dims import Dim, product
@@ -25,10 +25,12 @@ class Shapes(Known):
         """`masked` gives the nodes that apply a mask, and the operand that the mask is taken not to outgrow."""
         super().__init__(model)
         self._masked, self._control_flow = masked or {}, ControlFlow(self, self._visit)
+        self._fed = set(model.graph.inputs)
         self.input_axes: dict[int, tuple[str, int]] = {}  # By unknown.
         for value in model.graph.inputs:
             if value.shape is not None and isinstance(value.type, ir.TensorType):
                 self[value] = [self._input_size(str(value.name), *each) for each in enumerate(value.shape)]
+        self._pasts: dict[tuple[ir.Graph | None, Dim], Dim] = {}  # By the number of tokens that a step adds.
         self._visit(model.graph)
         self.unknowns.settled = True
 
@@ -68,10 +70,29 @@ class Shapes(Known):
             return rule(node, [*(self[value] for value in node.inputs), None, None, None])
         if name.endswith("Pool") and has_disputed_size(name, attributes(node)):
             return [inputs[0] and (*inputs[0][:2], *[None] * len(inputs[0][2:]))] * len(node.outputs)
+        if name == "Concat":
+            self._grow_in_step(node)
         found = rules.results(self, node, name, inputs) or self._ask_onnx(node) or [None]
         if (kept := self[self._masked.get(node)]) and found[0] and len(kept) == len(found[0]):
             return [[wide if dim == 1 else dim for dim, wide in zip(kept, found[0], strict=True)]]
         return found
+
+    def _grow_in_step(self, concat: ir.Node) -> None:
+        """Caches that each step lengthens by as much are of one length, so one mask serves all layers."""
+        past, results = operands(concat)[0], [concat.outputs[0]]
+        past = operands(producer(past))[0] if op(past.producer()) == "Cast" else past
+        if len(concat.inputs) != 2 or past not in self._fed:
+            return
+        results += [node.outputs[0] for node in results[0].consumers() if op(node) in ("Cast", "Identity")]
+        old, new, axis = self[past], self[concat.inputs[1]], attribute(concat, "axis")
+        if (
+            old
+            and new
+            and len(old) > 2
+            and not isinstance(old[axis], int)
+            and any(each.is_graph_output() for each in results)
+        ):
+            self.unknowns.equate(self._pasts.setdefault((concat.graph, new[axis]), old[axis]), old[axis])
 
     def _is_malformed(self, node: ir.Node) -> bool:
         return self._ask_onnx(node) is None

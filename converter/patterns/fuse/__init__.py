@@ -5,28 +5,34 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
+from ...graph.caches import caches_of
 from ...graph.edit import Editor
 from ...graph.limits import SizeLimit, batch_limits
 from ...graph.nodes import op, walk
 from ...graph.shapes import Shapes
 from ...targets import Target
-from ..driver import Instance, Outcome, apply
+from ..driver import Instance, NearMiss, Outcome, apply
 from .activation import BiasGelu, Swish
 from .attention import AttentionFusion
 from .attention.scores import mask_steps
 from .base import Fusion, FusionBuilder
 from .early_shapes import EarlyShape
 from .gemm import FlattenedGemm
+from .head_order import HeadOrder
 from .host_sizes import HostSizes
 from .padding import PaddedMatrix
 from .rotary import Rotary
+from .shared import SharedAttention, require_possible, shared_form
 from .skip_norm import SkipNorm
 from .sums import Fp32Sums
+from .tied import TiedWeight
 
 # Each pass matches what the one before it has left.
 PASSES: tuple[tuple[type[Fusion[Any]], ...], ...] = (
-    (EarlyShape, FlattenedGemm, Rotary),
+    (EarlyShape, FlattenedGemm, Rotary, TiedWeight),
+    (SharedAttention,),
     (AttentionFusion,),
+    (HeadOrder,),
     (SkipNorm, BiasGelu, Swish, PaddedMatrix, HostSizes),
     (Fp32Sums,),
 )
@@ -36,18 +42,33 @@ class Fusions(NamedTuple):
     outcomes: tuple[Outcome, ...] = ()
     """Those that were made, and the near misses with their reasons."""
     limits: tuple[SizeLimit, ...] = ()
+    unshared: str = ""
+    """Why past and present cannot be one buffer, if that was asked for."""
 
 
 def kinds(target: Target) -> tuple[str, ...]:
     return (EarlyShape.kind, *target.fusions)
 
 
-def fuse(model: ir.Model, target: Target, dtype: ir.DataType, left_out: Collection[Instance] = ()) -> Fusions:
+def fuse(
+    model: ir.Model, target: Target, dtype: ir.DataType, left_out: Collection[Instance] = (), *, share: bool = False
+) -> Fusions:
+    """With `share`, it raises NearMiss unless the cache can be shared, and then leaves the model half done."""
+    if share:
+        if SharedAttention.kind not in target.fusions:
+            raise NearMiss(f"the {target.name} target has no attention op that appends to a cache")
+        require_possible(model, caches_of(model))
+    chosen, sharing = set(kinds(target)) - ({SharedAttention.kind} if not share else set()), []
     softmaxes = [node for node in walk(model.graph) if op(node) == "Softmax"]
     editor, shapes = Editor(model), Shapes(model, dict(step for node in softmaxes for step in mask_steps(node)))
     outcomes = []
     for patterns in PASSES:
         builder = FusionBuilder(editor, shapes, target, dtype)
-        wanted = [pattern(builder) for pattern in patterns if pattern.kind in kinds(target)]
+        wanted = [pattern(builder) for pattern in patterns if pattern.kind in chosen]
+        sharing += [each for each in wanted if isinstance(each, SharedAttention)]
         outcomes += apply(wanted, editor, shapes.nodes(), left_out)
+    for fusion in sharing:
+        shared_form(model, fusion, outcomes).mark(model)
+        inside = {name for each in outcomes if each.kind == fusion.kind for name in each.nodes}
+        outcomes = [each for each in outcomes if each.kind != Rotary.kind or not inside.issuperset(each.nodes)]
     return Fusions(tuple(outcomes), batch_limits(shapes, target))

@@ -100,8 +100,11 @@ class Call:
         """The op, whose result has these axes, in the place of the attention and of `covers`."""
         attention, builder = self.attention, self.builder
         covers, dims = [*covers, *attention.core.nodes], [extent(axis) for axis in axes]
-        result = builder.fused(attention.last, self.op, inputs, dims, covers, **attributes)
-        result = arrange(View(result, axes), attention.result.axes, builder, attention.last)
+        return self.placed(builder.fused(attention.last, self.op, inputs, dims, covers, **attributes), axes, covers)
+
+    def placed(self, result: ir.Value, axes: list[Axis], covers: Sequence[ir.Node]) -> Rewrite:
+        attention = self.attention
+        result = arrange(View(result, axes), attention.result.axes, self.builder, attention.last)
         return Rewrite({attention.result.value: result}, self.op, covers)
 
 

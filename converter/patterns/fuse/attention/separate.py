@@ -2,7 +2,7 @@
 
 from ...driver import NearMiss, Rewrite
 from ..layout import Axis, extent
-from .alignment import KeyPadding, needs_padding
+from .alignment import Padding, needs_padding
 from .call import Call
 
 
@@ -15,20 +15,30 @@ class Separate(Call):
             # As more rows of one head, a group needs no copies of K and V, which with a cache are the bulk.
             rows, heads = [*rows, *(factor for factor in heads if factor not in self.kv_heads)], self.kv_heads
         q_axes, bias = self.layout(heads, rows, attention.depth), self.bias(heads, rows)
-        head_major = self._needs_head_major(q_axes, heads, bias is not None) or self.prefers_head_major(heads)
+        is_cached = self.prefers_head_major(heads)
+        head_major = self._needs_head_major(q_axes, heads, bias is not None) or is_cached
         (q, k, v), views = self.operands(q_axes, heads, head_major)
+        row_padding = None
         if bias is not None and needs_padding(extent(rows), extent(keys), self.form.bias_alignment):
-            padding = KeyPadding(extent(rows), extent(keys), self.form.bias_alignment, self.builder, attention.last)
-            k, v = (padding.of_data(value, 2 if head_major else 1) for value in (k, v))
-            bias = padding.of_bias(bias)
-        return self.made(
+            padding = Padding(extent(rows), extent(keys), self.form.bias_alignment, self.builder, attention.last)
+            if is_cached:  # Padding the keys would copy the whole cache at every step.
+                (q, bias), row_padding = padding.of_rows(q, bias), padding
+            else:
+                k, v, bias = padding.of_keys(k, v, bias, 2 if head_major else 1)
+        axes = self.layout(heads, rows, attention.value_depth)
+        covers = [*(node for view in views for node in view.nodes), *attention.core.nodes]
+        dims = [extent(axis) for axis in axes]
+        result = self.builder.fused(
+            attention.last,
+            self.op,
             [q, k, v, None, None, bias],
-            self.layout(heads, rows, attention.value_depth),
-            [node for view in views for node in view.nodes],
+            (*self.builder.dims(q)[:2], dims[2]),
+            covers,
             scale=self.scale(*views),
             num_heads=extent(heads),
             unidirectional=int(self.is_causal),
         )
+        return self.placed(row_padding.without_rows(result, dims) if row_padding else result, axes, covers)
 
     def _needs_head_major(self, q_axes: list[Axis], heads: Axis, has_bias: bool) -> bool:
         """Whether some card's kernel would go wrong on K and V with their heads side by side."""

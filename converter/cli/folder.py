@@ -1,0 +1,97 @@
+"""The arguments for each model of a folder, whose models feed one another."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from ..check.feeder import Feeder
+from ..check.samples import Sample, read_samples
+from ..check.sizes import symbol
+from ..errors import InputError
+from ..files.load import load
+from ..graph.links import Ends
+from ..graph.marks import marked_dtype
+from ..graph.normalise import normalise
+from ..plan.interface import float_interface, named, refuse
+
+
+def arguments_by_model(paths: Sequence[Path], arguments: Mapping[str, Any]) -> dict[Path, dict[str, Any]]:
+    """What names an input or an axis goes to the models that have it."""
+    ends = {path: Ends(model) for path in paths if not marked_dtype(model := _read(path))}
+    found = {path: dict(arguments) for path in paths}
+    low = _low_values(ends, arguments)
+    samples = _samples(ends, arguments["data"]) if "data" in arguments else {}
+    is_checked = arguments.get("check", "data" in arguments or not arguments.get("lists_only"))
+    for path, own in found.items():
+        own.pop("data", None)
+        if path not in ends:
+            continue
+        own["low_io"] = [str(value.name) for value in float_interface(ends[path].model) if value in low]
+        if not ends[path].caches.values and any(each.caches.values for each in ends.values()):
+            own.pop("cache", None)
+        for flag in (each for each in ("shapes", "ranges") if each in own):
+            unknown = own[flag].keys() - {name for each in ends.values() for name in _names(each.model)}
+            own[flag] = {name: each for name, each in own[flag].items() if name in unknown | _names(ends[path].model)}
+        if (data := samples.get(path) or (_feeder(path, ends, samples) if is_checked else None)) is not None:
+            own["data"] = data
+    return found
+
+
+def _read(path: Path) -> ir.Model:
+    model = load(path)
+    try:
+        normalise(model)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    return model
+
+
+def _names(model: ir.Model) -> set[str | None]:
+    return {name for value in model.graph.inputs for name in (value.name, *map(symbol, value.shape or ()))}
+
+
+def _beside(path: Path, ends: Mapping[Path, Ends]) -> list[Path]:
+    return [other for other in ends if other != path and other.parent == path.parent]
+
+
+def _low_values(ends: Mapping[Path, Ends], arguments: Mapping[str, Any]) -> set[ir.Value]:
+    """Those that the user names, and the other end of each."""
+    floats = [value for each in ends.values() for value in float_interface(each.model)]
+    low = {
+        value for pattern in arguments.get("low_io", ()) for value in named(pattern, floats) or refuse(pattern, floats)
+    }
+    pairs = [pair for path in ends for other in _beside(path, ends) for pair in ends[path].twins(ends[other]).items()]
+    if arguments.get("io_dtype") == "low":
+        low.update(value for pair in pairs for value in pair)
+    if arguments.get("cache", "keep") != "keep":
+        low.update(value for each in ends.values() for value in each.caches.values)
+    # A past that is 16-bit in one model is so in the next, and then that one's present must be too.
+    fed_back = [(past, present) for each in ends.values() for past, present in each.caches.pasts.items() if present]
+    while odd := [pair for pair in (*pairs, *(fed_back if pairs else ())) if len(low.intersection(pair)) == 1]:
+        low.update(value for pair in odd for value in pair)
+    return low
+
+
+def _samples(ends: Mapping[Path, Ends], data: str) -> dict[Path, list[Sample]]:
+    """For each model whose inputs are all there."""
+    found = {}
+    for path, each in ends.items():
+        with suppress(InputError):
+            found[path] = read_samples(data, each.model)
+    for path in (each for each in ends if not found and _feeder(each, ends, {}) is None):
+        try:
+            read_samples(data, ends[path].model)
+        except InputError as error:
+            raise InputError(f"no model of the folder takes the data. For {path.name}: {error}") from error
+    return found
+
+
+def _feeder(path: Path, ends: Mapping[Path, Ends], samples: Mapping[Path, list[Sample]]) -> Feeder | None:
+    for other in _beside(path, ends):
+        if links := {str(ours.name): str(theirs.name) for ours, theirs in ends[path].taken_from(ends[other]).items()}:
+            rest = {each: ends[each] for each in ends if each != path}
+            return Feeder(other.name, ends[other].model, links, samples.get(other), _feeder(other, rest, samples))
+    return None
