@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from ..errors import CannotRunError, one_line
+from ..errors import CannotRunError, InputError, one_line
 
 # A kernel may lack a form of its op. In older releases, the schemas of the runtime's own ops lack bf16.
 _MISSING = re.compile(
@@ -37,6 +37,14 @@ def load(path: str, optimise: bool = False) -> None:
     close()
     with _refusals(path, LoadError):
         _open[path] = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def register(library: str, options: Any) -> None:
+    try:
+        options.register_custom_ops_library(library)
+    except Exception as error:  # ONNX Runtime's errors have no narrower common base.
+        remedy = "give a library of custom ops for this ONNX Runtime"
+        raise InputError(f"{library} cannot be registered ({one_line(error)}): {remedy}") from None
 
 
 def run(path: str, feed: Mapping[str, Any]) -> dict[str, Any]:

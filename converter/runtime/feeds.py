@@ -1,6 +1,6 @@
 """Checking a call's inputs, and bringing them to the model's types. This is on every call's path."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ class Interface:
         self._required = [
             each.name for each in inputs if not each.is_initializer() and not isinstance(each.type, ir.OptionalType)
         ]
+        self._outputs = dict.fromkeys(str(each.name) for each in outputs)
         self._low = {each.name: each.dtype for each in (*inputs, *outputs) if each.dtype in LOW_TYPES.values()}
         self.has_bf16 = any(is_tensor(each, ir.DataType.BFLOAT16) for each in (*inputs, *outputs))
 
@@ -40,6 +41,16 @@ class Interface:
             if isinstance(tensor, np.ndarray):
                 self._check_shape(name, list(tensor.shape))
         return fitted
+
+    def select(self, outputs: str | Iterable[str] | None) -> list[str]:
+        """The names of the outputs to return."""
+        if outputs is None:
+            return list(self._outputs)
+        names = list(dict.fromkeys([outputs] if isinstance(outputs, str) else outputs))
+        wrong = [f"there is no output {name!r}" for name in names if name not in self._outputs]
+        if wrong or not names:
+            raise InputError(f"{wrong[0] if wrong else 'outputs is empty'}: choose from {', '.join(self._outputs)}")
+        return names
 
     def values(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """A fitted feed as OrtValues. Only now can a GPU tensor's type and shape be read, whoever made it."""

@@ -17,8 +17,12 @@ def idle_provider(session: Any, provider: Provider, model: ir.Model) -> str | No
     """A message, if every heavy op is on the CPU. Releases before 1.24 do not tell."""
     if not hasattr(session, "get_provider_graph_assignment_info"):
         return None
+    try:
+        parts = session.get_provider_graph_assignment_info()
+    except Exception:  # The caller's own SessionOptions did not ask for the record.
+        return None
     left: Counter[str] = Counter()
-    for part in session.get_provider_graph_assignment_info():
+    for part in parts:
         ops = [node.op_type for node in part.get_nodes() if node.op_type in _HEAVY]
         if ops and part.ep_name == provider.full_name:
             return None

@@ -13,6 +13,7 @@ import onnx
 
 from ..errors import CannotRunError, InputError, one_line
 from ..targets import CPU, PROVIDERS, Provider
+from .settings import Settings
 
 
 def import_runtime() -> Any:
@@ -98,18 +99,16 @@ def open_session(
     options: Mapping[str, Any] | None = None,
     *,
     optimise: bool = True,
+    settings: Settings | None = None,
 ) -> Any:
     """An InferenceSession that is on this provider and stays there."""
-    runtime = import_runtime()
-    settings = runtime.SessionOptions()
-    settings.log_severity_level = 4  # Each failure is raised too.
-    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    if not optimise or provider.builds_engines:
-        settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    name = provider.full_name
+    runtime, settings, name = import_runtime(), settings or Settings(), provider.full_name
+    if settings.is_fixed and _is_plugged_in(provider):
+        raise InputError(f"{name} cannot be added to these session_options without changing them: leave them out")
+    made = settings.make(runtime, optimise=optimise and not provider.builds_engines)
     try:
-        wanted = _ask_for(provider, {**provider.fixed_options, **(options or {})}, settings)
-        session = runtime.InferenceSession(model, settings, wanted, enable_fallback=False)
+        wanted = _ask_for(provider, {**provider.fixed_options, **(options or {})}, made)
+        session = runtime.InferenceSession(model, made, wanted, enable_fallback=False)
     except Exception as error:  # ONNX Runtime's errors have no narrower common base.
         raise CannotRunError(f"{name} cannot load the model: {one_line(error)}") from error
     if name not in session.get_providers():

@@ -4,35 +4,35 @@ import os
 import re
 import shutil
 import tempfile
-import warnings
 import weakref
-from collections.abc import Mapping
-from contextlib import nullcontext
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
 from ..errors import AmpConvertError, CannotRunError, InputError, one_line
-from ..files.load import load, source_of
-from ..files.save import Scratch, save
+from ..files.load import load
+from ..files.save import save
 from ..graph.limits import describe
 from ..graph.marks import PREFIX, marked_limits, marked_target
+from ..graph.tuned import GRAPHS, marked_card, marked_settings, parse_settings
 from ..targets import CPU, Provider
 from . import traits
-from .cuda_graphs import GraphCache, log, placement_obstacle
+from .buckets import Buckets
+from .cuda_graphs import GraphCache, placement_obstacle
 from .device import Device
-from .emulation import emulate
-from .engine_cache import with_cache
 from .feeds import Interface
 from .gate import GPU
+from .loaded import Loaded, log, notify
+from .padding_proof import prove
 from .placement import idle_provider
-from .providers import choose, import_runtime, open_session
+from .providers import choose, import_runtime
+from .settings import Libraries, library_paths, settings_from
+from .stand_in_inputs import StandIns
 from .tensors import GpuTensor, is_on_gpu, run_bound, to_array
 
-DEFAULT_GRAPHS = 4
-GRAPH_WEIGHT_BYTES = 2 << 30  # Each graph holds a copy of the weights. By default, together no more than this.
 _LIFT = "Split the batch, or convert the model with --no-fuse"
 
 
@@ -44,7 +44,10 @@ class Session:
         provider: `cuda`, `migraphx`, `rocm` or `cpu`. By default, the first of these that works here.
             `tensorrt` and `tensorrt-rtx` are used only when they are named.
         provider_options: ONNX Runtime's options for the provider, such as `device_id`. They win over the defaults.
-        cuda_graphs: How many sets of input shapes get a CUDA graph. By default 4, or fewer for a large model.
+        cuda_graphs: How many sets of input shapes get a CUDA graph. By default up to 32, as memory allows.
+        buckets: For a dynamic axis, by its name, the sizes that inputs are padded up to. Outputs are cut back.
+        session_options: An `onnxruntime.SessionOptions`. It is not changed.
+        custom_ops: The path of a library of custom ops, or several. Loading one runs its code.
     """
 
     def __init__(
@@ -54,8 +57,11 @@ class Session:
         *,
         provider_options: Mapping[str, Any] | None = None,
         cuda_graphs: int | None = None,
+        buckets: Mapping[str, Iterable[int]] | None = None,
+        session_options: Any = None,
+        custom_ops: Libraries = (),
     ) -> None:
-        options = dict(provider_options or {})
+        options, libraries = dict(provider_options or {}), library_paths(custom_ops)
         if "enable_cuda_graph" in options or (cuda_graphs or 0) < 0:
             raise InputError("Session captures CUDA graphs itself: set cuda_graphs to their number, or 0 for none")
         number = _device_id(options)
@@ -65,34 +71,80 @@ class Session:
         self._path = self._as_file(model)
         graph = load(self._path)
         for notice in notices:
-            _notify(notice)
+            notify(notice)
         _check_version(graph)
+        if self._provider is not CPU:
+            _check_target(graph, self._provider)
 
         self._interface = Interface(graph)
         self._limits = marked_limits(graph, self._provider)
-        self._is_emulated = False
-        self._graphs: GraphCache | None = None
-        if self._provider is CPU:
-            self._session = self._open_on_cpu(graph, options)
-            return
-        _check_target(graph, self._provider)
-        options = with_cache(options, self._provider, source_of(graph).files, import_runtime().__version__)
-        with GPU.shared():
-            self._session, options = self._open_on_gpu(graph, options)
-        if (idle := idle_provider(self._session, self._provider, graph)) is not None:
+        is_custom = traits.has_custom_ops(graph)
+        settings = settings_from(session_options, libraries, import_runtime(), has_custom_ops=is_custom)
+        self._buckets = Buckets(graph, buckets) if buckets else None
+        if self._buckets:
+            prove(self._buckets, graph, settings)
+
+        tuned = _tuned_settings(graph, self._device)
+        if tuned.pop(GRAPHS, None) and cuda_graphs is None:
+            cuda_graphs = 0
+        for_graphs = self._provider.has_graphs and cuda_graphs != 0
+        self._loaded = Loaded(self._path, graph, self._device, settings, options, tuned, for_graphs=for_graphs)
+        if self._provider is not CPU and (idle := idle_provider(self._loaded.plain, self._provider, graph)):
             if provider is not None:
                 raise CannotRunError(idle)
-            _notify(idle)
-        if self._provider.has_graphs:
-            self._graphs = self._graph_cache(graph, options, cuda_graphs)
+            notify(idle)
+        self._graphs = self._graph_cache(graph, cuda_graphs) if for_graphs else None
 
     @property
     def provider(self) -> str:
         """ONNX Runtime's name for the provider in use, such as `CUDAExecutionProvider`."""
         return self._provider.full_name
 
-    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        """The outputs by name: numpy arrays, or DLPack tensors on the GPU if any input is on the GPU."""
+    def run(
+        self, feed: Mapping[str, Any], outputs: str | Iterable[str] | None = None, *, on_gpu: bool | None = None
+    ) -> dict[str, Any]:
+        """The outputs by name: all of them, or those that `outputs` names.
+
+        They are DLPack tensors on the GPU if `on_gpu` is set, and else numpy arrays. By default, it is set if any input
+        is on the GPU.
+        """
+        names, has_gpu_inputs = self._interface.select(outputs), self._has_gpu_inputs(feed)
+        if on_gpu and not self._provider.takes_gpu_tensors:
+            raise InputError(f"{self.provider} returns host arrays: leave out on_gpu")
+        device = self._device.number if (has_gpu_inputs if on_gpu is None else on_gpu) else None
+        feed, uses_gpu_tensors = self._interface.fit(feed), has_gpu_inputs or device is not None
+        feed, sizes = self._buckets.pad(feed) if self._buckets and not uses_gpu_tensors else (feed, {})
+        self._require_sizes(feed)
+        with self._refusals():
+            results = self._run(feed, names, device, uses_gpu_tensors=uses_gpu_tensors)
+        return self._buckets.cut(results, sizes) if self._buckets and sizes else results
+
+    def warm_up(self, feed: Mapping[str, Any] | None = None) -> None:
+        """Run each combination of buckets once, and capture its CUDA graph for good.
+
+        Args:
+            feed: A request, whose sizes the axes with no buckets get. By default those are 1.
+        """
+        fitted = self._interface.fit(feed) if feed is not None else None
+        if fitted is not None and self._has_gpu_inputs(fitted):
+            fitted = {name: self._on_host(name, each) for name, each in fitted.items()}
+        if fitted is None:
+            fitted = StandIns(traits.analysed(load(self._path))).feed(self._buckets.smallest if self._buckets else {})
+        for each in self._buckets.every_size(fitted) if self._buckets else [fitted]:
+            try:
+                self.run(each)
+            except AmpConvertError as error:
+                if feed is not None:
+                    raise
+                raise InputError(f"the warm-up's own inputs do not fit ({error}): give warm_up a request") from error
+            if self._graphs:
+                self._graphs.pin(self._interface.values(each))
+
+    def _on_host(self, name: str, tensor: Any) -> Any:
+        is_there = not is_on_gpu(tensor)
+        return tensor if is_there else GpuTensor(self._interface.values({name: tensor})[name], self._device).numpy()
+
+    def _has_gpu_inputs(self, feed: Mapping[str, Any]) -> bool:
         on_gpu = [name for name, tensor in feed.items() if is_on_gpu(tensor)]
         if on_gpu and not self._provider.takes_gpu_tensors:
             raise InputError(f"input {on_gpu[0]!r} is on a GPU, but {self.provider} takes host arrays: copy it first")
@@ -101,10 +153,12 @@ class Session:
                 raise InputError(
                     f"input {name!r} is on GPU {device}, but the session's device_id is {self._device.number}"
                 )
-        feed = self._interface.fit(feed)
-        self._require_sizes(feed)
+        return bool(on_gpu)
+
+    @contextmanager
+    def _refusals(self) -> Iterator[None]:
         try:
-            return self._run(feed, self._device.number if on_gpu else None)
+            yield
         except AmpConvertError:
             raise
         except Exception as error:  # ONNX Runtime's errors have no narrower common base.
@@ -119,25 +173,28 @@ class Session:
             if size > limit.most and (not limit.below_sm or self._device.capability < limit.below_sm):
                 raise InputError(f"on {self.provider}, {describe(limit)}, and it is {size}. {_LIFT}")
 
-    def _run(self, feed: dict[str, Any], device: int | None) -> dict[str, Any]:
-        if device is not None:
+    def _run(
+        self, feed: dict[str, Any], names: Sequence[str], device: int | None, *, uses_gpu_tensors: bool
+    ) -> dict[str, Any]:
+        if uses_gpu_tensors:
             with GPU.shared():
                 self._device.select()
-        if self._is_emulated:
-            return self._interface.narrow(self._run_arrays(self._interface.widen(feed)))
+        if self._loaded.is_emulated:
+            return self._interface.narrow(self._run_arrays(self._interface.widen(feed), names))
         if self._graphs:
-            results = self._graphs.run(self._interface.values(feed), device)
+            results = self._graphs.run(self._interface.values(feed), device, names)
         else:
             with nullcontext() if self._provider is CPU else GPU.shared():
-                if device is None and not self._interface.has_bf16:
-                    return self._run_arrays(feed)
-                results = run_bound(self._session, self._interface.values(feed), device)
-        return {name: to_array(value) if device is None else GpuTensor(value) for name, value in results.items()}
+                if not uses_gpu_tensors and not self._interface.has_bf16:
+                    return self._run_arrays(feed, names)
+                results = run_bound(self._loaded.plain, self._interface.values(feed), device, names)
+        if device is None:
+            return {name: to_array(value) for name, value in results.items()}
+        return {name: GpuTensor(value, self._device) for name, value in results.items()}
 
-    def _run_arrays(self, feed: dict[str, Any]) -> dict[str, Any]:
+    def _run_arrays(self, feed: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
         """The only path for strings, sequences and maps. It binds and copies just as an IOBinding would."""
-        outputs = zip(self._session.get_outputs(), self._session.run(None, feed), strict=True)
-        return {output.name: result for output, result in outputs}
+        return dict(zip(names, self._loaded.plain.run(names, feed), strict=True))
 
     def _as_file(self, model: Any) -> Path:
         """A file has no 2 GB limit, and can be loaded again for each CUDA graph."""
@@ -151,42 +208,11 @@ class Session:
             save(load(model), path)
         return path
 
-    def _open_on_cpu(self, graph: ir.Model, options: dict[str, Any]) -> Any:
-        cause = "has too few bf16 kernels"
-        if not traits.uses(graph, ir.DataType.BFLOAT16):
-            try:
-                return open_session(self._path, CPU, options)
-            except CannotRunError:
-                if not traits.uses(graph, ir.DataType.FLOAT16):
-                    raise
-                cause = "lacks an fp16 kernel that the model needs"
-        with Scratch() as scratch:
-            session = open_session(scratch.write(emulate(graph)), CPU, options, optimise=False)
-        self._is_emulated = True
-        _notify(f"the CPU provider {cause}, so the model is emulated in fp32 with 16-bit rounding, which is slow")
-        return session
-
-    def _open_on_gpu(self, graph: ir.Model, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        channels_last = self._provider.channels_last
-        if channels_last and options.keys().isdisjoint(channels_last) and traits.prefers_nhwc(graph):
-            tuned = options | dict(channels_last)
-            try:
-                return open_session(self._path, self._provider, tuned), tuned
-            except CannotRunError as error:
-                log.info("no NHWC layout: %s", error)
-        return open_session(self._path, self._provider, options), options
-
-    def _graph_cache(self, graph: ir.Model, options: dict[str, Any], capacity: int | None) -> GraphCache | None:
-        if capacity is None:
-            capacity = min(DEFAULT_GRAPHS, GRAPH_WEIGHT_BYTES // max(traits.weight_bytes(graph), 1))
-        if obstacle := traits.replay_obstacle(graph) or placement_obstacle(self._session):
+    def _graph_cache(self, graph: ir.Model, capacity: int | None) -> GraphCache | None:
+        if obstacle := traits.replay_obstacle(graph) or placement_obstacle(self._loaded.plain):
             log.info("no CUDA graphs: %s", obstacle)
-        if obstacle or not capacity:
             return None
-        reopen = partial(
-            _reopen, self._path, self._path.stat().st_mtime_ns, self._provider, options | {"enable_cuda_graph": 1}
-        )
-        return GraphCache(self._session, reopen, capacity, self._device)
+        return GraphCache(self._loaded, capacity, traits.caches(graph))
 
 
 def _device_id(options: Mapping[str, Any]) -> int:
@@ -195,25 +221,29 @@ def _device_id(options: Mapping[str, Any]) -> int:
     return int(text)
 
 
-def _reopen(path: Path, modified: int, provider: Provider, options: dict[str, Any]) -> Any:
-    if path.stat().st_mtime_ns != modified:
-        raise CannotRunError(f"{path} has changed since the session began")
-    return open_session(path, provider, options)
+def _tuned_settings(model: ir.Model, device: Device) -> dict[str, str]:
+    if not (card := marked_card(model)) or not device.provider.has_graphs:
+        return {}
+    if card != device.name:
+        log.info("no tuned settings: they are for %r, and this is %r", card[:80], device.name)
+        return {}
+    accepted, others = parse_settings(marked_settings(model))
+    if others:
+        notify(
+            f"the model's metadata asks for {others[0][:80]!r}, which Session does not take from a model: it is ignored"
+        )
+    return accepted
 
 
 def _check_version(model: ir.Model) -> None:
     needed, installed = model.metadata_props.get(f"{PREFIX}oldest_runtime", ""), import_runtime().__version__
     oldest, current = ([int(part) for part in re.findall(r"\d+", each)] for each in (needed, installed))
     if current < oldest:
-        _notify(f"the model needs ONNX Runtime {needed} or later, but this is {installed}: upgrade it")
+        notify(f"the model needs ONNX Runtime {needed} or later, but this is {installed}: upgrade it")
 
 
 def _check_target(model: ir.Model, provider: Provider) -> None:
     """Such a model has Casts around its matrix products, which only a compiler folds away."""
     if (target := marked_target(model)) and target.builds_engine and provider not in target.providers:
         names = " or ".join(each.name for each in target.providers)
-        _notify(f"the model was converted for {target.name}, and is slow on {provider.full_name}: use provider {names}")
-
-
-def _notify(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=3)
+        notify(f"the model was converted for {target.name}, and is slow on {provider.full_name}: use provider {names}")

@@ -1,15 +1,17 @@
 """Tensors into and out of ONNX Runtime: bf16, which `run` cannot handle, and GPU tensors through DLPack."""
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from ..errors import InputError, one_line
 from .device import Device
+from .gate import GPU
 from .providers import import_runtime
 
 DLPACK_GPUS = {2, 10}  # kDLCUDA and kDLROCM. Pinned host memory has codes of its own.
@@ -18,9 +20,20 @@ DLPACK_GPUS = {2, 10}  # kDLCUDA and kDLROCM. Pinned host memory has codes of it
 class GpuTensor:
     """A result that stays on the GPU. Give it to `torch.from_dlpack`, `cupy.from_dlpack` or another `run`."""
 
-    def __init__(self, value: Any) -> None:
-        self._value = value
+    def __init__(self, value: Any, device: Device) -> None:
+        self._value, self._device = value, device
         self.shape = tuple(value.shape())
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return ir.DataType(self._value.element_type()).numpy()
+
+    def numpy(self) -> np.ndarray:
+        """A copy in host memory."""
+        values = {"": self._value}
+        with GPU.shared():
+            self._device.select()
+            return to_array(Copier(values, self._device).copy(values, None)[""])
 
     def __dlpack__(self, **options: Any) -> Any:
         # The run has finished, so no stream has to wait. In old versions only the native value has these methods.
@@ -51,6 +64,18 @@ def to_value(name: str, tensor: Any) -> Any:
         raise InputError(
             f"input {name!r} cannot be shared through DLPack ({one_line(error)}): pass a contiguous, detached tensor"
         ) from error
+
+
+def allocate(like: Mapping[str, Any], device: Device) -> dict[str, Any]:
+    """Buffers on the GPU with the types and shapes of these OrtValues."""
+    new = import_runtime().OrtValue.ortvalue_from_shape_and_type
+    return {name: new(each.shape(), each.element_type(), "cuda", device.number) for name, each in like.items()}
+
+
+def borrowed(value: Any) -> Any:
+    """An OrtValue that keeps this one's memory alive but does not own it, as a shared initializer must."""
+    runtime = import_runtime()
+    return runtime.OrtValue(runtime.capi._pybind_state.OrtValue.from_dlpack(value._get_c_value().__dlpack__()))
 
 
 def to_array(value: Any) -> np.ndarray:
@@ -84,9 +109,11 @@ def bind_outputs(binding: Any, outputs: Mapping[str, Any], device: int | None) -
             binding.bind_output(name, "cuda", device)  # The ROCm build calls its GPUs "cuda" too.
 
 
-def run_bound(session: Any, inputs: Mapping[str, Any], device: int | None = None) -> dict[str, Any]:
+def run_bound(
+    session: Any, inputs: Mapping[str, Any], device: int | None = None, names: Sequence[str] = ()
+) -> dict[str, Any]:
     """Run on OrtValues. The results are newly allocated, on the GPU `device` or else on the host."""
-    names = [output.name for output in session.get_outputs()]
+    names = names or [output.name for output in session.get_outputs()]
     binding = bind(session, inputs, dict.fromkeys(names), device)
     session.run_with_iobinding(binding)
     return dict(zip(names, binding.get_outputs(), strict=True))
@@ -100,13 +127,10 @@ class Copier:
 
     def __init__(self, like: Mapping[str, Any], device: Device) -> None:
         self._names = list(like)
-        graph = onnx.GraphProto(name="copy")
-        for index, value in enumerate(like.values()):
-            graph.input.append(onnx.helper.make_tensor_value_info(f"from{index}", value.element_type(), None))
-            graph.output.append(onnx.helper.make_tensor_value_info(f"to{index}", value.element_type(), None))
-            graph.node.append(onnx.helper.make_node("Identity", [f"from{index}"], [f"to{index}"]))
-        model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 16)])
-        self._session = device.open(model.SerializeToString())
+        types = tuple(value.element_type() for value in like.values())
+        if types not in device.copiers:
+            device.copiers.setdefault(types, device.open(_identities(types)))
+        self._session = device.copiers[types]
 
     def _numbered(self, prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
         return {f"{prefix}{index}": values[name] for index, name in enumerate(self._names)}
@@ -121,6 +145,18 @@ class Copier:
         self._session.run_with_iobinding(binding)
 
 
+def _identities(types: Sequence[int]) -> bytes:
+    graph = onnx.GraphProto(name="copy")
+    for index, element_type in enumerate(types):
+        graph.input.append(onnx.helper.make_tensor_value_info(f"from{index}", element_type, None))
+        graph.output.append(onnx.helper.make_tensor_value_info(f"to{index}", element_type, None))
+        graph.node.append(onnx.helper.make_node("Identity", [f"from{index}"], [f"to{index}"]))
+    model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 16)])
+    return model.SerializeToString()
+
+
 def upload(feed: Mapping[str, np.ndarray], device: Device) -> dict[str, GpuTensor]:
     values = {name: to_value(name, array) for name, array in feed.items()}
-    return {name: GpuTensor(value) for name, value in Copier(values, device).copy(values, device.number).items()}
+    return {
+        name: GpuTensor(value, device) for name, value in Copier(values, device).copy(values, device.number).items()
+    }

@@ -36,7 +36,7 @@ def _placed(feed: Feed, device: Device) -> tuple[Mapping[str, Any], int | None]:
 
 def session_call(session: Session, feed: Feed) -> Call:
     """One run through a Session."""
-    return partial(session.run, _placed(feed, session._device)[0])
+    return partial(session.run, _placed(feed, session._loaded.device)[0])
 
 
 def plain_call(path: str | os.PathLike[str], provider: Provider, feed: Feed) -> Call:

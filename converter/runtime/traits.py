@@ -3,7 +3,9 @@
 import onnx_ir as ir
 
 from ..graph.facts import FUSED, RANDOM, SHAPE_READERS
-from ..graph.nodes import attribute, bodies, op, operand, rank, scalar
+from ..graph.nodes import attribute, bodies, op, operand, rank, scalar, size
+from ..graph.normalise import normalise
+from ..graph.roles import roles_of
 
 # A replay repeats a run's GPU work and nothing else. These ops decide something on the host in each run.
 NEVER_REPLAYED = RANDOM | {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
@@ -28,6 +30,25 @@ def uses(model: ir.Model, dtype: ir.DataType) -> bool:
         or any(value is not None and value.dtype == dtype for value in (*node.inputs, *node.outputs))
         for node in _nodes(model)
     )
+
+
+def has_custom_ops(model: ir.Model) -> bool:
+    own = {"", "ai.onnx.ml", "com.microsoft"}
+    return any(node.domain not in own and node.op_identifier() not in model.functions for node in _nodes(model))
+
+
+def analysed(model: ir.Model) -> ir.Model:
+    """A normalised copy, in which each input's role can be told."""
+    model.graph.sort()
+    normalise(model := model.clone())
+    return model
+
+
+def caches(model: ir.Model) -> dict[str, str]:
+    """Each input that is a cache, and the output that is fed back to it."""
+    if not any((rank(value) or 0) >= 3 and size(value) is None for value in model.graph.inputs):
+        return {}
+    return {str(value.name): role.present for value, role in roles_of(analysed(model)).items() if role.present}
 
 
 def prefers_nhwc(model: ir.Model) -> bool:

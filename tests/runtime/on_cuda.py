@@ -15,6 +15,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 from amp_convert.errors import CannotRunError, InputError
@@ -205,7 +206,7 @@ def test_bad_input_is_an_error_and_does_not_end_capturing(caplog):
 )
 def test_layout(kind, options, expected):
     session = Session(convolutions(kind), provider_options=options, cuda_graphs=0)
-    assert session._session.get_provider_options()[session.provider]["prefer_nhwc"] == expected
+    assert session._loaded.plain.get_provider_options()[session.provider]["prefer_nhwc"] == expected
     result = session.run({"x": np.ones((2, 8, 4, 4))})["y"]
     assert result.shape == (2, 8, 4, 4)
     assert EVENTS or (result == 64).all()
@@ -233,3 +234,93 @@ def test_the_gpu_build_without_cuda_says_so(provider, last_line, tmp_path):
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert "onnxruntime-gpu[cuda,cudnn]" in done.stderr
     assert last_line in (done.stderr + done.stdout).splitlines()[-1]
+
+
+@pytest.mark.parametrize("graphs", [0, 4])
+def test_chosen_outputs_stay_on_the_gpu_or_come_back(graphs):
+    text = (
+        "g (bfloat16[N, 2] x, float[N, 2] v) => (bfloat16[N, 2] y, float[N, 2] z) { y = Identity(x) z = Identity(v) }"
+    )
+    session = Session(parse(text), cuda_graphs=graphs)
+    for start in range(5):
+        ((name, result),) = session.run({"x": rows(2, start), "v": rows(2)}, ["y"], on_gpu=True).items()
+        assert (name, result.dtype, result.__dlpack_device__()) == ("y", ml_dtypes.bfloat16, (2, 0))
+        assert (result.numpy().dtype, result.numpy().tolist()) == (result.dtype, rows(2, start).tolist())
+        back = session.run({"x": result, "v": rows(2, start)}, "z", on_gpu=False)
+        assert {name: each.tolist() for name, each in back.items()} == {"z": rows(2, start).tolist()}
+
+
+@pytest.mark.parametrize(("end", "expected"), [("Identity(all)", 0), ("Slice(all, one, far, one)", 1)])
+def test_only_a_cache_that_keeps_its_size_is_captured(end, expected, caplog):
+    text = f"g (float[1, P, 2] c, float[1, 1, 2] x) => (float[1, Q, 2] d) {{ all = Concat<axis=1>(c, x) d = {end} }}"
+    session = Session(parse(text, one=np.array([1]), far=np.array([1 << 30])))
+    for _ in range(5):
+        session.run({"c": np.zeros((1, 3, 2)), "x": np.zeros((1, 1, 2))})
+    assert (captures(caplog), "grows with each call" in caplog.text) == (expected, not expected)
+
+
+def taken_bytes():
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    ctypes.CDLL("libcuda.so.1").cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+    return total.value - free.value
+
+
+@stand_ins_only
+@pytest.mark.parametrize(("kind", "dtype"), [("float16", np.float16), ("bfloat16", ml_dtypes.bfloat16)])
+def test_graphs_share_one_copy_of_the_weights(kind, dtype, caplog):
+    weights, options = np.ones((4096, 4096), dtype), onnxruntime.SessionOptions()
+    model, before = (
+        parse(f"g ({kind}[N, 4096] x) => ({kind}[N, 4096] y) {{ y = MatMul(x, w) }}", w=weights),
+        taken_bytes(),
+    )
+    session = Session(model, session_options=options)
+    for count in range(1, 7):
+        session.warm_up({"x": np.zeros((count, 4096))})
+    assert captures(caplog) == 6 and 1 <= (taken_bytes() - before) / weights.nbytes < 2
+    assert ctypes.string_at(session._loaded._settings.weights["w"].data_ptr(), weights.nbytes) == weights.tobytes()
+    del session
+    gc.collect()
+    assert taken_bytes() - before < weights.nbytes / 2
+    options.add_initializer("w", onnxruntime.OrtValue.ortvalue_from_numpy(np.ones(1)))  # They have none of that name.
+
+
+def test_warmed_graphs_are_never_evicted(caplog):
+    session = Session(
+        parse("g (float[N, 2] x) => (float[N, 2] y) { y = Identity(x) }"), buckets={"N": [4]}, cuda_graphs=1
+    )
+    session.warm_up()
+    assert captures(caplog) == 1
+    for count in [3, 1] + [9] * 120:
+        assert session.run({"x": rows(count, count)})["y"].tolist() == rows(count, count).tolist()
+    assert captures(caplog) == 1
+
+
+@pytest.mark.parametrize(("free", "expected"), [(0.9, 6), (0.1, 4)])
+def test_past_four_graphs_the_card_must_have_room(free, expected, caplog, monkeypatch):
+    monkeypatch.setattr(Device, "free_share", lambda _: free)
+    session = Session(mover())
+    for count in [*range(1, 7)] * 4:
+        session.run({"x": rows(count)})
+    assert captures(caplog) == expected
+
+
+def test_the_layout_never_adds_a_copy_through_the_host(caplog):
+    text = """g (float16[N, 8, H, W] x) => (float16[N, 8, H, W] y) { h = Conv(x, w) r = Reshape(h, groups)
+        n = InstanceNormalization(r, scale, scale) s = Shape(h) b = Reshape(n, s) y = Conv(b, w) }"""
+    weights = {"w": np.ones((8, 8, 1, 1), np.float16), "scale": np.ones(2, np.float16), "groups": np.array([0, 2, -1])}
+    session = Session(parse(text, **weights))
+    assert session._loaded.plain.get_provider_options()[session.provider]["prefer_nhwc"] == "0"
+    assert "copies to or from the host" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("is_here", "given", "expected"), [(1, {}, "1"), (0, {}, "0"), (1, {"fuse_conv_bias": 0}, "0")]
+)
+def test_tuned_settings_hold_on_their_card_and_only_known_ones(is_here, given, expected, recwarn):
+    model, card = convolutions("float16"), Device(CUDA, 0).name if is_here else "another card"
+    settings = "fuse_conv_bias=1 cuda_graphs=0 user_compute_stream=64 prefer_nhwc=maybe"
+    onnx.helper.set_model_props(model, {"amp_convert.card": card, "amp_convert.settings": settings})
+    session = Session(model, provider_options=given)
+    options = session._loaded.plain.get_provider_options()[session.provider]
+    assert (options["fuse_conv_bias"], options["user_compute_stream"], options["prefer_nhwc"]) == (expected, "0", "1")
+    assert (session._graphs is None, len(recwarn)) == (is_here, is_here)

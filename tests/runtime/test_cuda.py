@@ -1,5 +1,8 @@
 """Session on the CUDA provider: under the stand-ins everywhere, and on a GPU where there is one."""
 
+import json
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,7 +12,7 @@ import pytest
 
 import amp_convert
 from amp_convert.runtime.session import Session
-from helpers import DRY_RUN, dry_run, fetched, parse, pytest_command, relative_error, succeeds
+from helpers import DRY_RUN, ROOT, dry_run, fetched, parse, pytest_command, relative_error, succeeds
 
 CHECKS = pytest_command(Path(__file__).with_name("on_cuda.py"))
 NETWORK = """g (float[N, 64] x) => (float[N, 64] y) {
@@ -90,3 +93,28 @@ def test_real_models_replay_on_new_inputs(name, caplog):
         real = rolled["attention_mask"] == 1 if "attention_mask" in rolled else ...
         assert relative_error(actual[real], expected[real]) < 1e-2
     assert "captured a CUDA graph" in caplog.text
+
+
+@pytest.mark.dry_run
+@pytest.mark.real
+@pytest.mark.parametrize("sm", [75, 80])
+def test_after_the_warm_up_each_request_is_a_replay_of_fused_attention(sm):
+    benchmark = [sys.executable, ROOT / "benchmarks" / "serving.py", fetched("minilm"), "--count-only"]
+    command = [*DRY_RUN, f"--sm={sm}", "--exec", *benchmark, "--buckets", "16", "40", "64"]
+    counts = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert (counts["graphs"], counts["replays"], counts["other launches"]) == (3, 1000, 0)
+    assert list(counts["attention"]) == ["EFFICIENT_ATTENTION"]
+    assert 1 <= counts["MiB"]["warmed up"] / counts["MiB"]["weights"] < 1.5
+
+
+@pytest.mark.gpu
+@pytest.mark.real
+def test_padded_replays_give_the_fp32_results():
+    path = fetched("minilm")
+    original, sample = Session(path, "cpu"), dict(np.load(path.with_suffix(".npz")))
+    session = Session(amp_convert.convert_model(path), "cuda", buckets={"sequence_length": [16, 64]})
+    session.warm_up()
+    feeds = [{name: each[:1, :length] for name, each in sample.items()} for length in range(1, 40)]
+    with ThreadPoolExecutor(8) as pool:
+        for feed, results in zip(feeds, pool.map(session.run, feeds), strict=True):
+            assert all(relative_error(results[name], each) < 1e-2 for name, each in original.run(feed).items())

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime
 import pytest
 
 from amp_convert import convert_model
@@ -153,3 +154,30 @@ def test_a_conversion_runs_as_it_is():
         converted = Session(convert_model(model, target_dtype="bf16", check=False), "cpu")
     assert "emulated" in str(notices[-1].message)
     assert 1e-3 < relative_error(converted.run(feed)["y"], Session(model, "cpu").run(feed)["y"]) < 1e-2
+
+
+def test_outputs_can_be_selected():
+    session = Session(parse("g (float[N] x) => (float[N] y, float[N] z) { y = Neg(x) z = Abs(x) }"), "cpu")
+    assert {name: each.tolist() for name, each in session.run({"x": [-1]}, "z").items()} == {"z": [1]}
+    assert list(session.run({"x": [1]}, ["z", "y", "z"])) == ["z", "y"]
+    for outputs in (["w"], []):
+        with pytest.raises(InputError, match="choose from y, z"):
+            session.run({"x": [1]}, outputs)
+    with pytest.raises(InputError, match="leave out on_gpu"):
+        session.run({"x": [1]}, on_gpu=True)
+
+
+def test_session_options_are_used_and_not_changed(tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.add_free_dimension_override_by_name("N", 3)
+    with pytest.warns(RuntimeWarning, match="emulated"):  # For which the runtime's optimiser is turned off.
+        Session(parse("g (bfloat16[N] x) => (bfloat16[N] y) { y = Neg(x) }"), "cpu", session_options=options)
+    assert options.graph_optimization_level == onnxruntime.SessionOptions().graph_optimization_level
+    plain = Session(doubler(), "cpu", session_options=options)._loaded.plain
+    assert (plain.get_session_options().intra_op_num_threads, plain.get_inputs()[0].shape) == (1, [3, 2])
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    Session(doubler(), "cpu", session_options=options)
+    assert onnx.load(tmp_path / "optimised.onnx").graph.node[0].op_type == "Add"
+    with pytest.raises(InputError, match="SessionOptions"):
+        Session(doubler(), "cpu", session_options={})

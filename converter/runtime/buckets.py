@@ -1,0 +1,98 @@
+"""Padding requests up to a few sizes, and cutting their results back. This is on every call's path."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import product
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ..errors import InputError
+from .stand_in_inputs import axis_names
+
+Feed = dict[str, Any]
+Place = tuple[str, int]  # A tensor's name, and one of its axes.
+
+
+class Buckets:
+    """`padding_proof` fills in `masks` and `cuts`."""
+
+    def __init__(self, model: ir.Model, buckets: Mapping[str, Iterable[int]]) -> None:
+        inputs = [value for value in model.graph.inputs if not value.is_initializer()]
+        places: dict[str, list[Place]] = {}
+        for value in inputs:
+            for axis, name in enumerate(axis_names(value)):
+                if name:
+                    places.setdefault(name, []).append((str(value.name), axis))
+        if not isinstance(buckets, Mapping):
+            raise InputError('buckets must give sizes by the name of an axis, as in {"sequence_length": [32, 128]}')
+        for name in (each for each in buckets if each not in places):
+            choices = f"choose from {', '.join(places)}" if places else "it has none with a name, so leave them out"
+            raise InputError(f"buckets: the model has no dynamic axis {name!r}: {choices}")
+        self.sizes = {name: _sizes(name, each) for name, each in buckets.items()}
+        self.places = {name: places[name] for name in buckets}
+        self.masks: dict[str, int] = {}
+        """By input: the value that marks padding."""
+        self.cuts: dict[str, list[Place]] = {name: [] for name in buckets}
+        """By dynamic axis: where it is in the outputs."""
+        self._ranks = {str(value.name): len(value.shape or ()) for value in inputs}
+
+    @property
+    def smallest(self) -> dict[str, int]:
+        return {name: sizes[0] for name, sizes in self.sizes.items()}
+
+    def pad(self, feed: Feed) -> tuple[Feed, dict[str, int]]:
+        """The padded feed, and the size that each padded axis had. What the proof does not cover is left as it is."""
+        if len(feed) != len(self._ranks) or any(
+            self._has_empty_row(feed[name], each) for name, each in self.masks.items()
+        ):
+            return feed, {}
+        had = {}
+        for name, sizes in self.sizes.items():
+            size, *others = {feed[tensor].shape[axis] for tensor, axis in self.places[name]}
+            if not others and 0 < size < sizes[-1] and size != (bucket := sizes[bisect_left(sizes, size)]):
+                feed, had[name] = self.resized(feed, name, bucket), size
+        return feed, had
+
+    @staticmethod
+    def _has_empty_row(mask: np.ndarray, padding: int) -> bool:
+        """Attention spreads such a row's weight over all its keys, however many there are."""
+        return bool((mask == padding).all(-1).any())
+
+    def resized(self, feed: Feed, name: str, size: int) -> Feed:
+        """Along one axis. Its last entry is repeated, which is sure to be a valid one, and a mask hides the repeats."""
+        feed = dict(feed)
+        for tensor, axis in self.places[name]:
+            had = feed[tensor].shape[axis]
+            feed[tensor] = array = feed[tensor].take(np.arange(size), axis, mode="clip")
+            if self.hides(tensor, axis):
+                array[..., had:] = self.masks[tensor]
+        return feed
+
+    def hides(self, tensor: str, axis: int) -> bool:
+        return tensor in self.masks and axis == self._ranks[tensor] - 1
+
+    def cut(self, results: Feed, had: Mapping[str, int]) -> Feed:
+        results = dict(results)
+        for name, size in had.items():
+            for tensor, axis in self.cuts[name]:
+                if tensor in results:
+                    results[tensor] = np.ascontiguousarray(results[tensor][(slice(None),) * axis + (slice(size),)])
+        return results
+
+    def every_size(self, feed: Feed) -> Iterator[Feed]:
+        """The feed at each combination of buckets."""
+        for sizes in product(*self.sizes.values()):
+            each = feed
+            for name, size in zip(self.sizes, sizes, strict=True):
+                each = self.resized(each, name, size)
+            yield each
+
+
+def _sizes(name: str, given: Iterable[int]) -> tuple[int, ...]:
+    sizes = list(given) if isinstance(given, Iterable) else []
+    if not sizes or not all(isinstance(each, Integral) and each > 0 for each in sizes):
+        raise InputError(f"buckets: {name!r} has {given!r}: give a list of whole numbers above 0, such as [32, 128]")
+    return tuple(sorted(set(map(int, sizes))))

@@ -1,0 +1,113 @@
+"""A model that is open on a provider, and can be opened again on the same weights."""
+
+import logging
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from ..errors import CannotRunError, one_line
+from ..files.load import source_of
+from ..files.save import Scratch
+from ..targets import CPU
+from . import traits
+from .device import Device
+from .emulation import emulate
+from .engine_cache import with_cache
+from .gate import GPU
+from .layout import added_copies
+from .providers import import_runtime, open_session
+from .settings import Settings
+from .weights import shareable, upload_weights
+
+log = logging.getLogger("amp_convert")
+
+
+class Loaded:
+    def __init__(
+        self,
+        path: Path,
+        graph: ir.Model,
+        device: Device,
+        settings: Settings,
+        options: Mapping[str, Any],
+        tuned: Mapping[str, str],
+        *,
+        for_graphs: bool,
+    ) -> None:
+        """`options` are the caller's provider options, and win over the `tuned` ones."""
+        self.device, self.is_emulated = device, False
+        self.private_bytes = traits.weight_bytes(graph)
+        """The weights that each further session holds for itself."""
+        self._path, self._settings, self._options = path, settings, {**tuned, **options}
+        self._stamps = _stamps(source_of(graph).files)
+        if device.provider is CPU:
+            self.plain = self._open_on_cpu(graph)
+            """The InferenceSession for ordinary runs."""
+            return
+        self._options = with_cache(self._options, device.provider, source_of(graph).files, import_runtime().__version__)
+        with GPU.shared():
+            self.plain = self._open_on_gpu(graph, options, shares=for_graphs and not settings.is_fixed)
+
+    def open_for_capture(self) -> Any:
+        """Another InferenceSession, which records a CUDA graph in its first run. The caller holds the gate."""
+        if _stamps(tuple(self._stamps)) != self._stamps:
+            raise CannotRunError(f"{self._path} has changed since the session began")
+        options, settings = self._options | {"enable_cuda_graph": 1}, replace(self._settings, has_threads=False)
+        return open_session(self._path, self.device.provider, options, settings=settings)
+
+    def _open_on_cpu(self, graph: ir.Model) -> Any:
+        cause = "has too few bf16 kernels"
+        if not traits.uses(graph, ir.DataType.BFLOAT16):
+            try:
+                return open_session(self._path, CPU, self._options, settings=self._settings)
+            except CannotRunError:
+                if not traits.uses(graph, ir.DataType.FLOAT16):
+                    raise
+                cause = "lacks an fp16 kernel that the model needs"
+        with Scratch() as scratch:
+            path = scratch.write(emulate(graph))
+            session = open_session(path, CPU, self._options, optimise=False, settings=self._settings)
+        self.is_emulated = True
+        notify(f"the CPU provider {cause}, so the model is emulated in fp32 with 16-bit rounding, which is slow")
+        return session
+
+    def _open_on_gpu(self, graph: ir.Model, given: Mapping[str, Any], *, shares: bool) -> Any:
+        provider, layout = self.device.provider, dict(self.device.provider.channels_last)
+        is_nhwc = any(str(self._options.get(name, 0)).lower() not in ("0", "false") for name in layout)
+        is_wanted = is_nhwc or (self._options.keys().isdisjoint(layout) and traits.prefers_nhwc(graph))
+        if layout and is_wanted and given.keys().isdisjoint(layout):
+            plain = {name: each for name, each in self._options.items() if name not in layout}
+            try:
+                if count := added_copies(graph, provider, plain, layout, self._settings.libraries):
+                    raise CannotRunError(f"it would add {count} copies to or from the host")
+                return self._open(graph, plain | layout, shares=shares, is_nhwc=True)
+            except CannotRunError as error:
+                log.info("no NHWC layout: %s", error)
+            return self._open(graph, plain, shares=shares, is_nhwc=False)
+        return self._open(graph, self._options, shares=shares, is_nhwc=is_nhwc)
+
+    def _open(self, graph: ir.Model, options: dict[str, Any], *, shares: bool, is_nhwc: bool) -> Any:
+        settings, tensors = self._settings, shareable(graph, is_nhwc=is_nhwc) if shares else {}
+        try:
+            if tensors:
+                settings = replace(settings, weights=upload_weights(tensors, self.device))
+                settings.make(import_runtime(), optimise=True)  # The caller may have given one of them already.
+        except Exception as error:  # ONNX Runtime's errors have no narrower common base.
+            log.info("no shared weights: %s", one_line(error))
+            settings, tensors = self._settings, {}
+        session = open_session(self._path, self.device.provider, options, settings=settings)
+        self._settings, self._options = settings, options
+        self.private_bytes -= sum(each.nbytes for each in tensors.values())
+        return session
+
+
+def _stamps(files: tuple[Path, ...]) -> dict[Path, int]:
+    return {path: path.stat().st_mtime_ns for path in files}
+
+
+def notify(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=3)

@@ -1,0 +1,81 @@
+"""The SessionOptions of each session that is opened. The caller's own are never changed."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from ..errors import InputError
+from .execute import register
+
+Libraries = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+NOTHING = '<ir_version: 8, opset_import: ["": 17]> g (float[0] x) => (int64[1] y) { y = Shape(x) }'
+
+
+@dataclass(frozen=True)
+class Settings:
+    given: Any = None
+    """The caller's SessionOptions."""
+    is_fixed: bool = False
+    """Whether a copy of those would lose something, so that they are used as they are."""
+    libraries: tuple[str, ...] = ()
+    """Of custom ops."""
+    weights: Mapping[str, Any] = field(default_factory=dict)
+    """OrtValues that take the place of the model's initializers."""
+    has_threads: bool = True
+    """A session that computes nothing on the CPU needs no pool of them."""
+
+    def make(self, runtime: Any, *, optimise: bool) -> Any:
+        if self.is_fixed:
+            return self.given
+        if self.given is None:
+            options = runtime.SessionOptions()
+            options.log_severity_level = 4  # Each failure is raised too.
+        else:
+            options = _copy(self.given, runtime)
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        if not optimise:
+            options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if not self.has_threads:
+            options.intra_op_num_threads = 1
+        for library in self.libraries:
+            register(library, options)
+        for name, value in self.weights.items():
+            options.add_initializer(name, value)
+        return options
+
+
+def _copy(options: Any, runtime: Any) -> Any:
+    """Only a session can make one. It has all but the custom ops and the providers that were added to them."""
+    nothing = onnx.parser.parse_model(NOTHING).SerializeToString()
+    return runtime.InferenceSession(nothing, options, ["CPUExecutionProvider"]).get_session_options()
+
+
+def settings_from(given: Any, libraries: tuple[str, ...], runtime: Any, *, has_custom_ops: bool) -> Settings:
+    if given is None:
+        return Settings(libraries=libraries)
+    if not isinstance(given, runtime.SessionOptions):
+        raise InputError(f"session_options is a {type(given).__name__}: give an onnxruntime.SessionOptions")
+    if hasattr(given, "has_providers") and given.has_providers():
+        raise InputError("session_options has a provider of its own: name it as Session's provider instead")
+    # The session that makes a copy would write the caller's files too.
+    is_fixed = (has_custom_ops and not libraries) or given.enable_profiling or bool(given.optimized_model_filepath)
+    try:
+        is_fixed = is_fixed or not _copy(given, runtime)
+    except Exception:  # They fit one model alone, as with external initializers.
+        is_fixed = True
+    if is_fixed and libraries:
+        raise InputError("custom_ops cannot be added to these session_options: call their register_custom_ops_library")
+    return Settings(given, is_fixed, libraries)
+
+
+def library_paths(libraries: Libraries) -> tuple[str, ...]:
+    """Absolute, so that the system's loader does not look for another file of that name."""
+    paths = [Path(each) for each in ([libraries] if isinstance(libraries, str | os.PathLike) else libraries)]
+    for path in (each for each in paths if not each.is_file()):
+        raise InputError(f"there is no custom-op library at {path}: give the path of its .so or .dll file")
+    return tuple(dict.fromkeys(str(path.resolve()) for path in paths))
