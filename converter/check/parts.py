@@ -5,6 +5,7 @@ moves each part's number in place of its values.
 """
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from ..graph.edit import Editor
 from ..graph.facts import BIAS_INPUT, MOVEMENT, RANDOM, SHAPE_READERS
 from ..graph.flow import float_sources, sources, upstream
 from ..graph.nodes import FLOAT, attributes, is_tensor, op, operands, readers, scalar, walk, weight
+from ..graph.shapes import Shapes
 
 _MOST_PARTS = 32
 _SQUASHING = ("HardSigmoid", "Sigmoid", "Softmax")
@@ -54,6 +56,10 @@ class Parts:
             if not self._computed.isdisjoint(read) or (has_floats and op(node) not in MOVEMENT | {"Cast", "If"}):
                 self._computed.update(results)
 
+    @cached_property
+    def _shapes(self) -> Shapes:
+        return Shapes(self._model)
+
     def part(self, value: ir.Value) -> Part:
         carriers = upstream([value], lambda node: op(node) in _KEEP_PROBABILITIES)
         makers = [each.producer() for each in (value, *(each for node in carriers for each in float_sources(node)))]
@@ -84,7 +90,8 @@ class Parts:
             shadows |= zip(node.outputs, add(op(node), inputs, len(node.outputs), **attributes(node)), strict=True)
         graph.outputs.append(labels := add("Cast", [shadows[output]], to=ir.DataType.UINT8)[0])
         labels.type = ir.TensorType(ir.DataType.UINT8)
-        return Layout(tuple(map(self.part, leaves)), str(labels.name), is_mask)
+        parts = (Part(is_computed=False) if 0 in (self._shapes[each] or ()) else self.part(each) for each in leaves)
+        return Layout(tuple(parts), str(labels.name), is_mask)
 
 
 def _data(node: ir.Node) -> list[ir.Value]:

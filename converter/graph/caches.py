@@ -85,7 +85,7 @@ def _is_number(value: ir.Value | None, depth: int = 8) -> bool:
 
 def _keys_and_values(node: ir.Node) -> Iterator[ir.Value | None]:
     if op(node) in CACHE_SLOTS:
-        yield from (each for each in node.inputs[1:3] if rank(each) == 4)
+        yield from node.inputs[1:3]
         yield from (node.outputs[each] for each in CACHE_SLOTS[op(node)].values() if each < len(node.outputs))
     is_product = op(node) in ("Einsum", "MatMul") and weight(operand(node, 1)) is None
     if is_product and any(_is_near_softmax(node, forward=each) for each in (True, False)):

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from .flow import Owners
 from .nodes import attribute, op, rank, readers, size, walk
 from .roles import Role
+from .shared_cache import marked_shared_cache
 
 Arrays = dict[str, Any]
 
@@ -90,6 +91,8 @@ def decoder_of(model: ir.Model, roles: Mapping[ir.Value, Role]) -> Decoder | Non
     ]
     foreign = {_axis_name(value, -2) for value in context} - {None}
     masks = [value for value, role in roles.items() if role.kind == "mask" and rank(value) == 2]
+    if (form := marked_shared_cache(model)) is not None:  # Its graph no longer shows a mask to be one.
+        masks = [value for value in roles if value.name == form.mask]
     own = next((each for each in masks if _axis_name(each, 1) not in foreign and not _is_named_encoder(each)), None)
     positions = tuple(value for value, role in roles.items() if role.kind == "positions")
     return Decoder(tokens, own, roles[own].padding if own else 0, positions, _flags(model, caches), caches)

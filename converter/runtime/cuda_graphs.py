@@ -8,7 +8,7 @@ The graphs share the weights, but each has an InferenceSession and a thread of i
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -57,11 +57,18 @@ class Recorder:
 class Graph:
     """One recorded run, with fixed buffers that callers never see."""
 
-    def __init__(self, loaded: Loaded, inputs: Values, outputs: Values) -> None:
+    def __init__(
+        self, loaded: Loaded, inputs: Values, outputs: Values, in_place: tuple[Values, Values] = ({}, {})
+    ) -> None:
+        """`in_place` are further inputs and outputs, which are on the GPU for good and are not copied."""
+        self._in_place = in_place
         self._recorder, self._device = Recorder(loaded), loaded.device
         self._inputs, self._outputs = allocate(inputs, self._device), allocate(outputs, self._device)
         self._to_inputs = Copier(inputs, self._device)
-        self._binding = bind(self._recorder.session, self._inputs, self._outputs)
+        self._binding = self._bind(self._recorder.session, self._inputs)
+
+    def _bind(self, session: Any, inputs: Values) -> Any:
+        return bind(session, {**inputs, **self._in_place[0]}, {**self._outputs, **self._in_place[1]})
 
     def run(self, inputs: Values, device: int | None, names: Sequence[str] = ()) -> dict[str, Any]:
         outputs = {name: self._outputs[name] for name in names} or self._outputs
@@ -80,7 +87,7 @@ class Graph:
         types = {name: ir.DataType(each.element_type()).numpy() for name, each in buffers.items()}
         zeros = {name: to_value(name, np.zeros(each.shape(), types[name])) for name, each in buffers.items()}
         copier.overwrite(buffers, zeros)
-        plain.run_with_iobinding(bind(plain, inputs, buffers))
+        plain.run_with_iobinding(self._bind(plain, inputs))
         expected = copier.copy(buffers, None)
         self.run(inputs, None)
         copier.overwrite(buffers, zeros)
@@ -102,11 +109,12 @@ def agree(actual: Any, expected: Any) -> bool:
     )
 
 
-def placement_obstacle(session: Any) -> str | None:
+def placement_obstacle(session: Any, unread: Container[str] = ()) -> str | None:
     """A replay does not read or write host memory, so every input and output has to live on the GPU."""
     if not hasattr(session, "get_input_memory_infos"):
         return "this ONNX Runtime does not say where it keeps a model's inputs"
-    places = [*session.get_input_memory_infos(), *session.get_output_memory_infos()]
+    inputs = zip(session.get_inputs(), session.get_input_memory_infos(), strict=False)
+    places = [*(place for each, place in inputs if each.name not in unread), *session.get_output_memory_infos()]
     if any(place.name != "Cuda" for place in places):
         return "ONNX Runtime keeps an input or an output on the CPU"
     return None

@@ -32,6 +32,8 @@ def load(path: str, optimise: bool = False) -> None:
     # In the graph's own order a probe runs right after its tensor is made, and the tensor can be freed.
     options.execution_order = runtime.ExecutionOrder.PRIORITY_BASED
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    # The runtime reuses a buffer by the names of its axes, and a first step's empty caches belie those.
+    options.enable_mem_reuse = False
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     close()

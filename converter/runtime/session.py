@@ -7,6 +7,8 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +17,28 @@ import onnx_ir as ir
 from ..errors import AmpConvertError, CannotRunError, InputError, one_line
 from ..files.load import load
 from ..files.save import save
+from ..graph.decoder import Decoder, decoder_of
 from ..graph.limits import describe
 from ..graph.marks import PREFIX, marked_limits, marked_target
+from ..graph.nodes import readers
+from ..graph.roles import roles_of
+from ..graph.shared_cache import SharedCache, marked_shared_cache
 from ..graph.tuned import GRAPHS, marked_card, marked_settings, parse_settings
 from ..targets import CPU, Provider
 from . import traits
 from .buckets import Buckets
 from .cuda_graphs import GraphCache, placement_obstacle
+from .decoding import Decoding
 from .device import Device
 from .feeds import Interface
 from .gate import GPU
+from .growing_cache import GrowingCache
 from .loaded import Loaded, log, notify
 from .padding_proof import prove
 from .placement import idle_provider
 from .providers import choose, import_runtime
 from .settings import Libraries, library_paths, settings_from
+from .shared_buffers import SharedBuffers
 from .stand_in_inputs import StandIns
 from .tensors import GpuTensor, is_on_gpu, run_bound, to_array
 
@@ -78,6 +87,7 @@ class Session:
 
         self._interface = Interface(graph)
         self._limits = marked_limits(graph, self._provider)
+        self._shared = marked_shared_cache(graph)
         is_custom = traits.has_custom_ops(graph)
         settings = settings_from(session_options, libraries, import_runtime(), has_custom_ops=is_custom)
         self._buckets = Buckets(graph, buckets) if buckets else None
@@ -93,6 +103,7 @@ class Session:
             if provider is not None:
                 raise CannotRunError(idle)
             notify(idle)
+        self._for_graphs = for_graphs
         self._graphs = self._graph_cache(graph, cuda_graphs) if for_graphs else None
 
     @property
@@ -113,6 +124,8 @@ class Session:
             raise InputError(f"{self.provider} returns host arrays: leave out on_gpu")
         device = self._device.number if (has_gpu_inputs if on_gpu is None else on_gpu) else None
         feed, uses_gpu_tensors = self._interface.fit(feed), has_gpu_inputs or device is not None
+        if self._shared:
+            self._require_shareable(feed, self._shared)
         feed, sizes = self._buckets.pad(feed) if self._buckets and not uses_gpu_tensors else (feed, {})
         self._require_sizes(feed)
         with self._refusals():
@@ -139,6 +152,45 @@ class Session:
                 raise InputError(f"the warm-up's own inputs do not fit ({error}): give warm_up a request") from error
             if self._graphs:
                 self._graphs.pin(self._interface.values(each))
+
+    def decode(self, max_length: int) -> Decoding:
+        """For a decoder with a cache: an object whose `step` takes only the new tokens, and keeps all else.
+
+        Args:
+            max_length: The most tokens in all, the prompt's included. A shared cache is allocated at this length.
+        """
+        if not isinstance(max_length, Integral) or max_length < 1:
+            raise InputError(f"max_length is {max_length!r}: give a whole number of tokens, 1 or more")
+        (decoder, can_replay), form, max_length = self._decoder, self._shared, int(max_length)
+        if form is None:
+            return Decoding(decoder, GrowingCache(decoder, self._device, self._interface.fit, self.run), max_length)
+        if max_length > form.longest:
+            raise InputError(f"max_length is {max_length}, and this shared cache takes at most {form.longest}")
+        shared = SharedBuffers(
+            decoder, form, max_length, self._loaded, self._interface, self._refusals, captures=can_replay
+        )
+        return Decoding(decoder, shared, max_length)
+
+    @cached_property
+    def _decoder(self) -> tuple[Decoder, bool]:
+        """And whether a CUDA graph can stand for its steps."""
+        model = traits.analysed(load(self._path))
+        if (decoder := decoder_of(model, roles_of(model))) is None:
+            raise InputError(
+                "the model has no past that it returns with the new tokens behind it: export it with its cache."
+                " Of an encoder-decoder, open the merged decoder"
+            )
+        if self._shared is None or not self._for_graphs:
+            return decoder, False
+        unread = {str(value.name) for value in model.graph.inputs if not readers(value)}
+        if obstacle := traits.replay_obstacle(model) or placement_obstacle(self._loaded.plain, unread):
+            log.info("no CUDA graph for decoding: %s", obstacle)
+        return decoder, not obstacle
+
+    def _require_shareable(self, feed: Mapping[str, Any], form: SharedCache) -> None:
+        read = {name: self._on_host(name, feed[name]) for name in (form.mask, *form.positions)}
+        if refusal := form.refusal({**feed, **read}):
+            raise InputError(f"a shared cache cannot take this call: {refusal}. Convert the model with --cache low")
 
     def _on_host(self, name: str, tensor: Any) -> Any:
         is_there = not is_on_gpu(tensor)
