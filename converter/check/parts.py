@@ -60,6 +60,13 @@ class Parts:
     def _shapes(self) -> Shapes:
         return Shapes(self._model)
 
+    def _moves(self, node: ir.Node) -> bool:
+        """A Slice that is always empty brings no part in."""
+        return op(node) in _MOVES and not self._is_empty(node.outputs[0])
+
+    def _is_empty(self, value: ir.Value) -> bool:
+        return op(value.producer()) == "Slice" and 0 in (self._shapes[value] or ())
+
     def part(self, value: ir.Value) -> Part:
         carriers = upstream([value], lambda node: op(node) in _KEEP_PROBABILITIES)
         makers = [each.producer() for each in (value, *(each for node in carriers for each in float_sources(node)))]
@@ -72,7 +79,7 @@ class Parts:
             op(node) == "Softmax" or BIAS_INPUT.get(op(node)) == index or _adds_to_scores(node)
             for node, index in output.uses()
         )
-        moves = upstream([output], lambda node: op(node) in _MOVES, _data)
+        moves = upstream([output], self._moves, _data)
         leaves = list(dict.fromkeys(each for node in moves for each in _data(node) if each.producer() not in moves))
         if not is_tensor(output, FLOAT) or not 1 < len(leaves) <= _MOST_PARTS or editor.opset < 8:
             return Layout((self.part(output),), is_mask=is_mask)
@@ -90,7 +97,7 @@ class Parts:
             shadows |= zip(node.outputs, add(op(node), inputs, len(node.outputs), **attributes(node)), strict=True)
         graph.outputs.append(labels := add("Cast", [shadows[output]], to=ir.DataType.UINT8)[0])
         labels.type = ir.TensorType(ir.DataType.UINT8)
-        parts = (Part(is_computed=False) if 0 in (self._shapes[each] or ()) else self.part(each) for each in leaves)
+        parts = (Part(is_computed=False) if self._is_empty(each) else self.part(each) for each in leaves)
         return Layout(tuple(parts), str(labels.name), is_mask)
 
 

@@ -40,6 +40,7 @@ class Settings:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         if not optimise:
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.enable_mem_reuse = False  # See `execute.load`.
         if not self.has_threads:
             options.intra_op_num_threads = 1
         for library in self.libraries:
