@@ -9,7 +9,7 @@ from .errors import AmpConvertError, CannotRunError, InputError, ToleranceError
 from .version import __version__
 
 if TYPE_CHECKING:
-    from .api import convert_model, verify_model
+    from .api import convert_model, tune_model, verify_model
     from .pipeline.conversion import Conversion
     from .runtime.session import Session
 
@@ -23,12 +23,14 @@ __all__ = [
     "ToleranceError",
     "__version__",
     "convert_model",
+    "tune_model",
     "verify_model",
 ]
 
 # Importing onnx takes a while, and `amp-convert --help` should not wait for it.
 _LAZY = {
     "convert_model": ".api",
+    "tune_model": ".api",
     "verify_model": ".api",
     "Conversion": ".pipeline.conversion",
     "Session": ".runtime.session",

@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from typing import Any, Literal
@@ -32,6 +33,11 @@ from .plan.rules import Rule
 from .progress import stage
 from .report.record import Record
 from .runtime import traits
+from .runtime.providers import choose
+from .runtime.settings import Libraries, library_paths
+from .targets import TARGETS
+from .tuning import DEFAULT_BUDGET, tune
+from .tuning.result import Tuning
 
 Model = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 Names = str | Iterable[str]
@@ -61,6 +67,7 @@ def convert_model(
     ranges: InputRanges | None = None,
     require_check: bool = False,
     time_limit: float | None = None,
+    custom_ops: Libraries = (),
     target_dtype: Any = None,
     target_dtype_ops: Names | None = None,
     fp32_ops: Names | None = None,
@@ -92,6 +99,7 @@ def convert_model(
         ranges: The lowest and highest value of an input, by its name, for generated samples.
         require_check: Accept only a result whose status is `passed`.
         time_limit: The seconds that one run of a model may take in the check.
+        custom_ops: The path of a library of custom ops for the check, or several. Loading one runs its code.
         target_dtype: MXNet's name for `dtype`.
         target_dtype_ops: Replaces the lower-precision list.
         fp32_ops: Replaces the fp32 list.
@@ -116,7 +124,7 @@ def convert_model(
         target_dtype=target_dtype,
         replace={"lower_precision": target_dtype_ops, "fp32": fp32_ops, "conditional_fp32": conditional_fp32_ops},
     )
-    check_anew = bool(shapes or ranges) or any(each is not None for each in (data, tolerance, metric))
+    check_anew = bool(shapes or ranges or custom_ops) or any(each is not None for each in (data, tolerance, metric))
     stored = None if plan is None else read_plan(plan)
     if stored is not None:
         if rules or options not in (Options(OpLists.preset()), stored.options):
@@ -128,7 +136,7 @@ def convert_model(
     if check is False and data is not None:
         raise InputError("data was given, but the check is off; leave out one of the two")
     original = load(model)
-    criteria = _criteria(original, options.dtype, data, shapes, tolerance, metric, ranges, time_limit)
+    criteria = _criteria(original, options.dtype, data, shapes, tolerance, metric, ranges, time_limit, custom_ops)
     check = (data is not None or require_check or not options.lists_only) if check is None else check
     if marked_dtype(original):
         record = Record.unchanged(original, options, criteria.tolerance)
@@ -155,6 +163,7 @@ def verify_model(
     provider: str | None = None,
     ranges: InputRanges | None = None,
     time_limit: float | None = None,
+    custom_ops: Libraries = (),
 ) -> Verdict:
     """Hold any converter's output against its original: emulated on the CPU, or run on `provider`.
 
@@ -162,9 +171,42 @@ def verify_model(
     """
     reference, result = load(original), load(converted)
     dtype = marked_dtype(result) or ("bf16" if traits.uses(result, ir.DataType.BFLOAT16) else "fp16")
-    criteria = _criteria(reference, dtype, data, shapes, tolerance, metric, ranges, time_limit)
+    criteria = _criteria(reference, dtype, data, shapes, tolerance, metric, ranges, time_limit, custom_ops)
     normalise(reference)
     return verification.verify(reference, result, criteria, provider)
+
+
+def tune_model(
+    model: Model, *, provider: str | None = None, budget: float = DEFAULT_BUDGET, force: bool = False, **arguments: Any
+) -> Tuning:
+    """Convert a model, and keep the choices that make it faster on the device at hand.
+
+    Args:
+        model: A path, a ModelProto or an onnx-ir model, in fp32.
+        provider: Where it is timed. By default, the first provider that works here.
+        budget: The seconds that all this may take. The default conversion and its checks are made in any case.
+        force: Return a result that misses the tolerance, emulated or on the device.
+        arguments: Those of `convert_model`, but for `plan` and `check`. It is timed on `data`, or at `shapes`.
+
+    Raises:
+        CannotRunError: The provider does not work, or there is nothing to verify a result against.
+    """
+    if not budget > 0:
+        raise InputError(f"the budget is {budget}; give a number of seconds above 0")
+    if arguments.keys() & {"plan", "check"}:
+        raise InputError("tuning makes a plan of its own and checks each result; leave out plan and check")
+    deadline, chosen = time.perf_counter() + budget, choose(provider)[0]
+    if marked_dtype(load(model)):
+        raise InputError("the model is converted already; tune its original")
+    for target in (each for each in TARGETS.values() if chosen in each.providers):
+        arguments.setdefault("target", target.name)
+    record = convert_model(model, check=True, force=force, **arguments)._record
+    if record.verdict.is_broken:
+        record.verdict.require()
+    result = tune(model, record, provider, deadline, time.perf_counter)
+    if not force:
+        result.on_device.require()
+    return result
 
 
 def options_from(
@@ -215,6 +257,7 @@ def _criteria(
     metric: Metric | None,
     ranges: InputRanges | None,
     time_limit: float | None,
+    custom_ops: Libraries,
 ) -> Criteria:
     if time_limit is not None and not time_limit > 0:
         raise InputError(f"the time limit is {time_limit}; give a number of seconds above 0")
@@ -224,4 +267,4 @@ def _criteria(
     check_ranges(model, ranges or {})
     samples = None if data is None else read_samples(data, model)
     tolerance = DEFAULT_TOLERANCE[dtype] if tolerance is None else tolerance
-    return Criteria(tolerance, samples, shapes or None, metric, ranges or None, time_limit)
+    return Criteria(tolerance, samples, shapes or None, metric, ranges or None, time_limit, library_paths(custom_ops))

@@ -28,7 +28,7 @@ class Options:
     low_io: tuple[str, ...] = ()
     cache: Literal["keep", "low", "shared"] = "keep"
     without: tuple[str, ...] = ()
-    """The kinds of rewrite that were slower on `card`."""
+    """The kinds of fusion, and the attention ops, that were slower on `card`."""
     card: str = ""
     """The card that the model was tuned on."""
     settings: tuple[str, ...] = ()

@@ -18,6 +18,7 @@ LAYERS = """
     __main__
     cli passes
     api
+    tuning
     pipeline
     report
     check rewrite

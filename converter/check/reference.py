@@ -36,6 +36,8 @@ class Criteria:
     ranges: InputRanges | None = None
     seconds: float | None = None
     """The user's limit on one run."""
+    libraries: tuple[str, ...] = ()
+    """Of custom ops. They are code, so only the caller may name them: no model and no plan does."""
 
 
 class Reference:

@@ -14,6 +14,7 @@ from ..graph.nodes import key, op, origins, walk
 from ..runtime.emulation import emulate
 from ..runtime.execute import LoadError
 from ..runtime.probe import LONG, Feed, Runner, all_ran
+from ..runtime.traits import has_custom_ops
 from ..runtime.worker import TimeLimitError
 from . import decisions
 from .reference import Criteria, Reference
@@ -38,11 +39,13 @@ class Rig:
         # Only a Loop can go on for ever, and on made-up inputs it well may.
         loops = any(op(node) == "Loop" for node in walk(original.graph))
         seconds = (30 if criteria.samples is None else 300) + saved_size(original) / 1e7 if loops else LONG
-        self.runner = Runner(scratch, criteria.seconds or seconds)
+        self.runner = Runner(scratch, criteria.seconds or seconds, libraries=criteria.libraries)
         try:
             self.reference = Reference(runnable(original), criteria, self.runner, trials)
         except LoadError as error:
             remedy = "check it with amp-convert verify, on a build of ONNX Runtime that has its ops"
+            if has_custom_ops(original):
+                remedy = "give the library of its custom ops with --custom-ops"
             raise CannotRunError(f"the original does not run on the CPU ({error}); {remedy}") from error
         except TimeLimitError as error:
             raise CannotRunError(f"the original was stopped: {error}; give --data, or a longer --time-limit") from error

@@ -20,7 +20,7 @@ def verify(original: ir.Model, converted: ir.Model, criteria: Criteria, provider
             raise InputError(f"only one model has {min(odd)!r} among its {side}; give a model and its own conversion")
     with Scratch() as scratch:
         checker = Checker(original, criteria, scratch)
-        verdict = checker.check(converted) if provider is None else _on_device(converted, checker, provider)
+        verdict = checker.check(converted) if provider is None else on_device(converted, checker, provider)
         if verdict.status == "failed":
             return checker.diagnose(converted, verdict)
         try:
@@ -30,9 +30,10 @@ def verify(original: ir.Model, converted: ir.Model, criteria: Criteria, provider
         return replace(verdict, holds_for=(*verdict.holds_for, *edges.statements(edges.limits)))
 
 
-def _on_device(converted: ir.Model, checker: Checker, provider: str) -> Verdict:
+def on_device(converted: ir.Model, checker: Checker, provider: str | None) -> Verdict:
     """There no branch can be forced, and no decision pinned."""
-    session, trials = Session(converted, provider, cuda_graphs=0), checker.reference.trials
+    session = Session(converted, provider, cuda_graphs=0, custom_ops=checker.reference.criteria.libraries)
+    trials = checker.reference.trials
     plain = [index for index, each in enumerate(trials) if not each.forced]
     actual = [session.run(trials[index].feed) for index in plain]
     return checker.judge.verdict(actual, f"run on {session.provider}", checker.reference.gaps(plain), plain)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ..targets import CPU
-from .options import shape_option
+from .options import custom_ops_option, shape_option
 from .run import data_option, notices, provider_option, samples_for
 
 
@@ -16,10 +16,17 @@ from .run import data_option, notices, provider_option, samples_for
 @data_option
 @shape_option
 @provider_option
+@custom_ops_option
 @click.option("--runs", type=click.IntRange(min=1), default=50, show_default=True, help="Timed runs of each model.")
 @click.option("--plain", is_flag=True, help="Use ONNX Runtime's default options: no CUDA graph and no NHWC layout.")
 def bench(
-    models: tuple[Path, ...], data: Path | None, shapes: Mapping[str, Any], provider: str | None, runs: int, plain: bool
+    models: tuple[Path, ...],
+    data: Path | None,
+    shapes: Mapping[str, Any],
+    provider: str | None,
+    custom_ops: tuple[str, ...],
+    runs: int,
+    plain: bool,
 ) -> None:
     """Time models on the same inputs, and show each one's speed-up over the first."""
     from ..files.load import load
@@ -35,7 +42,9 @@ def bench(
         click.echo(f"Note: {notice}", err=True)
     with notices():
         calls = [
-            plain_call(model, chosen, feed) if plain else session_call(Session(model, provider), feed)
+            plain_call(model, chosen, feed, custom_ops)
+            if plain
+            else session_call(Session(model, provider, custom_ops=custom_ops), feed)
             for model, feed in zip(models, feeds, strict=True)
         ]
     times = median_ms(calls, runs)

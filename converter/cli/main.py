@@ -17,6 +17,7 @@ from .convert import convert
 from .explain import explain
 from .lists import lists
 from .run import run
+from .tune import tune
 from .verify import verify
 
 
@@ -25,7 +26,7 @@ class _Terminated(BaseException):
 
 
 @click.group(
-    commands=[convert, verify, explain, lists, run, bench],
+    commands=[convert, verify, explain, lists, run, bench, tune],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="amp-convert")

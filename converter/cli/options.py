@@ -52,6 +52,9 @@ shape_option = click.option(
     callback=_shapes,
     help="Size an axis or an input of generated samples: batch=8, input_ids=8x128.",
 )
+custom_ops_option = click.option(
+    "--custom-ops", metavar="LIB", multiple=True, help="Load this library of custom ops, which runs its code."
+)
 sample_options = together(
     click.option("--data", metavar="PATH", help="Samples: an .npz or .npy file, a folder of them, or ONNX test data."),
     shape_option,
@@ -64,10 +67,11 @@ sample_options = together(
         help="The range of an input, for generated samples: pixels=0:255.",
     ),
     click.option("--time-limit", type=float, metavar="SECONDS", help="Stop a run of a model after this long."),
+    custom_ops_option,
     click.option("--tolerance", type=float, help="Largest relative L2 error.  [default: 1e-2, or 5e-2 for bf16]"),
 )
 json_option = click.option("--json", is_flag=True, help="Print the result as JSON.")
-conversion_options = together(
+model_options = together(
     click.option("--target", metavar="|".join(TARGETS), help="Where the model will run.  [default: cuda]"),
     list_options,
     click.option("--exclude", metavar="GLOB", multiple=True, help="Keep these nodes in fp32."),
@@ -79,6 +83,9 @@ conversion_options = together(
     click.option("--lists-only", is_flag=True, help="Apply the lists and nothing else."),
     click.option("--no-fuse", is_flag=True, help="Leave attention, residual norms and activations unfused."),
     click.option("--opset", type=int, help="Raise the model to this opset first."),
+)
+conversion_options = together(
+    model_options,
     click.option("--plan", metavar="FILE", help="Repeat the conversion that --save-plan recorded."),
     sample_options,
     click.option("--no-check", is_flag=True, help="Run nothing: convert by the static rules alone."),

@@ -12,7 +12,7 @@ import click
 
 from ..errors import InputError
 from ..targets import PROVIDERS
-from .options import shape_option
+from .options import custom_ops_option, shape_option
 
 provider_option = click.option(
     "--provider",
@@ -54,8 +54,16 @@ def samples_for(model: Path, data: Path | None, shapes: Mapping[str, Any]) -> li
 @data_option
 @shape_option
 @provider_option
+@custom_ops_option
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="Write the outputs to this .npz file.")
-def run(model: Path, data: Path | None, shapes: Mapping[str, Any], provider: str | None, output: Path | None) -> None:
+def run(
+    model: Path,
+    data: Path | None,
+    shapes: Mapping[str, Any],
+    provider: str | None,
+    custom_ops: tuple[str, ...],
+    output: Path | None,
+) -> None:
     """Run a model on the best provider, and describe its outputs."""
     from ..files.save import write_whole
     from ..runtime.session import Session
@@ -66,7 +74,7 @@ def run(model: Path, data: Path | None, shapes: Mapping[str, Any], provider: str
     if output and output.exists() and any(output.samefile(each) for each in (model, data) if each):
         raise InputError(f"{output} is an input of this command: choose another --output")
     with notices():
-        session = Session(model, provider, cuda_graphs=0)
+        session = Session(model, provider, cuda_graphs=0, custom_ops=custom_ops)
     click.echo(f"Provider: {session.provider}")
     for number, sample in enumerate(samples, 1):
         click.echo(f"Sample {number}:" if data else "Generated inputs:")

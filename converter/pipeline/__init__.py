@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from .. import progress
-from . import building, checking, replay, stages
+from . import building, checking, replay, stages, tuned
 from .job import Job, Step
 
 PREPARE = (
@@ -28,7 +28,7 @@ STAGES: tuple[tuple[str, tuple[Step, ...]], ...] = (
     ("Running the original", (stages.observe,)),
     ("Planning", (stages.rescale, stages.study, *BUILD, replay.require_weights_fit)),
     ("Checking", (CHECK, partial(building.build, rebuild=(*BUILD, CHECK)))),
-    ("Finishing", (stages.seal,)),
+    ("Finishing", (stages.seal, tuned.note_tuning)),
 )
 
 

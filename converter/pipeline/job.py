@@ -57,7 +57,11 @@ class Job:
 
     @property
     def target(self) -> Target:
-        return TARGETS[self.options.target]
+        """Less the fusions and attention ops that tuning left out."""
+        target, without = TARGETS[self.options.target], self.options.without
+        fusions = tuple(kind for kind in target.fusions if kind not in without)
+        attention = tuple(form for form in target.attention if form.op not in without)
+        return replace(target, fusions=fusions, attention=attention) if without else target
 
     def leave_unchecked(self, why: str) -> None:
         self.verdict = Verdict.unchecked(self.criteria.tolerance, why)

@@ -34,7 +34,7 @@ class Buckets:
         self.sizes = {name: _sizes(name, each) for name, each in buckets.items()}
         self.places = {name: places[name] for name in buckets}
         self.masks: dict[str, int] = {}
-        """By input: the value that marks padding."""
+        """By input whose last axis is padded: the value that marks padding."""
         self.cuts: dict[str, list[Place]] = {name: [] for name in buckets}
         """By dynamic axis: where it is in the outputs."""
         self._ranks = {str(value.name): len(value.shape or ()) for value in inputs}

@@ -157,6 +157,12 @@ class GraphCache:
             with self._counting:
                 self._pinned |= {shapes} & self._graphs.keys()
 
+    def close(self) -> None:
+        """Release the graphs now. Left to their threads, that could spoil another session's capture."""
+        with self._capturing, GPU.alone(), self._counting:
+            while self._graphs:
+                self._graphs.popitem()[1].close()
+
     def _count(self, shapes: Hashable) -> bool:
         """Count a call, and say whether its shapes have now earned a graph."""
         with self._counting:

@@ -1,7 +1,7 @@
 """What the worker does with a model on the CPU provider. It imports little, so that the worker starts soon."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,7 +22,7 @@ class MissingKernelError(LoadError):
     """The CPU provider lacks a kernel that a GPU may have."""
 
 
-def load(path: str, optimise: bool = False) -> None:
+def load(path: str, optimise: bool = False, libraries: Sequence[str] = ()) -> None:
     """With `optimise`, it gets the rewrites that the runtime makes for every provider."""
     import onnxruntime as runtime
 
@@ -34,6 +34,8 @@ def load(path: str, optimise: bool = False) -> None:
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    for library in libraries:
+        register(library, options)
     close()
     with _refusals(path, LoadError):
         _open[path] = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])

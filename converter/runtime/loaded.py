@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ..errors import CannotRunError, one_line
+from ..errors import AmpConvertError, CannotRunError, one_line
 from ..files.load import source_of
 from ..files.save import Scratch
 from ..targets import CPU
@@ -85,7 +85,7 @@ class Loaded:
                 if count := added_copies(graph, provider, plain, layout, self._settings.libraries):
                     raise CannotRunError(f"it would add {count} copies to or from the host")
                 return self._open(graph, plain | layout, shares=shares, is_nhwc=True)
-            except CannotRunError as error:
+            except AmpConvertError as error:
                 log.info("no NHWC layout: %s", error)
             return self._open(graph, plain, shares=shares, is_nhwc=False)
         return self._open(graph, self._options, shares=shares, is_nhwc=is_nhwc)

@@ -77,7 +77,9 @@ class _Proof:
         for value in (each for each in graph.outputs if not isinstance(each.type, ir.TensorType)):
             raise _Unproven(f"output {value.name!r} is not a tensor")
         roles = self.stand_ins.roles
-        buckets.masks = {str(value.name): role.padding for value, role in roles.items() if role.kind == "mask"}
+        padded = {place for places in buckets.places.values() for place in places}
+        masks = (value for value, role in roles.items() if role.kind == "mask")
+        buckets.masks = {str(m.name): roles[m].padding for m in masks if (m.name, len(m.shape or ()) - 1) in padded}
         self.lengths = [str(value.name) for value, role in roles.items() if role.kind == "lengths"]
         names = {value.name for value, role in roles.items() if role.kind not in _STRUCTURE}
         data = [value for value in graph.inputs if value.name in names]

@@ -30,6 +30,8 @@ class Runner:
     """The limit on a run of one feed."""
     slowest: float = 0.0
     """The seconds of the longest run so far."""
+    libraries: tuple[str, ...] = ()
+    """Of custom ops."""
 
     def run(self, model: ir.Model, feeds: Sequence[Mapping[str, Any]]) -> list[Feed]:
         """Every output for each feed."""
@@ -47,7 +49,7 @@ class Runner:
     def load(self, model: ir.Model, *, optimise: bool) -> None:
         """Raise CannotRunError if the runtime does not take the model."""
         with _worker() as worker:
-            worker.call(execute.load, str(self.scratch.write(model)), optimise, seconds=LONG)
+            worker.call(execute.load, str(self.scratch.write(model)), optimise, self.libraries, seconds=LONG)
 
     def _advance(self, states: list[Feed | CannotRunError], model: ir.Model, worker: Worker) -> None:
         path, is_loaded = str(self.scratch.write(model)), False
@@ -58,7 +60,7 @@ class Runner:
             if not isinstance(state, dict):
                 continue
             if not is_loaded:
-                worker.call(execute.load, path, seconds=LONG)
+                worker.call(execute.load, path, False, self.libraries, seconds=LONG)
             feed = {k: np.asarray(v, np.float32) if is_float[k] else v for k, v in state.items() if k in is_float}
             is_loaded, start = not is_random, time.monotonic()
             try:

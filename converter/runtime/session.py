@@ -140,6 +140,12 @@ class Session:
             if self._graphs:
                 self._graphs.pin(self._interface.values(each))
 
+    def _close(self) -> None:
+        """Free the GPU's memory now. No call may follow."""
+        if self._graphs:
+            self._graphs.close()
+        del self._graphs, self._loaded
+
     def _on_host(self, name: str, tensor: Any) -> Any:
         is_there = not is_on_gpu(tensor)
         return tensor if is_there else GpuTensor(self._interface.values({name: tensor})[name], self._device).numpy()

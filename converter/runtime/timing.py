@@ -15,6 +15,7 @@ from .cuda_graphs import CALLS_BEFORE_CAPTURE
 from .device import Device
 from .providers import open_session
 from .session import Session
+from .settings import Libraries, Settings, library_paths
 from .tensors import bind, bind_outputs, to_value, upload
 
 Call = Callable[[], object]
@@ -39,9 +40,9 @@ def session_call(session: Session, feed: Feed) -> Call:
     return partial(session.run, _placed(feed, session._loaded.device)[0])
 
 
-def plain_call(path: str | os.PathLike[str], provider: Provider, feed: Feed) -> Call:
+def plain_call(path: str | os.PathLike[str], provider: Provider, feed: Feed, custom_ops: Libraries = ()) -> Call:
     """One run with ONNX Runtime's default options, on inputs that are bound once."""
-    session = open_session(path, provider)
+    session = open_session(path, provider, settings=Settings(libraries=library_paths(custom_ops)))
     tensors, device = _placed(feed, Device(provider, 0))
     inputs = {name: to_value(name, tensor) for name, tensor in tensors.items()}
     outputs = dict.fromkeys(output.name for output in session.get_outputs())

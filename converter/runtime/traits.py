@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from ..errors import InputError
 from ..graph.facts import FUSED, RANDOM, SHAPE_READERS
 from ..graph.nodes import attribute, bodies, op, operand, rank, scalar, size
 from ..graph.normalise import normalise
@@ -48,7 +49,11 @@ def caches(model: ir.Model) -> dict[str, str]:
     """Each input that is a cache, and the output that is fed back to it."""
     if not any((rank(value) or 0) >= 3 and size(value) is None for value in model.graph.inputs):
         return {}
-    return {str(value.name): role.present for value, role in roles_of(analysed(model)).items() if role.present}
+    try:
+        roles = roles_of(analysed(model))
+    except InputError:  # The runtime takes some models that the converter does not.
+        return {}
+    return {str(value.name): role.present for value, role in roles.items() if role.present}
 
 
 def prefers_nhwc(model: ir.Model) -> bool:

@@ -17,8 +17,9 @@ import pytest
 from helpers import ROOT, parse
 
 TABLE = np.random.default_rng(0).standard_normal((100, 8)).astype(np.float16)
-ENCODER = """g (int64[B, S] input_ids, int64[B, S] attention_mask, int64[B, S] token_type_ids)
-    => (float[B, S, 8] last_hidden_state) { rows = Gather(table, input_ids) last_hidden_state = Cast<to=1>(rows) }"""
+ENCODER = """g (int64[B, sequence_length] input_ids, int64[B, sequence_length] attention_mask,
+    int64[B, sequence_length] token_type_ids) => (float[B, sequence_length, 8] last_hidden_state) {
+    rows = Gather(table, input_ids) last_hidden_state = Cast<to=1>(rows) }"""
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,56 @@
+"""Which of two calls is faster, and whether that is more than noise."""
+
+import math
+import statistics
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+Call = Callable[[], object]
+Clock = Callable[[], float]
+
+LEAST_GAIN = 0.02  # Two sessions of one model can differ by about this much.
+DOUBT = 0.01  # The chance that a call with no such gain wins.
+LEAST_ROUNDS, MOST_ROUNDS = 7, 40  # With fewer, even a win in each round would leave more doubt than that.
+TURN_SECONDS = 0.01
+
+
+class Result(NamedTuple):
+    holder: float
+    challenger: float
+    """The seconds of one call."""
+    speed_up: float
+    outcome: Literal["faster", "slower", "within the noise"]
+    """Of the challenger."""
+
+
+def race(holder: Call, challenger: Call, seconds: float, clock: Clock) -> Result:
+    """Both are warm. They take turns, and go first in turn, so that a drift in clock speed or load hits both alike."""
+
+    def turn(call: Call, count: int) -> float:
+        start = clock()
+        for _ in range(count):
+            call()
+        return max(clock() - start, 1e-9) / count
+
+    end = clock() + seconds
+    count = math.ceil(min(TURN_SECONDS, seconds / (2 * LEAST_ROUNDS)) / max(turn(holder, 1), turn(challenger, 1))) or 1
+    rounds: list[tuple[float, float]] = []
+    while len(rounds) < LEAST_ROUNDS or (len(rounds) < MOST_ROUNDS and clock() < end):
+        step = -1 if len(rounds) % 2 else 1
+        held, challenged = [turn(call, count) for call in (holder, challenger)[::step]][::step]
+        rounds.append((held, challenged))
+    ratios = [held / challenged for held, challenged in rounds]
+    is_faster, is_slower = _is_gain(ratios), _is_gain([1 / each for each in ratios])
+    first, second = map(statistics.median, zip(*rounds, strict=True))
+    return Result(
+        first,
+        second,
+        statistics.median(ratios),
+        "faster" if is_faster else "slower" if is_slower else "within the noise",
+    )
+
+
+def _is_gain(ratios: list[float]) -> bool:
+    """A sign test, which one stall cannot sway."""
+    losses = sum(ratio <= 1 + LEAST_GAIN for ratio in ratios)
+    return sum(math.comb(len(ratios), each) for each in range(losses + 1)) <= DOUBT * 2 ** len(ratios)

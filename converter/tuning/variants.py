@@ -1,0 +1,121 @@
+"""The default conversion with some choices made otherwise. Each is a replay of its plan, so a plan repeats it."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import onnx_ir as ir
+
+from .. import pipeline
+from ..check.checker import Checker
+from ..check.verdict import Verdict
+from ..check.verify import on_device
+from ..errors import CannotRunError
+from ..files.save import Scratch
+from ..graph.nodes import op, walk, weight
+from ..graph.tuned import mark_tuned
+from ..pipeline import stages
+from ..pipeline.job import Job
+from ..pipeline.plan_file import dump_plan, read_plan
+from ..report.record import Record
+from ..runtime.session import Session
+from ..runtime.timing import WARM_UP, session_call
+from .race import Call
+from .search import Candidate
+
+MOST_SAMPLES = 8
+_STATUSES = ("passed", "unchecked", "failed")
+
+
+def _without(candidate: Candidate) -> tuple[str, ...]:
+    return tuple(each.without for each in candidate if each.without)
+
+
+def _settings(candidate: Candidate) -> tuple[str, ...]:
+    """A later value of a setting replaces an earlier one."""
+    return tuple({each.setting.partition("=")[0]: each.setting for each in candidate if each.setting}.values())
+
+
+class Variants:
+    def __init__(self, original: Any, record: Record, provider: str | None, scratch: Scratch) -> None:
+        if not record.trials or record.criteria is None:
+            raise CannotRunError(f"a tuned model could not be verified, since {record.verdict.why}")
+        self._original, self._record, self._provider, self._criteria = original, record, provider, record.criteria
+        self._checker = Checker(record.original, record.criteria, scratch, record.trials)
+        given = [each.feed for each in record.trials if each.is_given and not each.forced]
+        self._feeds = given[:MOST_SAMPLES] or self._checker.samples[:1]
+        (path := scratch.folder / "plan.json").write_text(dump_plan(record), encoding="utf-8")
+        self._stored = read_plan(path)
+        self._models: dict[tuple[str, ...], ir.Model] = {(): record.model.clone()}
+        self._emulated: dict[tuple[str, ...], Verdict] = {(): record.verdict}
+        self.card = ""
+        self.on_device: dict[Candidate, Verdict] = {}
+
+    def session(self, candidate: Candidate | None, stack: ExitStack) -> Session:
+        model = self._original if candidate is None else self._model(candidate)
+        session = Session(model, self._provider, custom_ops=self._criteria.libraries)
+        stack.callback(session._close)
+        self.card = session._device.name
+        return session
+
+    def warmed(self, session: Session) -> Call:
+        """A run of each sample."""
+        calls = [session_call(session, session._interface.fit(feed)) for feed in self._feeds]
+
+        def call() -> None:
+            for each in calls:
+                each()
+
+        for _ in range(WARM_UP):
+            call()
+        return call
+
+    def open(self, candidate: Candidate | None, stack: ExitStack) -> Call:
+        return self.warmed(self.session(candidate, stack))
+
+    def differs(self, first: Candidate, second: Candidate) -> bool:
+        return _settings(first) != _settings(second) or _outline(self._model(first)) != _outline(self._model(second))
+
+    def verify(self, candidate: Candidate) -> Verdict:
+        self.on_device[candidate] = on_device(self._model(candidate), self._checker, self._provider)
+        return self.on_device[candidate]
+
+    def objection(self, candidate: Candidate) -> str:
+        if objection := _objection(self.verify(candidate), self.on_device[()]):
+            return objection
+        if (without := _without(candidate)) not in self._emulated:
+            self._emulated[without] = self._checker.check(self._model(candidate))
+        return _objection(self._emulated[without], self._record.verdict)
+
+    def record(self, candidate: Candidate) -> Record:
+        default, without = self._record, _without(candidate)
+        job = self._replayed(without, _settings(candidate))
+        job.verdict = self._emulated[without]
+        stages.seal(job)
+        notices, engine = dict.fromkeys((*default.notices, *job.notices)), None if without else default.engine
+        return replace(job.record(), notices=tuple(notices), trials=default.trials, engine=engine)
+
+    def _model(self, candidate: Candidate) -> ir.Model:
+        """Its settings reach a Session as they will later: through its metadata."""
+        if (without := _without(candidate)) not in self._models:
+            self._models[without] = self._replayed(without, ()).model
+        mark_tuned(model := self._models[without], self.card, _settings(candidate))
+        return model
+
+    def _replayed(self, without: tuple[str, ...], settings: tuple[str, ...]) -> Job:
+        original = self._record.original
+        options = replace(self._stored.options, without=without, card=self.card, settings=settings)
+        pipeline.convert(job := Job(original, original.clone(), options, self._criteria, stored=self._stored))
+        return job
+
+
+def _outline(model: ir.Model) -> list[tuple[str, list[Any]]]:
+    return [
+        (op(node), [each.shape for each in map(weight, node.inputs) if each is not None]) for node in walk(model.graph)
+    ]
+
+
+def _objection(verdict: Verdict, default: Verdict) -> str:
+    if verdict.status == "failed":
+        return verdict.why or f"it is off by {verdict.error:.2g} on {verdict.measured_on}"
+    return verdict.why if _STATUSES.index(verdict.status) > _STATUSES.index(default.status) else ""

@@ -1,0 +1,105 @@
+"""`amp-convert tune` on the CPU provider, under the dry run, and on a GPU."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from tuning.support import favour, layer
+
+from amp_convert import CannotRunError, InputError, Session, convert_model, tune_model
+from amp_convert.cli.main import main
+from helpers import DRY_RUN, fetched, op_counts, parse, pytest_command, succeeds, worst_error
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(layer(), "model.onnx")
+
+
+def test_the_command_on_the_real_clock(capsys):
+    np.savez("data.npz", x=np.random.default_rng(0).standard_normal((2, 8, 32)).astype(np.float32))
+    assert main(["tune", "model.onnx", "--provider=cpu", "--data=data.npz", "--budget=5"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0] == "Wrote model_fp16.onnx" and lines[-1].startswith("fp32")
+    assert any("1 given sample, run on CPUExecutionProvider" in line for line in lines)
+    assert worst_error(layer(), "model_fp16.onnx") < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("choice", "gone", "there"),
+    [
+        ("without residual and norm", "SkipLayerNormalization", "Attention"),
+        ("another op for Attention", "Attention", "MultiHeadAttention"),
+    ],
+)
+def test_a_winner_goes_into_the_model_and_its_plan(choice, gone, there, monkeypatch, capsys):
+    favour(monkeypatch, choice)
+    assert main(["tune", "model.onnx", "-o", "tuned.onnx", "--provider=cpu", "--save-plan=plan.json", "--json"]) == 0
+    tuning = json.loads(capsys.readouterr().out)["tuning"]
+    kept = {row["choice"]: row["speed_up"] for row in tuning["choices"] if row["outcome"] == "kept"}
+    assert kept == pytest.approx({choice: 2, "all that were kept": 2})
+    assert (tuning["check"]["status"], tuning["fp32_is_fastest"]) == ("passed", False)
+    ops = op_counts(onnx.load("tuned.onnx"))
+    assert (ops[gone], ops[there]) == (0, 1) and worst_error(layer(), "tuned.onnx") < 1e-2
+    repeated = convert_model("model.onnx", plan="plan.json", check=False)
+    repeated.save("again.onnx")
+    assert Path("again.onnx").read_bytes() == Path("tuned.onnx").read_bytes()
+    assert repeated.check.status == "passed" and "as slower on CPUExecutionProvider" in str(repeated)
+
+
+def test_with_no_winner_it_is_the_default_and_says_if_fp32_is_fastest(monkeypatch):
+    favour(monkeypatch, "fp32")
+    result = tune_model(layer(), provider="cpu")
+    assert result.model.graph == convert_model(layer()).model.graph
+    assert "fp32 is fastest" in str(result) and "default conversion is kept" in str(result)
+
+
+def test_a_winner_that_is_wrong_on_the_device_is_refused(monkeypatch):
+    favour(monkeypatch, "without attention")
+    run = Session.run
+
+    def spoiled(self, feed):
+        is_wrong = op_counts(onnx.load(self._path))["Softmax"]
+        return {name: each * (1 + is_wrong) for name, each in run(self, feed).items()}
+
+    monkeypatch.setattr(Session, "run", spoiled)
+    result = tune_model(layer(), provider="cpu")
+    assert op_counts(result.model)["Attention"] == 1 and "refused: it is off by 1" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [({"budget": 0}, "above 0"), ({"check": False}, "leave out"), ({"provider": "x"}, "choose")],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(InputError, match=message):
+        tune_model(layer(), **arguments)
+
+
+def test_what_cannot_be_tuned_or_written(capsys):
+    with pytest.raises(InputError, match="tune its original"):
+        tune_model(convert_model(layer(), check=False).model)
+    with pytest.raises(CannotRunError, match="could not be verified"):
+        tune_model(parse("g (float[1] x) => (float[1] y) { y = com.microsoft.Nothing(x) }"))
+    before = Path("model.onnx").read_bytes()
+    for flags in (["-o", "model.onnx"], ["--save-plan=model.onnx"], ["-o", "a.onnx", "--save-plan=a.onnx"]):
+        assert main(["tune", "model.onnx", *flags]) == 2
+    assert Path("model.onnx").read_bytes() == before and not Path("a.onnx").exists()
+
+
+@pytest.mark.dry_run
+def test_under_the_stand_ins():
+    succeeds([*DRY_RUN, "--sm=80", "--exec", *pytest_command(Path(__file__).with_name("tuning_on_cuda.py"))])
+
+
+@pytest.mark.gpu
+@pytest.mark.real
+@pytest.mark.parametrize("name", ["minilm", "resnet50"])
+def test_on_a_gpu(name):
+    result = tune_model(fetched(name), provider="cuda", data=fetched(name).with_suffix(".npz"), budget=120)
+    print(result)
+    assert result.on_device.status == "passed"
+    assert [row for row in result.summary()["tuning"]["choices"] if row["outcome"] == "refused"] == []

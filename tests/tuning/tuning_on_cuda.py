@@ -1,0 +1,34 @@
+"""Tuning on the real CUDA provider, under the dry run's stand-ins. test_tune.py runs this file."""
+
+import json
+
+import onnx
+from tuning.support import favour, layer
+
+from amp_convert import Session, tune_model
+from amp_convert.cli.main import main
+from helpers import parse
+
+CONVOLUTIONS = "g (float[N, 8, 8, 8] x) => (float[N, 8, 8, 8] y) { a = Conv(x, w, b) r = Relu(a) y = Conv(r, w, b) }"
+
+
+def test_settings_that_win_are_used_by_a_session_on_that_card(monkeypatch):
+    favour(monkeypatch, "fuse_conv_bias=1", "cudnn_conv_algo_search=HEURISTIC", "no CUDA graphs")
+    # The stand-ins compute nothing, so only a metric that is blind passes.
+    result = tune_model(parse(CONVOLUTIONS, w=(8, 8, 1, 1), b=(8,)), metric=lambda *_: 0)
+    marks = {each.key: each.value for each in result.model.metadata_props}
+    assert marks["amp_convert.card"] == "cuda-dry-run sm80"
+    assert marks["amp_convert.settings"] == "fuse_conv_bias=1 cudnn_conv_algo_search=HEURISTIC cuda_graphs=0"
+    session = Session(result)
+    options = session._loaded.plain.get_provider_options()[session.provider]
+    assert (options["fuse_conv_bias"], options["cudnn_conv_algo_search"], session._graphs) == ("1", "HEURISTIC", None)
+
+
+def test_the_command_tries_each_choice_and_writes_nothing_that_is_wrong_on_the_device(tmp_path, monkeypatch, capsys):
+    favour(monkeypatch, "without attention")
+    onnx.save(layer(), path := tmp_path / "model.onnx")
+    assert main(["tune", str(path), "--provider=cuda", "--json"]) == 1
+    outcomes = {row["choice"]: row["outcome"] for row in json.loads(capsys.readouterr().out)["tuning"]["choices"]}
+    assert outcomes.pop("without attention") == "refused" and set(outcomes.values()) == {"within the noise"}
+    assert {"only memory-efficient attention", "another op for Attention", "no CUDA graphs", "fp32"} <= set(outcomes)
+    assert list(tmp_path.iterdir()) == [path]
