@@ -41,8 +41,8 @@ class Variants:
         if not record.trials or record.criteria is None:
             raise CannotRunError(f"a tuned model could not be verified, since {record.verdict.why}")
         self._original, self._record, self._provider, self._criteria = original, record, provider, record.criteria
-        self._checker = Checker(record.original, record.criteria, scratch, record.trials)
-        given = [each.feed for each in record.trials if each.is_given and not each.forced]
+        self._checker = Checker(record.original, record.criteria, scratch, record.trials).suited_to(record.model)
+        given = [each.feed for each in self._checker.reference.trials if each.is_given and not each.forced]
         self._feeds = given[:MOST_SAMPLES] or self._checker.samples[:1]
         (path := scratch.folder / "plan.json").write_text(dump_plan(record), encoding="utf-8")
         self._stored = read_plan(path)
@@ -106,6 +106,8 @@ class Variants:
         original = self._record.original
         options = replace(self._stored.options, without=without, card=self.card, settings=settings)
         pipeline.convert(job := Job(original, original.clone(), options, self._criteria, stored=self._stored))
+        if job.fusions.unshared and not self._record.fusions.unshared:
+            raise CannotRunError("the cache would no longer be shared")
         return job
 
 
