@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 Call = Callable[[], object]
 Clock = Callable[[], float]
 
-LEAST_GAIN = 0.02  # Two sessions of one model can differ by about this much.
+LEAST_GAIN = 0.02  # Less is not worth leaving the default, which is the best tested.
 DOUBT = 0.01  # The chance that a call with no such gain wins.
 LEAST_ROUNDS, MOST_ROUNDS = 7, 40  # With fewer, even a win in each round would leave more doubt than that.
 TURN_SECONDS = 0.01
