@@ -39,6 +39,8 @@ class Criteria:
     seconds: float | None = None
     """The user's limit on one run."""
     feeder: Feeder | None = None
+    libraries: tuple[str, ...] = ()
+    """Of custom ops. They are code, so only the caller may name them: no model and no plan does."""
 
 
 class Reference:
