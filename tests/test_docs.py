@@ -7,7 +7,9 @@ import re
 import shlex
 import shutil
 
+import onnx
 import pytest
+from decoders.support import decoder, write_export
 
 from amp_convert import convert_model
 from amp_convert.cli.main import main
@@ -34,6 +36,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     for name, copy in (("tiny.onnx", "model.onnx"), ("tiny.onnx", "models/tiny.onnx"), ("tiny.npz", "samples.npz")):
         shutil.copy(ROOT / "models" / name, copy)
     convert_model("model.onnx", check=False).save("model_fp16.onnx")
+    onnx.save(decoder(), "decoder.onnx")
+    write_export(tmp_path / "export")
     scope = {}
     for example in examples(page):
         if isinstance(example, list):

@@ -134,6 +134,8 @@ class Steps:
     def require_linear(self, value: ir.Value) -> None:
         """One that is cut from a square of all tokens cannot be run at a great length."""
         runs = (self.run(value, self.fitted(Step(1, past, 1))) for past in (15, 127))
-        short, long = (max(each.size for name, each in run.items() if weight(name) is None) for run in runs)
+        short, long = (
+            max((each.size for name, each in run.items() if weight(name) is None), default=0) for run in runs
+        )
         if long > 16 * short:
             raise NearMiss("its mask grows with the square of the cache")

@@ -1,0 +1,191 @@
+"""The forms of a cache: as it was, 16-bit, and shared."""
+
+import json
+import tomllib
+
+import numpy as np
+import onnx
+import pytest
+from decoders.support import decoder, step
+from fusion.support import attributes
+
+from amp_convert import InputError, Session, convert_model, verify_model
+from amp_convert.cli.main import main
+from amp_convert.runtime.emulation import run_emulated
+from helpers import CARDS, CASES, casts, on_every_card, op_counts, relative_error, run_plain, standard_feed, worst_error
+
+FOLDER = CASES / "decoders"
+EXPECT = tomllib.loads((FOLDER / "expect.toml").read_text())
+GROUPED = "GroupQueryAttention"
+# Each form, whether its Q, K and V are packed, and whether its rotary embedding goes inside.
+SHARED = {
+    "grouped": ({}, True, True),
+    "one KV head": ({"kv": 1, "bias": True}, True, True),
+    "ungrouped": ({"kv": 4, "angles": "stored"}, True, True),
+    "norms": ({"norm": True}, False, True),
+    "partial rotary": ({"depth": 32}, True, True),
+    "odd rotary": ({"turned": 8}, False, False),
+    "window": ({"window": 3}, True, True),
+    "far window": ({"window": 70000}, True, True),
+    "stretched angles": ({"angles": "stretched"}, False, False),
+}
+SIZES = [(5, 0, 2), (1, 0, 1), (1, 6, 3), (4, 7, 1)]
+
+
+def low_names(model):
+    values = (*model.graph.input, *model.graph.output)
+    return {each.name for each in values if each.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16}
+
+
+@pytest.mark.parametrize("name", EXPECT)
+def test_case(name, tmp_path, capsys):
+    path, output, expect = FOLDER / f"{name}.onnxtxt", tmp_path / "out.onnx", EXPECT[name]
+    assert main([str(path), "-o", str(output), "--json", *expect.get("flags", "").split()]) == 0
+    model, result, summary = (
+        onnx.parser.parse_model(path.read_text()),
+        onnx.load(output),
+        json.loads(capsys.readouterr().out),
+    )
+    feed = dict(np.load(data)) if (data := path.with_suffix(".npz")).exists() else standard_feed(model)
+    assert summary["check"]["status"] == "passed" and worst_error(model, result, feed) < 1e-2
+    assert summary["heavy_ops"]["low"] == summary["heavy_ops"]["total"] and summary["casts"] <= expect.get("casts", 99)
+    most = dict.fromkeys(expect.get("lacks", ()), 0) | expect.get("most", {})
+    assert all(op_counts(result)[kind] <= count for kind, count in most.items())
+
+
+def test_by_default_the_interface_stays_and_the_summary_names_the_flag():
+    result = convert_model(decoder(), check=False)
+    assert not low_names(result.model) and "--cache low" in str(result)
+
+
+def test_a_low_cache_is_found_by_its_use_and_never_cast():
+    result = convert_model(model := decoder(), cache="low")
+    caches = {each.name for each in (*model.graph.input[3:], *model.graph.output[1:])}
+    assert low_names(result.model) == caches and caches.isdisjoint(casts(result.model))
+    assert result.check.status == "passed" and "--cache" not in str(result)
+    # The groups' order went into the weights, which leaves the new K and V to be transposed; and no cache is padded.
+    assert op_counts(result.model)["Transpose"] == 4
+    assert caches.isdisjoint(node.input[0] for node in result.model.graph.node if node.op_type == "Pad")
+
+
+def test_low_io_takes_names_and_globs():
+    assert low_names(convert_model(decoder(), low_io=["past0*", "logits"], check=False).model) == {
+        "past0k",
+        "past0v",
+        "logits",
+    }
+    with pytest.raises(InputError, match="no float32 input or output matches 'input_ids'; there are past0k"):
+        convert_model(decoder(), low_io="input_ids")
+    with pytest.raises(InputError, match="give 'keep', 'low' or 'shared'"):
+        convert_model(decoder(), cache="fast")
+
+
+def test_a_model_with_no_cache_says_so():
+    result = convert_model(CASES.parent.parent / "models" / "tiny.onnx", cache="shared", check=False)
+    assert not low_names(result.model) and "No cache was found" in str(result)
+
+
+@pytest.mark.parametrize("change", [0, 0.5])
+def test_a_tied_weight_is_stored_once(change):
+    model = decoder()
+    head = next(each for each in model.graph.initializer if each.name == "head")
+    changed = onnx.numpy_helper.to_array(head).copy()
+    changed[-1, -1] += change
+    head.CopyFrom(onnx.numpy_helper.from_array(changed, "head"))
+    result = convert_model(model, check=False).model
+    assert sum(sorted(each.dims) == [48, 64] for each in result.graph.initializer) == 1 + bool(change)
+    assert worst_error(model, result, step(model, 3, 2)) < 5e-3
+
+
+@pytest.mark.parametrize("form", SHARED)
+def test_a_shared_cache_computes_what_the_original_does(form):
+    options, is_packed, is_inside = SHARED[form]
+    result = convert_model(model := decoder(**options), cache="shared", check=False).model
+    onnx.checker.check_model(result)
+    found = attributes(result, GROUPED)
+    assert (op_counts(result)[GROUPED], not found["inputs"][1], "do_rotary" in found) == (2, is_packed, is_inside)
+    assert found.get("local_window_size", 0) == options.get("window", 0)
+    assert all(worst_error(model, result, step(model, *sizes)) < 1e-2 for sizes in SIZES)
+
+
+@pytest.mark.parametrize(
+    ("form", "options", "why"),
+    [
+        ({"scores": "Add({}, slopes)"}, {}, "a bias is added to its scores"),
+        ({"scores": "Tanh({})"}, {}, "its scores are more than"),
+        ({"angles": "counted", "turned": 8}, {}, "needs the length of the cache"),
+        ({"depth": 20}, {}, "its head size"),
+        ({}, {"target": "rocm"}, "the rocm target has no"),
+        ({}, {"fuse": False}, "fusions are off"),
+        ({}, {"exclude": "r1"}, "is not fp16"),
+    ],
+)
+def test_where_it_cannot_be_shared_it_is_low_and_says_why(form, options, why):
+    shared, low = (convert_model(decoder(**form), cache=each, check=False, **options) for each in ("shared", "low"))
+    assert shared.model == low.model and why in str(shared)
+
+
+def test_a_shared_cache_is_checked_and_replayed(tmp_path):
+    result = convert_model(model := decoder(), cache="shared")
+    assert result.check.status == verify_model(model, result.model).status == "passed"
+    assert "cannot take left padding" in str(result) and "left padding" in str(result.model.metadata_props)
+    result.save_plan(tmp_path / "plan.json")
+    assert convert_model(model, plan=tmp_path / "plan.json").model == result.model
+    left = {"input_ids": np.array([[0, 4, 9]]), "attention_mask": np.array([[0, 1, 1]])}
+    with pytest.raises(InputError, match=r"takes none of the samples.*padding before a token"):
+        convert_model(model, cache="shared", data=left)
+
+
+def test_a_session_refuses_what_a_shared_cache_would_get_wrong():
+    session = Session(convert_model(model := decoder(angles="stored"), cache="shared", check=False), "cpu")
+    for sizes, change, why in (
+        ((3, 0, 1), {"attention_mask": [[0, 1, 1]]}, "padding before a token"),
+        ((1, 2, 1), {"attention_mask": [[1, 1, 0]]}, "not the first step"),
+        ((1, 2, 1), {"attention_mask": [[1, 1]]}, "covers 2 tokens"),
+        ((2, 2, 2), {}, "in a batch of 2"),
+        ((2, 0, 1), {"position_ids": [[1, 2]]}, "does not count the tokens from 0"),
+        ((1, 100, 1), {}, "takes at most 100"),
+    ):
+        with pytest.raises(InputError, match=f"{why}.*--cache low"):
+            session.run(step(model, *sizes) | change)
+    feed = step(model, 4, 0, 2) | {"attention_mask": np.array([[1, 1, 1, 1], [1, 1, 0, 0]])}
+    real = feed["attention_mask"] == 1
+    assert relative_error(session.run(feed)["logits"][real], run_plain(model, feed)["logits"][real]) < 5e-3
+
+
+def test_damaged_metadata_is_refused():
+    model = convert_model(decoder(), cache="shared", check=False).model
+    mark = next(each for each in model.metadata_props if each.key.endswith("shared_cache"))
+    mark.value = mark.value.replace("attention_mask", "other")
+    with pytest.raises(InputError, match="convert its original again"):
+        Session(model, "cpu")
+
+
+def test_prompts_alone_are_samples_and_get_a_step_on_their_cache():
+    check = convert_model(decoder(), data={"input_ids": np.array([[3, 9, 27, 1]])}).check
+    assert check.status == "passed" and check.measured_on.startswith("1 given and 1 generated")
+
+
+def test_the_check_sees_a_fault_that_only_left_padding_shows():
+    result = convert_model(model := decoder(), cache="shared", check=False).model
+    del result.metadata_props[:]
+    assert verify_model(model, result).status == "failed"
+    feed = step(model, 4)
+    assert relative_error(run_emulated(result, feed)["logits"], run_plain(model, feed)["logits"]) < 5e-3
+
+
+@pytest.mark.dry_run
+@pytest.mark.parametrize(("dtype", "cards"), [("fp16", CARDS), ("bf16", CARDS[1:])])
+def test_each_form_runs_on_every_card(dtype, cards, tmp_path):
+    forms = [
+        ({}, "keep"),
+        ({}, "low"),
+        *((SHARED[each][0], "shared") for each in ("grouped", "norms", "odd rotary", "window")),
+    ]
+    paths = [tmp_path / f"{index}.onnx" for index in range(len(forms))]
+    for (form, cache), path in zip(forms, paths, strict=True):
+        convert_model(decoder(**form), cache=cache, dtype=dtype, check=False).save(path)
+    feeds = {str(sizes): step(decoder(), *sizes) for sizes in (*SIZES, (4, 3, 1), (8, 0, 2))}
+    results = on_every_card(paths, feeds, tmp_path, cards)
+    assert {each["memcpy"] for each in results} == {0}
+    assert {sum(run["attention"].values()) for each in results for run in each["runs"]} == {2}
