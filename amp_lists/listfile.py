@@ -8,6 +8,7 @@ against that preset and applies them to today's.
 import dataclasses
 import json
 import os
+import re
 import textwrap
 import tomllib
 from collections import defaultdict
@@ -33,20 +34,35 @@ OP_SETS = (*PLAIN, "loss_outputs")
 
 def load(kind: type[L], path: str | os.PathLike[str], dtype: object, preset: str | None) -> L:
     try:
-        return _build(kind, tomllib.loads(Path(path).read_text(encoding="utf-8-sig")), dtype, preset)
+        return _build(kind, _document(Path(path).read_text(encoding="utf-8-sig")), dtype, preset)
     except OSError as error:
         raise ListError(f"cannot read the list file {path}: {error.strerror}; check the path") from None
     except UnicodeDecodeError:
         raise ListError(f"{path} is not UTF-8 text; save the list file as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise ListError(f"{path} is not valid TOML: {error}; `amp-convert lists` prints a valid file") from None
     except ListError as error:
         raise ListError(f"{path}: {error}") from None
 
 
 def parse(kind: type[L], text: str) -> L:
     """The lists in the text of a list file, as a plan holds it."""
-    return _build(kind, tomllib.loads(text), None, None)
+    return _build(kind, _document(text), None, None)
+
+
+def _document(text: str) -> dict[str, Any]:
+    remedy = "`amp-convert lists` prints a valid file"
+    # The parser's time grows with the square of a dotted key's length.
+    if re.search(r"^(?:[^.=,#\n]*+\.){1000}", text, re.MULTILINE):
+        raise ListError(f"it is nested too deeply; {remedy}")
+    try:
+        document = tomllib.loads(text)
+        repr(document)  # A message may have to show any part of it.
+    except tomllib.TOMLDecodeError as error:
+        raise ListError(f"it is not valid TOML: {error}; {remedy}") from None
+    except RecursionError:
+        raise ListError(f"it is nested too deeply; {remedy}") from None
+    except ValueError:
+        raise ListError(f"it has a number with too many digits; {remedy}") from None
+    return document
 
 
 def _keyed(table: dict[str, Any], known: Iterable[str], what: str) -> dict[str, Any]:

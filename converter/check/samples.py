@@ -1,6 +1,8 @@
 """The user's sample inputs: an .npz or .npy file, a folder of them, ONNX test data, or dicts of arrays."""
 
+import lzma
 import os
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping
@@ -12,11 +14,18 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from ..errors import InputError
+from ..errors import InputError, one_line
 from ..runtime.feeds import Interface
 from ..runtime.probe import Feed
 
 Data = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Mapping[str, Any]]
+
+_ENCRYPTED = 1
+# zipfile has NotImplementedError for a method such as Deflate64, and numpy reads a header as Python source.
+_UNREADABLE = (
+    *(OSError, EOFError, ValueError, NotImplementedError, zipfile.BadZipFile, zlib.error, lzma.LZMAError),
+    *(SyntaxError, tokenize.TokenError, TypeError, OverflowError, RecursionError),
+)
 
 
 class Sample(Feed):
@@ -82,11 +91,17 @@ def _read_file(path: Path, model: ir.Model) -> Feed:
                 return {fed[0]: _read_array(file, path.name, path.stat().st_size)}
         with zipfile.ZipFile(path) as archive:
             return {
-                each.filename.removesuffix(".npy"): _read_array(archive.open(each), each.filename, each.file_size)
+                each.filename.removesuffix(".npy"): _read_array(_member(archive, each), each.filename, each.file_size)
                 for each in archive.infolist()
             }
-    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{path} is not a readable {kind} file ({error}); {remedy}") from error
+    except _UNREADABLE as error:
+        raise InputError(f"{path} is not a readable {kind} file ({one_line(error):.200}); {remedy}") from error
+
+
+def _member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> IO[bytes]:
+    if entry.flag_bits & _ENCRYPTED:
+        raise ValueError(f"{entry.filename} is encrypted")
+    return archive.open(entry)
 
 
 def _read_array(file: IO[bytes], name: str, size: int) -> np.ndarray:
@@ -113,5 +128,7 @@ def _read_test_data(folder: Path, model: ir.Model) -> Feed:
                     raise ValueError("its data is in another file")
                 feed[tensor.name if tensor.name in names else str(value.name)] = onnx.numpy_helper.to_array(tensor)
             except (OSError, ValueError, TypeError, KeyError, DecodeError) as error:
-                raise InputError(f"{path} is not an ONNX tensor ({error}); give the samples as .npz") from error
+                raise InputError(
+                    f"{path} is not an ONNX tensor ({one_line(error):.200}); give the samples as .npz"
+                ) from error
     return feed

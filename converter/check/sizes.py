@@ -1,6 +1,7 @@
 """The shapes of generated samples."""
 
 import difflib
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,8 +10,11 @@ import onnx_ir as ir
 
 from ..errors import InputError
 from ..graph.roles import Role
+from .memory import available_memory
 
 SampleShapes = Mapping[str, int | Sequence[int]]
+
+_ALWAYS_FITS = 1 << 24
 
 
 class Sizes(NamedTuple):
@@ -103,11 +107,21 @@ def choose_dims(
                 size = past + new
             shape.append(dim if isinstance(dim, int) and dim >= 0 else known.setdefault(name, size) if name else size)
         dims[value] = given.get(value, shape)
+        _require_room(value, dims[value])
         if role.kind == "cache" and not past and len(shape) > 2:
             past = dims[value][-2]
         if role.kind in ("ids", "other") and not new and len(shape) > 1:
             new = dims[value][1]
     return {value: dims[value] for value in roles}, past
+
+
+def _require_room(value: ir.Value, dims: Sequence[int]) -> None:
+    count = math.prod(max(size, 1) for size in dims)
+    if count > _ALWAYS_FITS and count * (value.dtype or ir.DataType.FLOAT).bitwidth // 8 > available_memory():
+        raise InputError(
+            f"a sample of {'x'.join(map(str, dims)):.100} for input {value.name!r} does not fit in memory; "
+            "give smaller sizes with --shape, or convert with --no-check"
+        )
 
 
 def _usual_size(value: ir.Value, role: Role, axis: int, sizes: Sizes) -> int:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..errors import InputError
+from .lock import locked
 
 
 @contextmanager
@@ -70,7 +71,11 @@ def write_pair(
 
     `model_bytes` gives the model for a data file of a given name.
     """
-    with staged(data, write_data) as new_data, staged(path, lambda file: file.write(model_bytes(data.name))) as model:
+    with (
+        staged(data, write_data) as new_data,
+        staged(path, lambda file: file.write(model_bytes(data.name))) as model,
+        locked(path.parent),  # Otherwise the renames of two writers could interleave.
+    ):
         if not (path.exists() and data.exists()):
             os.replace(new_data, data)
             os.replace(model, path)

@@ -11,6 +11,7 @@ from ..errors import InputError
 from . import protos
 from .limits import check_limits
 from .read import read_file, read_proto
+from .schemas import check_interface, check_nodes
 from .serialise import serialise
 from .validate import check_encoding, check_versions, check_wiring
 from .weights import Weights
@@ -69,6 +70,8 @@ def _load(source: object, weights: Weights) -> ir.Model:
     for scope in protos.scopes(proto):
         _admit_tensors(scope, weights)
     check_wiring(proto)
+    check_nodes(proto)
+    check_interface(proto)
     protos.hide_maps(proto)
 
     model = ir.serde.deserialize_model(proto)

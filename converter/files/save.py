@@ -39,6 +39,7 @@ def save(model: ir.Model, path: AnyPath, source: Source | None = None) -> int:
             if (size := wire.length(pieces)) <= MAX_FILE_BYTES:
                 write_file(path, partial(_write_pieces, pieces))
                 return size
+        _check_data_name(path)
         data = DataFile()
         model_bytes = cache(partial(data.model_bytes, model))
         graph = model_bytes(_data_path(path).name)
@@ -55,7 +56,17 @@ def check_destination(path: AnyPath, source: Source | None = None) -> None:
     path = Path(path)
     check_target(path, source.files if source else ())
     if source and source.external and not _is_text(path):
+        _check_data_name(path)
         check_target(_data_path(path), source.files)
+
+
+def _check_data_name(path: Path) -> None:
+    try:
+        path.name.encode()
+    except UnicodeEncodeError:
+        raise InputError(
+            f"{path} is not a UTF-8 name, so a model cannot refer to its data file; choose another"
+        ) from None
 
 
 def write_whole(path: AnyPath, data: bytes) -> None:

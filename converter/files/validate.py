@@ -13,7 +13,7 @@ from ..errors import InputError
 from .protos import Scope, scopes, subgraphs
 
 OLDEST_OPSET = 7
-_AGAIN = "the model is invalid, so export it again"
+AGAIN = "the model is invalid, so export it again"
 _UPGRADE = "run `pip install --upgrade onnx`, or export the model for an older"
 
 
@@ -22,7 +22,7 @@ def check_encoding(model: onnx.ModelProto) -> None:
     try:
         _strict_model().FromString(model.SerializeToString())
     except (DecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"a name or a note is not UTF-8; {_AGAIN}") from error
+        raise InputError(f"a name or a note is not UTF-8; {AGAIN}") from error
 
 
 @cache
@@ -53,7 +53,7 @@ def check_versions(model: onnx.ModelProto) -> None:
     opset = next((each for each in opsets if each is not None), None)
     if (opset or 0) < OLDEST_OPSET and any(not node.domain for scope in scopes(model) for node in scope.node):
         if opset is None:
-            raise InputError(f"the model uses standard ops but imports no opset for them; {_AGAIN}")
+            raise InputError(f"the model uses standard ops but imports no opset for them; {AGAIN}")
         raise InputError(f"opset {opset} is older than {OLDEST_OPSET}; raise it with onnx.version_converter first")
     if model.training_info:
         raise InputError("the model has training graphs, which cannot be converted; clear its training_info")
@@ -85,37 +85,37 @@ def _check_scope(scope: Scope, outer: ChainMap[str, int]) -> set[str]:
         names = [name for name in node.input if name]
         for attribute in node.attribute:
             if not attribute.type:
-                raise InputError(f"attribute {attribute.name!r} of {_describe(node)} has no type; {_AGAIN}")
+                raise InputError(f"attribute {attribute.name!r} of {describe(node)} has no type; {AGAIN}")
             names += [name for graph in subgraphs(attribute) for name in sorted(_check_scope(graph, visible))]
         for name in names:
             if name not in makers:
                 if name not in outer:
-                    raise InputError(f"{_describe(node)} reads {name!r}, which is undefined; {_AGAIN}")
+                    raise InputError(f"{describe(node)} reads {name!r}, which is undefined; {AGAIN}")
                 captured.add(name)
         needs[index] = [makers[name] for name in names if name in makers]
     for name in outputs:
         if name not in makers:
             if name in outer:
                 raise InputError(f"a body returns the outer value {name!r} as it is; pass it through an Identity node")
-            raise InputError(f"the output {name!r} is undefined; {_AGAIN}")
+            raise InputError(f"the output {name!r} is undefined; {AGAIN}")
 
     if any(maker >= index for index, each in needs.items() for maker in each):
         try:
             graphlib.TopologicalSorter(needs).prepare()
         except graphlib.CycleError as error:
             node = scope.node[error.args[1][0]]
-            raise InputError(f"the graph has a cycle through {_describe(node)}; {_AGAIN}") from None
+            raise InputError(f"the graph has a cycle through {describe(node)}; {AGAIN}") from None
     return captured
 
 
 def _define(makers: dict[str, int], names: list[str], index: int) -> None:
     for name in names:
         if name in makers:
-            raise InputError(f"{name!r} is defined twice; {_AGAIN}")
+            raise InputError(f"{name!r} is defined twice; {AGAIN}")
         if not name:
-            raise InputError(f"an input or a weight has no name; {_AGAIN}")
+            raise InputError(f"an input or a weight has no name; {AGAIN}")
         makers[name] = index
 
 
-def _describe(node: onnx.NodeProto) -> str:
+def describe(node: onnx.NodeProto) -> str:
     return f"the {node.op_type!r} node {node.name or next(iter(node.output), '')!r}"

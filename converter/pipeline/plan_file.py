@@ -5,26 +5,23 @@ import json
 import math
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, fields, replace
-from functools import partial
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import onnx_ir as ir
 
-from amp_lists import OpLists, listfile
-
-from ..check.verdict import Verdict
-from ..errors import InputError
+from ..errors import InputError, one_line
 from ..graph.nodes import key, op, walk, weight
 from ..options import Options
 from ..patterns.driver import Instance
 from ..plan.constraints import Constraints
 from ..plan.plan import Range, Refusal
 from ..report.record import Record
-from ..targets import TARGETS
 from ..version import __version__
 from .plan_format_1 import FormatOne
+from .plan_schema import DocumentOne, DocumentTwo, Head, options_of, verdict_of
 from .stored import StoredPlan, digest
 
 FORMAT = 3
@@ -65,20 +62,38 @@ def dump_plan(record: Record) -> str:
 
 def read_plan(path: str | os.PathLike[str]) -> StoredPlan:
     try:
-        document = json.loads(Path(path).read_bytes())
-        if document["format"] not in (1, 2, FORMAT):
-            raise InputError(
-                f"{path} has format {document['format']!r}, and this version reads up to {FORMAT}; upgrade amp-convert"
-            )
-        return _parse(document)
+        contents = json.loads(Path(path).read_bytes())
+        if (version := msgspec.convert(contents, Head).format) not in (1, 2, FORMAT):
+            raise InputError(f"{path} has format {version}, and this version reads up to {FORMAT}; upgrade amp-convert")
+        document = msgspec.convert(contents, DocumentOne if version == 1 else DocumentTwo)
+        options, verdict = options_of(document), verdict_of(document)
     except InputError:
         raise
     except OSError as error:
         raise InputError(f"cannot read the plan {path}: {error.strerror}; check the path") from error
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        raise InputError(
-            f"{path} is not a whole plan ({type(error).__name__}: {error}); write one with --save-plan"
-        ) from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a whole plan ({one_line(error):.200}); write one with --save-plan") from error
+    if isinstance(document, DocumentOne):
+        old = FormatOne(document.nodes, document.scales, options.lists)
+        return StoredPlan(options, old.constraints, old.difference, verdict, document.model_sha256)
+    assert isinstance(document, DocumentTwo)
+    constraints = Constraints(
+        {row.tensor: Range(float(row.low), float(row.high), row.shape, row.is_grown) for row in document.ranges},
+        document.scales,
+        {row.output: Refusal(row.rule, row.reason) for row in document.held},
+        document.roundable,
+        frozenset(Instance(row.kind, row.origin) for row in document.left_out),
+    )
+    wiring = {row.output: row.wiring for row in document.nodes}
+    is_sealed = document.check_sha256 == _seal(document.check, document.output_sha256)
+    return StoredPlan(
+        options,
+        lambda _: constraints,
+        lambda original, _: _difference(wiring, original),
+        verdict,
+        document.model_sha256,
+        document.output_sha256 if is_sealed else "",
+    )
 
 
 def _seal(check: Mapping[str, Any], output_digest: str) -> str:
@@ -102,60 +117,6 @@ def _wiring(node: ir.Node) -> str:
         for value in node.inputs
     )
     return f"{op(node)}({', '.join(map(str, inputs))})"
-
-
-def _frozen(table: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: tuple(each) if isinstance(each, list) else each for name, each in table.items()}
-
-
-def _options(given: dict[str, Any]) -> Options:
-    lists = replace(listfile.parse(OpLists, given.pop("lists")), chosen=frozenset(given.pop("chosen")))
-    options = Options(lists, **given)
-    flags = ("keep_fp32_weights", "lists_only", "fuse")
-    is_sound = {
-        "dtype": options.dtype == lists.dtype,
-        "target": options.target in TARGETS,
-        "io_dtype": options.io_dtype in ("keep", "low"),
-        "opset": options.opset is None or type(options.opset) is int,
-        **{name: isinstance(getattr(options, name), bool) for name in flags},
-        **{
-            name: isinstance(names := getattr(options, name), tuple) and all(isinstance(each, str) for each in names)
-            for name in ("exclude", "include")
-        },
-    }
-    for name in (name for name, holds in is_sound.items() if not holds):
-        raise ValueError(f"its option {name} cannot be {getattr(options, name)!r}")
-    return options
-
-
-def _parse(document: dict[str, Any]) -> StoredPlan:
-    options = _options(_frozen(document["options"]))
-    errors = {name: math.inf if error is None else float(error) for name, error in document["check"]["errors"].items()}
-    verdict = replace(Verdict(**_frozen(document["check"])), errors=errors)
-    stored = partial(StoredPlan, options, verdict=verdict, input_digest=document["model_sha256"])
-    scales = {name: int(exponent) for name, exponent in document["scales"].items()}
-    if document["format"] == 1:
-        old = FormatOne(document["nodes"], scales, options.lists)
-        return stored(old.constraints, old.difference)
-    constraints = Constraints(
-        {
-            str(row["tensor"]): Range(
-                float(row["low"]), float(row["high"]), tuple(map(int, row["shape"])), bool(row.get("is_grown"))
-            )
-            for row in document["ranges"]
-        },
-        scales,
-        {str(row["output"]): Refusal(str(row["rule"]), str(row["reason"])) for row in document["held"]},
-        frozenset(map(str, document["roundable"])),
-        frozenset(Instance(str(row["kind"]), str(row["origin"])) for row in document["left_out"]),
-    )
-    wiring = {str(row["output"]): str(row["is"]) for row in document["nodes"]}
-    is_sealed = document["check_sha256"] == _seal(document["check"], document["output_sha256"])
-    return stored(
-        lambda _: constraints,
-        lambda original, _: _difference(wiring, original),
-        output_digest=document["output_sha256"] if is_sealed else "",
-    )
 
 
 def _difference(wiring: Mapping[str, str], original: ir.Model) -> str | None:

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -13,6 +12,7 @@ from ..graph.flow import downstream
 from ..graph.nodes import key, op, origins, walk
 from ..plan.constraints import Constraints
 from ..plan.plan import Refusal
+from .plan_schema import Decided
 
 # How format 1 begins each reason for fp32 that follows from the graph and the options. Any other is a constraint.
 _FOUND_AGAIN = re.compile(
@@ -26,31 +26,9 @@ _FOUND_AGAIN = re.compile(
 )
 
 
-class _Row(NamedTuple):
-    output: str
-    op: str
-    nodes: list[str]
-    inputs: list[str]
-    precision: str
-    why: Refusal
-    low_inputs: list[str]
-
-
 class FormatOne:
-    def __init__(self, rows: Sequence[Mapping[str, Any]], scales: Mapping[str, int], lists: OpLists) -> None:
-        self._scales, self._lists = scales, lists
-        self._rows = [
-            _Row(
-                str(row["output"]),
-                str(row["op"]),
-                list(map(str, row["nodes"])),
-                inputs := list(map(str, row["inputs"])),
-                str(row["precision"]),
-                Refusal(str(row["rule"]), str(row["reason"])),
-                [name for index, name in enumerate(inputs) if index in row["low_inputs"]],
-            )
-            for row in rows
-        ]
+    def __init__(self, rows: Sequence[Decided], scales: Mapping[str, int], lists: OpLists) -> None:
+        self._rows, self._scales, self._lists = rows, scales, lists
 
     def constraints(self, original: ir.Model) -> Constraints:
         outputs = defaultdict(list)
@@ -58,10 +36,12 @@ class FormatOne:
             outputs[origins(node)[0]].append(key(node))
         held: dict[str, Refusal] = {}
         for row in self._rows:
-            if row.precision == "fp32" and not _FOUND_AGAIN.match(row.why.reason):
+            if row.precision == "fp32" and not _FOUND_AGAIN.match(row.reason):
                 # Two branches may give one name to their nodes.
                 found = ([row.output] if row.output in outputs[name] else outputs[name] for name in row.nodes)
-                held |= dict.fromkeys((row.output, *(each for names in found for each in names)), row.why)
+                held |= dict.fromkeys(
+                    (row.output, *(each for names in found for each in names)), Refusal(row.rule, row.reason)
+                )
         return Constraints(scales=self._scales, held=held, roundable=frozenset(self._roundable()))
 
     def _roundable(self) -> Iterator[str]:
@@ -70,8 +50,9 @@ class FormatOne:
         for row in self._rows:
             if row.output in low and row.op == "Cast":
                 yield row.output
-            elif row.output in low and row.why.rule == "follows" and not row.why.reason.startswith("the Cast is"):
-                deciding = row.low_inputs if self._lists.kind(row.op) == "widest-type" else row.low_inputs[:1]
+            elif row.output in low and row.rule == "follows" and not row.reason.startswith("the Cast is"):
+                inputs = [name for index, name in enumerate(row.inputs) if index in row.low_inputs]
+                deciding = inputs if self._lists.kind(row.op) == "widest-type" else inputs[:1]
                 yield from (name for name in deciding if name not in low and not name.startswith("constant ["))
 
     def difference(self, original: ir.Model, folded: ir.Model) -> str | None:

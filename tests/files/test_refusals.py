@@ -195,6 +195,7 @@ def nested(depth):
     graph = proto.graph
     for level in range(depth):
         node = graph.node.add(op_type="If", input=["c"], output=[f"y{level}"])
+        node.attribute.add(name="else_branch", type=onnx.AttributeProto.GRAPH)
         graph = node.attribute.add(name="then_branch", type=onnx.AttributeProto.GRAPH).g
         graph.output.append(helper.make_tensor_value_info(f"y{level + 1}", 1, [1]))
     graph.node.add(op_type="Relu", input=["x"], output=[f"y{depth}"])
@@ -203,7 +204,7 @@ def nested(depth):
 
 @pytest.mark.parametrize("depth", [25, 40, 400])
 def test_nesting(depth, tmp_path):
-    assert len(list(load(nested(24)).graphs())) == 25
+    assert len(list(load(nested(24)).graphs())) == 49
     (tmp_path / "m.onnx").write_bytes(nested(depth).SerializeToString())
     refused(nested(depth), "limit of 24")
     refused(tmp_path / "m.onnx", "limit of 24")

@@ -1,8 +1,10 @@
 import errno
+import itertools
 import os
 import shutil
 import subprocess
 import sys
+import threading
 import weakref
 
 import numpy as np
@@ -224,3 +226,27 @@ def test_scratch_writes_each_tensor_once(dense):
         assert [output(path) for path in (first, second, third)] == [32, 64, 32]
         assert [path.stat().st_size for path in first.parent.glob("*.data")] == [3 * 4096]
     assert not first.parent.exists()
+
+
+def test_of_two_writers_one_wins_whole(store, weights, tmp_path, monkeypatch):
+    models = [load(store(f"{scale}/in.onnx", "w.bin", scale)) for scale in (1, 2)]
+    models[1].graph.initializers["w"] = models[1].graph.initializers.pop("w")
+    whole, move = [weights(to_proto(model)) for model in models], os.replace
+    for stop in range(6):  # The two renames of a new output, then the four of one that is replaced.
+        (out := tmp_path / f"out{stop}" / "m.onnx").parent.mkdir()
+        if stop >= 2:
+            save(models[1], out)
+        steps = itertools.count(2 * (stop >= 2))
+        rival = threading.Thread(target=save, args=(models[1], out))
+
+        def replace(*paths, rival=rival, steps=steps, stop=stop):
+            if threading.current_thread() is not rival and next(steps) == stop:
+                rival.start()
+                rival.join(0.2)  # It would be done by now, if it did not have to wait.
+            move(*paths)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "replace", replace)
+            save(models[0], out)
+            rival.join()
+        assert weights(out) == whole[1] and sorted(os.listdir(out.parent)) == ["m.onnx", "m.onnx.data"]
