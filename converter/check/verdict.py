@@ -6,6 +6,8 @@ from typing import Literal, Self
 
 from ..errors import ToleranceError
 
+GIVE_DATA = "give --data or --range, since the samples were generated and may be unlike your inputs"
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -23,6 +25,8 @@ class Verdict:
     """What `passed` would need besides, each with how to supply it."""
     holds_for: tuple[str, ...] = ()
     """The sizes and values that were tried, and how far beyond them nothing overflows."""
+    remedies: tuple[str, ...] = ()
+    """What to try after a miss, or where the samples hold heavy ops in fp32. The likeliest comes first."""
 
     @classmethod
     def unchecked(cls, tolerance: float, why: str) -> Self:
@@ -55,7 +59,6 @@ class Verdict:
         )
         where = f"; the first bad tensor is {self.first_bad_tensor!r}, which" if self.first_bad_tensor else ";"
         where = f"{where} {self.why}" if self.why else ""
-        remedy = "Raise --tolerance, leave more ops to the default lists, or keep the result with --force"
-        if "given" not in self.measured_on:
-            remedy += ". If generated samples are unlike your inputs, give --data or --range"
-        raise ToleranceError(f"output {name!r} {size} (tolerance {self.tolerance:g}){where}. {remedy}")
+        general = (*[GIVE_DATA] * ("given" not in self.measured_on), "give a larger --tolerance")
+        remedy = "; or ".join((*(self.remedies or general), "keep the result with --force"))
+        raise ToleranceError(f"output {name!r} {size} (tolerance {self.tolerance:g}){where}. To mend it, {remedy}")

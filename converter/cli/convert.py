@@ -11,9 +11,10 @@ from ..errors import InputError
 from ..report import terminal
 from ..report.formats import as_json, renderer
 from .options import conversion_arguments, conversion_options, json_option
+from .reports import ReportingCommand
 
 
-@click.command()
+@click.command(cls=ReportingCommand)
 @click.argument("model", type=click.Path(path_type=Path))
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="[default: MODEL_fp16.onnx, beside MODEL]")
 @conversion_options
@@ -56,15 +57,16 @@ def convert(
         except InputError as error:
             is_named = source == model or str(source) in str(error)
             raise InputError(str(error) if is_named else f"{source}: {error}") from error
-        # A report is most useful when the model is refused.
-        for path in report:
-            result.save_report(path)
         check = result.check
         if check.is_broken or (check.status == "failed" and not force) or (check.status != "passed" and require_check):
+            for path in report:  # It is most useful when the model is refused.
+                result.save_report(path)
             if json:
                 click.echo(as_json({"output": None, **result.summary()}), nl=False)
             check.require(passed=True)
         result.save(target)
+        for path in report:
+            result.save_report(path)
         if save_plan:
             result.save_plan(save_plan)
         summaries[str(destination / source.relative_to(model))] = result.summary()

@@ -1,26 +1,183 @@
-"""The flag that would change a decision."""
+"""The flags that would change a decision. A way into 16 bits is offered only if the planner, asked, takes it."""
 
-import shlex
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import NamedTuple
 
-from ..plan.plan import Decision
+from amp_lists.signatures import versions
 
-_BY_RULE = {
-    "constant": "--dtype bf16, which has fp32's range",
-    "kernel": "another --target, --dtype or --opset",
-    "fp32-params": "leave out --lists-only, so that the parameters are folded",
-    "weights": "leave out --keep-fp32-weights",
-    "repair": "a larger --tolerance",
-    "cast": "--low on the ops that read it",
-    "schema": "",
-    "type": "",
-}
+from ..graph.facts import SHAPE_READERS
+from ..graph.nodes import key, origins, walk
+from ..graph.notes import ALIASES, EXCLUDED
+from ..options import LOW_TYPES, Options
+from ..plan.plan import Decision, Plan
+from ..plan.rules import RULES
+from ..plan.selection import unescaped
+from .flags import choice_of, choices_on_preset, flag
+from .record import Record
+
+# The plan under other options, or None if the model cannot be converted with them.
+Replan = Callable[[Options], Plan | None]
+
+# Each exclusion that is left out on its own costs one more plan.
+_FEW_EXCLUSIONS = 8
 
 
-def advice(decision: Decision) -> str:
-    """Empty if nothing can change it."""
-    name = shlex.quote(decision.nodes[0])
-    if decision.is_low:
-        return f"--exclude {name}"
-    if decision.rule == "excluded":
-        return f"--include {name}, or leave out that --exclude"
-    return _BY_RULE.get(decision.rule, f"--low {decision.op}")
+class Advice(NamedTuple):
+    change: str = ""
+    """Empty if no flag can change the precision."""
+    caution: str = ""
+
+
+class _Change(NamedTuple):
+    options: Options
+    given: tuple[str, ...] = ()
+    dropped: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        parts = " ".join(self.given), f"leave out {' '.join(self.dropped)}" * bool(self.dropped)
+        return ", and ".join(filter(None, parts))
+
+
+class Adviser:
+    def __init__(self, record: Record, replan: Replan) -> None:
+        self._record, self._options, self._replan = record, record.plan.options, replan
+        self._nodes = {key(node): node for node in walk(record.prepared.graph)}
+        self._guards = {rule.__name__ for rule in RULES} | {each.rule for each in record.constraints.held.values()}
+        self._outcome, self._caution = cache(self._plan_by_name), cache(self._side_effects)
+        self._lowered, self._retyped = cache(_lowered), cache(_retyped)
+
+    def advice(self, output: str) -> Advice:
+        decision = self._record.plan.decisions[output]
+        if decision.op in SHAPE_READERS:  # They take either type as it comes.
+            return Advice()
+        if decision.is_low:
+            return Advice(str(self._exclusion(decision)))
+        # What the op's schema forbids, no flag allows.
+        if decision.precision != "fp32" or decision.rule == "schema":
+            return Advice()
+        if (change := self._search(output, _Change(self._options), decision, {decision.rule})) is None:
+            return Advice()
+        return self._inclusion(output, change) or Advice(str(change), self._caution(change.options))
+
+    def _search(self, output: str, start: _Change, now: Decision, met: set[str]) -> _Change | None:
+        """One step that makes the node 16-bit or, failing that, steps that each get it past another rule."""
+        onward = []
+        for step in self._steps(output, start.options, now):
+            change = _Change(step.options, start.given + step.given, start.dropped + step.dropped)
+            if (after := self._decided(output, change.options)) is None:
+                continue
+            if after.is_low:
+                return change
+            if after.rule not in met:
+                onward.append((change, after))
+        found = (self._search(output, change, after, met | {after.rule}) for change, after in onward)
+        return next(filter(None, found), None)
+
+    def _steps(self, output: str, options: Options, now: Decision) -> Iterator[_Change]:
+        """First those that undo a choice or remove a cause, then the one that overrules, then the sweeping ones."""
+        if options.exclude and (pattern := EXCLUDED.of(self._nodes[output])):
+            own = tuple(each for each in options.exclude if unescaped(each) != unescaped(pattern))
+            for kept in dict.fromkeys([own, ()] if len(options.exclude) <= _FEW_EXCLUSIONS else [()]):
+                dropped = [unescaped(each) for each in options.exclude if each not in kept]
+                words = [flag("--exclude", each) for each in dropped]
+                yield _Change(
+                    replace(options, exclude=kept),
+                    dropped=tuple(words) if len(words) <= _FEW_EXCLUSIONS else ("every --exclude",),
+                )
+            if now.rule == "excluded":
+                return
+        if options.keep_fp32_weights:
+            yield _Change(replace(options, keep_fp32_weights=False), dropped=("--keep-fp32-weights",))
+        other = self._retyped(options) if options.dtype == self._options.dtype else None
+        if other and now.rule == "range":
+            yield other
+        if options.lists.kind(now.op) != "lower-precision" or now.op not in options.lists.chosen:
+            yield from self._lowered(options, now.op)
+        if options.lists_only:
+            yield _Change(replace(options, lists_only=False), dropped=("--lists-only",))
+        kernels, opset = options.kernels, options.opset or self._record.prepared.opset_imports.get("", 1)
+        if now.rule == "kernel" and options.opset == self._options.opset:
+            later = range(opset + 1, kernels.max_opset + 1)
+            able = (n for n in later if all(kernels.supports(op, n, options.dtype) for op in (now.op, "Cast")))
+            if first := next(able, None):
+                yield _Change(replace(options, opset=first), (flag("--opset", first),))
+        if other:
+            yield other
+
+    def _decided(self, output: str, options: Options) -> Decision | None:
+        """Under other options the node may be folded into another, so it is also looked for by its name."""
+        by_output, by_name = self._outcome(options)
+        return by_output.get(output) or by_name.get(self._record.plan.decisions[output].nodes[-1])
+
+    def _plan_by_name(self, options: Options) -> tuple[Mapping[str, Decision], Mapping[str, Decision]]:
+        decisions = {} if (plan := self._replan(options)) is None else plan.decisions
+        return decisions, {name: each for each in decisions.values() for name in each.nodes}
+
+    def _side_effects(self, options: Options) -> str:
+        before = self._record.plan.decisions
+        effects = [f"It makes the whole model {options.dtype}."] * (options.dtype != self._options.dtype)
+        wide = (name for name, each in before.items() if each.precision == "fp32")
+        moved = [before[name] for name in wide if (after := self._decided(name, options)) and after.is_low]
+        if len(moved) > 1 and not effects:
+            effects.append(f"It moves {len(moved)} nodes to 16 bits, not only this one.")
+        chosen = options.lists.chosen - self._options.lists.chosen
+        if guarded := Counter(each.reason for each in moved if each.op in chosen and each.rule in self._guards):
+            where = "1 node" if guarded.total() == 1 else f"{guarded.total()} nodes"
+            effects.append(
+                f"It overrules a safeguard at {where} ({guarded.most_common(1)[0][0]}), and may break the model."
+            )
+        return " ".join(effects)
+
+    def _inclusion(self, output: str, change: _Change) -> Advice | None:
+        """Where a glob excludes an op that is 16-bit whatever its inputs are, that one node can be taken back."""
+        names, after = self._record.plan.decisions[output].nodes, self._decided(output, change.options)
+        is_enough = replace(change.options, exclude=self._options.exclude) == self._options
+        if not is_enough or after is None or (after.rule, after.nodes) != ("lower-precision", names):
+            return None
+        return None if self._excluded.intersection(names) else Advice(flag("--include", *names))
+
+    def _exclusion(self, decision: Decision) -> _Change:
+        """Of all the nodes that were folded: without one of them, the rest would fold again."""
+        names = decision.nodes
+        included = tuple(flag("--include", name) for name in map(unescaped, self._options.include) if name in names)
+        stem = _stem(names) if len(names) > 2 and not self._options.include else ""
+        if stem and not set(stem) & set("*?[") and self._count_starting_with(stem) == len(names):
+            names = (f"{stem}*",)
+        return _Change(self._options, (flag("--exclude", *names),), included)
+
+    def _count_starting_with(self, stem: str) -> int:
+        return bisect_left(self._names, stem + chr(0x10FFFF)) - bisect_left(self._names, stem)
+
+    @cached_property
+    def _names(self) -> list[str]:
+        nodes = walk(self._record.original.graph)
+        return sorted({name for node in nodes for name in (*origins(node), *ALIASES.of(node))})
+
+    @cached_property
+    def _excluded(self) -> set[str]:
+        return set(map(unescaped, self._options.exclude))
+
+
+def _stem(names: Sequence[str]) -> str:
+    first, last = min(names), max(names)
+    return first[: next((index for index, char in enumerate(first) if char != last[index]), len(first))]
+
+
+def _lowered(options: Options, op: str) -> list[_Change]:
+    if not versions(op):  # No flag takes the name of an unknown op.
+        return []
+    lists = options.lists.move(lower_precision=[op])
+    return [_Change(replace(options, lists=lists), (flag("--low", op),), tuple(choice_of(options.lists, op)))]
+
+
+def _retyped(options: Options) -> _Change | None:
+    """None for lists from a file, which has a type of its own."""
+    if options.lists != choices_on_preset(options.lists, options.dtype):
+        return None
+    dtype = next(each for each in LOW_TYPES if each != options.dtype)
+    lists = choices_on_preset(options.lists, dtype)
+    return _Change(replace(options, dtype=dtype, lists=lists), (flag("--dtype", dtype),))

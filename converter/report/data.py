@@ -2,14 +2,16 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import ml_dtypes
+import numpy as np
 import onnx_ir as ir
 
 from ..check.checker import Checker
+from ..check.samples import Sample
 from ..check.verdict import Verdict
 from ..errors import CannotRunError
 from ..files.load import source_of
@@ -18,12 +20,16 @@ from ..graph.facts import HEAVY, SHAPE_READERS
 from ..graph.flow import float_sources
 from ..graph.nodes import key, op, origins, walk
 from ..graph.notes import DROPPED
+from ..patterns.driver import LEFT_OUT
 from ..plan.cost import arithmetic, costs
+from ..plan.selection import matching
 from ..progress import stage
 from ..version import __version__
-from .advice import advice
+from .advice import Advice, Adviser, Replan
+from .flags import flags
 from .record import Record
 from .remarks import remarks
+from .rescaling import Rescaling
 
 Data = dict[str, Any]
 
@@ -69,8 +75,22 @@ def summary(record: Record) -> Data:
     }
 
 
-def nodes(record: Record) -> Iterator[Data]:
-    """One row for each planned node, then one for each node of the original that the conversion made needless."""
+def nodes(record: Record, replan: Replan, patterns: Sequence[str] = ()) -> list[Data]:
+    """A row for each planned node, then for each that was made needless. With patterns, for their matches alone."""
+    rows = list(_rows(record))
+    if patterns:
+        names = {name for row in rows for name in (*row["names"], row["output"])}
+        wanted = {name for pattern in patterns for name in matching(pattern, names)}
+        rows = [row for row in rows if not wanted.isdisjoint((*row["names"], row["output"]))]
+    adviser, rescaling = Adviser(record, replan), Rescaling(record)
+    for row in rows:
+        is_planned = row["precision"] != "removed"
+        row["rescaling"] = rescaling.explanation(row["output"]) if is_planned else ""
+        row |= (adviser.advice(row["output"]) if is_planned else Advice())._asdict()
+    return rows
+
+
+def _rows(record: Record) -> Iterator[Data]:
     plan, fused = record.plan, {name: each for each in record.fusions.outcomes for name in each.nodes}
     for name, decision in plan.decisions.items():
         seen, fusion = record.constraints.ranges.get(name), next(filter(None, map(fused.get, decision.nodes)), None)
@@ -84,7 +104,6 @@ def nodes(record: Record) -> Iterator[Data]:
             "range": [_finite(seen.low), _finite(seen.high)] if seen else None,
             "scale": plan.scales.get(name, 0),
             "fusion": "" if fusion is None else f"fused into {fusion.op}" if fusion.op else f"not fused: {fusion.why}",
-            "change": advice(decision),
         }
     planned = {name for decision in plan.decisions.values() for name in decision.nodes}
     graph = record.original.graph
@@ -92,10 +111,10 @@ def nodes(record: Record) -> Iterator[Data]:
     for name, kind, output in (*gone, *DROPPED.of(graph)) if plan.decisions else ():
         reason = "it was a constant, was not read, did nothing, or repeated another node"
         row = {"names": [name], "op": kind, "output": output, "precision": "removed", "rule": "simplify"}
-        yield row | {"reason": reason, "range": None, "scale": 0, "fusion": "", "change": ""}
+        yield row | {"reason": reason, "range": None, "scale": 0, "fusion": ""}
 
 
-def details(record: Record) -> Data:
+def details(record: Record, replan: Replan) -> Data:
     """All that a report shows."""
     plan = record.plan
     limits = ml_dtypes.finfo(plan.options.low.numpy())
@@ -111,6 +130,8 @@ def details(record: Record) -> Data:
         data["notices"].append(f"The error could not be traced through the model: {error}")
     return data | {
         "model": source.files[0].name if (source := source_of(record.original)).files else record.original.graph.name,
+        "flags": list(flags(plan.options, record.criteria)),
+        "samples": _samples(record),
         "limits": {"max": float(limits.max), "smallest_normal": float(limits.smallest_normal)},
         "ranges": [
             {"tensor": name, "before": peak, "after": peak / 2 ** plan.scales.get(name, 0)}
@@ -122,8 +143,31 @@ def details(record: Record) -> Data:
             {"kind": each.kind, "at": each.at, "op": each.op, "why": each.why, "nodes": list(each.nodes)}
             for each in record.fusions.outcomes
         ],
-        "nodes": list(nodes(record)),
+        "fusions_left_out": _left_out(record),
+        "nodes": nodes(record, replan),
     }
+
+
+def _samples(record: Record) -> list[Data]:
+    """Each sample once, however many branches were forced on it."""
+    feeds = {id(trial.feed): trial.feed for trial in record.trials}
+    return [
+        {
+            "name": feed.name if isinstance(feed, Sample) else None,
+            "shapes": {name: list(each.shape) for name, each in feed.items() if isinstance(each, np.ndarray)},
+        }
+        for feed in feeds.values()
+    ]
+
+
+def _left_out(record: Record) -> list[Data]:
+    """From the constraints, since a fusion that was left out need leave no trace in the model."""
+    options = record.plan.options
+    rows = [(each.kind, each.origin, LEFT_OUT) for each in sorted(record.constraints.left_out)]
+    rows += [(kind, "", f"it was slower on {options.card or 'the card'}") for kind in options.without]
+    if options.lists_only or not options.fuse:
+        rows.append(("every kind", "", f"{'--lists-only' if options.lists_only else '--no-fuse'} was given"))
+    return [{"kind": kind, "at": at, "why": why} for kind, at, why in rows]
 
 
 def _errors_along(record: Record) -> list[Data]:

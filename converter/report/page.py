@@ -7,6 +7,8 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
+from amp_lists.signatures import known_ops
+
 
 def render(data: dict[str, Any]) -> str:
     style, script = _asset("page.css"), _asset("page.js")
@@ -14,7 +16,8 @@ def render(data: dict[str, Any]) -> str:
     policy = f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}"
     # Without "<", no name can end the element that holds the data.
     payload = json.dumps(data, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")
-    return Template(_asset("page.html")).substitute(policy=policy, style=style, script=script, data=payload)
+    ops = " ".join(sorted(known_ops()))  # A search for one of these is for that op alone.
+    return Template(_asset("page.html")).substitute(policy=policy, style=style, script=script, data=payload, ops=ops)
 
 
 def _asset(name: str) -> str:

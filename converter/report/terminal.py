@@ -70,6 +70,7 @@ def _check_rows(check: Data) -> Iterator[tuple[str, str]]:
     is_failed = check["status"] == "failed"
     if check["first_bad_tensor"]:
         yield "First bad", f"{check['first_bad_tensor']!r} {check['why']}"
+    yield from _listed("Try", check["remedies"])
     yield from _listed("Holds for", [] if is_failed else check["holds_for"])
     if len(check["chaotic"]) < len(check["errors"]):
         label = {"passed": "Checked", "unchecked": "Compared", "failed": "FAILED"}[check["status"]]
@@ -96,6 +97,7 @@ def node(row: Data) -> str:
         rows.append(("Folded", ", ".join(row["names"])))
     if row["range"]:
         ends = ("infinite" if end is None else f"{end:.4g}" for end in row["range"])
-        rows.append(("Range", " to ".join(ends) + f", stored divided by 2^{row['scale']}" * bool(row["scale"])))
-    rows += [(label, row[name]) for label, name in (("Fusion", "fusion"), ("To change", "change")) if row[name]]
+        rows.append(("Range", " to ".join(ends)))
+    labels = {"rescaling": "Rescaling", "fusion": "Fusion", "change": "To change", "caution": "Caution"}
+    rows += [(label, row[name]) for name, label in labels.items() if row[name]]
     return printable(f"{row['names'][-1]} ({row['op']})") + "\n" + _table(rows, indent="  ")

@@ -165,7 +165,7 @@ def test_a_plan_that_does_not_fit_names_the_first_difference(run):
 
 def test_a_newer_plan_format_is_refused(run):
     with open("plan.json", "w") as file:
-        json.dump({"format": 3}, file)
+        json.dump({"format": 4}, file)
     assert "upgrade amp-convert" in run("m.onnx --plan plan.json")[2]
 
 
@@ -181,3 +181,18 @@ def test_progress_shows_on_a_terminal(run):
             shown += chunk
     os.close(ours)
     assert b"Checking" in shown and process.communicate()[0].startswith(b"Wrote")
+
+
+@pytest.mark.parametrize("mistake", ["--data missing.npz", "--fp32 Softmx", "--shape batch", "--nocheck", "--opset"])
+def test_a_run_that_stops_leaves_no_earlier_report(run, mistake):
+    onnx.save(parse("g (float[2,2] x) => (float[2,2] y) { y = MatMul(x, x) }"), "m.onnx")
+    command = "m.onnx --no-check --report r.html --report=r.json"
+    assert run(command)[0] == run(f"{command} --help")[0] == 0 and os.path.exists("r.html")
+    assert run(f"{command} {mistake}")[0] == 2
+    assert sorted(os.listdir()) == ["m.npz", "m.onnx", "m_fp16.onnx"]
+
+
+def test_a_file_that_is_no_report_outlives_a_run_that_stops(run):
+    run("m.onnx --no-check --save-plan plan.json")
+    before = read("plan.json")
+    assert run("m.onnx --plan plan.json --report plan.json")[0] == 2 and read("plan.json") == before

@@ -2,9 +2,9 @@
 
 import copy
 import json
-import shutil
 
 import numpy as np
+import onnx
 import pytest
 
 from amp_convert import convert_model
@@ -13,22 +13,15 @@ from amp_convert.report.page import render
 from helpers import ROOT, parse
 
 TINY = ROOT / "models" / "tiny.onnx"
+pytestmark = pytest.mark.xdist_group("browsers")
 NAMES = [
     "</script><script>document.title='run'</script>",
     "<!--<script>",
     "<img src=x>",
     "&amp; $data ${x} \"'",
     "名前",
+    "two  spaces",
 ]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("no chromium on PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture
@@ -179,13 +172,13 @@ def test_zeros_and_infinities(show, data):
     assert rows(page, "nodes")[0][4] == "infinite to 0"
 
 
-@pytest.mark.parametrize(("name", "shown"), [*zip(NAMES, NAMES, strict=True), ("a\u202eb\n", r"a\u{202e}b\u{a}")])
+@pytest.mark.parametrize(("name", "shown"), [*zip(NAMES, NAMES, strict=True), ("a\u202eb\n", r"a\u202eb\n")])
 def test_names_stay_text(show, tmp_path, name, shown):
     model = parse("g (float[2,8] x) => (float[2,8] y) { h = MatMul(x, w) y = Exp(h) }", w=(8, 8))
     last = model.graph.node[1]
     model.graph.name = model.graph.output[0].name = last.name = last.output[0] = name
     page = show(details(tmp_path, model))
-    assert page.title() == f"{shown}: amp-convert report"
+    assert page.title().split() == f"{shown}: amp-convert report".split()
     page.fill("#search", shown)
     assert rows(page, "outputs")[0][0] == rows(page, "regions")[0][1] == rows(page, "nodes")[0][0] == shown
     assert page.locator("script").count() == 2 and page.locator("img").count() == 0
@@ -206,3 +199,57 @@ def test_ten_thousand_nodes_make_a_small_document(show, data):
     assert rows(page, "nodes")[0][0] == names[50]
     page.fill("#search", "block.9999/")
     assert [row[0] for row in rows(page, "nodes")] == [names[-1]]
+
+
+def test_a_refused_model_and_a_forced_one_have_different_pages(show, tmp_path):
+    path, samples = tmp_path / "report.html", tmp_path / "mine.npz"
+    onnx.save(parse("g (float[n,8] x) => (float[n,8] y) { y = MatMul(x, w) }", w=(8, 8)), model := tmp_path / "m.onnx")
+    np.savez(samples, x=np.random.default_rng(0).standard_normal((5, 8), "f"))
+    command = [
+        *map(str, (model, "--report", path, "--data", samples)),
+        "--tolerance",
+        "1e-6",
+        "--fp32",
+        "Exp",
+        "--no-fuse",
+    ]
+    assert main(command) == 1
+    page = show(path)
+    assert all(
+        each in page.inner_text("#verdict") for each in ("No model was written", "give --tolerance 0.000", "--force")
+    )
+    assert "not written" in page.inner_text("#figures")
+    assert page.locator("#run dd").all_inner_texts() == [
+        str(samples),
+        "x 5x8",
+        "--no-fuse --fp32 Exp --tolerance 1e-06",
+    ]
+    assert rows(page, "fusions") == [["every kind", "left out: --no-fuse was given", "everywhere"]]
+    assert main([*command, "--force"]) == 0
+    page = show(path)
+    assert f"written all the same, to {tmp_path / 'm_fp16.onnx'}" in page.inner_text("#verdict")
+    assert "not written" not in page.inner_text("#figures") and "--force" not in page.inner_text("#verdict")
+
+
+def test_rescaled_rows_can_be_searched_for(show, tmp_path):
+    page = show(data := details(tmp_path, ROOT / "tests" / "stored" / "plans" / "layer_scale_overflow.onnxtxt"))
+    page.fill("#search", "rescaled")
+    found = rows(page, "nodes")
+    assert len(found) == data["rescaled"] > 0 and all("rescaled: stored" in row[3] for row in found)
+
+
+def test_fusions_that_were_left_out_are_listed(show, tmp_path):
+    convert_model(TINY, check=False).save_plan(plan := tmp_path / "plan.json")
+    left_out = [{"kind": kind, "origin": ""} for kind in ("attention", "early shape")]
+    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"left_out": left_out}))
+    found = rows(show(details(tmp_path, TINY, plan=plan, check=False)), "fusions")
+    why = "left out: with it the model did not pass its check"
+    assert found[:2] == [["attention", why, "2 places"], ["early shape", why, "everywhere"]]
+
+
+def test_like_regions_share_a_row_and_their_costs_add_up(show, data):
+    region = data["fp32_regions"][0]
+    like = [region | {"nodes": [f"n{index}"], "cost_share": 0.01} for index in range(25)]
+    data["fp32_regions"] = [region | {"reasons": ["another"], "cost_share": 0.1}, *like]
+    found = rows(show(data), "regions")
+    assert [row[0] for row in found] == ["25%", "10%"] and "25 like regions of 1 node" in found[0][1]

@@ -1,0 +1,215 @@
+"""Each flag under "To change" is applied as a user would, and must change the precision of its row.
+
+Each exclusion costs a conversion, so a case has two of them tried, folded nodes first. ALL=1 tries them all.
+"""
+
+import json
+import os
+import random
+import shlex
+
+import numpy as np
+import onnx
+import pytest
+
+from amp_convert import convert_model
+from amp_convert.cli.convert import convert
+from amp_convert.cli.main import main
+from amp_convert.cli.options import conversion_arguments
+from amp_convert.errors import InputError, ToleranceError
+from helpers import CASES, ROOT, parse
+
+TINY = ROOT / "models" / "tiny.onnx"
+LOW = ("fp16", "bf16")
+ALL_CASES = sorted(CASES.glob("*/*.onnxtxt"))
+
+
+def converted(model, words):
+    flags = convert.make_context("convert", ["model", *words]).params
+    own = ("model", "output", "force", "require_check", "report", "save_plan", "json")
+    return convert_model(model, force=True, **conversion_arguments({k: v for k, v in flags.items() if k not in own}))
+
+
+def followed(words, change):
+    given, _, dropped = change.partition("leave out ")
+    text = f" {shlex.join(words)} "
+    for each in filter(None, f" {shlex.join(shlex.split(dropped))}".split(" --")):
+        assert f" --{each} " in text or not each.strip(), change
+        text = text.replace(f" --{each} ", " ")
+    return shlex.split(text) + shlex.split(given.removesuffix(", and "))
+
+
+def ineffective(model, flags, most_exclusions=None):
+    """The rows whose advice leaves them as they are, and how many were tried."""
+    words, results, failures = shlex.split(flags), {}, []
+    rows = [row for row in converted(model, words).explain() if row["change"]]
+    if most_exclusions:
+        low = [row for row in rows if row["precision"] in LOW]
+        random.Random(0).shuffle(low)
+        low.sort(key=lambda row: -len(row["names"]))
+        rows = [row for row in rows if row not in low[most_exclusions:]]
+    for row in rows:
+        if row["change"] not in results:
+            results[row["change"]] = converted(model, followed(words, row["change"])).plan.decisions
+        after = results[row["change"]]
+        if row["precision"] in LOW:
+            is_changed = not any(each.is_low for each in after.values() if set(each.nodes) & set(row["names"]))
+        else:
+            same = [after[row["output"]]] if row["output"] in after else after.values()
+            is_changed = any(each.is_low for each in same if row["names"][-1] in each.nodes)
+        if not is_changed:
+            failures.append((row["names"], row["op"], row["rule"], row["change"]))
+    return failures, len(rows)
+
+
+@pytest.mark.parametrize("path", ALL_CASES, ids=lambda path: path.stem)
+def test_every_flag_changes_its_row(path):
+    try:
+        failures, count = ineffective(path, "--no-check", None if os.environ.get("ALL") == "1" else 2)
+    except InputError as error:
+        assert "export" in str(error)  # A case of bad input.
+    else:
+        assert count and not failures
+
+
+MIXED = """g (float[2,8] x, int64[2] ids) => (float[2,8] y) {
+    [embed] e = Gather(table, ids)  [add] a = Add(x, e)  [first] h = MatMul(a, w)  [soft] s = Softmax(h)
+    [clip] c = Clip(s, zero, one)  [exp] p = Exp(c)  [last] y = MatMul(p, w) }"""
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--exclude first --exclude exp",
+        "--exclude '*' --include last",
+        "--exclude 's*' --exclude '*t' --fp32 Softmax",
+        "--keep-fp32-weights --fp32-if Softmax:axis=-1",
+        "--lists-only --preset mxnet",
+        "--dtype bf16",
+        "--target tensorrt --io-dtype low",
+    ],
+)
+def test_advice_fits_the_flags_that_were_given(flags):
+    model = parse(MIXED, opset=11, table=(4, 8), w=(8, 8), zero=np.float32(0), one=np.float32(1))
+    failures, count = ineffective(model, f"--no-check {flags}")
+    assert count >= 6 and not failures
+
+
+def row_of(result, name):
+    [row] = result.explain(name)
+    return row
+
+
+NORM = """g (float[2,8] x) => (float[2,8] y) { h = MatMul(x, w)
+    m = ReduceMean<axes=[-1]>(h)  c = Sub(h, m)  p = Pow(c, two)  v = ReduceMean<axes=[-1]>(p)  e = Add(v, epsilon)
+    s = Sqrt(e)  n = Div(c, s)  g = Mul(n, gain)  y = Add(g, bias) }"""
+
+
+def test_a_folded_norm_is_excluded_whole():
+    model = parse(NORM, opset=13, w=(8, 8), gain=(8,), bias=(8,), two=np.float32(2), epsilon=np.float32(1e-5))
+    for index, node in enumerate(model.graph.node[1:]):
+        node.name = f"/ln/{node.op_type}_{index}"
+    row = row_of(convert_model(model, check=False), "y")
+    assert (len(row["names"]), row["change"]) == (9, "--exclude '/ln/*'")
+    after = converted(model, ["--no-check", *shlex.split(row["change"])]).plan.decisions.values()
+    assert {name for each in after if each.rule == "excluded" for name in each.nodes} == set(row["names"])
+
+
+def test_nothing_is_offered_where_no_flag_helps():
+    text = """g (float[1,4,4] boxes, float[1,1,4] scores) => (int64[n,3] y) {
+        b = MatMul(boxes, w)  [nms] y = NonMaxSuppression(b, scores, most) }"""
+    row = row_of(convert_model(parse(text, w=(4, 4), most=np.array([2])), check=False), "nms")
+    assert (row["precision"], row["change"]) == ("fp32", "")
+
+
+OVERFLOWS = """g (float[2,8] x) => (float[2,8] y, float[2,8] z) {
+    [big] h = MatMul(x, w)  [scale] y = MatMul(h, w)  [fine] z = MatMul(x, v) }"""
+
+
+def overflowing():
+    return parse(OVERFLOWS, w=np.eye(8, dtype="f") * 1000, v=(8, 8))
+
+
+def test_an_overflow_is_offered_the_wider_range_and_says_why_it_was_not_rescaled():
+    row = row_of(convert_model(overflowing()), "scale")
+    assert (row["rule"], row["change"], row["caution"]) == ("range", "--dtype bf16", "It makes the whole model bf16.")
+    assert (
+        row["rescaling"].startswith("not rescaled: its result reaches") and "y, which is an output" in row["rescaling"]
+    )
+    assert ineffective(overflowing(), "") == ([], 3)
+
+
+def test_a_flag_that_overrules_a_safeguard_comes_with_a_caution():
+    text = "g (float[2,8] x) => (float[2,8] y) { h = MatMul(x, w)  [soft] p = Softmax(h)  y = Log(p) }"
+
+    def delicate(model):
+        yield from ((node, "it is delicate") for node in model.graph if node.op_type == "MatMul")
+
+    row = row_of(convert_model(parse(text, w=(8, 8)), check=False, rules=[delicate]), "h")
+    assert row["change"] == "--low MatMul" and "(it is delicate), and may break the model" in row["caution"]
+
+
+def test_rescaling_is_explained():
+    result = convert_model(ROOT / "tests/stored/plans/layer_scale_overflow.onnxtxt")
+    rows = result.explain()
+    assert (
+        {row["output"] for row in rows if row["rescaling"].startswith("rescaled: ")} == set(result.plan.scales) != set()
+    )
+    assert any(f"divided by 2^{row['scale']}, since it reaches" in row["rescaling"] for row in rows)
+    text = "g (float[2,8] x) => (float[2,8] y) { h = MatMul(x, w)  [squash] y = Softsign(h) }"
+    row = row_of(convert_model(parse(text, w=np.full((8, 8), 3e4, "f"))), "squash")
+    assert "its input h reaches" in row["rescaling"] and "Softsign squash cannot carry" in row["rescaling"]
+
+
+@pytest.mark.parametrize(
+    "name", ["a,b", "a  b", " a ", "a\u200db", "a\nb", "a\\nb,", "a\\x2cb", "it's [a]*", "-a", "a\u00a0b"]
+)
+def test_the_flag_that_is_printed_names_its_node_alone(tmp_path, capsys, name):
+    model = parse(
+        "g (float[2,8] x) => (float[2,8] y) { h = MatMul(x, w)  [a] i = MatMul(h, w)  [b] y = MatMul(i, w) }", w=(8, 8)
+    )
+    model.graph.node[0].name = name
+    onnx.save(model, path := tmp_path / "m.onnx")
+    assert main(["explain", str(path), "h", "--no-check"]) == 0
+    printed = " ".join(capsys.readouterr().out.partition("To change")[2].split())
+    assert main(["explain", str(path), "--no-check", "--json", *shlex.split(printed)]) == 0
+    assert [row["precision"] for row in json.loads(capsys.readouterr().out)] == ["fp32", "fp16", "fp16"]
+
+
+def test_a_plain_comma_in_a_name_is_pointed_out():
+    model = parse("g (float[2,2] x) => (float[2,2] y) { y = MatMul(x, x) }")
+    model.graph.node[0].name = "a,b"
+    with pytest.raises(InputError, match=r"Did you mean 'a\\x2cb'"):
+        converted(model, ["--exclude", "a,b"])
+
+
+def test_a_miss_blames_io_dtype_only_where_that_did_it():
+    model = parse(
+        "g (float[2,8] x) => (float[2,8] y) { c = Sub(x, mean)  y = MatMul(c, w) }", mean=np.float32(1000), w=(8, 8)
+    )
+    data = {"x": 1000 + np.random.default_rng(0).standard_normal((2, 8), "f")}
+    with pytest.raises(
+        ToleranceError, match="To mend it, leave out --io-dtype low: then the model is within"
+    ) as caught:
+        convert_model(model, io_dtype="low", data=data)
+    assert "--data" not in str(caught.value)
+    with pytest.raises(ToleranceError, match=r"give --data.*give --tolerance") as caught:
+        convert_model(model, io_dtype="low", tolerance=1e-7)
+    assert "--io-dtype" not in str(caught.value)
+
+
+def test_a_miss_blames_the_users_own_list():
+    with pytest.raises(ToleranceError, match="leave out --low MatMul: then"):
+        converted(overflowing(), ["--low", "MatMul"]).check.require()
+
+
+def test_the_tolerance_that_is_offered_is_enough():
+    model = parse("g (float[2,8] x) => (float[2,8] y) { y = MatMul(x, w) }", w=(8, 8))
+    offer = convert_model(model, tolerance=1e-6, force=True).check.remedies[-1]
+    assert converted(model, offer.partition(",")[0].split()[1:]).check.status == "passed"
+
+
+def test_a_poor_result_names_its_remedies():
+    generated, given = convert_model(overflowing()), convert_model(overflowing(), data={"x": np.eye(2, 8, dtype="f")})
+    assert "Try        give --data" in str(generated)
+    assert given.check.remedies == ("give --dtype bf16, which has fp32's range",)
