@@ -68,6 +68,8 @@ def _suspects(options: Options) -> Iterator[tuple[str, Options]]:
         choices.append((flag("--io-dtype", options.io_dtype), {"io_dtype": "keep"}))
     if options.low_io:
         choices.append((flag("--low-io", *options.low_io), {"low_io": ()}))
+    if options.cache == "low":
+        choices.append((flag("--cache", options.cache), {"cache": "keep"}))
     if lowered := sorted(lists.chosen - lists.fp32):
         defaults = OpLists.preset(lists.base, lists.dtype).move(fp32=lists.chosen & lists.fp32)
         choices.append((" ".join(each for op in lowered for each in choice_of(lists, op)), {"lists": defaults}))
