@@ -63,9 +63,10 @@ def dump_plan(record: Record) -> str:
 def read_plan(path: str | os.PathLike[str]) -> StoredPlan:
     try:
         contents = json.loads(Path(path).read_bytes())
-        if (version := msgspec.convert(contents, Head).format) not in (1, 2, FORMAT):
+        # Not strict, since a tool may write 2 as 2.0.
+        if (version := msgspec.convert(contents, Head, strict=False).format) not in (1, 2, FORMAT):
             raise InputError(f"{path} has format {version}, and this version reads up to {FORMAT}; upgrade amp-convert")
-        document = msgspec.convert(contents, DocumentOne if version == 1 else DocumentTwo)
+        document = msgspec.convert(contents, DocumentOne if version == 1 else DocumentTwo, strict=False)
         options, verdict = options_of(document), verdict_of(document)
     except InputError:
         raise

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, get_type_hints
 import msgspec
 from msgspec import Meta, Struct
 
-from amp_lists import OpLists, listfile
+from amp_lists import ListError, OpLists, listfile
 
 from ..check.verdict import Verdict
 from ..options import Options
@@ -85,7 +85,10 @@ class DocumentTwo(Document):
 def options_of(document: Document) -> Options:
     stored = {"lists": str, "chosen": frozenset[str], "target": Literal[tuple(TARGETS)]}
     given = _typed(document.options, get_type_hints(Options) | stored, "option")
-    lists = replace(listfile.parse(OpLists, given.pop("lists")), chosen=given.pop("chosen"))
+    try:
+        lists = replace(listfile.parse(OpLists, given.pop("lists")), chosen=given.pop("chosen"))
+    except ListError as error:
+        raise ValueError(f"its option lists is damaged: {error}") from error
     if (options := Options(lists, **given)).dtype != lists.dtype:
         raise ValueError(f"its option dtype cannot be {options.dtype!r}, with lists for {lists.dtype}")
     return options

@@ -18,11 +18,15 @@ class WhatIf:
         self._record, given = record, record.plan.options
         self._criteria = record.criteria or Criteria(record.verdict.tolerance)
         self._constants: dict[str, ConstantFit] = {}
+        self._folded = {each.op for each in record.plan.decisions.values() if len(each.nodes) > 1}
         self._prepared: dict[Options, Job | None] = {given: self._job(given)}
 
     def __call__(self, options: Options) -> Plan | None:
-        # Moving an op to another list does not change the nodes of that op, so their graph is prepared once.
-        graph = replace(options, lists=self._record.plan.options.lists)
+        # Choosing an op keeps its nodes out of folds. Unless one of them came from a fold, they stay as they are.
+        lists = self._record.plan.options.lists
+        graph = (
+            replace(options, lists=lists) if self._folded.isdisjoint(options.lists.chosen - lists.chosen) else options
+        )
         if graph not in self._prepared:
             self._prepared[graph] = self._prepare(options)
         if (job := self._prepared[graph]) is None:

@@ -206,3 +206,11 @@ def test_a_later_fold_ends_the_stored_verdict(later_release, saved):
     later_release()
     assert convert_model(model, plan=plan, check=False).check.status == "unchecked"
     assert convert_model(model, plan=plan).check.status == "passed"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_plan_that_another_tool_saved_again_gives_the_same_model(tmp_path, encoding):
+    first, path = convert_model(model := read("layer_scale_overflow")), tmp_path / "plan.json"
+    first.save_plan(path)
+    path.write_text(json.dumps(json.loads(path.read_text(), parse_int=float), sort_keys=True), encoding)
+    assert convert_model(model, plan=path, check=False).model == first.model
