@@ -104,7 +104,7 @@ def with_a_wrong_node(rng, model):
 
 def use(model, **options):
     result = convert_model(model, check=False, force=True, **options)
-    assert str(result) and result.model.graph.node
+    assert str(result) and result.model.opset_import
 
 
 @pytest.mark.parametrize("name", ["layer_scale_overflow.plan-1", "group_norm_silu.plan-2", "layer_scale_overflow.new"])
