@@ -23,7 +23,7 @@ def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
 def _shapes(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> dict[str, int | list[int]]:
     shapes: dict[str, int | list[int]] = {}
     for text in (part for each in texts for part in re.split(r",(?=[^,=]*=)", each)):
-        if not (match := re.fullmatch(r"\s*(.+?)\s*=\s*(\d+(?:[xX,]\d+)*)\s*", text)):
+        if not (match := re.fullmatch(r"\s*(.+?)\s*=\s*(\d{1,40}(?:[xX,]\d{1,40})*)\s*", text)):
             raise click.BadParameter(f"got {text!r}; write AXIS=SIZE or INPUT=DIMS, as in batch=8 or input_ids=8x128")
         sizes = [int(size) for size in re.split("[xX,]", match[2])]
         shapes[match[1]] = sizes if len(sizes) > 1 else sizes[0]

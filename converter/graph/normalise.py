@@ -4,6 +4,8 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from ..errors import InputError
+from ..files.save import skeleton
+from ..files.schemas import check_nodes
 from .edit import Editor, sweep
 from .nodes import UNIT_DOMAIN, attribute, bodies, key, label, op, origins, rank, walk
 from .notes import ALIASES, DECLARED_SHAPES, DROPPED, ORIGINS, Dropped, Origin
@@ -115,6 +117,7 @@ def _inline_functions(model: ir.Model) -> None:
     except (ValueError, ir.passes.PassError) as error:
         raise InputError(f"The model's functions cannot be inlined ({error}). Export it without functions.") from error
     model.functions.clear()
+    check_nodes(skeleton(model))  # A call may have left out what a node needs.
 
 
 def _make_names_unique(model: ir.Model, editor: Editor) -> None:

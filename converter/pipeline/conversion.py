@@ -12,12 +12,12 @@ from ..files import save as files
 from ..files.atomic import check_target
 from ..files.load import source_of
 from ..plan.plan import Plan
-from ..plan.selection import matching
 from ..progress import stage
 from ..report import data, terminal
 from ..report.formats import renderer
 from ..report.record import Record
 from .plan_file import dump_plan
+from .what_if import WhatIf
 
 AnyPath = str | os.PathLike[str]
 
@@ -31,6 +31,7 @@ class Conversion:
     def __init__(self, record: Record) -> None:
         self._record = record
         self._source = source_of(record.original)
+        self._output: str | None = None
 
     @cached_property
     def model(self) -> onnx.ModelProto:
@@ -51,15 +52,13 @@ class Conversion:
 
     def explain(self, *nodes: str) -> list[dict[str, Any]]:
         """What `explain --json` prints: a row for each node that these names or globs match, or for every node."""
-        rows = list(data.nodes(self._record))
-        names = {name for row in rows for name in (*row["names"], row["output"])}
-        wanted = {name for pattern in nodes for name in matching(pattern, names)} if nodes else names
-        return [row for row in rows if not wanted.isdisjoint((*row["names"], row["output"]))]
+        return data.nodes(self._record, WhatIf(self._record), nodes)
 
     def save(self, path: AnyPath) -> None:
         """Write the model whole or not at all, with a data file beside it if the original had one or it must."""
         with stage("Writing"):
             files.save(self._record.model, path, self._source)
+        self._output = os.fspath(path)
 
     def save_plan(self, path: AnyPath) -> None:
         """Write the plan, which `convert_model(plan=...)` repeats."""
@@ -67,11 +66,11 @@ class Conversion:
 
     def save_report(self, path: AnyPath) -> None:
         """Write a report: a self-contained page for a name that ends in .html, or its data for one in .json."""
-        self._write(path, renderer(Path(path))(self._details))
+        self._write(path, renderer(Path(path))(self._details | {"output": self._output}))
 
     @cached_property
     def _details(self) -> dict[str, Any]:
-        return data.details(self._record)
+        return data.details(self._record, WhatIf(self._record))
 
     def _write(self, path: AnyPath, text: str) -> None:
         check_target(Path(path), self._source.files)

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from ..graph.edit import Editor, sweep
 from ..graph.facts import MOVEMENT, NORMS, SHAPE_READERS
 from ..graph.flow import Owners, float_sources, sources
-from ..graph.nodes import FLOAT, attribute, bodies, is_tensor, op, operand, operands, readers, size, walk, weight
+from ..graph.nodes import FLOAT, attribute, bodies, is_tensor, label, op, operand, operands, readers, size, walk, weight
 from ..graph.notes import EXCLUDED
 from .constants import ConstantFit
 from .masks import find_masks
@@ -32,6 +32,7 @@ _LINEAR = {"Conv", "ConvTranspose", "Gemm", "MatMul", *_KEEP_SCALE}
 # Before opset 11, Clip and Pad hold their numbers in attributes.
 _ABSOLUTE_ATTRIBUTES = {"min", "max", "value"}
 _NORMS = {name for name in NORMS if "Skip" not in name}
+_UNBALANCED = "the factor would not cancel in a product of two tensors"
 
 
 # Each tensor of a region, with 1 if it is divided by the factor and -1 if it is multiplied.
@@ -132,13 +133,21 @@ def _sharers_in_other_graphs(region: Region) -> Iterator[tuple[ir.Value, int]]:
 
 def _region(seed: ir.Value, seed_sign: int, owners: Owners) -> tuple[Region, bool]:
     """The tensors that scale with `seed`, and whether constants can make and cancel the factor all around them."""
-    region, pending, is_closed = {seed: seed_sign}, [seed], True
+    region, obstacle = region_of(seed, seed_sign, owners)
+    return region, not obstacle
+
+
+def region_of(seed: ir.Value, seed_sign: int, owners: Owners) -> tuple[Region, str]:
+    """The tensors that scale with `seed`, and the first thing that keeps them from it, in words."""
+    region, pending, is_closed, obstacle = {seed: seed_sign}, [seed], True, ""
     moves, products = set(), set()
     while pending:
         value = pending.pop()
         producer, sign = value.producer(), region[value]
         joined = dict.fromkeys(returned := owners.returned_as(value), sign)
         is_closed &= producer is not None and (bool(returned) or not value.is_graph_output())
+        if not (is_closed or obstacle):
+            obstacle = f"the factor would reach {value.name}, which is an {'input' if producer is None else 'output'}"
         for node in (each for each in (producer, *readers(value)) if each is not None and each not in moves):
             factors = _variables(node, 2)
             if EXCLUDED.of(node) or not _ABSOLUTE_ATTRIBUTES.isdisjoint(node.attributes):
@@ -168,10 +177,14 @@ def _region(seed: ir.Value, seed_sign: int, owners: Owners) -> tuple[Region, boo
                     joined |= (
                         {best: -sign} if best is not value and _is_transposed_weight(best) else {node.outputs[0]: sign}
                     )
+            if not (is_closed or obstacle):
+                obstacle = f"{label(node)} {'is excluded and ' * bool(EXCLUDED.of(node))}cannot carry a factor"
         is_closed &= all(region.get(each, wanted) == wanted for each, wanted in joined.items())
+        if not (is_closed or obstacle):
+            obstacle = _UNBALANCED
         pending += [each for each in joined if each not in region]
         region |= {each: wanted for each, wanted in joined.items() if each not in region}
-    return region, is_closed and all(_is_balanced(node, region) for node in products)
+    return region, obstacle or ("" if all(_is_balanced(node, region) for node in products) else _UNBALANCED)
 
 
 def _is_balanced(product: ir.Node, region: Region) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
+from ....errors import InputError
 from ....graph.nodes import MASKING, attribute, label, op, operand, operands, producer
 from ....graph.shapes import Dims
 from ....graph.shapes.rules import subscripts
@@ -63,6 +64,10 @@ def match_attention(softmax: ir.Node, builder: FusionBuilder) -> Attention:
         raise NearMiss("it has no batch or head axis, which the fused kernels spread their work over")
     old = builder.editor.opset < 13
     axis = attribute(softmax, "axis", 1 if old else -1)
+    if not -len(axes) <= axis < len(axes):  # onnx did not know the rank, or normalising would have refused it.
+        raise InputError(
+            f"{label(softmax)} has axis {axis}, and its input has {len(axes)} axes; export the model again"
+        )
     core = Core([first, softmax], leaves(*axes[axis:]) if old else axes[axis])
     scores = axes
     for step in path[1:]:
