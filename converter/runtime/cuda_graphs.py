@@ -216,7 +216,7 @@ class GraphCache:
     def _capture(self, shapes: Hashable, inputs: Values) -> None:
         with GPU.shared():
             self._loaded.device.select()
-            results = run_bound(self._loaded.plain, inputs)
+            results = run_bound(self._loaded.plain, inputs, self._loaded.device.number)
             steady = {new for old, new in self._caches.items() if results[new].shape() == inputs[old].shape()}
             if growing := set(self._caches.values()) - steady:
                 raise RuntimeError(f"the cache {min(growing)!r} grows with each call, so a graph would serve one step")
