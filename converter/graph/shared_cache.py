@@ -25,12 +25,14 @@ class SharedCache(NamedTuple):
     positions: tuple[str, ...]
     """The inputs that it does not read, but takes to count from 0."""
     longest: int
+    longest_below_sm80: int
 
     @property
     def refuses(self) -> str:
         positions = [f"{name!r} that do not count from 0" for name in self.positions]
         kinds = ("left padding", "any padding after the first step", "several new tokens on a past in a batch")
-        return f"{', '.join((*kinds, *positions))}, or more than {self.longest} tokens"
+        fewer = f" ({self.longest_below_sm80} below sm80)" * (self.longest_below_sm80 < self.longest)
+        return f"{', '.join((*kinds, *positions))}, or more than {self.longest} tokens{fewer}"
 
     def refusal(self, feed: Mapping[str, Any]) -> str | None:
         """What is wrong with a call. The mask and the positions must be arrays."""
@@ -61,7 +63,8 @@ def marked_shared_cache(model: ir.Model) -> SharedCache | None:
     ranks = {value.name: rank(value) or 0 for value in model.graph.inputs}
     try:
         found = json.loads(model.metadata_props[_KEY])
-        form = SharedCache(found["mask"], found["tokens"], found["past"], (*found["positions"],), int(found["longest"]))
+        lengths = (int(found[name]) for name in ("longest", "longest_below_sm80"))
+        form = SharedCache(found["mask"], found["tokens"], found["past"], (*found["positions"],), *lengths)
         if (
             (ranks[form.mask], ranks[form.past]) == (2, 4)
             and ranks[form.tokens] > 1

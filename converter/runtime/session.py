@@ -87,7 +87,6 @@ class Session:
 
         self._interface = Interface(graph)
         self._limits = marked_limits(graph, self._provider)
-        self._shared = marked_shared_cache(graph)
         is_custom = traits.has_custom_ops(graph)
         settings = settings_from(session_options, libraries, import_runtime(), has_custom_ops=is_custom)
         self._buckets = Buckets(graph, buckets) if buckets else None
@@ -99,6 +98,9 @@ class Session:
             cuda_graphs = 0
         for_graphs = self._provider.has_graphs and cuda_graphs != 0
         self._loaded = Loaded(self._path, graph, self._device, settings, options, tuned, for_graphs=for_graphs)
+        self._shared = marked_shared_cache(graph)
+        if self._shared and self._provider.has_graphs and self._device.capability < 80:
+            self._shared = self._shared._replace(longest=self._shared.longest_below_sm80)
         if self._provider is not CPU and (idle := idle_provider(self._loaded.plain, self._provider, graph)):
             if provider is not None:
                 raise CannotRunError(idle)

@@ -41,6 +41,7 @@ class SharedBuffers:
         self._outputs = [name for name in interface.select(None) if name not in self._presents.values()]
         self._buffers: Tensors = {}
         self._kept: Tensors = {}
+        self._is_spoilt = False  # Whether the buffers may hold a NaN, which could reach the next text.
         self._graphs: dict[object, Graph] = {}  # One at most, by the shapes of its inputs.
 
     def clear(self) -> None:
@@ -57,13 +58,18 @@ class SharedBuffers:
         with self._refusals():
             if not self._buffers or self._buffers[self._form.past].shape()[0] != len(real):
                 self._allocate(empty)
+            elif self._is_spoilt and real.shape[1] == new:
+                self._wipe(empty)
             device = self._loaded.device.number if on_gpu else None
             results = self._replayed(inputs, device) if new == 1 < real.shape[1] else self._plain(inputs, device)
         passing = {*derived, *(value.name for value in self._decoder.tokens)}
         self._kept = {name: each for name, each in given.items() if name not in passing}
         if on_gpu:
+            self._is_spoilt = True
             return {name: GpuTensor(each, self._loaded.device) for name, each in results.items()}
-        return self._interface.narrow({name: to_array(each) for name, each in results.items()})
+        arrays = {name: to_array(each) for name, each in results.items()}
+        self._is_spoilt = self._is_spoilt or not all(np.isfinite(each).all() for each in arrays.values())
+        return self._interface.narrow(arrays)
 
     def _derived(self, feed: Tensors, real: np.ndarray, new: int) -> Tensors:
         """Each row's tokens lie side by side in the buffers, with its padding left out."""
@@ -87,17 +93,26 @@ class SharedBuffers:
     def _gate(self) -> AbstractContextManager[None]:
         return GPU.shared() if self._has_gpu else nullcontext()
 
+    def _zeros(self, name: str, empty: Tensors) -> Tensors:
+        """A kernel may read past a row's end before it masks that."""
+        batch, heads, _, size = empty[name].shape
+        return self._values({name: np.zeros((batch, heads, self._length, size), empty[name].dtype)})
+
     def _allocate(self, empty: Tensors) -> None:
-        """Zeros, since a kernel may read past a row's end before it masks that."""
         _close(self._graphs)
         self._buffers, device = {}, self._loaded.device
         buffers: Tensors = {}
-        for name in self._presents:
-            batch, heads, _, size = empty[name].shape
-            zeros = self._values({name: np.zeros((batch, heads, self._length, size), empty[name].dtype)})
+        for zeros in (self._zeros(name, empty) for name in self._presents):
             with self._gate():
                 buffers |= Copier(zeros, device).copy(zeros, device.number) if self._has_gpu else zeros
-        self._buffers = buffers
+        self._buffers, self._is_spoilt = buffers, False
+
+    def _wipe(self, empty: Tensors) -> None:
+        """In place, so that the graph holds."""
+        for zeros in (self._zeros(name, empty) for name in self._presents):
+            with self._gate():
+                Copier(zeros, self._loaded.device).overwrite(self._buffers, zeros)
+        self._is_spoilt = False
 
     @property
     def _in_place(self) -> tuple[Tensors, Tensors]:

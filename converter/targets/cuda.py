@@ -97,8 +97,8 @@ TARGET = Target(
         # Before 1.27 they compute in 16 bits.
         "com.microsoft.SkipLayerNormalization": "1.27",
         "com.microsoft.SkipSimplifiedLayerNormalization": "1.27",
-        # Earlier releases differ on its sliding window.
-        "com.microsoft.GroupQueryAttention": "1.25",
+        # Earlier releases differ on its sliding window, or pick a kernel that fails on sm120.
+        "com.microsoft.GroupQueryAttention": "1.32",
         # A bf16 node with no kernel fails the whole session, and most of those kernels are recent.
         "bf16": "1.32",
     },

@@ -189,3 +189,13 @@ def test_each_form_runs_on_every_card(dtype, cards, tmp_path):
     results = on_every_card(paths, feeds, tmp_path, cards)
     assert {each["memcpy"] for each in results} == {0}
     assert {sum(run["attention"].values()) for each in results for run in each["runs"]} == {2}
+
+
+@pytest.mark.dry_run
+def test_the_runtime_leaves_a_rotary_embedding_outside(tmp_path):
+    model = decoder(depth=24, turned=24)
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_value = 1
+    convert_model(model, cache="shared", check=False).save(path := tmp_path / "model.onnx")
+    (found,) = on_every_card([path], {"step": step(model, 1, 5)}, tmp_path, [80])
+    assert found["ops"]["com.microsoft.RotaryEmbedding"] == 4 and found["ops"][f"com.microsoft.{GROUPED}"] == 2

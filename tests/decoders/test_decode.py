@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from decoders.support import WORDS, decoder, logits_of, write_export
 
@@ -39,10 +40,14 @@ def test_bf16_is_emulated(cache):
     assert_steps_give_the_whole_text(steps, 5e-2)
 
 
+@pytest.mark.parametrize("provider", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("cache", "mask"), [("low", [0, 0, 1, 1, 1]), ("shared", [1, 1, 1, 0, 0])])
-def test_each_row_of_a_padded_batch_is_as_if_alone(cache, mask):
-    model = decoder(window=4)
-    steps, real = Session(convert_model(model, cache=cache, check=False), "cpu").decode(12), np.array([[1] * 5, mask])
+def test_each_row_of_a_padded_batch_is_as_if_alone(cache, mask, provider):
+    model = decoder(window=4 * (provider == "cpu"))  # A window would keep cuDNN away.
+    steps, real = (
+        Session(convert_model(model, cache=cache, check=False), provider).decode(12),
+        np.array([[1] * 5, mask]),
+    )
     steps.step({"input_ids": TEXTS[:, :5], "attention_mask": real})
     found = np.concatenate([steps.step({"input_ids": TEXTS[:, [at]]})["logits"] for at in range(5, 12)], 1)
     for row, text in enumerate(TEXTS):
@@ -68,6 +73,19 @@ def test_a_refused_step_changes_nothing(cache):
         relative_error(steps.step({"input_ids": TEXTS[:1, 3:4]})["logits"][0], logits_of(decoder(), TEXTS[0, :4])[3:])
         < 5e-3
     )
+
+
+def test_an_overflow_leaves_nothing_behind_for_the_next_text():
+    model = decoder()
+    table = next(each for each in model.graph.initializer if each.name == "table")
+    rows = onnx.numpy_helper.to_array(table).copy()
+    rows[0] = np.inf
+    table.CopyFrom(onnx.numpy_helper.from_array(rows, "table"))
+    steps = Session(convert_model(model, cache="shared", check=False), "cpu").decode(8)
+    assert np.isnan(steps.step({"input_ids": [[1, 1, 0]]})["logits"]).any()
+    steps.reset()
+    steps.step({"input_ids": [[1]]})
+    assert all(np.isfinite(each.numpy()).all() for each in steps._cache._buffers.values())
 
 
 def test_what_cannot_be_decoded_is_refused():

@@ -10,6 +10,7 @@ from ..driver import Rewrite
 from .base import Fusion, source
 
 ALIGNED, PADDED = 8, 64  # Rows of 16 bytes are enough for the fast kernels, and rows of 128 suit them best.
+FOLDED = (1 << 30) - (1 << 24)  # Bytes. The runtime computes no larger constant when it loads a model.
 LARGE = 1 << 20  # Elements. Below this, the Slice afterwards would cost more than is gained.
 
 
@@ -29,6 +30,8 @@ class PaddedMatrix(Fusion[_Odd]):
         if tensor is None or len(tensor.shape) != 2 or tensor.size < LARGE:
             return None
         if node.outputs[0].dtype != self.builder.dtype or not self.shapes[node.outputs[0]]:
+            return None
+        if tensor.nbytes > FOLDED and (transpose or self.builder.readers.only(matrix) is not node):
             return None
         depth, width = self.builder.dims(matrix)
         assert isinstance(depth, int) and isinstance(width, int)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ...graph.nodes import op, operands, walk, weight
 from ..driver import Rewrite
 from .base import Fusion, FusionBuilder
-from .padding import ALIGNED
+from .padding import ALIGNED, FOLDED
 
 _SMALL = 1 << 10  # Elements.
 
@@ -32,7 +32,8 @@ class TiedWeight(Fusion[_Tie]):
         self._twin = cache(self._find)
 
     def _find(self, matrix: ir.Value) -> ir.Value | None:
-        if (tensor := weight(matrix)) is None:
+        tensor = weight(matrix)
+        if tensor is None or (tensor.nbytes > FOLDED and tensor.shape.numpy()[-1] % ALIGNED):
             return None
         tables = self._tables.get((tensor.dtype, tensor.shape.numpy()), ())
         return next(

@@ -14,6 +14,8 @@ from .grouped import GROUPED, SharedAttention
 
 __all__ = ["SharedAttention", "require_possible", "shared_form"]
 
+_GRID_LIMIT = 65535
+
 
 def require_possible(model: ir.Model, caches: Caches) -> None:
     if not caches.growing:
@@ -56,4 +58,6 @@ def shared_form(model: ir.Model, fusion: SharedAttention, outcomes: Iterable[Out
         if not is_arithmetic and any(each is not None and lengths.intersection(unknowns(each)) for each in sizes):
             raise NearMiss(f"{label(node)} needs the length of the cache, which a shared buffer does not show")
     positions = tuple(str(value.name) for value in steps.positions) if fusion.takes_positions else ()
-    return SharedCache(str(steps.mask.name), str(steps.tokens.name), str(pasts[0].name), positions, min(fusion.longest))
+    longest = min(fusion.longest)
+    below_sm80 = min(longest, _GRID_LIMIT) if fusion.is_wide else longest
+    return SharedCache(str(steps.mask.name), str(steps.tokens.name), str(pasts[0].name), positions, longest, below_sm80)

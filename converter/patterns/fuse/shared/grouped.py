@@ -23,6 +23,8 @@ from .window import window_of
 
 GROUPED = "com.microsoft.GroupQueryAttention"
 _HEAD_SIZES = range(8, 257, 8)
+# Below sm80, K and V are repeated for their groups. Past this width, that kernel has the tokens on a short axis.
+_WIDE = 4096
 INT32 = ir.DataType.INT32
 
 
@@ -51,7 +53,7 @@ class SharedAttention(Fusion[_Layer]):
         super().__init__(builder)
         self.steps, self.caches = Steps(builder.editor.model, builder.shapes), caches_of(builder.editor.model)
         self.longest: list[int] = []
-        self.takes_positions = False
+        self.takes_positions = self.is_wide = False
         self.totals: set[ir.Value] = set()  # The mask's length, as the new nodes read it.
         self._windows: dict[object, tuple[int | None, int]] = {}
         self._turns: dict[object, Turns | None] = {}
@@ -138,6 +140,9 @@ class SharedAttention(Fusion[_Layer]):
         else:
             chosen = [call.cheapest(whole(views), axes) for views, axes in zip(match.views, layouts, strict=True)]
             inputs = [arrange(*each, builder, attention.last) for each in zip(chosen, layouts, strict=True)]
+            if inputs[0] is not None and source(inputs[0], attention.last, CONTRIB):
+                # The runtime would move that rotary embedding inside, and take its tables to be by position.
+                inputs[0] = builder.add(attention.last, "Reshape", inputs[0], builder.constant([0, 0, -1]))
         inputs += [*match.pasts, *self._lengths(attention.last, match.turns)]
         settings: dict[str, Any] = {"local_window_size": match.window} if match.window else {}
         if match.turns is not None:
@@ -161,6 +166,7 @@ class SharedAttention(Fusion[_Layer]):
             scale=call.scale(chosen[0], whole(attention.k)[-1]),
             **settings,
         )
+        self.is_wide |= match.heads != call.kv_heads and isinstance(width := extent(axes[2]), int) and width > _WIDE
         self.takes_positions |= match.turns is not None
         presents = dict(zip(match.presents, producer(result).outputs[1:], strict=True))
         return Rewrite({**call.placed(result, axes, covers).results, **presents}, GROUPED, covers)
