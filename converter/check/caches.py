@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ..graph.decoder import Decoder
 from ..runtime.probe import Feed, Runner
 from .generate import Generator
-from .sizes import SIZES
+from .sizes import SIZES, symbol
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ class Stepper:
             past = given[cache].shape[-2]
             start = self._step(base, np.ones((batch, past), bool), new, 0)
         else:
-            start = self._step(base | decoder.empty(batch), np.ones((batch, 0), bool), base[cache].shape[-2] or new, 0)
+            past = (base[cache].shape[-2] if self._is_past_sized else 0) or new
+            start = self._step(base | decoder.empty(batch), np.ones((batch, 0), bool), past, 0)
         firsts = [start]
         if padded and decoder.mask is not None and cache not in given:
             real = decoder.real(start, 0)
@@ -42,6 +43,14 @@ class Stepper:
         picks = [str(value.name) for value, role in self.generator.roles.items() if role.values]
         variants = [second | {name: each[name] for name in picks} for each in usual[1:]] if picks else []
         return [second, *variants, *filter(None, [self.after(second, 1)]), *firsts]
+
+    @property
+    def _is_past_sized(self) -> bool:
+        """Whether the user gave a size for the cache. If not, the prompt has as many tokens as a step."""
+        names = (
+            name for value in self.decoder.growing for name in (value.name, *map(symbol, list(value.shape or ())[1:]))
+        )
+        return any(name in self.generator.shapes for name in names)
 
     def after(self, feed: Feed, new: int) -> Feed | None:
         """The next step, with made-up tokens on the caches that this one returns."""

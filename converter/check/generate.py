@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..errors import CannotRunError, InputError
+from ..graph.decoder import decoder_of
 from ..graph.flow import downstream, is_plain
 from ..graph.nodes import array, op
 from ..graph.roles import Role, roles_of
@@ -181,3 +182,13 @@ def _ids(rows: int, shape: list[int], rng: np.random.Generator) -> np.ndarray:
     places = rng.permutation(ids.size)[: min(len(special), ids.size // 4)]
     ids[places] = special[: len(places)]
     return ids.reshape(shape)
+
+
+def usual_sample(model: ir.Model, shapes: SampleShapes) -> Feed:
+    """For a decoder with a mask, one token on a past and no padding, which every form of cache takes."""
+    decoder = decoder_of(model, roles_of(model))
+    if decoder is None or decoder.mask is None:
+        return generate_samples(model, shapes)[0]
+    sample = generate_samples(model, shapes, SIZES[0][0]._replace(tokens=1, signal=1, past=SIZES[0][0].tokens))[0]
+    real = np.ones(sample[str(decoder.mask.name)].shape, bool)
+    return sample | decoder.derived(real, sample[str(decoder.tokens[0].name)].shape[1])

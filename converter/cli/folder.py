@@ -1,11 +1,13 @@
 """The arguments for each model of a folder, whose models feed one another."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import click
 import onnx_ir as ir
+
+from amp_lists import OpLists
 
 from ..check.feeder import Feeder
 from ..check.samples import Sample, read_samples
@@ -15,16 +17,21 @@ from ..files.load import load
 from ..graph.links import Ends
 from ..graph.marks import marked_dtype
 from ..graph.normalise import normalise
+from ..options import Options
 from ..plan.interface import float_interface, named, refuse
+from ..plan.selection import mark_choices
+from ..report.terminal import printable
 
 
 def arguments_by_model(paths: Sequence[Path], arguments: Mapping[str, Any]) -> dict[Path, dict[str, Any]]:
-    """What names an input or an axis goes to the models that have it."""
+    """What names a node, an input or an axis goes to the models that have it."""
     ends = {path: Ends(model) for path in paths if not marked_dtype(model := _read(path))}
     found = {path: dict(arguments) for path in paths}
     low = _low_values(ends, arguments)
     samples = _samples(ends, arguments["data"]) if "data" in arguments else {}
     is_checked = arguments.get("check", "data" in arguments or not arguments.get("lists_only"))
+    patterns = (*arguments.get("exclude", ()), *arguments.get("include", ()))
+    matched = {each: [path for path in ends if _matches(each, ends[path].model)] for each in patterns}
     for path, own in found.items():
         own.pop("data", None)
         if path not in ends:
@@ -35,6 +42,8 @@ def arguments_by_model(paths: Sequence[Path], arguments: Mapping[str, Any]) -> d
         for flag in (each for each in ("shapes", "ranges") if each in own):
             unknown = own[flag].keys() - {name for each in ends.values() for name in _names(each.model)}
             own[flag] = {name: each for name, each in own[flag].items() if name in unknown | _names(ends[path].model)}
+        for flag in ("exclude", "include"):
+            own[flag] = [each for each in own.get(flag, ()) if path in matched[each] or not matched[each]]
         if (data := samples.get(path) or (_feeder(path, ends, samples) if is_checked else None)) is not None:
             own["data"] = data
     return found
@@ -77,16 +86,25 @@ def _low_values(ends: Mapping[Path, Ends], arguments: Mapping[str, Any]) -> set[
 
 def _samples(ends: Mapping[Path, Ends], data: str) -> dict[Path, list[Sample]]:
     """For each model whose inputs are all there."""
-    found = {}
+    found, refusals = {}, []
     for path, each in ends.items():
-        with suppress(InputError):
-            found[path] = read_samples(data, each.model)
-    for path in (each for each in ends if not found and _feeder(each, ends, {}) is None):
         try:
-            read_samples(data, ends[path].model)
+            found[path] = read_samples(data, each.model)
         except InputError as error:
-            raise InputError(f"no model of the folder takes the data. For {path.name}: {error}") from error
+            refusals += [f"{path.name} does not take the data: {error}"] * (_feeder(path, ends, {}) is None)
+    if refusals and not found:
+        raise InputError(refusals[0])
+    for refusal in refusals:
+        click.echo(printable(f"Note: {refusal}. It is checked on generated samples."), err=True)
     return found
+
+
+def _matches(pattern: str, model: ir.Model) -> bool:
+    try:
+        mark_choices(model.clone(), Options(OpLists.preset(), include=(pattern,)))
+    except InputError:
+        return False
+    return True
 
 
 def _feeder(path: Path, ends: Mapping[Path, Ends], samples: Mapping[Path, list[Sample]]) -> Feeder | None:

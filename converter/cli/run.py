@@ -36,7 +36,7 @@ def notices() -> Iterator[None]:
 
 
 def samples_for(model: Path, data: Path | None, shapes: Mapping[str, Any]) -> list[dict[str, Any]]:
-    from ..check.generate import generate_samples
+    from ..check.generate import usual_sample
     from ..check.samples import read_samples
     from ..files.load import load
     from ..graph.normalise import normalise
@@ -46,7 +46,7 @@ def samples_for(model: Path, data: Path | None, shapes: Mapping[str, Any]) -> li
     if data:
         return [*read_samples(data, load(model))]
     normalise(graph := load(model))  # An input's role shows in the types of what is made from it.
-    return generate_samples(graph, shapes)[:1]
+    return [usual_sample(graph, shapes)]
 
 
 @click.command()

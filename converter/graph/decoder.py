@@ -26,6 +26,10 @@ class Decoder:
     flags: Mapping[ir.Value, bool]
     """Each input that picks a branch, and its value where there is a past."""
     caches: Mapping[ir.Value, Role]
+    context: tuple[ir.Value, ...]
+    """What an encoder gives: it is the same at every step."""
+    longest: int | None
+    """The rows of a table that the positions index."""
 
     @property
     def growing(self) -> list[ir.Value]:
@@ -77,25 +81,31 @@ def decoder_of(model: ir.Model, roles: Mapping[ir.Value, Role]) -> Decoder | Non
     caches = {value: role for value, role in roles.items() if role.kind == "cache"}
     if not any(role.grows for role in caches.values()) or (first := tokens_of(roles)) is None:
         return None
-    axis = _axis_name(first, 1)
-    others = (value for value, role in roles.items() if role.kind in ("ids", "other") and value is not first)
-    tokens = (
-        first,
-        *(value for value in others if axis and _axis_name(value, 1) == axis and not _is_named_encoder(value)),
+    floats = (
+        value for value, role in roles.items() if role.kind == "other" and rank(value) == 3 and value is not first
     )
-    context = [
+    keys = [value for value, role in caches.items() if not role.grows]
+    states = [value for value in floats if keys or _is_named_encoder(value)]
+    foreign = {_axis_name(value, -2) for value in (*keys, *states)} - {None}
+    others = (
         value
         for value, role in roles.items()
-        if (role.kind == "cache" and not role.grows)
-        or (role.kind == "other" and rank(value) == 3 and value not in tokens)
-    ]
-    foreign = {_axis_name(value, -2) for value in context} - {None}
+        if role.kind in ("ids", "number", "other") and value not in (first, *states)
+    )
+    axis = _axis_name(first, 1)
+    tokens = (first, *(value for value in others if axis and _axis_name(value, 1) == axis))
     masks = [value for value, role in roles.items() if role.kind == "mask" and rank(value) == 2]
-    if (form := marked_shared_cache(model)) is not None:  # Its graph no longer shows a mask to be one.
+    if (form := marked_shared_cache(model)) is not None:  # Its graph no longer shows what these are for.
         masks = [value for value in roles if value.name == form.mask]
-    own = next((each for each in masks if _axis_name(each, 1) not in foreign and not _is_named_encoder(each)), None)
-    positions = tuple(value for value, role in roles.items() if role.kind == "positions")
-    return Decoder(tokens, own, roles[own].padding if own else 0, positions, _flags(model, caches), caches)
+    theirs = [each for each in masks if _axis_name(each, 1) in foreign or _is_named_encoder(each)]
+    own = next((each for each in masks if each not in theirs), None)
+    positions = tuple(
+        value for value, role in roles.items() if role.kind == "positions" or (form and value.name in form.positions)
+    )
+    longest = min((roles[value].rows for value in positions if roles[value].rows), default=None)
+    tokens = tuple(value for value in tokens if value is not own and value not in positions)
+    padding = roles[own].padding if own else 0
+    return Decoder(tokens, own, padding, positions, _flags(model, caches), caches, (*keys, *states, *theirs), longest)
 
 
 def tokens_of(roles: Mapping[ir.Value, Role]) -> ir.Value | None:

@@ -100,9 +100,15 @@ def _role(value: ir.Value, owners: Owners) -> Role:
     name, axes, is_float = str(value.name).lower(), rank(value) or 0, value.dtype.is_floating_point()
     copies = owners.copies(value)
     uses = [(node, index) for each in copies for node, index in each.uses()]
-    reached = {op(node) for node in downstream([value], is_plain)}
+    plain = downstream([value], is_plain)
+    reached, beyond = set(map(op, plain)), [use for node in plain for each in node.outputs for use in each.uses()]
+    if any(BIAS_INPUT.get(op(node)) == index for node, index in beyond):
+        reached.add("Softmax")
+    # A rotary embedding may get its angles from a product.
+    angles = downstream((node.outputs[0] for node, _ in beyond if op(node) == "MatMul"), is_plain)
     rows = 0 if is_float else _table_rows(uses)
-    if not is_float and axes and "position" in name:
+    is_turned = axes == 2 and not rows and {"Cos", "Sin"} <= {*reached, *map(op, angles)} and "CumSum" not in reached
+    if value.dtype.is_integer() and axes and ("position" in name or is_turned):
         return Role("positions", rows)
     if rows:  # One number that picks among a few tables is a setting, such as a language.
         return Role("ids", rows, values=tuple(range(rows)) if size(value) == 1 and rows <= _FEW_ROWS else ())

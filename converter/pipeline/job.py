@@ -76,7 +76,7 @@ class Job:
 
     def record(self) -> Record:
         constraints = replace(self.constraints, held=self.planner.learnt(self.plan) | dict(self.constraints.held))
-        trials = () if self.checker is None else self.checker.reference.trials
+        trials = () if self.checker is None else self.checker.suited_to(self.model).reference.trials
         made = self.original, self.planner.model, self.model, self.plan, self.verdict
         return Record(*made, self.notices, self.fusions, constraints, self.criteria, trials, self.engine)
 

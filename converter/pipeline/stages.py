@@ -7,7 +7,7 @@ from ..check.probes import merged
 from ..errors import CannotRunError, InputError
 from ..graph import opset
 from ..graph.marks import mark
-from ..graph.nodes import UNIT_DOMAIN, op, operands, walk
+from ..graph.nodes import UNIT_DOMAIN, operands, walk
 from ..patterns import fold as folds
 from ..patterns import fuse as fusions
 from ..patterns import respell as respellings
@@ -22,8 +22,6 @@ from ..plan.planner import Planner
 from ..plan.rescale import apply_scales, choose_scales
 from ..rewrite.rewriter import rewrite
 from .job import Job
-
-_SPELLED_TO_SHARE = ("Attention", "com.microsoft.MultiHeadAttention")
 
 
 def raise_opset(job: Job) -> None:
@@ -41,9 +39,7 @@ def mark_choices(job: Job) -> None:
 
 
 def spell_out(job: Job) -> None:
-    # A cache is shared by taking its attention apart first.
-    is_opaque = job.options.cache == "shared" and any(op(node) in _SPELLED_TO_SHARE for node in walk(job.model.graph))
-    if (job.target.spells_out or is_opaque) and not job.options.lists_only:
+    if job.target.spells_out and not job.options.lists_only:
         if notices := tuple(spellings.spell_out(job.model, job.target)):
             raise_opset(job)  # The plain ops may need a later one for bf16.
         job.notices = tuple(dict.fromkeys((*job.notices, *notices)))
@@ -117,7 +113,8 @@ def fuse(job: Job) -> None:
     if options.fuse and not options.lists_only:
         if options.cache == "shared":
             try:
-                job.fusions = fusions.fuse(trial := job.model.clone(), job.target, options.low, left_out, share=True)
+                spellings.take_attention_apart(trial := job.model.clone(), job.target)
+                job.fusions = fusions.fuse(trial, job.target, options.low, left_out, share=True)
                 job.model = trial
                 return
             except NearMiss as miss:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..graph.decoder import Decoder
+from .tensors import GpuTensor
 
 Tensors = dict[str, Any]
 
@@ -36,13 +37,13 @@ class Decoding:
         """The outputs that are no cache, for these new tokens. A step that raises changes nothing.
 
         Args:
-            feed: The new tokens. With padding, also their mask. The first step takes the model's other inputs too,
-                such as an encoder's states, and they hold for the later ones.
+            feed: The new tokens. With padding, also their mask. An encoder's states and mask are given in the
+                first step alone, and any other input in each.
             on_gpu: Leave the outputs on the GPU.
         """
-        decoder, feed = self._decoder, dict(feed)
+        decoder, feed = self._decoder, dict(feed) if isinstance(feed, Mapping) else {}
         name = str(decoder.tokens[0].name)
-        shape = tuple(feed[name].shape if hasattr(feed.get(name), "shape") else np.shape(feed.get(name, ())))
+        shape = _shape(feed.get(name, ()))
         if len(shape) < 2 or 0 in shape:
             raise InputError(f"a step needs its new tokens: give {name!r}, of shape [batch, tokens]")
         past = self._past(feed, shape[0])
@@ -53,9 +54,13 @@ class Decoding:
             )
         real = np.pad(past, ((0, 0), (0, shape[1])), constant_values=True)
         if decoder.mask is not None and (mask := feed.pop(str(decoder.mask.name), None)) is not None:
-            mask = np.asarray(mask.cpu() if hasattr(mask, "cpu") else mask)
-            if mask.shape not in (shape[:2], real.shape):
-                raise InputError(f"{decoder.mask.name!r} has shape {[*mask.shape]}: give one of {[*shape[:2]]}")
+            if _shape(mask) not in (shape[:2], real.shape):
+                raise InputError(f"{decoder.mask.name!r} has shape {[*_shape(mask)]}: give one of {[*shape[:2]]}")
+            mask = (
+                mask.numpy()
+                if isinstance(mask, GpuTensor)
+                else np.asarray(mask.cpu() if hasattr(mask, "cpu") else mask)
+            )
             real[:, -mask.shape[1] :] = mask != decoder.padding
         results = self._cache.run(feed, real, on_gpu=on_gpu)
         self._real = real
@@ -69,9 +74,14 @@ class Decoding:
     def _past(self, feed: Tensors, batch: int) -> np.ndarray:
         given = [feed[name] for value in self._decoder.growing if (name := str(value.name)) in feed]
         if self._real is None:
-            return np.ones((batch, np.shape(given[0])[-2] if given and len(np.shape(given[0])) > 1 else 0), bool)
+            return np.ones((batch, (0, 0, *_shape(given[0] if given else ()))[-2]), bool)
         if given:
             raise InputError("the cache is kept from step to step: leave it out, or call reset() first")
         if batch != len(self._real):
             raise InputError(f"the batch was {len(self._real)}, and is now {batch}: call reset() to start anew")
         return self._real
+
+
+def _shape(tensor: Any) -> tuple[int, ...]:
+    """Of ragged lists, that of their even part."""
+    return tuple(tensor.shape if hasattr(tensor, "shape") else np.array(tensor, object).shape)

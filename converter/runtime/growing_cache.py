@@ -27,8 +27,7 @@ class GrowingCache:
         new = np.shape(feed[str(decoder.tokens[0].name)])[1]
         derived = decoder.derived(real, new)
         whole = self._fit((self._kept or decoder.empty(len(real))) | derived | feed)
-        passing = {*derived, *(value.name for value in decoder.tokens)}
-        lasting = {name: each for name, each in whole.items() if name not in passing}
+        lasting = {name: whole[name] for value in (*decoder.caches, *decoder.context) if (name := str(value.name))}
         if has_gpu and (arrays := {name: each for name, each in lasting.items() if not is_on_gpu(each) and each.size}):
             with GPU.shared():
                 lasting |= upload(arrays, self._device)

@@ -164,10 +164,10 @@ class Session:
         if not isinstance(max_length, Integral) or max_length < 1:
             raise InputError(f"max_length is {max_length!r}: give a whole number of tokens, 1 or more")
         (decoder, can_replay), form, max_length = self._decoder, self._shared, int(max_length)
+        if max_length > (longest := (form and form.longest) or decoder.longest or max_length):
+            raise InputError(f"max_length is {max_length}, and the model takes at most {longest} tokens")
         if form is None:
             return Decoding(decoder, GrowingCache(decoder, self._device, self._interface.fit, self.run), max_length)
-        if max_length > form.longest:
-            raise InputError(f"max_length is {max_length}, and this shared cache takes at most {form.longest}")
         shared = SharedBuffers(
             decoder, form, max_length, self._loaded, self._interface, self._refusals, captures=can_replay
         )

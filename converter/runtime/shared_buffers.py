@@ -40,19 +40,18 @@ class SharedBuffers:
         self._presents = {str(value.name): decoder.caches[value].present for value in decoder.growing}
         self._outputs = [name for name in interface.select(None) if name not in self._presents.values()]
         self._buffers: Tensors = {}
-        self._kept: Tensors = {}
         self._is_spoilt = False  # Whether the buffers may hold a NaN, which could reach the next text.
         self._graphs: dict[object, Graph] = {}  # One at most, by the shapes of its inputs.
 
     def clear(self) -> None:
-        self._kept = {}
+        """The buffers are simply written over."""
 
     def run(self, feed: Tensors, real: np.ndarray, *, on_gpu: bool) -> Tensors:
         if on_gpu and not self._has_gpu:
             raise InputError(f"{self._loaded.device.provider.full_name} returns host arrays: leave out on_gpu")
         new = np.shape(feed[self._form.tokens])[1]
         derived, empty = self._derived(feed, real, new), self._decoder.empty(len(real))
-        whole = self._interface.fit(self._kept | feed | empty | derived)
+        whole = self._interface.fit(feed | empty | derived)
         given = {name: each for name, each in whole.items() if name not in self._presents}
         inputs = self._values(given)
         with self._refusals():
@@ -62,8 +61,6 @@ class SharedBuffers:
                 self._wipe(empty)
             device = self._loaded.device.number if on_gpu else None
             results = self._replayed(inputs, device) if new == 1 < real.shape[1] else self._plain(inputs, device)
-        passing = {*derived, *(value.name for value in self._decoder.tokens)}
-        self._kept = {name: each for name, each in given.items() if name not in passing}
         if on_gpu:
             self._is_spoilt = True
             return {name: GpuTensor(each, self._loaded.device) for name, each in results.items()}

@@ -112,4 +112,4 @@ def test_a_cache_is_the_models_own():
     text = """g (float[b,new,8] x, float[b,old,8] keys) => (float[b,new,all] y, float[b,all,8] grown) {
         k = MatMul(x, tiny)  grown = Concat<axis=1>(keys, k)  t = Transpose<perm=[0,2,1]>(grown)  y = MatMul(x, t) }"""
     result = convert(parse(text, tiny=np.eye(8, dtype=f32) / 100), check=True)
-    assert max(map(abs, result.explain("grown")[0]["range"])) < 0.1 and "old 0, " in str(result)
+    assert max(map(abs, result.explain("grown")[0]["range"])) < 0.1 and "old 0" in str(result)

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from decoders.support import decoder, step
-from fusion.support import attributes
+from fusion.support import attributes, fused, session
 
 from amp_convert import InputError, Session, convert_model, verify_model
 from amp_convert.cli.main import main
@@ -199,3 +199,25 @@ def test_the_runtime_leaves_a_rotary_embedding_outside(tmp_path):
     convert_model(model, cache="shared", check=False).save(path := tmp_path / "model.onnx")
     (found,) = on_every_card([path], {"step": step(model, 1, 5)}, tmp_path, [80])
     assert found["ops"]["com.microsoft.RotaryEmbedding"] == 4 and found["ops"][f"com.microsoft.{GROUPED}"] == 2
+
+
+def test_the_standard_attention_op_is_shared_too():
+    model = decoder()
+    model.opset_import[0].version, model.ir_version = 23, 11
+    original, _ = fused(model, "onnx")
+    assert op_counts(original)["Attention"] == 2 and session(original)
+    result = convert_model(original, cache="shared", check=False).model
+    assert op_counts(result)[GROUPED] == 2 and "RotaryEmbedding" not in op_counts(result)
+    assert all(worst_error(decoder(), result, step(decoder(), *sizes)) < 1e-2 for sizes in SIZES)
+
+
+def test_run_makes_up_a_step_that_a_shared_cache_takes(tmp_path, capsys):
+    convert_model(decoder(), cache="shared", check=False).save(path := tmp_path / "model.onnx")
+    assert (
+        main(["run", str(path), "--provider", "cpu"]) == 0 and "logits: float32 [2, 1, 48]" in capsys.readouterr().out
+    )
+
+
+@pytest.mark.parametrize(("shapes", "tried"), [({"new": 8, "batch": 2}, "new 8"), ({"past": 50}, "50")])
+def test_the_users_sizes_are_tried_on_a_shared_cache(shapes, tried):
+    assert tried in convert_model(decoder(), cache="shared", shapes=shapes).check.holds_for[0]

@@ -61,6 +61,7 @@ def test_a_refused_step_changes_nothing(cache):
     for feed, why in (
         ({"input_ids": TEXTS[:1, :2]}, "would pass max_length, 4"),
         ({"input_ids": TEXTS[:, :1]}, "the batch was 1"),
+        ({"input_ids": [[1], [1, 2]]}, "give 'input_ids'"),
         ({"ids": TEXTS[:1, :1]}, "give 'input_ids'"),
         ({"input_ids": [[1]], "other": [1]}, "no input 'other'"),
         ({"input_ids": [[1]], "attention_mask": [[1, 1]]}, "give one of"),
@@ -86,6 +87,36 @@ def test_an_overflow_leaves_nothing_behind_for_the_next_text():
     steps.reset()
     steps.step({"input_ids": [[1]]})
     assert all(np.isfinite(each.numpy()).all() for each in steps._cache._buffers.values())
+
+
+def renamed(model, **names):
+    for node in model.graph.node:
+        node.input[:] = [names.get(each, each) for each in node.input]
+    for value in model.graph.input:
+        value.name = names.get(value.name, value.name)
+    return model
+
+
+@pytest.mark.parametrize("cache", ["low", "shared"])
+def test_the_mask_and_the_positions_are_told_by_their_use(cache):
+    model = renamed(decoder(), attention_mask="valid", position_ids="at")
+    assert_steps_give_the_whole_text(Session(convert_model(model, cache=cache, check=False), "cpu").decode(12))
+
+
+def test_an_input_that_is_not_understood_is_never_held_over():
+    model = renamed(decoder(angles="stored"), position_ids="at")
+    steps = Session(convert_model(model, check=False), "cpu").decode(8)
+    steps.step({"input_ids": [[1]], "at": [[0]]})
+    with pytest.raises(InputError, match="'at' is missing"):
+        steps.step({"input_ids": [[1]]})
+
+
+@pytest.mark.parametrize(("cache", "turned"), [("low", 16), ("shared", 16), ("shared", 8)])
+def test_no_more_tokens_than_the_models_table_has_positions(cache, turned):
+    session = Session(convert_model(decoder(angles="stored", turned=turned), cache=cache, check=False), "cpu")
+    assert session.decode(100).length == 0
+    with pytest.raises(InputError, match="at most 100 tokens"):
+        session.decode(101)
 
 
 def test_what_cannot_be_decoded_is_refused():

@@ -10,7 +10,7 @@ from decoders.test_cache import low_names
 
 from amp_convert import convert_model
 from amp_convert.cli.main import main
-from helpers import casts
+from helpers import casts, parse
 
 CACHES = {"old_k", "old_v", "seen_k", "seen_v", "k", "v", "ck", "cv"}
 
@@ -67,3 +67,11 @@ def test_data_that_no_model_takes_is_refused(run, tmp_path):
     np.savez(tmp_path / "data.npz", words=np.arange(11)[None])
     code, error = run("--data", str(tmp_path / "data.npz"))
     assert code == 2 and "encoder.onnx" in error and "'mask' is missing" in error
+
+
+def test_a_model_that_the_data_does_not_reach_is_named(tmp_path, capsys):
+    export = write_export(tmp_path / "export")
+    onnx.save(parse("g (float[2] x) => (float[2] y) { y = Relu(x) }"), export / "other.onnx")
+    np.savez(tmp_path / "data.npz", x=np.ones(2))
+    assert main([str(export), "--data", str(tmp_path / "data.npz"), "--exclude", "y"]) == 0
+    assert "encoder.onnx does not take the data" in capsys.readouterr().err

@@ -239,3 +239,14 @@ def test_a_loops_state_keeps_only_the_declared_sizes_that_hold_in_every_step(ste
     assert [dim.dim_value for dim in body.input[2].type.tensor_type.shape.dim] == [rows, 8]
     assert sizes <= {(rows, 8), (0, 8)}
     assert worst_error(model, result, {"x": np.ones((1, 8), np.float32), "n": np.array(3)}) < 3e-3
+
+
+def test_a_repeat_of_constant_counts_has_a_size():
+    text = """g (float[B,3] x) => (int64[?,?] places) {
+        most = ReduceMax<keepdims=0>(counts)  steps = Range(zero, most, one)  column = Unsqueeze(counts, last)
+        taken = Less(steps, column)  places = NonZero(taken) }"""
+    model = ir.from_proto(
+        parse(text, counts=np.array([2, 1, 2]), zero=np.int64(0), one=np.int64(1), last=np.array([1]))
+    )
+    normalise(model)
+    assert Shapes(model)[model.graph.outputs[0]] == (2, 5)

@@ -28,7 +28,7 @@ NUMERIC: dict[str, Callable[..., Any]] = {
 # fmt: on
 KNOWN_OPS = frozenset(
     {*NUMERIC, *RESHAPES, "Cast", "Concat", "ConstantOfShape", "Div", "Expand", "Gather", "Mod", "Range"}
-    | {"ReduceProd", "Slice", "Transpose", "Where"}
+    | {"NonZero", "ReduceMax", "ReduceProd", "Slice", "Transpose", "Where"}
 )
 
 
@@ -97,6 +97,10 @@ def _on_numbers(node: ir.Node, inputs: list[Any]) -> Any:
             return (first - np.fmod(*inputs)) // inputs[1]
         case "Mod" if inputs[1].all():
             return np.fmod(*inputs) if attribute(node, "fmod") else np.mod(*inputs)
+        case "NonZero":
+            return np.array(np.nonzero(first)) if first.ndim else None
+        case "ReduceMax" if first.ndim == 1 and first.size and not attribute(node, "noop_with_empty_axes"):
+            return first.max()
         case "ReduceProd" if first.ndim == 1 and not attribute(node, "noop_with_empty_axes"):
             return first.prod()
     return NUMERIC[node.op_type](*inputs) if node.op_type in NUMERIC else None

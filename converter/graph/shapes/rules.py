@@ -245,6 +245,10 @@ def results(shapes: Known, node: ir.Node, name: str, inputs: list[Any]) -> list[
             return [shapes.elements(node.inputs[0])]
         case "Shape":
             return [[None if inputs[0] is None else len(shape_part(node, inputs[0]))]]
+        case "NonZero" if (
+            (known := shapes.contents(node.inputs[0])) is not None and known.dtype != object and known.ndim
+        ):
+            return [(known.ndim, int((known != 0).sum()))]
         case "Size":
             return [()]
         case "Split" if inputs[0] is not None:

@@ -23,6 +23,7 @@ _OLDEST_OPSET = 11
 
 class FusedOp(Pattern[ir.Node]):
     kind, roots = "fused op", tuple(SPELLINGS)
+    has_empty_rows = True
 
     def __init__(self, editor: Editor, shapes: Shapes, target: Target) -> None:
         self.editor, self.shapes, self.target = editor, shapes, target
@@ -39,6 +40,7 @@ class FusedOp(Pattern[ir.Node]):
 
     def rewrite(self, match: ir.Node) -> Rewrite:
         add = Writer(match, self.editor, self.target.kernels, self.shapes)
+        add.has_empty_rows = self.has_empty_rows
         # A result may be one of the node's inputs, and an output of the graph needs a node of its own.
         made = [add("Identity", each) if each and each in match.inputs else each for each in SPELLINGS[op(match)](add)]
         results = {old: new for old, new in zip(match.outputs, made, strict=False) if new is not None and old.name}
@@ -64,3 +66,15 @@ def spell_out(model: ir.Model, target: Target) -> Iterator[str]:
         yield f"Written in plain ops: {', '.join(f'{count} {name}' for name, count in made.items())}."
     for (name, why), count in Counter((ops[each.at], each.why) for each in outcomes if each.why).items():
         yield f"{count} {name} could not be written in plain ops: {why}."
+
+
+class _Attention(FusedOp):
+    roots, has_empty_rows = ("Attention", "com.microsoft.MultiHeadAttention"), False
+
+
+def take_attention_apart(model: ir.Model, target: Target) -> None:
+    """For a shared cache, under which every token sees itself."""
+    if any(op(node) in _Attention.roots for node in walk(model.graph)):
+        editor = Editor(model)
+        apply([_Attention(editor, Shapes(model), target)], editor)
+        normalise(model)

@@ -153,7 +153,9 @@ def _standard(add: Writer) -> list[ir.Value]:
 
     bias, live = _standard_bias(add, q, k, past_k, mask)
     result = add("MatMul", _probabilities(add, q, repeated(k, sizes[1]), sizes[0], bias), repeated(v, sizes[2]))
-    result = result if live is None else add("Where", live, result, add.number(0), dtype=add.dtype)
+    result = (
+        result if live is None or not add.has_empty_rows else add("Where", live, result, add.number(0), dtype=add.dtype)
+    )
     return [_join(add, result, heads[0] * sizes[2]) if is_flat else result, k, v]
 
 

@@ -23,6 +23,9 @@ END = 2**31 - 1
 class Writer(Speller):
     """Whatever it writes means the same from opset 11 on."""
 
+    has_empty_rows = True
+    """Whether a query may see no key."""
+
     def __init__(self, node: ir.Node, editor: Editor, kernels: KernelTable, shapes: Shapes) -> None:
         super().__init__(node, editor, kernels)
         self.shapes, self.dtype = shapes, node.outputs[0].dtype or FLOAT

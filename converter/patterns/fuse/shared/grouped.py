@@ -16,7 +16,7 @@ from ..attention.projections import Packing, packing
 from ..attention.scores import feeds_product
 from ..base import Fusion, FusionBuilder, source
 from ..layout import Axis, View, arrange, extent, leaves, trace_back, whole
-from ..rotary import CONTRIB
+from ..rotary import CONTRIB, STANDARD
 from .steps import Step, Steps
 from .turns import Turns, turns_of
 from .window import window_of
@@ -52,7 +52,7 @@ class SharedAttention(Fusion[_Layer]):
     def __init__(self, builder: FusionBuilder) -> None:
         super().__init__(builder)
         self.steps, self.caches = Steps(builder.editor.model, builder.shapes), caches_of(builder.editor.model)
-        self.longest: list[int] = []
+        self.longest = [self.steps.longest()]
         self.takes_positions = self.is_wide = False
         self.totals: set[ir.Value] = set()  # The mask's length, as the new nodes read it.
         self._windows: dict[object, tuple[int | None, int]] = {}
@@ -109,7 +109,7 @@ class SharedAttention(Fusion[_Layer]):
     def _before_turning(self, views: list[list[View]], attention: Attention) -> tuple[list[list[View]], Turns | None]:
         """Q and K from before their rotary embedding, if the op can do that too."""
         ends = [each[-1] for each in views[:2]]
-        nodes = [node for end in ends if (node := source(end.value, attention.last, CONTRIB)) is not None]
+        nodes = [node for end in ends if (node := source(end.value, attention.last, CONTRIB, STANDARD)) is not None]
         if len(nodes) != 2:
             return views, None
         keys = [(*node.inputs[1:], attribute(node, "interleaved"), self.shapes[node.inputs[0]]) for node in nodes]
@@ -140,7 +140,7 @@ class SharedAttention(Fusion[_Layer]):
         else:
             chosen = [call.cheapest(whole(views), axes) for views, axes in zip(match.views, layouts, strict=True)]
             inputs = [arrange(*each, builder, attention.last) for each in zip(chosen, layouts, strict=True)]
-            if inputs[0] is not None and source(inputs[0], attention.last, CONTRIB):
+            if inputs[0] is not None and source(inputs[0], attention.last, CONTRIB, STANDARD):
                 # The runtime would move that rotary embedding inside, and take its tables to be by position.
                 inputs[0] = builder.add(attention.last, "Reshape", inputs[0], builder.constant([0, 0, -1]))
         inputs += [*match.pasts, *self._lengths(attention.last, match.turns)]

@@ -3,8 +3,9 @@
 Exports spell their masks and rotary tables in endless ways. So these are run, not read.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,8 @@ import onnx_ir as ir
 
 from ....graph.decoder import decoder_of
 from ....graph.facts import RANDOM, SHAPE_READERS
-from ....graph.nodes import bodies, op, operands, rank, weight
+from ....graph.flow import downstream, is_plain
+from ....graph.nodes import attribute, bodies, op, operands, rank, weight
 from ....graph.roles import roles_of
 from ....graph.shapes import Dim, Shapes
 from ....graph.shapes.dims import substitute, unknowns
@@ -130,6 +132,24 @@ class Steps:
                 return self._kernel(node).run(None, {each.name: known[each] for each in operands(node)})
         except _REFUSALS as error:
             raise OutOfReach(f"its {op(node)} cannot be worked out ahead of time") from error
+
+    def longest(self) -> int:
+        """The most tokens that the tables hold which the positions index. CUDA's Gather would not refuse more."""
+        most = LONGEST
+        for node in downstream(self.positions, is_plain):
+            if op(node).startswith("Gather") and not self._is_past_end(node, 1) and self._is_past_end(node, most):
+                most = bisect_left(range(most), True, lo=1, key=partial(self._is_past_end, node)) - 1
+        return most
+
+    def _is_past_end(self, node: ir.Node, total: int) -> bool:
+        step = self.fitted(Step(1, 0, 1))
+        try:
+            known = self.run(operands(node)[1], step := step._replace(past=max(total - step.new, 0)))
+        except NearMiss:
+            return True
+        dims = self.shapes[node.inputs[0]]
+        rows = dims[attribute(node, "axis", 0)] if dims else None
+        return not isinstance(rows, int) or known[operands(node)[1]].max(initial=0) >= rows
 
     def require_linear(self, value: ir.Value) -> None:
         """One that is cut from a square of all tokens cannot be run at a great length."""

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ....graph.nodes import FLOAT, attribute, op, operands, producer, weight
+from ....graph.nodes import FLOAT, attribute, op, operand, operands, producer, weight
 from ...driver import NearMiss
 from ..base import FusionBuilder
 from ..layout import Axis, View, extent, leaves
+from ..rotary import CONTRIB
 from .steps import LONGEST, Step, Steps
 
 _ALIGNED = 16  # Of the head size, and of the part of it that turns.
@@ -60,29 +61,30 @@ class Turns(NamedTuple):
 
 def turns_of(view: View, rows: Axis, depth: Axis, steps: Steps) -> Turns | None:
     """For the result of a RotaryEmbedding. None if the attention op cannot take it over."""
-    node, size = producer(view.value), extent(depth)
-    half, heads = (steps.shapes[node.inputs[2]] or (0,))[-1], attribute(node, "num_heads", 0)
-    if (
-        len(view.axes) != 3
-        or extent(view.axes[2]) != size * heads
-        or leaves(view.axes[2])[-len(leaves(depth)) :] != leaves(depth)
-    ):
+    node, size, axes = producer(view.value), extent(depth), view.axes
+    places, *tables = (operand(node, each) for each in ((1, 2, 3) if op(node) == CONTRIB else (3, 1, 2)))
+    half, heads = (steps.shapes[tables[0]] or (0,))[-1], attribute(node, "num_heads", 0) if len(axes) == 3 else 1
+    if len(axes) < 3 or extent(axes[-1]) != size * heads or leaves(axes[-1])[-len(leaves(depth)) :] != leaves(depth):
         return None
     if not (isinstance(size, int) and isinstance(half, int)) or size % _ALIGNED or 2 * half % _ALIGNED:
+        return None
+    if (attribute(node, "rotary_embedding_dim") or size) != 2 * half or attribute(node, "scale", 1) != 1:
         return None
 
     def actual(step: Step) -> list[np.ndarray]:
         """By batch and head, new token and pair."""
-        places, *tables = (steps.run(value, step)[value] for value in operands(node)[1:4])
-        count = steps.size(extent(view.axes[1]), step) or 0
-        places = places.ravel() + np.arange(count) if places.size == 1 else places
-        index = steps.by_factor(places, view.axes[:2], [rows], step)
-        if index.max() >= len(tables[0]):
+        found = [steps.run(value, step)[value].astype(np.float32) for value in tables if value]
+        if places is None:  # The tables have a row for each token of the batch.
+            index = np.arange(found[0].size // half).reshape(found[0].shape[:-1])
+        elif (index := steps.run(places, step)[places]).size == 1:
+            index = index.ravel() + np.arange(steps.size(extent(axes[-2]), step) or 0)
+        index = steps.by_factor(index, (axes[0], axes[-2]), [rows], step)
+        if index.max() >= found[0].size // half:
             raise NearMiss("its tables are too short")
-        return [table[index].astype(np.float32) for table in tables]
+        return [table.reshape(-1, half)[index] for table in found]
 
     try:
-        turns = _guess(node, Turns(attribute(node, "interleaved", 0), half=half), steps)
+        turns = _guess([*filter(None, tables)], Turns(attribute(node, "interleaved", 0), half=half), steps)
         if turns is None:
             return None
         last = turns.longest - steps.fitted(Step(1, 0, 1)).new
@@ -98,14 +100,14 @@ def turns_of(view: View, rows: Axis, depth: Axis, steps: Steps) -> Turns | None:
     return turns
 
 
-def _guess(node: ir.Node, blank: Turns, steps: Steps) -> Turns | None:
+def _guess(given: list[ir.Value], blank: Turns, steps: Steps) -> Turns | None:
     """From what is made for the token at position 1."""
     step, widths = steps.fitted(Step(1, 1, 1)), (blank.half, 2 * blank.half)
-    runs = [steps.run(value, step) for value in operands(node)[2:4]]
+    runs = [steps.run(value, step) for value in given]
     for value in (value for value in runs[0] if op(value.producer()) == "Cos"):
         angles = runs[0][operands(producer(value))[0]]
         if angles.ndim and angles.shape[-1] in widths and angles.dtype == np.float32:
-            gain = steps.run(table := operands(node)[2], steps.fitted(Step(1, 0, 1)))[table].flat[0]
+            gain = steps.run(given[0], steps.fitted(Step(1, 0, 1)))[given[0]].flat[0]
             return blank._replace(frequencies=tuple(blank.columns(angles)[0].tolist()), gain=float(gain))
     stored = [
         max((each for each in run if weight(each)), key=lambda each: run[each].size, default=None) for run in runs
