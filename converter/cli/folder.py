@@ -42,8 +42,8 @@ def arguments_by_model(paths: Sequence[Path], arguments: Mapping[str, Any]) -> d
         for flag in (each for each in ("shapes", "ranges") if each in own):
             unknown = own[flag].keys() - {name for each in ends.values() for name in _names(each.model)}
             own[flag] = {name: each for name, each in own[flag].items() if name in unknown | _names(ends[path].model)}
-        for flag in ("exclude", "include"):
-            own[flag] = [each for each in own.get(flag, ()) if path in matched[each] or not matched[each]]
+        for choice in ("exclude", "include"):
+            own[choice] = [each for each in own.get(choice, ()) if path in matched[each] or not matched[each]]
         if (data := samples.get(path) or (_feeder(path, ends, samples) if is_checked else None)) is not None:
             own["data"] = data
     return found

@@ -218,6 +218,6 @@ def test_run_makes_up_a_step_that_a_shared_cache_takes(tmp_path, capsys):
     )
 
 
-@pytest.mark.parametrize(("shapes", "tried"), [({"new": 8, "batch": 2}, "new 8"), ({"past": 50}, "50")])
+@pytest.mark.parametrize(("shapes", "tried"), [({"new": 8, "batch": 2}, "new 1, 8"), ({"past": 50}, "50")])
 def test_the_users_sizes_are_tried_on_a_shared_cache(shapes, tried):
     assert tried in convert_model(decoder(), cache="shared", shapes=shapes).check.holds_for[0]

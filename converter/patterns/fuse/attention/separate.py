@@ -1,5 +1,8 @@
 """Attention on three tensors, as com.microsoft.MultiHeadAttention."""
 
+import onnx_ir as ir
+
+from ....graph.nodes import op, operands
 from ...driver import NearMiss, Rewrite
 from ..layout import Axis, extent
 from .alignment import Padding, needs_padding
@@ -15,13 +18,12 @@ class Separate(Call):
             # As more rows of one head, a group needs no copies of K and V, which with a cache are the bulk.
             rows, heads = [*rows, *(factor for factor in heads if factor not in self.kv_heads)], self.kv_heads
         q_axes, bias = self.layout(heads, rows, attention.depth), self.bias(heads, rows)
-        is_cached = self.prefers_head_major(heads)
-        head_major = self._needs_head_major(q_axes, heads, bias is not None) or is_cached
+        head_major = self._needs_head_major(q_axes, heads, bias is not None) or self.prefers_head_major(heads)
         (q, k, v), views = self.operands(q_axes, heads, head_major)
         row_padding = None
         if bias is not None and needs_padding(extent(rows), extent(keys), self.form.bias_alignment):
             padding = Padding(extent(rows), extent(keys), self.form.bias_alignment, self.builder, attention.last)
-            if is_cached:  # Padding the keys would copy the whole cache at every step.
+            if head_major and _is_cached(views[1].value):  # Padding the keys would copy the whole cache at every step.
                 (q, bias), row_padding = padding.of_rows(q, bias), padding
             else:
                 k, v, bias = padding.of_keys(k, v, bias, 2 if head_major else 1)
@@ -55,3 +57,9 @@ class Separate(Call):
         return is_too_wide or not (
             self.form.flat_reads_scale or has_bias or self.is_causal or scale == self.usual_scale
         )
+
+
+def _is_cached(keys: ir.Value) -> bool:
+    while (node := keys.producer()) is not None and op(node) in ("Cast", "Concat"):
+        keys = operands(node)[0]
+    return keys.is_graph_input()
