@@ -8,7 +8,8 @@ LOWER_PRECISION = {
     "Attention: the fast kernels exist only in 16 bits": """
         Attention ai.onnx.preview.FlexAttention ms.Attention ms.DecoderAttention ms.GroupQueryAttention
         ms.LongformerAttention ms.MultiHeadAttention ms.PackedAttention ms.PackedMultiHeadAttention""",
-    "Fused layers that hold large weights": "ms.EmbedLayerNormalization ms.MatMulBnb4 ms.MatMulNBits ms.MoE",
+    "Fused layers that hold large weights": """
+        ms.EmbedLayerNormalization ms.GatherBlockQuantized ms.MatMulBnb4 ms.MatMulNBits ms.MoE""",
 }
 
 NEUTRAL = {

@@ -62,6 +62,16 @@ class Editor:
     def integers(self, numbers: int | Sequence[int], name: str = "ints") -> ir.Value:
         return self.constant(np.array(numbers, np.int64), name)
 
+    def axes(self, op: str, axes: Sequence[int]) -> tuple[list[ir.Value], dict[str, Any]]:
+        """A reduction's axes, as further inputs and as attributes: the opset decides which."""
+        if self.opset >= (13 if op == "ReduceSum" else 18):
+            return [self.integers(axes, "axes")], {}
+        return [], {"axes": list(axes)}
+
+    def reduce(self, before: ir.Node, op: str, value: ir.Value, axes: Sequence[int], **attributes: Any) -> ir.Value:
+        inputs, given = self.axes(op, axes)
+        return self.add(before, op, value, *inputs, **given, **attributes)
+
     def derive(
         self,
         function: Callable[..., np.ndarray],

@@ -53,6 +53,16 @@ def _embedded(node: ir.Node, inputs: Sequence[Any]) -> list[Any]:
     return [dims, inputs[0] and inputs[0][:1], dims]
 
 
+def _gathered_blocks(node: ir.Node, inputs: Sequence[Any]) -> list[Any]:
+    """A table of bytes holds several numbers in each, along its last axis."""
+    table, indices, data = inputs[0], inputs[1], node.inputs[0]
+    if not table or indices is None or data is None:
+        return [None]
+    axis, bits = node.attributes.get_int("gather_axis", 0) % len(table), node.attributes.get_int("bits", 4)
+    table = (*table[:-1], table[-1] * (8 // max(bits, 1) if data.dtype == ir.DataType.UINT8 else 1))
+    return [(*table[:axis], *indices, *table[axis + 1 :])]
+
+
 @dataclass(frozen=True)
 class Fused:
     """One of ONNX Runtime's own ops, of which onnx knows nothing. Its work depends on its inputs' shapes alone."""
@@ -62,26 +72,29 @@ class Fused:
     is_norm: bool = False
     bias_input: int | None = None
     """The input that is added to the attention scores."""
+    runs_on_cpu: bool = True
+    """If not, `runtime/plain.py` spells it out for the emulation."""
 
 
 FUSED = {
     "com.microsoft.Attention": Fused(_with_width(_packed_width), is_heavy=True, bias_input=5),
-    "com.microsoft.BiasAdd": Fused(),
+    "com.microsoft.BiasAdd": Fused(runs_on_cpu=False),
     "com.microsoft.BiasGelu": Fused(),
     "com.microsoft.BiasSoftmax": Fused(),
-    "com.microsoft.BiasSplitGelu": Fused(_with_width(lambda node, inputs: _last(inputs[0], 2))),
+    "com.microsoft.BiasSplitGelu": Fused(_with_width(lambda node, inputs: _last(inputs[0], 2)), runs_on_cpu=False),
     "com.microsoft.EmbedLayerNormalization": Fused(_embedded),
     "com.microsoft.FastGelu": Fused(),
     "com.microsoft.FusedMatMul": Fused(None, is_heavy=True),
+    "com.microsoft.GatherBlockQuantized": Fused(_gathered_blocks),
     "com.microsoft.Gelu": Fused(),
-    "com.microsoft.GroupNorm": Fused(),
+    "com.microsoft.GroupNorm": Fused(runs_on_cpu=False),
     "com.microsoft.GroupQueryAttention": Fused(_with_width(_grouped_width), is_heavy=True),
     "com.microsoft.MatMulNBits": Fused(_with_width(lambda node, inputs: node.attributes.get_int("N")), is_heavy=True),
     "com.microsoft.MultiHeadAttention": Fused(_separate_heads, is_heavy=True, bias_input=5),
-    "com.microsoft.NhwcConv": Fused(None, is_heavy=True),
+    "com.microsoft.NhwcConv": Fused(None, is_heavy=True, runs_on_cpu=False),
     "com.microsoft.QuickGelu": Fused(),
     "com.microsoft.RotaryEmbedding": Fused(),
-    "com.microsoft.SkipGroupNorm": Fused(_with_sum(1)),
+    "com.microsoft.SkipGroupNorm": Fused(_with_sum(1), runs_on_cpu=False),
     "com.microsoft.SkipLayerNormalization": Fused(_with_sum(3), is_norm=True),
     "com.microsoft.SkipSimplifiedLayerNormalization": Fused(_with_sum(3), is_norm=True),
     "SimplifiedLayerNormalization": Fused(is_norm=True),
@@ -102,10 +115,16 @@ MOVEMENT = frozenset({
     *RESHAPES, "Compress", "Concat", "DepthToSpace", "Expand", "Gather", "GatherElements", "GatherND", "Pad",
     "ReverseSequence", "Slice", "SpaceToDepth", "Split", "Tile", "Transpose", "Trilu", "Where",
 })
+# Each element of the result follows from that of the first input.
+ELEMENTWISE = frozenset({
+    "Abs", "Cast", "Clip", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mish", "Neg", "Relu",
+    "Selu", "Sigmoid", "Softplus", "Tanh", "com.microsoft.Gelu", "com.microsoft.QuickGelu",
+})
 RANDOM = frozenset({
     "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike",
 })
 # fmt: on
+DEQUANTISERS = frozenset({"DequantizeLinear", "com.microsoft.DequantizeLinear"})
 SHAPE_READERS = frozenset({"Shape", "Size"})
 BIAS_INPUT = {"Attention": 3} | {name: each.bias_input for name, each in FUSED.items() if each.bias_input}
 

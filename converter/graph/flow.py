@@ -45,6 +45,24 @@ def downstream(starts: Iterable[ir.Value], through: Test) -> dict[ir.Node, None]
     return found
 
 
+def components(nodes: Iterable[ir.Node], links: Iterable[tuple[ir.Node | None, ir.Node | None]]) -> list[list[ir.Node]]:
+    """The nodes in groups that the links join. A link to any other node joins nothing."""
+    neighbours: dict[ir.Node | None, list[ir.Node]] = {node: [] for node in nodes}
+    for one, other in links:
+        if one is not None and other is not None and one in neighbours and other in neighbours:
+            neighbours[one].append(other)
+            neighbours[other].append(one)
+    groups, seen = [], set()
+    for start in filter(None, neighbours):
+        if start not in seen:
+            seen.add(start)
+            groups.append(group := [start])
+            for node in group:
+                group += (fresh := [each for each in dict.fromkeys(neighbours[node]) if each not in seen])
+                seen.update(fresh)
+    return groups
+
+
 def is_plain(node: ir.Node) -> bool:
     """Not a learned layer or a norm: where a rule that protects a computation takes it to begin."""
     return op(node) not in HEAVY and op(node) not in NORMS

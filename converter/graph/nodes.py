@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..options import LOW_TYPES
-from .facts import SHAPE_READERS
+from .facts import FUSED, SHAPE_READERS
 from .notes import ORIGINS, Origin
 
 FLOAT = ir.DataType.FLOAT
@@ -81,6 +81,11 @@ def walk(graph: ir.Graph) -> Iterator[ir.Node]:
         for body in bodies(node):
             yield from walk(body)
         yield node
+
+
+def without_cpu_kernel(model: ir.Model) -> list[ir.Node]:
+    """The fused ops that only a GPU runs."""
+    return [node for node in walk(model.graph) if op(node) in FUSED and not FUSED[op(node)].runs_on_cpu]
 
 
 def is_tensor(value: ir.Value | None, *dtypes: ir.DataType) -> bool:

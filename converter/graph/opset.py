@@ -12,8 +12,9 @@ from ..errors import InputError
 from ..files.protos import hide_maps, scopes
 from ..files.save import skeleton
 from .facts import HEAVY, RANDOM
-from .nodes import key, op, walk
+from .nodes import key, op, stands_for, walk
 from .normalise import normalise
+from .notes import ORIGINS
 
 # ONNX Runtime's CPU provider, on which the check runs, has no later kernel for these.
 _LAST_ON_THE_CPU = dict.fromkeys((*RANDOM, "GlobalLpPool", "MaxRoiPool", "RoiAlign"), 21)
@@ -109,6 +110,12 @@ def raise_for_type(model: ir.Model, target: KernelTable, dtype: str) -> list[str
     return notices
 
 
+def first_with_kernel(model: ir.Model, name: str, target: KernelTable, dtype: str) -> int | None:
+    """The first opset, from the model's own on, at which the target has that op in that type."""
+    opsets = range(model.opset_imports.get("", 1), target.max_opset + 1)
+    return next((each for each in opsets if target.supports(name, each, dtype)), None)
+
+
 def raise_if_possible(model: ir.Model, target: KernelTable, opsets: Iterable[int]) -> None:
     """To the latest of these that ONNX can rewrite the model for, and that costs no node its kernel or its check."""
     most = min((_LAST_ON_THE_CPU.get(op(node), target.max_opset) for node in walk(model.graph)), default=0)
@@ -118,8 +125,20 @@ def raise_if_possible(model: ir.Model, target: KernelTable, opsets: Iterable[int
         except InputError:
             continue
         if not _lost_kernels(model, trial, target):
+            _adopt_new_nodes(model, trial)
             model.graph, model.ir_version = trial.graph, trial.ir_version
             return
+
+
+def _adopt_new_nodes(before: ir.Model, after: ir.Model) -> None:
+    """Where one node became several, each stands for it, and shares the user's choice about it."""
+    old = {key(node): node for node in walk(before.graph)}
+    for node in reversed(list(walk(after.graph))):
+        reader = next((each for value in node.outputs for each in value.consumers()), None)
+        if (source := old.get(key(node))) is None and reader is not None:
+            node.meta.update(reader.meta)
+        if (source := source or reader) is not None:
+            ORIGINS.set(node, stands_for(source))
 
 
 def _lost_kernels(before: ir.Model, after: ir.Model, target: KernelTable) -> list[str]:

@@ -29,7 +29,7 @@ class Rewrite(NamedTuple):
     results: Mapping[ir.Value, ir.Value]
     """Each old value, and the one that takes its place."""
     op: str = ""
-    """For the report: what was made, and the nodes that it stands for."""
+    """For the report: what was made, and the nodes that it stands for. With no op, it is not reported."""
     covers: Sequence[ir.Node] = ()
 
 
@@ -95,7 +95,7 @@ def apply(
             pattern.observe(node)
         for pattern in by_root.get(op(node), ()):
             if (outcome := _attempt(pattern, node, editor, left_out)) is not None:
-                outcomes += [outcome] * pattern.is_reported
+                outcomes += [outcome] * (pattern.is_reported and bool(outcome.op or outcome.why))
                 if not outcome.why:
                     break
     sweep(editor.model)

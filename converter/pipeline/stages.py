@@ -3,11 +3,15 @@
 import math
 from dataclasses import replace
 
+import onnx_ir as ir
+
 from ..check.probes import merged
 from ..errors import CannotRunError, InputError
 from ..graph import opset
+from ..graph.facts import DEQUANTISERS
 from ..graph.marks import mark
-from ..graph.nodes import UNIT_DOMAIN, operands, walk
+from ..graph.nodes import FLOAT, UNIT_DOMAIN, is_tensor, op, operands, walk
+from ..graph.notes import PINNED
 from ..patterns import fold as folds
 from ..patterns import fuse as fusions
 from ..patterns import respell as respellings
@@ -16,8 +20,10 @@ from ..patterns import spell as spellings
 from ..patterns.finish import make_loadable
 from ..patterns.finish.shared_weights import share_weights
 from ..patterns.finish.units import STANDARD_SINCE
+from ..patterns.fuse.activation import hard_swish_gate
 from ..plan import selection
 from ..plan.planner import Planner
+from ..plan.quantised import is_weight_only
 from ..plan.rescale import apply_scales, choose_scales
 from ..rewrite.rewriter import rewrite
 from .job import Job
@@ -60,9 +66,23 @@ def respell(job: Job) -> None:
 
 
 def raise_for_units(job: Job) -> None:
-    if job.target.raises_opset and job.options.opset is None:
-        needs = {STANDARD_SINCE[node.op_type] for node in walk(job.model.graph) if node.domain == UNIT_DOMAIN}
-        opset.raise_if_possible(job.model, job.target.kernels, needs)
+    """And for the few ops that have a 16-bit kernel only at a later opset."""
+    options, target, nodes = job.options, job.target, list(walk(job.model.graph))
+    if options.opset is not None:
+        return
+    needs = {STANDARD_SINCE[node.op_type] for node in nodes if node.domain == UNIT_DOMAIN and target.raises_opset}
+    wanted = set() if options.lists_only else set(map(_wanted_in_16_bits, nodes))
+    for name in wanted.intersection(target.raises_opset_for):
+        needs.update(filter(None, [opset.first_with_kernel(job.model, name, target.kernels, options.dtype)]))
+    opset.raise_if_possible(job.model, target.kernels, needs)
+
+
+def _wanted_in_16_bits(node: ir.Node) -> str:
+    if PINNED.of(node) or not is_tensor(node.outputs[0], FLOAT):
+        return ""
+    if op(node) in DEQUANTISERS:
+        return op(node) * is_weight_only(node)
+    return "HardSwish" if hard_swish_gate(node) else op(node)
 
 
 def observe(job: Job) -> None:

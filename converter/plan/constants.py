@@ -36,6 +36,8 @@ class ConstantFit:
         peak, rms, least = (factor * number for number in self.summary(tensor))
         if peak > float(self.limits.max):
             return "too large"
+        if op(reader) == "Add" and tensor.size == 1:  # A bias may round to nothing. An epsilon has its own rule.
+            return None
         # Rounding among the subnormals is absolute. From here down it costs the tensor more than half a percent.
         if 0 < rms < 64 * float(self.limits.smallest_subnormal):
             return "too small"

@@ -2,7 +2,8 @@
 
 The order of authority: what the schema, the target or a constant forbids; the user's choices; safety rules; the lists.
 One pass forward gives every tensor a `State`. One pass backward settles what could be made in either type, by its
-readers. Then `edges` moves Casts to where they cost least. None of this depends on the order of the nodes.
+readers. Then `edges` moves Casts to where they cost least, and `payoff` takes back the regions that do not repay
+theirs. None of this depends on the order of the nodes.
 """
 
 from collections.abc import Iterable, Mapping
@@ -11,7 +12,7 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
-from ..graph.facts import SHAPE_READERS
+from ..graph.facts import DEQUANTISERS, RESHAPES, SHAPE_READERS
 from ..graph.flow import Owners, downstream, float_sources
 from ..graph.nodes import (
     FLOAT,
@@ -33,16 +34,21 @@ from ..graph.nodes import (
 from ..graph.notes import EXCLUDED
 from ..graph.types import opset_of
 from ..options import Options
+from ..targets import TARGETS
 from .constants import ConstantFit
 from .constraints import Constraints
 from .edges import move_casts, reads_low
 from .masks import find_masks
 from .overflow import out_of_range
+from .payoff import CASTS_COST_MORE, Payoff
 from .plan import Decision, Plan, Refusal
+from .quantised import READS_QUANTISED, dequantises_weight
 from .rescale import scaled_ranges
 from .roundable import roundable_values, small_integers
 from .rules import RANGE_RULES, RULES, Rule
 from .slots import Slots, low_slots
+
+_REARRANGING = (*RESHAPES, "Transpose")
 
 
 class State(Enum):
@@ -80,6 +86,7 @@ class Planner:
             self.soft |= roundable_values(model, ranges) | seen
             self.exact |= small_integers(model, ranges) | seen
         self.low_io = self._low_io()
+        self.payoff = Payoff(model, constraints.ranges, options.lists.chosen, self.low_io)
 
     def _pin(self, rules: Iterable[Rule]) -> set[ir.Node]:
         return {node for rule in rules for node in self._hold(getattr(rule, "__name__", "rule"), rule(self.model))}
@@ -123,9 +130,15 @@ class Planner:
         low_inputs = self.low_io.intersection(self.model.graph.inputs)
         states = dict.fromkeys(low_inputs, State.LOW)
         decisions: dict[ir.Node, Decision] = {}
-        free = []
+        free, dequantised = [], set[ir.Value]()
         for node in self.nodes:
             state, rule, reason = self._judge(node, states, held)
+            if not (self.options.lists_only or op(node) in self.options.lists.chosen or op(node) in SHAPE_READERS):
+                is_reader = not dequantised.isdisjoint(node.inputs)
+                if is_reader and state is not State.WIDE:
+                    state, rule, reason = State.WIDE, *READS_QUANTISED
+                if (op(node) in DEQUANTISERS and state is State.WIDE) or (is_reader and op(node) in _REARRANGING):
+                    dequantised.update(value for value in node.outputs if value.dtype == FLOAT)
             decision = decisions[node] = self._decision(node, state is State.LOW, rule, reason)
             if state is State.FREE:
                 free.append(node)
@@ -137,6 +150,8 @@ class Planner:
                 decisions[node] = self._decision(node, True, "follows", "it is read in 16 bits only")
         movable = [node for node in self.nodes if decisions[node].rule == "follows"]
         move_casts(movable, decisions, self.low_io, self._decision)
+        if not (self.options.lists_only or TARGETS[self.options.target].fuses_casts):
+            decisions |= {node: self._decision(node, False, *CASTS_COST_MORE) for node in self.payoff.losers(decisions)}
         return Plan(
             self.options,
             {key(node): decision for node, decision in decisions.items()},
@@ -190,7 +205,8 @@ class Planner:
         if condition := lists.condition_met(name, attributes(node), opset_of(node, self.model)):
             return Refusal("conditional-fp32", f"its {condition.attribute} is in the conditional-fp32 list")
         computes_in_fp32 = self.options.kernels.computes_in_fp32(name) or node.domain == UNIT_DOMAIN
-        if lists.kind(name) == "fp32" and (is_chosen or self.options.lists_only or not computes_in_fp32):
+        may_follow = computes_in_fp32 or dequantises_weight(node)
+        if lists.kind(name) == "fp32" and (is_chosen or self.options.lists_only or not may_follow):
             return Refusal("fp32", "you put it in the fp32 list" if is_chosen else "it is in the fp32 list")
         if lists.kind(name) is None and isinstance(self.slots[node], Slots):
             return Refusal("unlisted", "an op that is in no list keeps its types")

@@ -7,7 +7,7 @@ a norm, which only needs its epsilon adjusted. If it reaches anything else, it c
 
 import math
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -23,9 +23,11 @@ from .plan import Range, Ranges
 
 # A tensor is scaled when it comes within this factor of the type's limit, and is left with up to this much headroom.
 _TRIGGER, _HEADROOM = 4, 16
+_RESIZES = ("Resize", "Upsample")  # Their other inputs are coordinates.
 _KEEP_SCALE = MOVEMENT | {
     *("Abs", "Add", "AveragePool", "Clip", "GlobalAveragePool", "GlobalMaxPool", "LeakyRelu", "Max", "MaxPool"),
     *("Mean", "Min", "Neg", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Relu", "Sub", "Sum"),
+    *_RESIZES,
 }
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Mul", "Div")
 _LINEAR = {"Conv", "ConvTranspose", "Gemm", "MatMul", *_KEEP_SCALE}
@@ -90,7 +92,16 @@ def choose_scales(model: ir.Model, ranges: Ranges, constants: ConstantFit) -> di
 
 
 def _variables(node: ir.Node, count: int | None = None) -> list[ir.Value]:
+    count = 1 if op(node) in _RESIZES else count
     return [value for value in operands(node)[:count] if is_tensor(value, FLOAT) and weight(value) is None]
+
+
+def _has_absolute_numbers(node: ir.Node, is_scaled: Callable[[ir.Value], object]) -> bool:
+    """Whether it holds numbers that no edit of a constant would scale, or takes a scaled tensor for coordinates."""
+    if op(node) in _RESIZES:
+        data, *others = operands(node)
+        return bool(attribute(node, "extrapolation_value") or weight(data)) or any(map(is_scaled, others))
+    return not _ABSOLUTE_ATTRIBUTES.isdisjoint(node.attributes)
 
 
 def _is_transposed_weight(value: ir.Value) -> bool:
@@ -141,7 +152,7 @@ def _region(seed: ir.Value, seed_sign: int, owners: Owners) -> tuple[Region, boo
         is_closed &= producer is not None and (bool(returned) or not value.is_graph_output())
         for node in (each for each in (producer, *readers(value)) if each is not None and each not in moves):
             factors = _variables(node, 2)
-            if EXCLUDED.of(node) or not _ABSOLUTE_ATTRIBUTES.isdisjoint(node.attributes):
+            if EXCLUDED.of(node) or _has_absolute_numbers(node, region.__contains__):
                 is_closed = False
             elif op(node) == "If":
                 joined |= {body.outputs[value.index() or 0]: sign for body in bodies(node)}
@@ -183,7 +194,7 @@ def _constant_edits(node: ir.Node, scales: Mapping[str, int]) -> Iterator[tuple[
     result = scales.get(str(node.outputs[0].name), 0)
     given = sum(scales.get(str(value.name), 0) for value in _variables(node, 2))
     constants = [index for index, value in enumerate(node.inputs) if is_tensor(value, FLOAT) and weight(value)]
-    for index in constants:
+    for index in () if op(node) in _RESIZES else constants:
         if op(node) not in _PRODUCTS or index == 2:
             yield index, result
         elif op(node) == "Div" and index == 1:
@@ -204,7 +215,7 @@ def inexact_at(model: ir.Model, scales: Mapping[str, int]) -> str | None:
             return True
         if op(node) == "If":
             return all([*map(scale, body.outputs)] == [*map(scale, node.outputs)] for body in bodies(node))
-        if not _ABSOLUTE_ATTRIBUTES.isdisjoint(node.attributes):
+        if _has_absolute_numbers(node, scale):
             return False
         if op(node) in _KEEP_SCALE:
             return len({scale(value) for value in (*variables, *node.outputs) if is_tensor(value, FLOAT)}) == 1

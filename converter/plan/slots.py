@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ..graph.facts import FUSED, RANDOM, SHAPE_READERS
+from ..graph.facts import DEQUANTISERS, FUSED, RANDOM, SHAPE_READERS
 from ..graph.nodes import FLOAT, UNIT_DOMAIN, bodies, is_tensor, op, operands
 from ..graph.notes import PARAMETERS_FOLDED
 from ..graph.types import opset_of, signature_of, type_string
@@ -48,6 +48,10 @@ def low_slots(node: ir.Node, model: ir.Model, options: Options) -> Slots | Refus
     params = list(dict.fromkeys(formal.input_param(index) for index in inputs))
     if name == "ConstantOfShape":
         params = [formal.output_param(0)]
+    if name in DEQUANTISERS and inputs == (1,):  # Its result has the type of its scale, or is told to.
+        types = dict.fromkeys((formal.input_param(1), formal.output_param(0)), type_string(options.low))
+        types[formal.input_param(0)] = type_string(values[0].dtype or FLOAT)
+        return Slots(inputs, outputs) if target.has_kernel(name, opset, types) else no_kernel
     if not params or (0 in outputs and formal.output_param(0) not in params):
         return Refusal("schema", "the type of its result does not follow its inputs")
     named = () if PARAMETERS_FOLDED.of(node) else options.lists.fp32_params.get(name, ())

@@ -3,12 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from ..graph.facts import HEAVY
 from ..graph.limits import describe
 from ..graph.marks import marked_dtype
-from ..graph.nodes import FLOAT, is_tensor, op, walk
+from ..graph.nodes import FLOAT, is_tensor, op, walk, without_cpu_kernel
 from ..graph.notes import INFERENCE_FAILURE
+from ..graph.opset import first_with_kernel
 from ..options import LOW_TYPES
 from ..patterns.driver import LEFT_OUT
+from ..plan.payoff import CASTS_COST_MORE
 from ..targets import TARGETS
 from .placement import cpu_notice
 from .record import Record
@@ -20,14 +23,22 @@ def remarks(record: Record) -> Iterator[str]:
     original, converted, options = record.original, record.model, record.plan.options
     if marked_dtype(original):
         return
-    if not any(each.is_low for each in record.plan.decisions.values()):
-        yield "Nothing in this model can be 16-bit, so it is no faster than its original."
+    decisions = record.plan.decisions.values()
+    if not any(each.is_low for each in decisions):
+        verb = "gains from being" if any(each.rule == CASTS_COST_MORE.rule for each in decisions) else "can be"
+        yield f"Nothing in this model {verb} 16-bit, so it is no faster than its original."
     before, after = original.opset_imports.get("", 0), converted.opset_imports.get("", 0)
     if before != after:
         version = f", and the IR version to {converted.ir_version}" * (original.ir_version != converted.ir_version)
         yield f"The opset was raised from {before} to {after}{version}."
     if "com.microsoft" in converted.opset_imports.keys() - original.opset_imports.keys():
         yield "The model now uses com.microsoft ops. For TensorRT use --target tensorrt; elsewhere, --target onnx."
+    if names := sorted({node.op_type for node in without_cpu_kernel(converted)}):
+        yield (
+            f"The CPU provider has no {', '.join(names)}, so the model does not load there. "
+            "Session emulates it, and --no-fuse gives one that loads."
+        )
+    yield from _later_opset(record)
     graph, nodes = original.graph, list(walk(original.graph))
     if any(word in op(node) for node in nodes for word in _QUANTISED):
         yield "The model is quantised. Only its float32 parts were converted."
@@ -52,3 +63,13 @@ def remarks(record: Record) -> Iterator[str]:
     yield from filter(None, [cpu_notice(converted, target)])
     if limits := record.fusions.limits:
         yield f"On the GPU, {describe(*limits)}. --no-fuse lifts that."
+
+
+def _later_opset(record: Record) -> Iterator[str]:
+    options, current = record.plan.options, record.model.opset_imports.get("", 0)
+    held = Counter(each.op for each in record.plan.decisions.values() if each.rule == "kernel" and "." not in each.op)
+    firsts = {name: first_with_kernel(record.model, name, options.kernels, options.dtype) or 0 for name in held}
+    # For a heavy op the opset is raised where it can be, and a notice says where it cannot.
+    if later := {name: first for name, first in firsts.items() if first > current and name not in HEAVY}:
+        counts = ", ".join(f"{held[name]} {name}" for name in later)
+        yield f"Only the opset keeps {counts} in fp32. --opset {max(later.values())} lifts that."

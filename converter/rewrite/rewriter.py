@@ -61,6 +61,8 @@ class _Rewriter:
             fill = attribute(node, "value", ir.tensor(np.zeros(1, np.float32))).numpy()
             fill = cut_fill(fill, self.plan.mask_limits.get(key(node)))
             node.attributes.add(ir.AttrTensor("value", ir.tensor(fill.astype(self.low.numpy()))))
+        if op(node) == "DequantizeLinear" and decision.is_low and attribute(node, "output_dtype"):
+            node.attributes.add(ir.AttrInt64("output_dtype", self.low))
         if op(node) == "Cast":
             self._settle_cast(node)
 

@@ -15,12 +15,13 @@ from ..files.load import load
 from ..files.save import Scratch
 from ..graph.edit import Editor, sweep
 from ..graph.facts import HEAVY, MOVEMENT
-from ..graph.nodes import FLOAT, attribute, bodies, is_tensor, op, operands, walk
+from ..graph.nodes import FLOAT, attribute, bodies, is_tensor, op, operands, walk, without_cpu_kernel
 from ..graph.normalise import normalise
 from ..graph.notes import Note
 from ..graph.types import signature_of
 from ..options import LOW_TYPES
 from .inside import STORED_AS, round_inside
+from .plain import spell_plainly
 from .probe import Runner
 
 _LOW = tuple(LOW_TYPES.values())
@@ -74,6 +75,8 @@ class _Emulator:
                 self._keep_types(node)
             else:
                 self._widen(node)
+        for node in without_cpu_kernel(self.model):
+            spell_plainly(node, self.stored.get(node.outputs[0]), self.editor)
 
     def _pair(self, value: ir.Value, dtype: ir.DataType) -> list[ir.Node]:
         down = self.editor.node("Cast", [value], name=f"{value.name}_stored", to=dtype)
@@ -94,7 +97,9 @@ class _Emulator:
             if value is not None and value.is_initializer() and is_tensor(value, *_LOW):
                 # Widened as it is used, so that no fp32 copy of the weights is written or held.
                 if (value, node.graph) not in self.weights:
-                    self.weights[value, node.graph] = self.editor.add(node, "Cast", value, dtype=FLOAT, to=FLOAT)
+                    self.weights[value, node.graph] = self.editor.add(
+                        node, "Cast", value, dtype=FLOAT, shape=value.shape, to=FLOAT
+                    )
                 node.replace_input_with(index, self.weights[value, node.graph])
         for name in _TYPE_ATTRIBUTES:
             if attribute(node, name) in _LOW:

@@ -117,8 +117,9 @@ def _sum_first(kernel: _Kernel) -> None:
     """The sum is stored before it is divided or its log is taken, and a mean's divisor has 16 bits too."""
     node, add, data = kernel.node, kernel.add, operands(kernel.node)[0]
     given, inputs = attributes(node), list(node.inputs[1:])
-    if kernel.editor.opset >= 13 and "axes" in given:
-        inputs = [kernel.integers(*given.pop("axes"))]
+    if "axes" in given:
+        listed, stated = kernel.editor.axes("ReduceSum", given.pop("axes"))
+        inputs, given = [*listed], given | stated
     total = kernel.stored(add("ReduceSum", data, *inputs, **given), "sum")
     if op(node) == "ReduceMean":
         whole, results = (add("Cast", add("Size", each, dtype=INT64), dtype=FLOAT, to=FLOAT) for each in (data, total))

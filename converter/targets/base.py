@@ -97,6 +97,10 @@ class Target:
     """Whether the fused ops of an optimised model are written in plain ones: see `patterns/spell`."""
     raises_opset: bool = False
     """Whether the opset is raised until folded norms and GELUs are standard ops."""
+    raises_opset_for: tuple[str, ...] = ()
+    """The ops for whose 16-bit kernel it is raised, where the model has work for them."""
+    fuses_casts: bool = False
+    """Whether a Cast becomes part of the kernel beside it, and so costs nothing."""
     respellings: tuple[str, ...] = ()
     """The kinds of `patterns/respell` that it needs, before the plan is made."""
     fusions: tuple[str, ...] = ()

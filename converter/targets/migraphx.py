@@ -21,6 +21,8 @@ def _is_unusual_resize(node: "ir.Node") -> bool:
 TARGET = Target(
     "migraphx",
     Provider("migraphx", "MIGraphXExecutionProvider", "onnxruntime-migraphx", rank=10, libraries="ROCm"),
+    raises_opset_for=("DequantizeLinear",),
+    fuses_casts=True,
     respellings=("NaN guard", "infinite triangle", "skipped axes", "missing op"),
     # The provider takes the fused attention ops, but MIGraphX then refuses their bias or ignores their causal flag.
     fusions=("attention", "bias and GELU", "padded matrix"),

@@ -5,12 +5,15 @@ from .base import AttentionForm, Provider, Target, is_set
 TARGET = Target(
     "rocm",
     Provider("rocm", "ROCMExecutionProvider", "onnxruntime-rocm", rank=20, libraries="ROCm", takes_gpu_tensors=True),
+    raises_opset_for=("Clip", "DequantizeLinear", "HardSwish"),
     fusions=(
         "flattened Gemm",
         "attention",
         "residual and norm",
         "bias and GELU",
         "SiLU",
+        "hard swish",
+        "shared bias",
         "padded matrix",
         "sizes on the device",
     ),

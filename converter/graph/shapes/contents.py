@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ..facts import RESHAPES
 from ..nodes import attribute
-from .dims import Dim, Symbolic, divide, is_size, is_unwieldy
+from .dims import Dim, divide, is_size, is_unwieldy
 from .unknowns import Unknowns
 
 LIMIT = 8192
@@ -128,8 +128,12 @@ def _arithmetic(name: str, a: Dim, b: Dim, unknowns: Unknowns) -> Dim | None:
             return getattr(operator, name.lower())(a, b)
         case "Div" if (quotient := divide(a, b)) is not None:
             return quotient
+        case "Div" if isinstance(b, int) and b > 0 and is_size(a):
+            return unknowns.quotient(a, b)
+        case "Div" if isinstance(b, int) and b > 0 and unknowns.is_never_negative(a):
+            return unknowns.quotient(a + b, b) - 1  # As in `(height - 1) / 2 + 1`, the size after a stride.
         case "Div" if is_size(a) and is_size(b) and b != 0:
-            return unknowns.result(name, a, b) if isinstance(a, Symbolic) or isinstance(b, Symbolic) else a // b
+            return unknowns.result(name, a, b)
         case "Max" | "Min" if at_least or at_most:
             return a if at_least == (name == "Max") else b
         case "Equal" if a == b or above or below:

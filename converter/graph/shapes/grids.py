@@ -115,6 +115,9 @@ class Grids:
             case "Slice" if bounds := slice_bounds(self.shapes, node):
                 if all(step == 1 and start is not None and is_size(start) for _, start, _, step in bounds):
                     return replace(grid, offset=sum((grid.steps[a] * start for a, start, *_ in bounds), grid.offset))
+            case "Resize" if fill is not None and attribute(node, "mode", "nearest") == "nearest":
+                if attribute(node, "coordinate_transformation_mode") != "tf_crop_and_resize":
+                    return _filled(fill, node.outputs[0], len(dims))
             case "CumSum" if fill == 0:
                 return grid
             case "Concat" if len(node.inputs) == 2 and not grid.levels:

@@ -11,7 +11,7 @@ from ..facts import FUSED, has_disputed_size
 from ..nodes import attributes, bodies, op, operands, weight
 from . import contents, rules
 from .control_flow import ControlFlow
-from .dims import Dim, product
+from .dims import Dim, product, unknowns
 from .known import Known, is_computable, static_sizes
 
 _REFUSALS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
@@ -29,6 +29,8 @@ class Shapes(Known):
         for value in model.graph.inputs:
             if value.shape is not None and isinstance(value.type, ir.TensorType):
                 self[value] = [self._input_size(str(value.name), *each) for each in enumerate(value.shape)]
+                if len(value.shape) > 3 and _is_convolved(value):  # An image has at least one pixel.
+                    self.unknowns.positive.update(each for dim in (self[value] or ())[2:] for each in unknowns(dim))
         self._visit(model.graph)
         self.unknowns.settled = True
 
@@ -132,3 +134,8 @@ class Shapes(Known):
             else None
             for tensor in tensors
         ]
+
+
+def _is_convolved(value: ir.Value) -> bool:
+    forms = (value, *(node.outputs[0] for node in value.consumers() if op(node) == "Cast"))
+    return any(op(node) == "Conv" and not index for each in forms for node, index in each.uses())

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from ..nodes import attribute, operand
 from .contents import constant_slice, slice_attributes
 from .dims import Dim, Dims, divide, is_size, product
+from .images import resized, windowed
 from .known import Known
 
 Result = Sequence[Dim | None] | None
@@ -216,6 +217,7 @@ def split(shapes: Known, node: ir.Node, data: Dims) -> list[Result]:
 # Each of these gets the shapes of all inputs that are present.
 RULES: dict[str, Callable[..., Result]] = {
     **dict.fromkeys(BROADCASTING, _elementwise),
+    **dict.fromkeys(("AveragePool", "Conv", "LpPool"), windowed),
     "Concat": _concat,
     "Einsum": _einsum,
     "Expand": _expand,
@@ -236,11 +238,15 @@ def results(shapes: Known, node: ir.Node, name: str, inputs: list[Any]) -> list[
     """The shapes of the node's first results, or None if there is no rule for it."""
     if name in SAME_SHAPE:
         return [inputs[0]]
+    if name == "MaxPool" and inputs[0] is not None:  # Its indices have the shape of its result.
+        return [windowed(shapes, node, inputs[0])] * len(node.outputs)
     if name in RULES:
         return [None if None in inputs else RULES[name](shapes, node, *inputs)]
     match name:
         case "Reshape":
             return [_reshape(shapes, node, inputs[0])]
+        case "Resize" | "Upsample" if inputs[0] is not None and (dims := resized(shapes, node, inputs[0])):
+            return [dims]
         case "ConstantOfShape":
             return [shapes.elements(node.inputs[0])]
         case "Shape":

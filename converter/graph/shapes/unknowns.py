@@ -7,7 +7,7 @@ each input axis starts as its own unknown, and two of one name become equal only
 from collections import ChainMap
 from collections.abc import Hashable, MutableMapping
 
-from .dims import Dim, Symbolic, is_unwieldy, substitute, symbol, unknowns
+from .dims import Dim, Symbolic, divide, is_size, is_unwieldy, substitute, symbol, terms, unknowns
 
 
 class Unknowns:
@@ -22,6 +22,9 @@ class Unknowns:
         self._covers: dict[Dim, frozenset[Dim]] = {}
         self._wished: dict[Dim, Dim] = {}
         self._may_be_one: set[Dim] = set()
+        self._ends: dict[Dim, Dim] = {}  # The first or last element of an axis, which is missing only if that is empty.
+        self._quotients: dict[Dim, tuple[Dim, int]] = {}
+        self.positive: set[int] = set()  # The unknowns that are never 0.
 
     def begin(self, graph: Hashable, parent: Hashable) -> None:
         """Start a graph's facts. A body's hold only while it runs: the other branch may get dummy inputs."""
@@ -45,12 +48,28 @@ class Unknowns:
             self._results[formula] = self.fresh()
         return self._results[formula]
 
+    def quotient(self, dividend: Dim, divisor: int) -> Dim:
+        """The floor of a quotient that is not negative. One that is taken in steps equals the one taken at once."""
+        offset = dict(terms(dividend)).get((), 0)
+        if (whole := divide(dividend - offset, divisor)) is not None and is_size(whole + offset // divisor):
+            return whole + offset // divisor
+        if (inner := self._quotients.get(dividend - offset)) is not None and inner[1] * divisor < 1 << 31:
+            dividend, divisor = inner[0] + offset * inner[1], inner[1] * divisor
+        dim = self.result("Div", dividend, divisor)
+        self._quotients[dim] = dividend, divisor
+        return self.resolve(dim)
+
+    def is_never_negative(self, dim: Dim) -> bool:
+        return is_size(substitute(dim, lambda number: symbol(number) + int(number in self.positive)))
+
     def clipped(self, wished: Dim, length: Dim, *bounds: Dim) -> Symbolic:
         """The length of a slice: `wished`, unless the axis, of that length, ends before that."""
         dim = self.result("Slice", length, *bounds)
         if not (isinstance(length, int) and length > 1):
             self._may_be_one.add(dim)
         self._wished[dim] = wished
+        if wished == 1 and bounds[0] in (0, -1):
+            self._ends[dim] = length
         return dim
 
     def unclipped(self, dim: Dim) -> Dim:
@@ -115,7 +134,7 @@ class Unknowns:
         if isinstance(a, int) or isinstance(b, int):
             return a if isinstance(a, int) else b
         for one, other in ((a, b), (b, a)):
-            if self.meet(self.unclipped(other), one):
+            if self.meet(self._ends.get(other) or self.unclipped(other), one):
                 return self.resolve(one)
         covers = [frozenset(map(self.resolve, self._covers.get(dim, [dim]))) for dim in (a, b)]
         both = covers[0] | covers[1]

@@ -78,7 +78,4 @@ class _Unit:
         return result
 
     def mean(self, value: ir.Value) -> ir.Value:
-        axes = list(range(attribute(self.node, "axis"), 0))
-        if self.editor.opset >= 18:
-            return self.add("ReduceMean", value, self.editor.integers(axes, "axes"))
-        return self.add("ReduceMean", value, axes=axes)
+        return self.editor.reduce(self.node, "ReduceMean", value, range(attribute(self.node, "axis"), 0))

@@ -6,14 +6,17 @@ import onnx_ir as ir
 
 from ...graph.edit import Editor
 from ..driver import apply
+from .affine import AffineAfterLayer, AffineBeforeLayer
 from .batch_norm import BatchNormIntoLayer, BatchNormStatistics
 from .gelu import Gelu
+from .hard_sigmoid import HardSigmoid
 from .norm import Norm
 
-FOLDS = (Norm, Gelu, BatchNormIntoLayer, BatchNormStatistics)
+FOLDS = (Norm, Gelu, HardSigmoid, AffineAfterLayer, BatchNormIntoLayer, BatchNormStatistics, AffineBeforeLayer)
 
 
 def fold(model: ir.Model, scaled: Container[str] = ()) -> None:
     """`scaled` are the tensors that a plan scales, which must remain."""
     editor = Editor(model)
-    apply([pattern(editor, scaled) for pattern in FOLDS], editor)
+    for turn in sorted({pattern.turn for pattern in FOLDS}):
+        apply([pattern(editor, scaled) for pattern in FOLDS if pattern.turn == turn], editor)

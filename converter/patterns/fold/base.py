@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import onnx_ir as ir
 
@@ -23,6 +23,9 @@ Found = TypeVar("Found", bound=Region)
 
 
 class Fold(Pattern[Found]):
+    turn: ClassVar[int] = 0
+    """Its pass. A layer takes in only the arithmetic that is no part of a norm or an activation."""
+
     def __init__(self, editor: Editor, scaled: Container[str]) -> None:
         self.editor, self.scaled = editor, scaled
 

@@ -1,7 +1,6 @@
 """BatchNormalization at inference is a scale and a shift per channel. They are worked out here, in double."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -12,16 +11,13 @@ from ...graph.nodes import (
     attribute,
     is_tensor,
     op,
-    operand,
     operands,
     producer,
-    rank,
-    sole_reader,
-    weight,
 )
 from ...graph.notes import EXCLUDED, PARAMETERS_FOLDED, PINNED
 from ..driver import Rewrite
 from .base import Fold, Region
+from .layer import Layer, layer_behind
 
 # The least that every vendor's library accepts.
 _EPSILON = 1e-5
@@ -31,6 +27,7 @@ _EPSILON = 1e-5
 class _Affine(Region):
     scale: np.ndarray
     shift: np.ndarray
+    layer: Layer | None = None
 
 
 def _affine(node: ir.Node) -> _Affine | None:
@@ -48,49 +45,30 @@ def _affine(node: ir.Node) -> _Affine | None:
 
 
 class BatchNormIntoLayer(Fold[_Affine]):
-    kind, roots = "BatchNorm into a layer", ("BatchNormalization",)
+    kind, roots, turn = "BatchNorm into a layer", ("BatchNormalization",), 1
 
     def match(self, node: ir.Node) -> _Affine | None:
-        x = operands(node)[0]
-        layer = x.producer()
-        if layer is None or op(layer) not in ("Conv", "ConvTranspose", "Gemm") or layer.graph is not node.graph:
+        layer = layer_behind(operands(node)[0], node)
+        if layer is None or op(layer.node) == "MatMul":
             return None
-        if not all(map(weight, operands(layer)[1:])) or rank(operand(layer, 2)) not in (None, 0, 1):
-            return None
-        found = _affine(node) if sole_reader(x) is node else None
-        return found and replace(found, nodes=[layer, node])
+        found = _affine(node)
+        return found and replace(found, nodes=[*layer.nodes, node], layer=layer)
 
     def is_chosen(self, node: ir.Node) -> bool:
         """The layer stays the op that it was, so a choice about that op still holds."""
         return PINNED.of(node) if op(node) == "BatchNormalization" else bool(EXCLUDED.of(node))
 
     def rewrite(self, match: _Affine) -> Rewrite:
-        editor, layer, scale, shift = self.editor, match.nodes[0], match.scale, match.shift
-        x, kernel = operands(layer)[:2]
-        groups = attribute(layer, "group", 1)
-        channels_first = op(layer) == "Conv" or attribute(layer, "transB", 0)
-
-        def scaled(weights: np.ndarray) -> np.ndarray:
-            if channels_first:
-                return weights * scale.reshape(-1, *[1] * (weights.ndim - 1))
-            grouped = weights.reshape(groups, len(weights) // groups, weights.shape[1], -1)
-            return (grouped * scale.reshape(groups, 1, -1, 1)).reshape(weights.shape)
-
-        if (bias := weight(operand(layer, 2))) is not None:
-            shift = shift + bias.numpy() * attribute(layer, "beta", 1.0) * scale
-        new_kernel = editor.derive(scaled, [kernel], f"{kernel.name}_folded")
-        new_bias = editor.constant(shift.astype(np.float32), f"{kernel.name}_bias")
-        settings: dict[str, Any] = {name: each for name, each in layer.attributes.items() if name != "beta"}
-        result = editor.add(match.last, op(layer), x, new_kernel, new_bias, **settings)
-        if len(layer.outputs[0].uses()) == 1:  # Else a Shape keeps the old layer, with its name.
-            producer(result).name = layer.name
-        return self.folded(match, result)
+        layer = match.layer
+        assert layer is not None
+        x, bias = operands(layer.node)[0], layer.offsets() * match.scale + match.shift
+        return self.folded(match, layer.rebuilt(self.editor, match.last, x, match.scale, bias, of_result=True))
 
 
 class BatchNormStatistics(Fold[_Affine]):
     """Where no layer takes it in, the statistics, which may not fit 16 bits, become 0 and 1."""
 
-    kind, roots = "BatchNorm statistics", ("BatchNormalization",)
+    kind, roots, turn = "BatchNorm statistics", ("BatchNormalization",), 1
 
     def match(self, node: ir.Node) -> _Affine | None:
         return _affine(node)

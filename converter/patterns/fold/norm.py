@@ -158,6 +158,8 @@ class _Found(Region):
     epsilon: float
     scale: ir.Value | None
     bias: ir.Value | None
+    is_by_instance: bool = False
+    """Whether it runs over all axes but the first two, of open size. `dims` is then the size of the second."""
 
 
 class Norm(Fold[_Found]):
@@ -171,6 +173,13 @@ class Norm(Fold[_Found]):
 
     def rewrite(self, match: _Found) -> Rewrite:
         mean, editor = match.mean, self.editor
+        if match.is_by_instance:
+            ones = np.ones(match.dims, np.float32)
+            parameters = (editor.constant(ones * each, "norm_parameter") for each in (mean.factor**-0.5, 0))
+            result = editor.add(
+                match.last, "InstanceNormalization", mean.of, *parameters, epsilon=match.epsilon / mean.factor
+            )
+            return self.folded(match, result)
         inputs = [mean.of, _parameter(match.scale, match.dims, mean.factor**-0.5, editor)]
         inputs += [_parameter(match.bias, match.dims, 1, editor)] if match.bias is not None else []
         name = f"{UNIT_DOMAIN}.{'LayerNormalization' if match.is_centred else 'RMSNormalization'}"
@@ -216,6 +225,10 @@ def _find(last: ir.Node, data: ir.Value, root: ir.Value) -> _Found | None:
         bias = absorb("Add") if centred else None
     given = (value for value in (x, scale, bias) if value is x or size(value) != 1)
     dims = next(filter(None, (_last_dims(value, axes) for value in given)), None)
+    if dims is None and centred and scale is bias is None and x.shape is not None and len(x.shape) == axes + 2:
+        groups = x.shape[1]
+        if isinstance(groups, int) and op(x.producer()) == "Reshape":  # A GroupNorm, spelled with means.
+            return _Found(match.nodes[::-1], last, mean, centred, (groups,), epsilon, None, None, is_by_instance=True)
     return None if dims is None else _Found(match.nodes[::-1], last, mean, centred, dims, epsilon, scale, bias)
 
 

@@ -11,12 +11,15 @@ from ...graph.nodes import op, walk
 from ...graph.shapes import Shapes
 from ...targets import Target
 from ..driver import Instance, Outcome, apply
-from .activation import BiasGelu, Swish
+from .activation import BiasGelu, BiasSplitGelu, HardSwish, Swish
 from .attention import AttentionFusion
 from .attention.scores import mask_steps
 from .base import Fusion, FusionBuilder
+from .biases import BiasAdd, SharedBias
+from .channels_last import ChannelsLast
 from .early_shapes import EarlyShape
 from .gemm import FlattenedGemm
+from .group_norm import GroupNorm, SkipGroupNorm
 from .host_sizes import HostSizes
 from .padding import PaddedMatrix
 from .rotary import Rotary
@@ -25,9 +28,11 @@ from .sums import Fp32Sums
 
 # Each pass matches what the one before it has left.
 PASSES: tuple[tuple[type[Fusion[Any]], ...], ...] = (
-    (EarlyShape, FlattenedGemm, Rotary),
-    (AttentionFusion,),
-    (SkipNorm, BiasGelu, Swish, PaddedMatrix, HostSizes),
+    (EarlyShape, FlattenedGemm, Rotary, SharedBias, HardSwish),
+    (AttentionFusion, GroupNorm),
+    (ChannelsLast,),
+    (SkipNorm, SkipGroupNorm, BiasSplitGelu, BiasGelu, Swish, PaddedMatrix, HostSizes),
+    (BiasAdd,),
     (Fp32Sums,),
 )
 
@@ -47,7 +52,7 @@ def fuse(model: ir.Model, target: Target, dtype: ir.DataType, left_out: Collecti
     editor, shapes = Editor(model), Shapes(model, dict(step for node in softmaxes for step in mask_steps(node)))
     outcomes = []
     for patterns in PASSES:
-        builder = FusionBuilder(editor, shapes, target, dtype)
-        wanted = [pattern(builder) for pattern in patterns if pattern.kind in kinds(target)]
-        outcomes += apply(wanted, editor, shapes.nodes(), left_out)
+        if wanted := [pattern for pattern in patterns if pattern.kind in kinds(target)]:
+            builder = FusionBuilder(editor, shapes, target, dtype)
+            outcomes += apply([pattern(builder) for pattern in wanted], editor, shapes.nodes(), left_out)
     return Fusions(tuple(outcomes), batch_limits(shapes, target))

@@ -1,8 +1,9 @@
 """What every fusion works with: the target, the type and the shapes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from ...graph.edit import Editor
@@ -20,6 +21,7 @@ class FusionBuilder(Builder):
     def __init__(self, editor: Editor, shapes: Shapes, target: Target, dtype: ir.DataType) -> None:
         super().__init__(editor, shapes)
         self.target, self.dtype, self.readers = target, dtype, Readers()
+        self._derived: dict[tuple[ir.Value, str], ir.Value] = {}
 
     def has(self, name: str) -> bool:
         return self.target.kernels.supports(name, 1 if "." in name else self.editor.opset, TYPE_NAMES[self.dtype])
@@ -47,6 +49,14 @@ class FusionBuilder(Builder):
         if self.sources(dims, before) is None:
             raise NearMiss("one of its sizes cannot be read from an earlier tensor")
         return super().vector(dims, before)
+
+    def derived(
+        self, value: ir.Value, form: str, function: Callable[[np.ndarray], np.ndarray], shape: Sequence[int]
+    ) -> ir.Value:
+        """Another form of a constant, which is stored once however many nodes ask for it."""
+        if (value, form) not in self._derived:
+            self._derived[value, form] = self.editor.derive(function, [value], f"{value.name}_{form}", shape=shape)
+        return self._derived[value, form]
 
     def fused(
         self,

@@ -51,6 +51,5 @@ class Speller:
         return self.editor.constant(np.array(number, (self.x.dtype or FLOAT).numpy()), "number")
 
     def reduce(self, op: str, value: ir.Value, axes: list[int], *, keepdims: int = 1) -> ir.Value:
-        if self.editor.opset >= (13 if op == "ReduceSum" else 18):
-            return self(op, value, self.editor.integers(axes, "axes"), keepdims=keepdims)
-        return self(op, value, axes=axes, keepdims=keepdims)
+        inputs, given = self.editor.axes(op, axes)
+        return self(op, value, *inputs, **given, keepdims=keepdims)

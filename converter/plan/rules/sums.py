@@ -8,10 +8,11 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from ...graph.facts import MOVEMENT
-from ...graph.flow import upstream
+from ...graph.flow import is_plain, upstream
 from ...graph.nodes import op, operands, scalar, walk
 
 SUMS = frozenset({"CumSum", "ReduceL1", "ReduceL2", "ReduceMean", "ReduceProd", "ReduceSum", "ReduceSumSquare"})
+_STEEP_AT_ZERO = ("Div", "Log", "Pow", "Reciprocal", "ReduceLogSum", "Sqrt")
 _SMALLEST_NORMAL_FP16 = 2.0**-14
 
 
@@ -36,7 +37,11 @@ def sums(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
 
 
 def epsilons(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
-    for node in walk(model.graph):
-        numbers = map(scalar, operands(node)) if op(node) in ("Add", "Max", "Clip") else ()
+    """A small number that is added is an epsilon only if something divides by the sum, or takes its root or log."""
+    nodes = list(walk(model.graph))
+    guarded = upstream((operands(node)[op(node) == "Div"] for node in nodes if op(node) in _STEEP_AT_ZERO), is_plain)
+    for node in nodes:
+        is_guard = op(node) in ("Max", "Clip") or (op(node) == "Add" and node in guarded)
+        numbers = map(scalar, operands(node)) if is_guard else ()
         if any(number and abs(number) < _SMALLEST_NORMAL_FP16 for number in numbers):
             yield node, "applies a small epsilon"

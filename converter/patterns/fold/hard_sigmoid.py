@@ -1,0 +1,118 @@
+"""A ramp that is cut to [0, 1], however it is spelled: `Clip(x + 3, 0, 6) / 6`, alone or as hard-swish's gate."""
+
+import math
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ...graph.nodes import (
+    FLOAT,
+    attribute,
+    is_tensor,
+    op,
+    operand,
+    operands,
+    producer,
+    rank,
+    scalar,
+    sole_reader,
+    stands_for,
+)
+from ...graph.notes import ORIGINS
+from ..driver import Rewrite
+from .base import Fold, Region
+
+_REACH = 3
+
+
+@dataclass(frozen=True)
+class _Found(Region):
+    x: ir.Value
+    alpha: float
+    beta: float
+    gated: ir.Value | None
+
+
+class HardSigmoid(Fold[_Found]):
+    kind, roots = "hard sigmoid", ("Clip", "Max", "Min", "Relu")
+
+    def match(self, node: ir.Node) -> _Found | None:
+        if not is_tensor(node.outputs[0], FLOAT) or (cut := _cut(node)) is None:
+            return None
+        (x, low, high), nodes = cut, [node]
+        if (earlier := x.producer()) is not None and sole_reader(x) is node and (cut := _cut(earlier)) is not None:
+            x, low, high, nodes = cut[0], max(low, cut[1]), min(high, cut[2]), [earlier, node]
+            if cut[1] > high or cut[2] < low:
+                return None
+        if low != 0 or not 0 < high < math.inf:
+            return None
+        slope, offset = 1.0, 0.0
+        for _ in range(_REACH):
+            if sole_reader(x) is not nodes[0] or (step := _line(x.producer())) is None:
+                break
+            nodes.insert(0, producer(x))
+            x, slope, offset = step[0], slope * step[1], offset + slope * step[2]
+        if not offset or (rest := _to_unit_height(node.outputs[0], high, x)) is None:
+            return None
+        nodes += rest[0]
+        is_whole = all(each.graph is node.graph for each in nodes)
+        return _Found(nodes, nodes[-1], x, slope / high, offset / high, rest[1]) if is_whole else None
+
+    def rewrite(self, match: _Found) -> Rewrite:
+        add, last = self.editor.add, match.last
+        gate = add(last, "HardSigmoid", match.x, shape=match.x.shape, alpha=match.alpha, beta=match.beta)
+        ORIGINS.set(producer(gate), stands_for(*match.nodes))
+        return self.folded(match, gate if match.gated is None else add(last, "Mul", match.gated, gate))
+
+
+def _number(value: ir.Value | None, beside: ir.Value) -> float | None:
+    """A constant of higher rank would broadcast the other operand to that rank."""
+    return scalar(value) if (rank(value) or 0) <= (rank(beside) or 1) else None
+
+
+def _cut(node: ir.Node) -> tuple[ir.Value, float, float] | None:
+    """The operand, and the bounds that the node holds it to."""
+    x, *others = operands(node)
+    if op(node) == "Relu":
+        return x, 0, math.inf
+    if op(node) == "Clip":
+        low, high = (
+            attribute(node, name, default) if operand(node, index) is None else scalar(node.inputs[index])
+            for index, name, default in ((1, "min", -math.inf), (2, "max", math.inf))
+        )
+        return None if low is None or high is None else (x, low, high)
+    for data, bound in ((x, others[0]), (others[0], x)) if op(node) in ("Max", "Min") and len(others) == 1 else ():
+        if (number := _number(bound, data)) is not None:
+            return (data, number, math.inf) if op(node) == "Max" else (data, -math.inf, number)
+    return None
+
+
+def _line(node: ir.Node | None) -> tuple[ir.Value, float, float] | None:
+    """The operand, slope and offset of arithmetic with one number."""
+    if node is None or op(node) not in ("Add", "Div", "Mul", "Sub"):
+        return None
+    for data, constant in [operands(node)] + [operands(node)[::-1]] * (op(node) in ("Add", "Mul")):
+        if (n := _number(constant, data)) and math.isfinite(n):
+            return data, *{"Add": (1, n), "Div": (1 / n, 0), "Mul": (n, 0), "Sub": (1, -n)}[op(node)]
+    return None
+
+
+def _to_unit_height(value: ir.Value, height: float, x: ir.Value) -> tuple[list[ir.Node], ir.Value | None] | None:
+    """The nodes that divide the ramp by its height, and what it is multiplied by on the way."""
+    nodes: list[ir.Node] = []
+    gated = None
+    while not math.isclose(height, 1, rel_tol=2e-6):
+        if len(nodes) > _REACH or (reader := sole_reader(value)) is None:
+            return None
+        if (step := _line(reader)) is not None and not step[2]:
+            height *= step[1]
+        elif op(reader) == "Mul" and gated is None and reader.inputs[0] is not reader.inputs[1]:
+            gated = operands(reader)[reader.inputs[0] is value]
+            if sole_reader(gated) is reader and (step := _line(gated.producer())) and step[0] is x and not step[2]:
+                nodes.append(producer(gated))  # As in `x / 6 * Clip(x + 3, 0, 6)`.
+                gated, height = x, height * step[1]
+        else:
+            return None
+        nodes.append(reader)
+        value = reader.outputs[0]
+    return nodes, gated

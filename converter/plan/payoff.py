@@ -1,0 +1,102 @@
+"""A 16-bit region that gains less than its Casts take stays fp32.
+
+Work is counted in multiply-adds that go from fp32 to 16 bits. The rates lie between those of a T4 and an H100.
+"""
+
+import math
+from collections.abc import Container, Iterator, Mapping
+from functools import cache
+
+import onnx_ir as ir
+
+from ..graph.facts import HEAVY, NORMS, RESHAPES, SHAPE_READERS
+from ..graph.flow import Owners, components
+from ..graph.nodes import FLOAT, attribute, bodies, is_tensor, op, operands, scalar, weight
+from .cost import multiply_adds
+from .plan import Decision, Ranges, Refusal
+
+CASTS_COST_MORE = Refusal("cast-cost", "in 16 bits its region would gain less than its Casts take")
+_LAUNCH = 5e7
+_ELEMENT = 25  # For the two bytes that an element no longer moves. A Cast moves six.
+_FUSED_LAUNCHES = {"Softmax": 4, "Gelu": 1, **dict.fromkeys(NORMS, 1)}  # What the fusion around each saves.
+_OPEN_SIZE = 64  # What an open axis or an open number of steps is taken to be: samples are smaller than real inputs.
+# A model that loses fewer launches than this in all, and gains nowhere, has no speed to speak of in either type.
+_NEGLIGIBLE = 16 * _LAUNCH
+
+
+class Payoff:
+    def __init__(self, model: ir.Model, ranges: Ranges, chosen: Container[str], low_io: Container[ir.Value]) -> None:
+        self.model, self.ranges, self.chosen, self.low_io = model, ranges, chosen, low_io
+        self.owners, self._runs = Owners(model), cache(self._count_runs)
+
+    def losers(self, decisions: Mapping[ir.Node, Decision]) -> list[ir.Node]:
+        low = [node for node, each in decisions.items() if each.is_low]
+        reads = [(node, each) for node in low for each in _low_reads(node, decisions[node]) if weight(each) is None]
+        last = {value: node for node, value in reads}  # The readers of an fp32 tensor share its Cast.
+        links = ((node, other) for node, value in reads for other in (value.producer(), last[value]))
+        gains = [(self._gain(each, decisions), each) for each in components(low, links)]
+        lost = [(gain, region) for gain, region in gains if gain < 0]
+        matters = any(0 < gain < math.inf for gain, _ in gains) or -sum(gain for gain, _ in lost) > _NEGLIGIBLE
+        return [node for _, region in lost for node in region] if matters else []
+
+    def _gain(self, region: list[ir.Node], decisions: Mapping[ir.Node, Decision]) -> float:
+        """Infinite where the user asked for it, or a size is not known."""
+        gain, casts = 0.0, set()
+        for node in region:
+            decision = decisions[node]
+            reads, results = _low_reads(node, decision), [node.outputs[index] for index in decision.low_outputs]
+            if op(node) in self.chosen or any(
+                each in self.low_io or not self._dims(each) for each in (*reads, *results)
+            ):
+                return math.inf
+            casts |= {each for each in reads if weight(each) is None and not _is_made_low(each, decisions)}
+            casts |= {each for each in results if any(self._wide_reads(each, decisions))}
+            if op(node) not in (*RESHAPES, *SHAPE_READERS, "If"):
+                work = multiply_adds(node, lambda value: self._dims(value) or [1]) if op(node) in HEAVY else 0
+                moved = sum(math.prod(self._dims(each)) for each in (*reads, *results))
+                gain += self._runs(node.graph) * (work + _ELEMENT * moved + _LAUNCH * _FUSED_LAUNCHES.get(op(node), 0))
+        return gain - sum(
+            self._runs(each.graph) * (_LAUNCH + 3 * _ELEMENT * math.prod(self._dims(each))) for each in casts
+        )
+
+    def _wide_reads(self, value: ir.Value, decisions: Mapping[ir.Node, Decision]) -> Iterator[bool]:
+        for node, index in value.uses():
+            yield op(node) not in (*SHAPE_READERS, "Cast") and index not in decisions[node].low_inputs
+        if value.is_graph_output():
+            owner = self.owners.of(value.graph)
+            yield owner is None or not decisions[owner].is_low
+
+    def _dims(self, value: ir.Value | None) -> list[int]:
+        """Empty if not even the rank is known."""
+        if value is None:
+            return []
+        seen = self.ranges[str(value.name)].shape if value.name in self.ranges else ()
+        if value.shape is None:
+            return list(seen)
+        samples = seen if len(seen) == len(value.shape) else [0] * len(value.shape)
+        pairs = zip(value.shape, samples, strict=True)
+        return [dim if isinstance(dim, int) else max(size, _OPEN_SIZE) for dim, size in pairs] or [1]
+
+    def _count_runs(self, graph: ir.Graph | None) -> float:
+        """How often its nodes run in one run of the model."""
+        if (owner := self.owners.of(graph)) is None:
+            return 1
+        steps: float | None = 1
+        if op(owner) == "Loop":
+            steps = scalar(owner.inputs[0])
+        elif op(owner) == "Scan":
+            axis = (attribute(owner, "scan_input_axes") or [0])[-1]
+            steps = next(iter(self._dims(operands(owner)[-1])[axis:]), None)
+        is_open = steps is None or steps >= 2**31 - 1  # Exporters write "until it stops" as the largest integer.
+        return self._runs(owner.graph) * (_OPEN_SIZE if is_open else max(steps or 1, 1))
+
+
+def _low_reads(node: ir.Node, decision: Decision) -> list[ir.Value]:
+    values = [node.inputs[index] for index in decision.low_inputs]
+    values += [body.outputs[index] for body in bodies(node) for index in decision.low_outputs]
+    values += [value for value in operands(node) if op(node) in (*SHAPE_READERS, "Cast") and is_tensor(value, FLOAT)]
+    return [value for value in values if value is not None]
+
+
+def _is_made_low(value: ir.Value, decisions: Mapping[ir.Node, Decision]) -> bool:
+    return (maker := value.producer()) is not None and value.index() in decisions[maker].low_outputs
