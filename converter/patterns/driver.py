@@ -14,6 +14,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import onnx_ir as ir
 
 from ..graph.edit import Editor, sweep
+from ..graph.facts import SHAPE_READERS
 from ..graph.nodes import key, op, origins, stands_for, walk
 
 Match = TypeVar("Match")
@@ -31,6 +32,8 @@ class Rewrite(NamedTuple):
     op: str = ""
     """For the report: what was made, and the nodes that it stands for. With no op, it is not reported."""
     covers: Sequence[ir.Node] = ()
+    alike: Sequence[tuple[ir.Value, ir.Value]] = ()
+    """An old value that a Shape must not keep alive, and an earlier new one of that shape."""
 
 
 class Instance(NamedTuple):
@@ -120,6 +123,9 @@ def _attempt(pattern: Pattern[Any], root: ir.Node, editor: Editor, left_out: Con
         else:  # It was there already, and keeps its own name.
             old.replace_all_uses_with(new)
         pattern.replaced(old, new)
+    for old, new in rewrite.alike:
+        for reader in (each for each in old.consumers() if op(each) in SHAPE_READERS):
+            reader.replace_input_with(0, new)
     return outcome
 
 

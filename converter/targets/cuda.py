@@ -60,6 +60,8 @@ TARGET = Target(
         "residual and GroupNorm",
         "bias and gated GELU",
         "bias and residual",
+        "sibling layers",
+        "4-bit weights",
         "padded matrix",
         "sizes on the device",
     ),

@@ -66,10 +66,10 @@ class AffineAfterLayer(_Affine):
     def rewrite(self, match: _Found) -> Rewrite:
         layer = match.layer
         bias = layer.offsets() * match.scale + match.shift
-        result = layer.rebuilt(self.editor, match.last, match.x, match.scale, bias, of_result=True)
+        result = layer.rebuilt(self.editor, match.x, match.scale, bias, of_result=True)
         if op(producer(result)) == "Add":  # The product holds the scale, so what holds for the scale holds for it.
             ORIGINS.set(producer(producer(result).inputs[0]), stands_for(layer.node, *match.nodes[-1:]))
-        return self.folded(match, result)
+        return self.folded(match, result, layer.nodes)
 
 
 class AffineBeforeLayer(_Affine):
@@ -105,7 +105,7 @@ class AffineBeforeLayer(_Affine):
             early = early[:1].reshape(()) if np.ptp(early) == 0 else early.reshape(-1, *[1] * layer.trailing)
             x = editor.add(match.last, "Add", x, editor.constant(early.astype(np.float32), "shift"), shape=x.shape)
             ORIGINS.set(producer(x), stands_for(*match.nodes[:-1]))
-        result = layer.rebuilt(editor, match.last, x, match.scale, bias, of_result=False)
+        result = layer.rebuilt(editor, x, match.scale, bias, of_result=False)
         rewrite = self.folded(match, result)
         ORIGINS.set(producer(result), stands_for(layer.node, *match.nodes))  # It goes by the layer's name.
         return rewrite

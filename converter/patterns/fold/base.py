@@ -40,6 +40,7 @@ class Fold(Pattern[Found]):
     def is_chosen(self, node: ir.Node) -> bool:
         return PINNED.of(node)
 
-    def folded(self, match: Found, result: ir.Value) -> Rewrite:
+    def folded(self, match: Found, result: ir.Value, alike: Sequence[ir.Node] = ()) -> Rewrite:
         ORIGINS.set(producer(result), stands_for(*match.nodes))
-        return Rewrite({match.last.outputs[0]: result}, producer(result).op_type, match.nodes)
+        shapes = [(node.outputs[0], result) for node in alike]
+        return Rewrite({match.last.outputs[0]: result}, producer(result).op_type, match.nodes, shapes)

@@ -62,7 +62,7 @@ class BatchNormIntoLayer(Fold[_Affine]):
         layer = match.layer
         assert layer is not None
         x, bias = operands(layer.node)[0], layer.offsets() * match.scale + match.shift
-        return self.folded(match, layer.rebuilt(self.editor, match.last, x, match.scale, bias, of_result=True))
+        return self.folded(match, layer.rebuilt(self.editor, x, match.scale, bias, of_result=True), layer.nodes)
 
 
 class BatchNormStatistics(Fold[_Affine]):

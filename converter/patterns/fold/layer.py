@@ -18,10 +18,8 @@ from ...graph.nodes import (
     producer,
     rank,
     sole_reader,
-    stands_for,
     weight,
 )
-from ...graph.notes import ORIGINS
 
 LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
@@ -76,9 +74,7 @@ class Layer:
         stored = 0 if (tensor := weight(self.bias)) is None else tensor.numpy().astype(np.float64)
         return np.zeros(self.widths[1]) + np.ravel(stored) * attribute(self.node, "beta", 1.0)
 
-    def rebuilt(
-        self, editor: Editor, before: ir.Node, x: ir.Value, scale: np.ndarray, bias: np.ndarray, *, of_result: bool
-    ) -> ir.Value:
+    def rebuilt(self, editor: Editor, x: ir.Value, scale: np.ndarray, bias: np.ndarray, *, of_result: bool) -> ir.Value:
         """The layer on `x`, with the channels of its input or its result scaled, and this bias."""
         node, kernel, name = self.node, self.kernel, self.kernel.name
         if (scale != 1).any():
@@ -89,11 +85,9 @@ class Layer:
         biases = [editor.constant(bias.astype(np.float32), f"{name}_bias")] if has_bias else []
         settings: dict[str, Any] = {name: each for name, each in node.attributes.items() if name != "beta"}
         inside = biases * (op(node) != "MatMul")
-        result = editor.add(before, op(node), x, kernel, *inside, shape=node.outputs[0].shape, **settings)
-        if len(node.outputs[0].uses()) == 1:  # Else a Shape keeps the old layer, with its name.
-            producer(result).name = node.name
-        ORIGINS.set(producer(result), stands_for(node))
-        return result if inside == biases else editor.add(before, "Add", result, *biases)
+        result = editor.add(node, op(node), x, kernel, *inside, shape=node.outputs[0].shape, **settings)
+        producer(result).name = node.name
+        return result if inside == biases else editor.add(node, "Add", result, *biases)
 
 
 def layer_at(node: ir.Node | None) -> Layer | None:

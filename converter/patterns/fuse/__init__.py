@@ -17,23 +17,25 @@ from .attention.scores import mask_steps
 from .base import Fusion, FusionBuilder
 from .biases import BiasAdd, SharedBias
 from .channels_last import ChannelsLast
-from .early_shapes import EarlyShape
+from .early_shapes import EarlyShape, LastShape
 from .gemm import FlattenedGemm
-from .group_norm import GroupNorm, SkipGroupNorm
+from .group_norm import GROUP_NORM, SKIP_GROUP_NORM, GroupNorm, SkipGroupNorm
 from .host_sizes import HostSizes
+from .packed_weights import PackedWeights
 from .padding import PaddedMatrix
 from .rotary import Rotary
+from .siblings import SiblingLayers
 from .skip_norm import SkipNorm
 from .sums import Fp32Sums
 
 # Each pass matches what the one before it has left.
 PASSES: tuple[tuple[type[Fusion[Any]], ...], ...] = (
-    (EarlyShape, FlattenedGemm, Rotary, SharedBias, HardSwish),
+    (EarlyShape, FlattenedGemm, Rotary, SharedBias, HardSwish, PackedWeights),
     (AttentionFusion, GroupNorm),
     (ChannelsLast,),
     (SkipNorm, SkipGroupNorm, BiasSplitGelu, BiasGelu, Swish, PaddedMatrix, HostSizes),
-    (BiasAdd,),
-    (Fp32Sums,),
+    (BiasAdd, SiblingLayers),
+    (LastShape, Fp32Sums),
 )
 
 
@@ -55,4 +57,7 @@ def fuse(model: ir.Model, target: Target, dtype: ir.DataType, left_out: Collecti
         if wanted := [pattern for pattern in patterns if pattern.kind in kinds(target)]:
             builder = FusionBuilder(editor, shapes, target, dtype)
             outcomes += apply([pattern(builder) for pattern in wanted], editor, shapes.nodes(), left_out)
+    # A GroupNorm that went on to take in its residual is one fusion.
+    final = {name for each in outcomes if each.op == SKIP_GROUP_NORM for name in each.nodes}
+    outcomes = [each for each in outcomes if each.op != GROUP_NORM or final.isdisjoint(each.nodes)]
     return Fusions(tuple(outcomes), batch_limits(shapes, target))

@@ -31,8 +31,8 @@ class Biased(NamedTuple):
         if op(maker) == "Add":
             result = operands(maker)[maker.inputs[0] is self.bias]
         else:
-            dims = builder.dims(maker.outputs[0])
-            result = builder.fused(before, op(maker), maker.inputs[:2], dims, [maker], **attributes(maker))
+            dims = builder.dims(maker.outputs[0])  # In the old layer's place, so that its sizes can be read as early.
+            result = builder.fused(maker, op(maker), maker.inputs[:2], dims, [maker], **attributes(maker))
         return builder.reshape(result, builder.dims(self.value), before)
 
 
@@ -114,7 +114,7 @@ class SharedBias(Fusion[list[ir.Node]]):
         bias = total_bias([Biased(each.outputs[0], each.inputs[2]) for each in (first, second)], builder)
         sides = (
             builder.fused(
-                add, "Conv", [*each.inputs[:2], own], self.shapes[each.outputs[0]], [each], **attributes(each)
+                each, "Conv", [*each.inputs[:2], own], self.shapes[each.outputs[0]], [each], **attributes(each)
             )
             for each, own in ((first, None), (second, bias))
         )

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from ...graph.facts import ELEMENTWISE
 from ...graph.flow import components
 from ...graph.nodes import FLOAT, array, attribute, attributes, op, operand, operands, producer, readers, walk, weight
-from ...graph.shapes.rules import shape_part, slice_bounds
+from ...graph.shapes.rules import slice_bounds
 from ..driver import Rewrite
 from .base import Fusion, FusionBuilder, uncast
 from .biases import NHWC_CONV
@@ -30,7 +30,7 @@ _WORTH_IT = 4  # Transposes.
 
 
 class ChannelsLast(Fusion[ir.Node]):
-    kind, roots = "channels last", (*ELEMENTWISE, *_ARITHMETIC, *_WITH_AXES, "Conv", "Shape", "Transpose")
+    kind, roots = "channels last", (*ELEMENTWISE, *_ARITHMETIC, *_WITH_AXES, "Conv", "Transpose")
 
     def __init__(self, builder: FusionBuilder) -> None:
         super().__init__(builder)
@@ -80,7 +80,7 @@ class ChannelsLast(Fusion[ir.Node]):
 
     def _is_able(self, node: ir.Node) -> bool:
         shapes, name = self.shapes, op(node)
-        if name not in self.roots or name in ("Shape", "Transpose") or not self._images(node):
+        if name not in self.roots or name == "Transpose" or not self._images(node):
             return False
         if any(len(shapes[value] or ()) != 4 or value.dtype != self.builder.dtype for value in node.outputs):
             return False
@@ -106,9 +106,6 @@ class ChannelsLast(Fusion[ir.Node]):
             return None
         if node in self._chosen:
             return node
-        if op(node) == "Shape":
-            maker = operands(node)[0].producer()
-            return node if maker and op(maker) == "Transpose" and maker.graph is node.graph else None
         return node if op(node) == "Transpose" and self._before_transposes(node) is not None else None
 
     def _before_transposes(self, node: ir.Node) -> ir.Value | None:
@@ -121,8 +118,6 @@ class ChannelsLast(Fusion[ir.Node]):
 
     def rewrite(self, match: ir.Node) -> Rewrite:
         builder, result = self.builder, match.outputs[0]
-        if op(match) == "Shape":
-            return Rewrite({result: self._shape(match)})
         if op(match) == "Transpose":
             earlier = self._before_transposes(match)
             assert earlier is not None
@@ -138,14 +133,6 @@ class ChannelsLast(Fusion[ir.Node]):
             builder.declare(new, moved(builder.dims(old), TO_LAST))
         results = {old: to_first(new, match, builder) for old, new in zip(match.outputs, twin.outputs, strict=True)}
         return Rewrite(results, name * (op(match) == "Conv"), [match])
-
-    def _shape(self, node: ir.Node) -> ir.Value:
-        """Read before the Transpose, which may then go."""
-        builder, transpose = self.builder, producer(node.inputs[0])
-        source = operands(transpose)[0]
-        order = shape_part(node, tuple(attribute(transpose, "perm") or range(len(builder.dims(source)))[::-1]))
-        sizes = builder.add(node, "Shape", source, dtype=ir.DataType.INT64)
-        return builder.add(node, "Gather", sizes, builder.constant(list(order)))
 
     def _arguments(self, node: ir.Node) -> tuple[list[ir.Value | None], dict[str, Any]]:
         builder, name, settings = self.builder, op(node), attributes(node)

@@ -2,10 +2,12 @@
 
 import onnx_ir as ir
 
+from ...graph.flow import sources, upstream
+from ...graph.nodes import operands
 from ...graph.shapes import Dims
 from ..driver import Rewrite
 from ..simplify.shape_arithmetic import earlier_sizes
-from .base import Fusion
+from .base import Fusion, FusionBuilder
 
 
 class EarlyShape(Fusion[tuple[ir.Node, Dims]]):
@@ -18,3 +20,15 @@ class EarlyShape(Fusion[tuple[ir.Node, Dims]]):
     def rewrite(self, match: tuple[ir.Node, Dims]) -> Rewrite:
         node, dims = match
         return Rewrite({node.outputs[0]: self.builder.vector(dims, node)})
+
+
+class LastShape(EarlyShape):
+    """The same again, for each tensor that the fusions have left with nothing but its shape to give."""
+
+    def __init__(self, builder: FusionBuilder) -> None:
+        super().__init__(builder)
+        self._live = upstream(builder.editor.model.graph.outputs, lambda _: True, sources)
+
+    def match(self, node: ir.Node) -> tuple[ir.Node, Dims] | None:
+        maker = operands(node)[0].producer()
+        return None if maker is None or maker in self._live else super().match(node)
