@@ -25,6 +25,7 @@ from ..plan import selection
 from ..plan.planner import Planner
 from ..plan.quantised import is_weight_only
 from ..plan.rescale import apply_scales, choose_scales
+from ..plan.rules import RULES
 from ..rewrite.rewriter import rewrite
 from .job import Job
 
@@ -57,7 +58,8 @@ def simplify(job: Job) -> None:
 
 def fold(job: Job) -> None:
     if not job.options.lists_only:
-        folds.fold(job.model, job.constraints.scales)
+        model, plan = job.model, job.constraints
+        folds.fold(model, plan.scales, plan.held, lambda: {node for rule in RULES for node, _ in rule(model)})
 
 
 def respell(job: Job) -> None:

@@ -5,13 +5,16 @@ Work is counted in multiply-adds that go from fp32 to 16 bits. The rates lie bet
 
 import math
 from collections.abc import Container, Iterator, Mapping
-from functools import cache
+from functools import cache, cached_property
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from ..graph.facts import HEAVY, NORMS, RESHAPES, SHAPE_READERS
 from ..graph.flow import Owners, components
 from ..graph.nodes import FLOAT, attribute, bodies, is_tensor, op, operands, scalar, weight
+from ..graph.shapes import Shapes
+from ..graph.shapes.dims import substitute
 from .cost import multiply_adds
 from .plan import Decision, Ranges, Refusal
 
@@ -20,27 +23,38 @@ _LAUNCH = 5e7
 _ELEMENT = 25  # For the two bytes that an element no longer moves. A Cast moves six.
 _FUSED_LAUNCHES = {"Softmax": 4, "Gelu": 1, **dict.fromkeys(NORMS, 1)}  # What the fusion around each saves.
 _OPEN_SIZE = 64  # What an open axis or an open number of steps is taken to be: samples are smaller than real inputs.
-# A model that loses fewer launches than this in all, and gains nowhere, has no speed to speak of in either type.
-_NEGLIGIBLE = 16 * _LAUNCH
+# A model that gains nowhere, and runs no more Casts than this, has no speed to speak of in either type.
+_FEW_CASTS = 16
+
+
+class _Region(NamedTuple):
+    nodes: list[ir.Node]
+    gain: float
+    """Less the cost of its Casts. Infinite where the user asked for 16 bits, or a size is not known."""
+    casts: float
+    """How many run in one run of the model."""
 
 
 class Payoff:
     def __init__(self, model: ir.Model, ranges: Ranges, chosen: Container[str], low_io: Container[ir.Value]) -> None:
         self.model, self.ranges, self.chosen, self.low_io = model, ranges, chosen, low_io
-        self.owners, self._runs = Owners(model), cache(self._count_runs)
+        self.owners, self._runs, self._dims = Owners(model), cache(self._count_runs), cache(self._sizes)
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        return Shapes(self.model)
 
     def losers(self, decisions: Mapping[ir.Node, Decision]) -> list[ir.Node]:
         low = [node for node, each in decisions.items() if each.is_low]
         reads = [(node, each) for node in low for each in _low_reads(node, decisions[node]) if weight(each) is None]
         last = {value: node for node, value in reads}  # The readers of an fp32 tensor share its Cast.
         links = ((node, other) for node, value in reads for other in (value.producer(), last[value]))
-        gains = [(self._gain(each, decisions), each) for each in components(low, links)]
-        lost = [(gain, region) for gain, region in gains if gain < 0]
-        matters = any(0 < gain < math.inf for gain, _ in gains) or -sum(gain for gain, _ in lost) > _NEGLIGIBLE
-        return [node for _, region in lost for node in region] if matters else []
+        regions = [self._weigh(each, decisions) for each in components(low, links)]
+        lost = [each for each in regions if each.gain < 0]
+        matters = any(0 < each.gain < math.inf for each in regions) or sum(each.casts for each in lost) > _FEW_CASTS
+        return [node for each in lost for node in each.nodes] if matters else []
 
-    def _gain(self, region: list[ir.Node], decisions: Mapping[ir.Node, Decision]) -> float:
-        """Infinite where the user asked for it, or a size is not known."""
+    def _weigh(self, region: list[ir.Node], decisions: Mapping[ir.Node, Decision]) -> _Region:
         gain, casts = 0.0, set()
         for node in region:
             decision = decisions[node]
@@ -48,16 +62,15 @@ class Payoff:
             if op(node) in self.chosen or any(
                 each in self.low_io or not self._dims(each) for each in (*reads, *results)
             ):
-                return math.inf
+                return _Region(region, math.inf, 0)
             casts |= {each for each in reads if weight(each) is None and not _is_made_low(each, decisions)}
             casts |= {each for each in results if any(self._wide_reads(each, decisions))}
             if op(node) not in (*RESHAPES, *SHAPE_READERS, "If"):
                 work = multiply_adds(node, lambda value: self._dims(value) or [1]) if op(node) in HEAVY else 0
                 moved = sum(math.prod(self._dims(each)) for each in (*reads, *results))
                 gain += self._runs(node.graph) * (work + _ELEMENT * moved + _LAUNCH * _FUSED_LAUNCHES.get(op(node), 0))
-        return gain - sum(
-            self._runs(each.graph) * (_LAUNCH + 3 * _ELEMENT * math.prod(self._dims(each))) for each in casts
-        )
+        costs = (self._runs(each.graph) * (_LAUNCH + 3 * _ELEMENT * math.prod(self._dims(each))) for each in casts)
+        return _Region(region, gain - math.fsum(costs), sum(self._runs(each.graph) for each in casts))
 
     def _wide_reads(self, value: ir.Value, decisions: Mapping[ir.Node, Decision]) -> Iterator[bool]:
         for node, index in value.uses():
@@ -66,16 +79,13 @@ class Payoff:
             owner = self.owners.of(value.graph)
             yield owner is None or not decisions[owner].is_low
 
-    def _dims(self, value: ir.Value | None) -> list[int]:
+    def _sizes(self, value: ir.Value | None) -> list[int]:
         """Empty if not even the rank is known."""
-        if value is None:
-            return []
-        seen = self.ranges[str(value.name)].shape if value.name in self.ranges else ()
-        if value.shape is None:
+        seen = self.ranges[str(value.name)].shape if value is not None and value.name in self.ranges else ()
+        if (dims := self.shapes[value]) is None:
             return list(seen)
-        samples = seen if len(seen) == len(value.shape) else [0] * len(value.shape)
-        pairs = zip(value.shape, samples, strict=True)
-        return [dim if isinstance(dim, int) else max(size, _OPEN_SIZE) for dim, size in pairs] or [1]
+        assumed = [size if isinstance(size := substitute(dim, lambda _: _OPEN_SIZE), int) else 0 for dim in dims]
+        return list(max(assumed, seen or assumed, key=math.prod)) or [1]
 
     def _count_runs(self, graph: ir.Graph | None) -> float:
         """How often its nodes run in one run of the model."""

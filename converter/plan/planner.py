@@ -137,7 +137,9 @@ class Planner:
                 is_reader = not dequantised.isdisjoint(node.inputs)
                 if is_reader and state is not State.WIDE:
                     state, rule, reason = State.WIDE, *READS_QUANTISED
-                if (op(node) in DEQUANTISERS and state is State.WIDE) or (is_reader and op(node) in _REARRANGING):
+                if (op(node) in DEQUANTISERS and state in (State.SOFT, State.WIDE)) or (
+                    is_reader and op(node) in _REARRANGING
+                ):
                     dequantised.update(value for value in node.outputs if value.dtype == FLOAT)
             decision = decisions[node] = self._decision(node, state is State.LOW, rule, reason)
             if state is State.FREE:

@@ -83,7 +83,8 @@ def test_multicast_widens_to_the_widest_input(call, kind):
 @pytest.mark.parametrize(("constant", "precision"), [(0.5, "fp16"), (1e5, "fp32"), (1e-9, "fp32"), (-np.inf, "fp16")])
 @pytest.mark.parametrize("lists_only", [False, True])
 def test_a_constant_widens_only_if_it_does_not_fit(constant, precision, lists_only):
-    model = parse("g (float[4,8] x) => (float[4,8] y) { h = MatMul(x, w)  y = Mul(h, c) }", w=W, c=np.float32(constant))
+    text = "g (float[4,8] x) => (float[4,8] y) { h = MatMul(x, w)  r = Relu(h)  y = Mul(r, c) }"
+    model = parse(text, w=W, c=np.float32(constant))
     result = convert(model, lists_only=lists_only)
     assert precisions(result)["y"] == precision
     assert weights_of(result.model)["c"] == np.float32(constant)
@@ -201,7 +202,7 @@ def test_inputs_and_constants_that_are_outputs_too(io_dtype):
 def test_a_value_from_outside_a_loop_is_cast_outside_it():
     text = """g (float[8,8] x, int64 n) => (float[8,8] y) { y = Loop(n, "", x) <body = b (int64 i, bool c, float[8,8] s)
         => (bool d, float[8,8] t) { d = Identity(c)  t = MatMul(s, x) }> }"""
-    converted = convert(parse(text)).model
+    converted = convert(parse(text.replace("8,8", "1024,1024"))).model
     assert [node.op_type for node in converted.graph.node] == ["Cast", "Loop"]
 
 

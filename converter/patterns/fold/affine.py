@@ -38,6 +38,8 @@ class _Affine(Fold[_Found]):
 
     def check(self, match: _Found) -> None:
         super().check(match)
+        if any(node in self.guarded() for node in match.nodes if node not in match.layer.nodes):
+            raise NearMiss("a safety rule keeps its arithmetic in fp32")
         if np.abs(match.scale).max() > _LARGEST_SCALE or np.abs(match.shift).max() > _LARGEST_SHIFT:
             raise NearMiss("its scale or shift is large")
         typical = _rms(match.scale)
@@ -46,7 +48,7 @@ class _Affine(Fold[_Found]):
 
 
 class AffineAfterLayer(_Affine):
-    kind, roots, turn = "scale after a layer", _ARITHMETIC, 1
+    kind, roots, turn = "scale after a layer", _ARITHMETIC, 2
 
     def match(self, node: ir.Node) -> _Found | None:
         x = _variable(node)
@@ -55,11 +57,9 @@ class AffineAfterLayer(_Affine):
         if (line := _line(node, x, layer.widths[1], layer.trailing)) is None:
             return None
         scale, shift = line
-        if layer.bias is None and op(node) in ("Add", "Sub"):
-            # A MatMul has no bias of its own, and an epsilon stays where the planner can see it.
-            if op(layer.node) == "MatMul" or np.abs(shift).max() < _SMALLEST_NORMAL:
-                return None
-        elif op(node) in ("Div", "Mul") and np.ptp(scale) == 0 and _feeds_attention(node):
+        if layer.bias is None and op(node) in ("Add", "Sub") and op(layer.node) == "MatMul":
+            return None  # It is the bias.
+        if op(node) in ("Div", "Mul") and np.ptp(scale) == 0 and _feeds_attention(node):
             return None  # Its kernel takes the scale for nothing, and some kernels take only the usual one.
         return _Found([*layer.nodes, node], node, layer, operands(layer.node)[0], scale, shift)
 
@@ -75,7 +75,7 @@ class AffineAfterLayer(_Affine):
 class AffineBeforeLayer(_Affine):
     """Only after an activation. Anything else, such as an input or a sum, may need the scale to fit 16 bits."""
 
-    kind, roots, turn = "scale before a layer", ("Conv", "Gemm", "MatMul"), 2
+    kind, roots, turn = "scale before a layer", ("Conv", "Gemm", "MatMul"), 3
 
     def match(self, node: ir.Node) -> _Found | None:
         if (layer := layer_at(node)) is None or attribute(node, "transA"):

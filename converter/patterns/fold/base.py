@@ -1,6 +1,6 @@
 """What all folds share: they take in no node that the user chose, and no tensor that a plan has scaled."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
@@ -19,6 +19,7 @@ class Region:
     """The one whose result the fold gives."""
 
 
+Guarded = Callable[[], Container[ir.Node]]  # Gives the nodes that a safety rule keeps in fp32.
 Found = TypeVar("Found", bound=Region)
 
 
@@ -26,8 +27,8 @@ class Fold(Pattern[Found]):
     turn: ClassVar[int] = 0
     """Its pass. A layer takes in only the arithmetic that is no part of a norm or an activation."""
 
-    def __init__(self, editor: Editor, scaled: Container[str]) -> None:
-        self.editor, self.scaled = editor, scaled
+    def __init__(self, editor: Editor, scaled: Container[str], held: Container[str], guarded: Guarded) -> None:
+        self.editor, self.scaled, self.held, self.guarded = editor, scaled, held, guarded
 
     def check(self, match: Found) -> None:
         for node in match.nodes:

@@ -45,7 +45,7 @@ def _affine(node: ir.Node) -> _Affine | None:
 
 
 class BatchNormIntoLayer(Fold[_Affine]):
-    kind, roots, turn = "BatchNorm into a layer", ("BatchNormalization",), 1
+    kind, roots, turn = "BatchNorm into a layer", ("BatchNormalization",), 2
 
     def match(self, node: ir.Node) -> _Affine | None:
         layer = layer_behind(operands(node)[0], node)
@@ -68,7 +68,7 @@ class BatchNormIntoLayer(Fold[_Affine]):
 class BatchNormStatistics(Fold[_Affine]):
     """Where no layer takes it in, the statistics, which may not fit 16 bits, become 0 and 1."""
 
-    kind, roots, turn = "BatchNorm statistics", ("BatchNormalization",), 1
+    kind, roots, turn = "BatchNorm statistics", ("BatchNormalization",), 2
 
     def match(self, node: ir.Node) -> _Affine | None:
         return _affine(node)

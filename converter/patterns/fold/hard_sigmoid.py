@@ -19,7 +19,7 @@ from ...graph.nodes import (
     stands_for,
 )
 from ...graph.notes import ORIGINS
-from ..driver import Rewrite
+from ..driver import NearMiss, Rewrite
 from .base import Fold, Region
 
 _REACH = 3
@@ -34,7 +34,7 @@ class _Found(Region):
 
 
 class HardSigmoid(Fold[_Found]):
-    kind, roots = "hard sigmoid", ("Clip", "Max", "Min", "Relu")
+    kind, roots, turn = "hard sigmoid", ("Clip", "Max", "Min", "Relu"), 1
 
     def match(self, node: ir.Node) -> _Found | None:
         if not is_tensor(node.outputs[0], FLOAT) or (cut := _cut(node)) is None:
@@ -57,6 +57,11 @@ class HardSigmoid(Fold[_Found]):
         nodes += rest[0]
         is_whole = all(each.graph is node.graph for each in nodes)
         return _Found(nodes, nodes[-1], x, slope / high, offset / high, rest[1]) if is_whole else None
+
+    def check(self, match: _Found) -> None:
+        super().check(match)
+        if len({origin.output in self.held for origin in stands_for(*match.nodes)}) > 1:
+            raise NearMiss("the plan keeps only a part of it in fp32")
 
     def rewrite(self, match: _Found) -> Rewrite:
         add, last = self.editor.add, match.last

@@ -1,0 +1,49 @@
+"""A region that would gain less than its Casts take stays fp32."""
+
+import numpy as np
+import pytest
+
+from amp_convert import OpLists
+from helpers import casts, convert, parse, precisions
+
+
+def cell_in_a_loop(width=64, batch=1):
+    state = f"float[{batch},{width}]"
+    text = f"""g (float[T,{batch},{width}] x, {state} h0, int64 n) => ({state} y, {state} z) {{
+        y, z = Loop(n, "", h0, h0) <body = b (int64 i, bool go, {state} h, {state} c) => (bool on, {state} h2, {state} c2) {{
+            on = Identity(go)  step = Gather(x, i)  both = Concat<axis=1>(step, h)  m = MatMul(both, w)
+            gi, gf, gg, go2 = Split<axis=1>(m)  si = Sigmoid(gi)  sf = Sigmoid(gf)  tg = Tanh(gg)  so = Sigmoid(go2)
+            kept = Mul(sf, c)  new = Mul(si, tg)  c2 = Add(kept, new)  tc = Tanh(c2)  h2 = Mul(so, tc) }}> }}"""
+    return parse(text, w=(2 * width, 4 * width))
+
+
+def test_a_small_cell_in_a_loop_stays_fp32_and_says_why():
+    result = convert(cell_in_a_loop())
+    assert not casts(result.model) and "Nothing in this model gains from being 16-bit" in str(result)
+    assert (result.plan.decisions["m"].rule, "its Casts" in result.plan.decisions["m"].reason) == ("cast-cost", True)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ((256, 2048), {}),
+        ((), {"lists_only": True}),
+        ((), {"lists": OpLists.preset().move(lower_precision="MatMul")}),
+        ((), {"target": "migraphx"}),
+    ],
+    ids=["large", "lists only", "chosen", "a compiler"],
+)
+def test_it_is_converted_where_it_gains_or_the_user_says_so(sizes, options):
+    assert precisions(convert(cell_in_a_loop(*sizes), **options))["m"] == "fp16"
+
+
+def test_a_small_region_beside_a_large_one_stays_fp32():
+    text = """g (float[B,S,512] x) => (float[B,8] y) { big = MatMul(x, w)  e = Exp(big)  s = ReduceSum<keepdims=0>(e, axis)
+        y = MatMul(s, v) }"""
+    found = precisions(convert(parse(text, w=(512, 512), v=(512, 8), axis=np.int64([1]))))
+    assert (found["big"], found["y"]) == ("fp16", "fp32")
+
+
+def test_many_small_regions_stay_fp32():
+    steps = " ".join(f"m{n} = MatMul(x{n}, w)  x{n + 1} = Reciprocal(m{n})" for n in range(20))
+    assert not casts(convert(parse(f"g (float[4,8] x0) => (float[4,8] x20) {{ {steps} }}", w=(8, 8))).model)
