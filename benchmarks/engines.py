@@ -25,14 +25,15 @@ from amp_convert.runtime.worker import Worker
 from amp_convert.targets import TARGETS
 
 RIVAL = "modelopt"
-MODELS = (*WORKLOADS, "dinov2", "smollm2_past")
+SIZED = ("bert", "gpt2", "t5", "vit", "resnet50", "minilm", "smollm2")
+MODELS = (*SIZED, "dinov2", "smollm2_past")
 BATCH, TOKENS, RUNS = 8, 512, 50
 BUILD_SECONDS = 1800
 
 
 def feed_for(name: str, data: Path) -> Feed:
-    """A batch of 8, and 512 tokens. A model with no workload keeps the sizes of its sample."""
-    return WORKLOADS[name].feed((BATCH, TOKENS)) if name in WORKLOADS else dict(np.load(data))
+    """A batch of 8, and 512 tokens. The other models keep the sizes of its sample."""
+    return WORKLOADS[name].feed((BATCH, TOKENS)) if name in SIZED else dict(np.load(data))
 
 
 def ours(model: Path, data: Path, folder: Path) -> Path:

@@ -80,6 +80,8 @@ def convert(peer: str, name: str, model: Path, data: Path, folder: Path) -> Path
     command = [sys.executable, HERE / "peers.py", peer, model, target, "--data", data]
     if hints := name in WORKLOADS and WORKLOADS[name].hints:
         command += [f"--{flag}={hint}" for flag, hint in zip(("model-type", "heads", "hidden"), hints, strict=True)]
+    elif family := name in WORKLOADS and WORKLOADS[name].family:
+        command += [f"--model-type={family}"]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=CONVERSION_SECONDS)
     except subprocess.TimeoutExpired:
@@ -128,7 +130,9 @@ def latencies(name: str, files: Files, shape: Shape, args: argparse.Namespace) -
     calls = each_file(files, lambda path: tried(plain_call(path, PROVIDERS[args.provider], feed)))
     if OURS in files:
         calls |= each_file({SESSION: files[OURS]}, lambda path: tried(session_call(Session(path, args.provider), feed)))
-    if TORCH in args.peers:
+    if TORCH in args.peers and not WORKLOADS[name].torch_class:
+        calls[TORCH] = Failure("not compared", "the benchmark has no PyTorch model for it")
+    elif TORCH in args.peers:
         calls[TORCH] = attempt(lambda: tried(WORKLOADS[name].autocast_call(feed, args.provider != "cpu")))
     working = {key: call for key, call in calls.items() if not isinstance(call, Failure)}
     return calls | dict(zip(working, median_ms(list(working.values()), args.runs), strict=True))
@@ -150,7 +154,7 @@ def estimated(name: str, files: Files, shapes: list[Shape], folder: Path) -> lis
     columns = each_file(files, lambda path: estimate_each(path, feeds, [], "estimate_ms"))
     if OURS in files:
         # Session replays a CUDA graph, and runs a convolutional network channels-last.
-        options = [] if WORKLOADS[name].hints else ["prefer_nhwc=1"]
+        options = [] if WORKLOADS[name].hints or WORKLOADS[name].family else ["prefer_nhwc=1"]
         columns |= each_file({SESSION: files[OURS]}, lambda path: estimate_each(path, feeds, options, "with_graph_ms"))
     return [
         {key: cells if isinstance(cells, Failure) else cells[index] for key, cells in columns.items()}

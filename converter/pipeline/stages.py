@@ -21,6 +21,7 @@ from ..patterns.finish import make_loadable
 from ..patterns.finish.shared_weights import share_weights
 from ..patterns.finish.units import STANDARD_SINCE
 from ..patterns.fuse.activation import hard_swish_gate
+from ..patterns.spell.quantised import BLOCKS_SINCE, MATMUL_N_BITS
 from ..plan import selection
 from ..plan.planner import Planner
 from ..plan.quantised import is_weight_only
@@ -46,6 +47,8 @@ def mark_choices(job: Job) -> None:
 
 def spell_out(job: Job) -> None:
     if job.target.spells_out and not job.options.lists_only:
+        if job.options.opset is None and MATMUL_N_BITS in map(op, walk(job.model.graph)):
+            opset.raise_if_possible(job.model, job.target.kernels, [BLOCKS_SINCE])
         if notices := tuple(spellings.spell_out(job.model, job.target)):
             raise_opset(job)  # The plain ops may need a later one for bf16.
         job.notices = tuple(dict.fromkeys((*job.notices, *notices)))

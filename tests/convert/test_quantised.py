@@ -91,3 +91,19 @@ def test_the_runtime_still_makes_its_own_fusion(tmp_path):
     models = {"bytes": convert(weight_only(13)).model, "q4": convert(q4()).model}
     for each in loads_on_cuda(models, tmp_path).values():
         assert each["ops"]["com.microsoft.MatMulNBits"] == 1 and not each["cpu_float"]
+
+
+@pytest.mark.parametrize("builds", [False, pytest.param(True, marks=pytest.mark.tensorrt)])
+def test_for_tensorrt_packed_weights_become_standard_blocks(builds):
+    text = """g (float[B,128] x) => (float[B,64] y) {
+        y = com.microsoft.MatMulNBits<K=128, N=64, bits=4, block_size=64>(x, packed, scales, "", "", bias) }"""
+    model = parse(
+        text,
+        packed=RNG.integers(0, 256, (64, 2, 32), np.uint8),
+        scales=np.full(128, 0.01, "f") + RNG.random(128, "f") / 50,
+        bias=(64,),
+    )
+    result = convert(model, target="tensorrt", check=builds)
+    assert op_counts(result.model)["DequantizeLinear"] == 1 and not in_fp32(result)
+    assert worst_error(model, result.model) < 2e-3
+    assert result.check.status == ("passed" if builds else "unchecked")

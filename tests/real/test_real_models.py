@@ -31,10 +31,10 @@ class Most(NamedTuple):
 
 
 MOST = {
-    "resnet50": Most(177, 177, 2, 1.6e-3),
+    "resnet50": Most(173, 177, 2, 1.6e-3),
     "bert": Most(119, 324, 2, 1.3e-3),
     "vit": Most(120, 286, 2, 1e-3),
-    "dinov2": Most(164, None, 2, 3.8e-3),
+    "dinov2": Most(116, None, 2, 3.8e-3),
     "gpt2": Most(119, 299, 2, 9e-4),
     "minilm": Most(64, 154, 2, 1.3e-3),
     "t5": Most(159, None, 7, 1.2e-3),

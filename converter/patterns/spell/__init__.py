@@ -14,10 +14,10 @@ from ...graph.normalise import normalise
 from ...graph.shapes import Shapes
 from ...targets import Target
 from ..driver import NearMiss, Pattern, Rewrite, apply
-from . import activations, attention, layers, norms
+from . import activations, attention, layers, norms, quantised
 from .writer import Writer
 
-SPELLINGS = activations.SPELLINGS | attention.SPELLINGS | layers.SPELLINGS | norms.SPELLINGS
+SPELLINGS = activations.SPELLINGS | attention.SPELLINGS | layers.SPELLINGS | norms.SPELLINGS | quantised.SPELLINGS
 _OLDEST_OPSET = 11
 
 
