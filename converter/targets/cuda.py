@@ -46,6 +46,7 @@ TARGET = Target(
         channels_last={"prefer_nhwc": 1},
     ),
     raises_opset_for=("Clip", "DequantizeLinear", "HardSwish"),
+    respellings=("pooled mean",),
     fusions=(
         "flattened Gemm",
         "rotary embedding",

@@ -5,7 +5,7 @@ import pytest
 from fusion.support import assert_same, fused, ints, prepared
 
 from amp_convert.graph.shapes import Shapes
-from helpers import convert, in_fp32, op_counts, parse, run_plain
+from helpers import convert, in_fp32, op_counts, parse, run_plain, worst_error
 
 f32 = np.float32
 NUMBERS = dict(zero=0, half=0.5, one=1, two=2, three=3, five=5, six=6, sixth=1 / 6, tiny=1e-7, huge=1e4, slight=-4e-5)
@@ -143,3 +143,13 @@ def test_two_ways_to_an_image_agree_in_size_only_if_they_always_do(body, is_same
     runs = (run_plain(model, {"x": np.ones((1, 4, size, size + 3), f32)}) for size in range(2, 7))
     first, second = (shapes[value] for value in graph.graph.outputs)
     assert (first == second) == all(each["p"].shape == each["q"].shape for each in runs) == is_same
+
+
+@pytest.mark.parametrize(
+    ("mean", "pools"), [("<axes=[-1,-2]>", 1), ("<axes=[2,3], keepdims=0>", 1), ("<axes=[1,2]>", 0)]
+)
+def test_the_mean_over_a_feature_map_is_a_pool_in_16_bits(mean, pools):
+    model = image_model(f"h = Conv(x, w)  r = Relu(h)  p = ReduceMean{mean}(r)  y = Mul(r, p)", shape="4,4,4,4")
+    result = convert(model)
+    assert (op_counts(result.model)["GlobalAveragePool"], not in_fp32(result)) == (pools, pools)
+    assert worst_error(model, result.model) < 2e-3

@@ -8,8 +8,11 @@ from ..driver import apply
 from .forms import InfiniteTriangle, SkippedAxes
 from .missing_ops import MissingOp
 from .nan_guard import LateNanGuard, NanGuard
+from .pooled_mean import PooledMean
 
-RESPELLINGS = {pattern.kind: pattern for pattern in (NanGuard, LateNanGuard, InfiniteTriangle, SkippedAxes, MissingOp)}
+RESPELLINGS = {
+    pattern.kind: pattern for pattern in (NanGuard, LateNanGuard, InfiniteTriangle, SkippedAxes, MissingOp, PooledMean)
+}
 
 
 def respell(model: ir.Model, target: Target) -> None:
