@@ -117,7 +117,7 @@ MOVEMENT = frozenset({
 })
 # Each element of the result follows from that of the first input.
 ELEMENTWISE = frozenset({
-    "Abs", "Cast", "Clip", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mish", "Neg", "Relu",
+    "Abs", "Clip", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mish", "Neg", "Relu",
     "Selu", "Sigmoid", "Softplus", "Tanh", "com.microsoft.Gelu", "com.microsoft.QuickGelu",
 })
 RANDOM = frozenset({

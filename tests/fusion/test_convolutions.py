@@ -10,7 +10,7 @@ from helpers import convert, in_fp32, op_counts, parse, run_plain, worst_error
 f32 = np.float32
 NUMBERS = dict(zero=0, half=0.5, one=1, two=2, three=3, five=5, six=6, sixth=1 / 6, tiny=1e-7, huge=1e4, slight=-4e-5)
 WEIGHTS = dict(
-    w=(4, 4, 1, 1), k=(4, 2, 3, 3), t=(4, 2, 2, 2), m=(4, 4), b=(4,), c=(4, 1, 1), d=(1, 4, 1, 1), row=(4,),
+    w=(4, 4, 1, 1), v=(4, 4, 1, 1), k=(4, 2, 3, 3), t=(4, 2, 2, 2), m=(4, 4), b=(4,), c=(4, 1, 1), d=(1, 4, 1, 1), row=(4,),
     **{name: f32(each) for name, each in NUMBERS.items()},
 )  # fmt: skip
 
@@ -59,13 +59,14 @@ def test_hard_activations(body, ops):
         ("r = Relu(x)  s = Mul(r, c)  a = Add(s, d)  y = Conv<group=2>(a, k, b)", "Relu Conv"),
         ("r = Relu(x)  s = Mul(r, c)  a = Add(s, two)  y = Conv<group=2, pads=[1,1,1,1]>(a, k)", "Relu Add Conv"),
         ("r = Relu(x)  s = Mul(r, row)  y = MatMul(s, m)", "Relu MatMul"),
-        # Along another axis, read twice, not linear, or not safe in 16 bits:
+        # Along another axis, read twice, not linear, with shared weights, or not safe in 16 bits:
         ("h = Conv(x, w)  y = Mul(h, row)", "Conv Mul"),
         ("h = MatMul(x, m)  y = Mul(h, c)", "MatMul Mul"),
         ("h = Conv(x, w)  s = Mul(h, c)  y = Add(s, h)", "Conv Mul Add"),
         ("h = Conv(x, w)  y = Div(two, h)", "Conv Div"),
         ("h = Conv(x, w)  y = Mul(h, tiny)", "Conv Mul"),
         ("h = Conv(x, w)  y = Add(h, huge)", "Conv Add"),
+        ("h = Conv(x, w)  s = Mul(h, c)  y = Conv(s, w)", "Conv Mul Conv"),
         ("s = Div(x, five)  y = Conv(s, w)", "Div Conv"),
     ],
 )
@@ -80,7 +81,7 @@ def test_a_gemm_takes_them_on_both_sides(form):
 
 
 def test_a_shape_keeps_no_replaced_layer_alive():
-    body = """h = Conv<strides=[2,2]>(x, w, b)  s = Shape(h)  p = Mul(h, c)  g = Conv<strides=[2,2]>(x, w, row)
+    body = """h = Conv<strides=[2,2]>(x, w, b)  s = Shape(h)  p = Mul(h, c)  g = Conv<strides=[2,2]>(x, v, row)
         a = Add(p, g)  e = Expand(c, s)  y = Mul(a, e)"""
     result, _ = fused(model := image_model(body, shape="B,4,S,T"))
     assert_same(result, model)

@@ -1,12 +1,14 @@
 """A constant scale or shift, one number or one for each channel, goes into the weights of the layer beside it."""
 
+from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from ...graph.facts import MOVEMENT
-from ...graph.flow import downstream
+from ...graph.flow import Readers, downstream
 from ...graph.nodes import attribute, op, operands, producer, readers, sole_reader, stands_for, weight
 from ...graph.notes import EXCLUDED, ORIGINS, PINNED
 from ..driver import NearMiss, Rewrite
@@ -32,6 +34,11 @@ class _Found(Region):
 
 
 class _Affine(Fold[_Found]):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._readers = Readers()
+        self._left: Counter[ir.Value] = Counter()  # For each weight: the replaced layers that still read it.
+
     def is_chosen(self, node: ir.Node) -> bool:
         """The layer stays the op that it was, so a choice about that op still holds."""
         return bool(EXCLUDED.of(node)) if op(node) in LAYERS else PINNED.of(node)
@@ -42,6 +49,9 @@ class _Affine(Fold[_Found]):
             raise NearMiss("a safety rule keeps its arithmetic in fp32")
         if np.abs(match.scale).max() > _LARGEST_SCALE or np.abs(match.shift).max() > _LARGEST_SHIFT:
             raise NearMiss("its scale or shift is large")
+        kernel = match.layer.kernel
+        if (match.scale != 1).any() and len(self._readers.few(kernel) or ()) != 1 + self._left[kernel]:
+            raise NearMiss("its weights would be stored twice")
         typical = _rms(match.scale)
         if typical < _SMALL_SCALE and typical * _rms(match.layer.tensor.numpy()) < _SMALLEST_NORMAL:
             raise NearMiss("the scaled weights would lose digits in 16 bits")
@@ -65,6 +75,7 @@ class AffineAfterLayer(_Affine):
 
     def rewrite(self, match: _Found) -> Rewrite:
         layer = match.layer
+        self._left[layer.kernel] += 1
         bias = layer.offsets() * match.scale + match.shift
         result = layer.rebuilt(self.editor, match.x, match.scale, bias, of_result=True)
         if op(producer(result)) == "Add":  # The product holds the scale, so what holds for the scale holds for it.
