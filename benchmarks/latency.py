@@ -21,7 +21,7 @@ import numpy as np
 import stripped
 from estimate import DRY_RUN, estimates
 from peers import MISSING, PEERS
-from workloads import DEFAULT, WORKLOADS, Feed, Shape
+from workloads import DEFAULT, WITH_DATA, WORKLOADS, Feed, Shape
 
 from amp_convert.errors import AmpConvertError, one_line
 from amp_convert.runtime.providers import choose, import_runtime, open_session
@@ -82,6 +82,7 @@ def convert(peer: str, name: str, model: Path, data: Path, folder: Path) -> Path
         command += [f"--{flag}={hint}" for flag, hint in zip(("model-type", "heads", "hidden"), hints, strict=True)]
     elif family := name in WORKLOADS and WORKLOADS[name].family:
         command += [f"--model-type={family}"]
+    command += ["--check-on-data"] * (name in WITH_DATA)
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=CONVERSION_SECONDS)
     except subprocess.TimeoutExpired:

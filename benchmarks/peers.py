@@ -15,10 +15,10 @@ MISSING = 3
 
 
 def amp_convert(args: argparse.Namespace) -> None:
-    """This project, with its defaults. It is given no data and no hints."""
+    """This project, with its defaults. It is given no hints, and data only with --check-on-data."""
     from amp_convert import convert_model
 
-    convert_model(args.source).save(args.target)
+    convert_model(args.source, data=args.data if args.check_on_data else None).save(args.target)
 
 
 def occ(args: argparse.Namespace) -> None:
@@ -92,6 +92,7 @@ def main() -> int:
     parser.add_argument("source", type=Path)
     parser.add_argument("target", type=Path)
     parser.add_argument("--data", type=Path, help="calibration inputs for modelopt")
+    parser.add_argument("--check-on-data", action="store_true", help="give them to amp-convert too")
     parser.add_argument("--model-type", default="bert", help="for ort-opt (default: bert)")
     parser.add_argument("--heads", type=int, default=0, help="for ort-opt (default: it looks for them)")
     parser.add_argument("--hidden", type=int, default=0, help="for ort-opt (default: it looks for it)")

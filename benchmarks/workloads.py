@@ -89,4 +89,5 @@ WORKLOADS = {
     "layout": Workload(("image",), None, sizes=((3, 800, 608),), batches=((1,),)),
     "ocr_detector": Workload(("x",), None, sizes=((3, 640, 640),), batches=FEW),
 }
+WITH_DATA = ("detr", "unet", "unet_dynamo", "vae_decoder", "layout", "ocr_detector")  # As in tests/real.
 DEFAULT = ("bert", "gpt2", "t5", "vit", "resnet50")

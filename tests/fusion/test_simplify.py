@@ -153,3 +153,11 @@ def test_a_table_that_is_interpolated_to_fewer_entries_is_stored_so(mode, coordi
     result = simplified(model)
     assert op_counts(result)["Resize"] == (mode == "nearest" or height * width > 144)
     assert_same(result, model)
+
+
+@pytest.mark.parametrize(("axis", "flattens"), [(2, 0), (1, 1)])
+def test_a_softmax_over_the_last_axis_needs_no_flatten(axis, flattens):
+    body = f"f = Flatten<axis={axis}>(x)  p = Softmax(f)  s = Shape(x)  r = Reshape(p, s)  y = Neg(r)"
+    result = simplified(model := parse(f"g (float[B,S,T] x) => (float[B,S,T] y) {{ {body} }}"))
+    assert op_counts(result)["Flatten"] == flattens
+    assert_same(result, model)

@@ -8,6 +8,7 @@ from ...graph.shapes import Builder, Shapes
 from ...graph.shapes.grids import Grids
 from .constants import ConstantPool
 from .duplicates import Duplicates
+from .flat_softmax import softmax_in_place
 from .index_grids import gather_in_place
 from .no_ops import passed_through
 from .shape_arithmetic import constant_target, earlier_shape, record_shape
@@ -37,6 +38,7 @@ def simplify(model: ir.Model) -> None:
             or passed_through(node, shapes)
             or constants.fold_transposed(node)
             or earlier_shape(node, builder)
+            or softmax_in_place(node, builder)
             or gather_in_place(node, grids, builder)
         )
         for old, new in zip(node.outputs, [better] if better else duplicates.earlier(node), strict=False):
