@@ -10,7 +10,7 @@ from helpers import convert, in_fp32, op_counts, parse, run_plain, worst_error
 f32 = np.float32
 NUMBERS = dict(zero=0, half=0.5, one=1, two=2, three=3, five=5, six=6, sixth=1 / 6, tiny=1e-7, huge=1e4, slight=-4e-5)
 WEIGHTS = dict(
-    w=(4, 4, 1, 1), v=(4, 4, 1, 1), k=(4, 2, 3, 3), t=(4, 2, 2, 2), m=(4, 4), b=(4,), c=(4, 1, 1), d=(1, 4, 1, 1), row=(4,),
+    w=(4, 4, 1, 1), v=(4, 4, 1, 1), k=(4, 2, 3, 3), t=(4, 2, 2, 2), m=(4, 4), b=(4,), c=f32([0.5, -2, 1.5, 0.1]).reshape(4, 1, 1), d=(1, 4, 1, 1), row=(4,),
     **{name: f32(each) for name, each in NUMBERS.items()},
 )  # fmt: skip
 
