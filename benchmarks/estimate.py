@@ -150,7 +150,9 @@ def node_work(node: Node, is_nhwc: bool) -> Work:
         return {"bytes": moved, "odd matmul" if is_odd else matmul: elements * depth}
     if node.op in CONVOLUTIONS:
         layout = "conv bytes" if is_nhwc or node.op == "NhwcConv" else "nchw conv bytes"
-        return {layout: moved, matmul: elements * prod(node.inputs[1].shape[1:])}
+        # The profile leaves out weights that the runtime has repacked for channels-last.
+        depth = prod(node.inputs[1].shape[1:]) if node.inputs[1:] else 1
+        return {layout: moved, matmul: elements * depth}
     if node.op in ATTENTIONS:
         return attention_work(node, matmul, moved)
     return {"bytes": moved, "elements": elements}

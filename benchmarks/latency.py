@@ -21,7 +21,7 @@ import numpy as np
 import stripped
 from estimate import DRY_RUN, estimates
 from peers import MISSING, PEERS
-from workloads import DEFAULT, WITH_DATA, WORKLOADS, Feed, Shape
+from workloads import DEFAULT, PLAIN_CNNS, WITH_DATA, WORKLOADS, Feed, Shape
 
 from amp_convert.errors import AmpConvertError, one_line
 from amp_convert.runtime.providers import choose, import_runtime, open_session
@@ -154,8 +154,8 @@ def estimated(name: str, files: Files, shapes: list[Shape], folder: Path) -> lis
         np.savez(feed, **WORKLOADS[name].feed(shape))
     columns = each_file(files, lambda path: estimate_each(path, feeds, [], "estimate_ms"))
     if OURS in files:
-        # Session replays a CUDA graph, and runs a convolutional network channels-last.
-        options = [] if WORKLOADS[name].hints or WORKLOADS[name].family else ["prefer_nhwc=1"]
+        # Session replays a CUDA graph, and runs a plain convolutional network channels-last.
+        options = ["prefer_nhwc=1"] * (name in PLAIN_CNNS)
         columns |= each_file({SESSION: files[OURS]}, lambda path: estimate_each(path, feeds, options, "with_graph_ms"))
     return [
         {key: cells if isinstance(cells, Failure) else cells[index] for key, cells in columns.items()}

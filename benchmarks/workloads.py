@@ -89,5 +89,6 @@ WORKLOADS = {
     "layout": Workload(("image",), None, sizes=((3, 800, 608),), batches=((1,),)),
     "ocr_detector": Workload(("x",), None, sizes=((3, 640, 640),), batches=FEW),
 }
+PLAIN_CNNS = ("resnet50", "layout", "ocr_detector")
 WITH_DATA = ("detr", "unet", "unet_dynamo", "vae_decoder", "layout", "ocr_detector")  # As in tests/real.
 DEFAULT = ("bert", "gpt2", "t5", "vit", "resnet50")

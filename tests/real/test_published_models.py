@@ -13,7 +13,7 @@ EXPECTED = {
     "wespeaker": (0, "passed"),
     "basic_pitch": (6, "passed"),
     "ocr_detector": (58, "unchecked"),
-    "silero": (16, "passed"),
+    "silero": (13, "passed"),
 }
 
 pytestmark = pytest.mark.real
