@@ -21,7 +21,7 @@ import numpy as np
 import stripped
 from estimate import DRY_RUN, estimates
 from peers import MISSING, PEERS
-from workloads import DEFAULT, WORKLOADS, Feed, Shape
+from workloads import DEFAULT, PLAIN_CNNS, WITH_DATA, WORKLOADS, Feed, Shape
 
 from amp_convert.errors import AmpConvertError, one_line
 from amp_convert.runtime.providers import choose, import_runtime, open_session
@@ -80,6 +80,9 @@ def convert(peer: str, name: str, model: Path, data: Path, folder: Path) -> Path
     command = [sys.executable, HERE / "peers.py", peer, model, target, "--data", data]
     if hints := name in WORKLOADS and WORKLOADS[name].hints:
         command += [f"--{flag}={hint}" for flag, hint in zip(("model-type", "heads", "hidden"), hints, strict=True)]
+    elif family := name in WORKLOADS and WORKLOADS[name].family:
+        command += [f"--model-type={family}"]
+    command += ["--check-on-data"] * (name in WITH_DATA)
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=CONVERSION_SECONDS)
     except subprocess.TimeoutExpired:
@@ -128,7 +131,9 @@ def latencies(name: str, files: Files, shape: Shape, args: argparse.Namespace) -
     calls = each_file(files, lambda path: tried(plain_call(path, PROVIDERS[args.provider], feed)))
     if OURS in files:
         calls |= each_file({SESSION: files[OURS]}, lambda path: tried(session_call(Session(path, args.provider), feed)))
-    if TORCH in args.peers:
+    if TORCH in args.peers and not WORKLOADS[name].torch_class:
+        calls[TORCH] = Failure("not compared", "the benchmark has no PyTorch model for it")
+    elif TORCH in args.peers:
         calls[TORCH] = attempt(lambda: tried(WORKLOADS[name].autocast_call(feed, args.provider != "cpu")))
     working = {key: call for key, call in calls.items() if not isinstance(call, Failure)}
     return calls | dict(zip(working, median_ms(list(working.values()), args.runs), strict=True))
@@ -149,8 +154,8 @@ def estimated(name: str, files: Files, shapes: list[Shape], folder: Path) -> lis
         np.savez(feed, **WORKLOADS[name].feed(shape))
     columns = each_file(files, lambda path: estimate_each(path, feeds, [], "estimate_ms"))
     if OURS in files:
-        # Session replays a CUDA graph, and runs a convolutional network channels-last.
-        options = [] if WORKLOADS[name].hints else ["prefer_nhwc=1"]
+        # Session replays a CUDA graph, and runs a plain convolutional network channels-last.
+        options = ["prefer_nhwc=1"] * (name in PLAIN_CNNS)
         columns |= each_file({SESSION: files[OURS]}, lambda path: estimate_each(path, feeds, options, "with_graph_ms"))
     return [
         {key: cells if isinstance(cells, Failure) else cells[index] for key, cells in columns.items()}

@@ -14,6 +14,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import onnx_ir as ir
 
 from ..graph.edit import Editor, sweep
+from ..graph.facts import SHAPE_READERS
 from ..graph.nodes import key, op, origins, stands_for, walk
 
 Match = TypeVar("Match")
@@ -29,8 +30,10 @@ class Rewrite(NamedTuple):
     results: Mapping[ir.Value, ir.Value]
     """Each old value, and the one that takes its place."""
     op: str = ""
-    """For the report: what was made, and the nodes that it stands for."""
+    """For the report: what was made, and the nodes that it stands for. With no op, it is not reported."""
     covers: Sequence[ir.Node] = ()
+    alike: Sequence[tuple[ir.Value, ir.Value]] = ()
+    """An old value that a Shape must not keep alive, and an earlier new one of that shape."""
 
 
 class Instance(NamedTuple):
@@ -95,7 +98,7 @@ def apply(
             pattern.observe(node)
         for pattern in by_root.get(op(node), ()):
             if (outcome := _attempt(pattern, node, editor, left_out)) is not None:
-                outcomes += [outcome] * pattern.is_reported
+                outcomes += [outcome] * (pattern.is_reported and bool(outcome.op or outcome.why))
                 if not outcome.why:
                     break
     sweep(editor.model)
@@ -120,6 +123,9 @@ def _attempt(pattern: Pattern[Any], root: ir.Node, editor: Editor, left_out: Con
         else:  # It was there already, and keeps its own name.
             old.replace_all_uses_with(new)
         pattern.replaced(old, new)
+    for old, new in rewrite.alike:
+        for reader in (each for each in old.consumers() if op(each) in SHAPE_READERS):
+            reader.replace_input_with(0, new)
     return outcome
 
 

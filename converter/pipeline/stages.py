@@ -3,11 +3,15 @@
 import math
 from dataclasses import replace
 
+import onnx_ir as ir
+
 from ..check.probes import merged
 from ..errors import CannotRunError, InputError
 from ..graph import opset
+from ..graph.facts import DEQUANTISERS
 from ..graph.marks import mark
-from ..graph.nodes import UNIT_DOMAIN, operands, walk
+from ..graph.nodes import FLOAT, UNIT_DOMAIN, is_tensor, op, operands, walk
+from ..graph.notes import PINNED
 from ..patterns import fold as folds
 from ..patterns import fuse as fusions
 from ..patterns import respell as respellings
@@ -17,9 +21,13 @@ from ..patterns.driver import NearMiss
 from ..patterns.finish import make_loadable
 from ..patterns.finish.shared_weights import share_weights
 from ..patterns.finish.units import STANDARD_SINCE
+from ..patterns.fuse.activation import hard_swish_gate
+from ..patterns.spell.quantised import BLOCKS_SINCE, MATMUL_N_BITS
 from ..plan import selection
 from ..plan.planner import Planner
+from ..plan.quantised import is_weight_only
 from ..plan.rescale import apply_scales, choose_scales
+from ..plan.rules import RULES
 from ..rewrite.rewriter import rewrite
 from .job import Job
 
@@ -40,6 +48,8 @@ def mark_choices(job: Job) -> None:
 
 def spell_out(job: Job) -> None:
     if job.target.spells_out and not job.options.lists_only:
+        if job.options.opset is None and MATMUL_N_BITS in map(op, walk(job.model.graph)):
+            opset.raise_if_possible(job.model, job.target.kernels, [BLOCKS_SINCE])
         if notices := tuple(spellings.spell_out(job.model, job.target)):
             raise_opset(job)  # The plain ops may need a later one for bf16.
         job.notices = tuple(dict.fromkeys((*job.notices, *notices)))
@@ -52,7 +62,8 @@ def simplify(job: Job) -> None:
 
 def fold(job: Job) -> None:
     if not job.options.lists_only:
-        folds.fold(job.model, job.constraints.scales)
+        model, plan = job.model, job.constraints
+        folds.fold(model, plan.scales, plan.held, lambda: {node for rule in RULES for node, _ in rule(model)})
 
 
 def respell(job: Job) -> None:
@@ -61,9 +72,23 @@ def respell(job: Job) -> None:
 
 
 def raise_for_units(job: Job) -> None:
-    if job.target.raises_opset and job.options.opset is None:
-        needs = {STANDARD_SINCE[node.op_type] for node in walk(job.model.graph) if node.domain == UNIT_DOMAIN}
-        opset.raise_if_possible(job.model, job.target.kernels, needs)
+    """And for the few ops that have a 16-bit kernel only at a later opset."""
+    options, target, nodes = job.options, job.target, list(walk(job.model.graph))
+    if options.opset is not None:
+        return
+    needs = {STANDARD_SINCE[node.op_type] for node in nodes if node.domain == UNIT_DOMAIN and target.raises_opset}
+    wanted = set() if options.lists_only else set(map(_wanted_in_16_bits, nodes))
+    for name in wanted.intersection(target.raises_opset_for):
+        needs.update(filter(None, [opset.first_with_kernel(job.model, name, target.kernels, options.dtype)]))
+    opset.raise_if_possible(job.model, target.kernels, needs)
+
+
+def _wanted_in_16_bits(node: ir.Node) -> str:
+    if PINNED.of(node) or not is_tensor(node.outputs[0], FLOAT):
+        return ""
+    if op(node) in DEQUANTISERS:
+        return op(node) * is_weight_only(node)
+    return "HardSwish" if hard_swish_gate(node) else op(node)
 
 
 def observe(job: Job) -> None:

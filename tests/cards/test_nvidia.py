@@ -113,7 +113,7 @@ def test_a_fully_masked_row_gives_the_padding_no_weight():
 
 
 @pytest.mark.parametrize(
-    ("rows", "keys", "pads"), [(8, 7, 3), (7, 7, 0), (8, 16, 0), ("S", 16, 0), (3, "T", 0), (8, "T", 3)]
+    ("rows", "keys", "pads"), [(8, 7, 2), (7, 7, 0), (8, 16, 0), ("S", 16, 0), (3, "T", 0), (8, "T", 2)]
 )
 def test_keys_are_padded_only_where_the_sizes_may_need_it(rows, keys, pads):
     text = (CASES / "cards" / "cross_attention_odd_key_count.onnxtxt").read_text()

@@ -1,8 +1,8 @@
 """What all folds share: they take in no node that the user chose, and no tensor that a plan has scaled."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import onnx_ir as ir
 
@@ -19,12 +19,16 @@ class Region:
     """The one whose result the fold gives."""
 
 
+Guarded = Callable[[], Container[ir.Node]]  # Gives the nodes that a safety rule keeps in fp32.
 Found = TypeVar("Found", bound=Region)
 
 
 class Fold(Pattern[Found]):
-    def __init__(self, editor: Editor, scaled: Container[str]) -> None:
-        self.editor, self.scaled = editor, scaled
+    turn: ClassVar[int] = 0
+    """Its pass. A layer takes in only the arithmetic that is no part of a norm or an activation."""
+
+    def __init__(self, editor: Editor, scaled: Container[str], held: Container[str], guarded: Guarded) -> None:
+        self.editor, self.scaled, self.held, self.guarded = editor, scaled, held, guarded
 
     def check(self, match: Found) -> None:
         for node in match.nodes:
@@ -37,6 +41,7 @@ class Fold(Pattern[Found]):
     def is_chosen(self, node: ir.Node) -> bool:
         return PINNED.of(node)
 
-    def folded(self, match: Found, result: ir.Value) -> Rewrite:
+    def folded(self, match: Found, result: ir.Value, alike: Sequence[ir.Node] = ()) -> Rewrite:
         ORIGINS.set(producer(result), stands_for(*match.nodes))
-        return Rewrite({match.last.outputs[0]: result}, producer(result).op_type, match.nodes)
+        shapes = [(node.outputs[0], result) for node in alike]
+        return Rewrite({match.last.outputs[0]: result}, producer(result).op_type, match.nodes, shapes)

@@ -12,29 +12,36 @@ from ...graph.nodes import op, walk
 from ...graph.shapes import Shapes
 from ...targets import Target
 from ..driver import Instance, NearMiss, Outcome, apply
-from .activation import BiasGelu, Swish
+from .activation import BiasGelu, BiasSplitGelu, HardSwish, Swish
 from .attention import AttentionFusion
 from .attention.scores import mask_steps
 from .base import Fusion, FusionBuilder
-from .early_shapes import EarlyShape
+from .biases import BiasAdd, SharedBias
+from .channels_last import ChannelsLast
+from .early_shapes import EarlyShape, LastShape
 from .gemm import FlattenedGemm
+from .group_norm import GroupNorm, SkipGroupNorm
 from .head_order import HeadOrder
 from .host_sizes import HostSizes
+from .packed_weights import PackedWeights
 from .padding import PaddedMatrix
 from .rotary import Rotary
 from .shared import SharedAttention, require_possible, shared_form
+from .siblings import SiblingLayers
 from .skip_norm import SkipNorm
 from .sums import Fp32Sums
 from .tied import TiedWeight
 
 # Each pass matches what the one before it has left.
 PASSES: tuple[tuple[type[Fusion[Any]], ...], ...] = (
-    (EarlyShape, FlattenedGemm, Rotary, TiedWeight),
+    (EarlyShape, FlattenedGemm, Rotary, SharedBias, HardSwish, PackedWeights, TiedWeight),
     (SharedAttention,),
-    (AttentionFusion,),
+    (AttentionFusion, GroupNorm),
     (HeadOrder,),
-    (SkipNorm, BiasGelu, Swish, PaddedMatrix, HostSizes),
-    (Fp32Sums,),
+    (ChannelsLast,),
+    (SkipNorm, SkipGroupNorm, BiasSplitGelu, BiasGelu, Swish, PaddedMatrix, HostSizes),
+    (BiasAdd, SiblingLayers),
+    (LastShape, Fp32Sums),
 )
 
 
@@ -63,12 +70,15 @@ def fuse(
     editor, shapes = Editor(model), Shapes(model, dict(step for node in softmaxes for step in mask_steps(node)))
     outcomes = []
     for patterns in PASSES:
-        builder = FusionBuilder(editor, shapes, target, dtype)
-        wanted = [pattern(builder) for pattern in patterns if pattern.kind in chosen]
-        sharing += [each for each in wanted if isinstance(each, SharedAttention)]
-        outcomes += apply(wanted, editor, shapes.nodes(), left_out)
+        if wanted := [pattern for pattern in patterns if pattern.kind in chosen]:
+            builder = FusionBuilder(editor, shapes, target, dtype)
+            made = [pattern(builder) for pattern in wanted]
+            sharing += [each for each in made if isinstance(each, SharedAttention)]
+            outcomes += apply(made, editor, shapes.nodes(), left_out)
     for fusion in sharing:
         shared_form(model, fusion, outcomes).mark(model)
-        inside = {name for each in outcomes if each.kind == fusion.kind for name in each.nodes}
-        outcomes = [each for each in outcomes if each.kind != Rotary.kind or not inside.issuperset(each.nodes)]
+    # A fusion that a later one took in is not reported.
+    for inner, outer in ((GroupNorm, SkipGroupNorm), (Rotary, SharedAttention)):
+        inside = {name for each in outcomes if each.kind == outer.kind and each.op for name in each.nodes}
+        outcomes = [each for each in outcomes if each.kind != inner.kind or inside.isdisjoint(each.nodes)]
     return Fusions(tuple(outcomes), batch_limits(shapes, target))
