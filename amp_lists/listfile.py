@@ -31,6 +31,10 @@ Entry = tuple[str, ...]
 ENTRY_LENGTHS = dict.fromkeys(map(label, LISTS), 2) | {"fp32-params": 3, "conditional-fp32": 4}
 OP_SETS = (*PLAIN, "loss_outputs")
 
+_KEY_PART = r"""[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'"""
+# A key begins a line, a table's header or an entry of an inline table.
+_LONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:[ \t]*+(?:{_KEY_PART})[ \t]*+\.){{100}}", re.MULTILINE)
+
 
 def load(kind: type[L], path: str | os.PathLike[str], dtype: object, preset: str | None) -> L:
     try:
@@ -51,7 +55,7 @@ def parse(kind: type[L], text: str) -> L:
 def _document(text: str) -> dict[str, Any]:
     remedy = "`amp-convert lists` prints a valid file"
     # The parser's time grows with the square of a dotted key's length.
-    if re.search(r"^(?:[^.=,#\n]*+\.){1000}", text, re.MULTILINE):
+    if _LONG_KEY.search(text):
         raise ListError(f"it is nested too deeply; {remedy}")
     try:
         document = tomllib.loads(text)

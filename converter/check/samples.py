@@ -1,11 +1,11 @@
 """The user's sample inputs: an .npz or .npy file, a folder of them, ONNX test data, or dicts of arrays."""
 
-import lzma
 import os
 import tokenize
 import zipfile
-import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,6 +15,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from ..errors import InputError, one_line
+from ..files.blame import blaming
 from ..graph.decoder import Decoder, decoder_of
 from ..graph.roles import roles_of
 from ..runtime.feeds import Interface
@@ -22,12 +23,14 @@ from ..runtime.probe import Feed
 
 Data = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Mapping[str, Any]]
 
+_COMPLEX = (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
 _ENCRYPTED = 1
-# zipfile has NotImplementedError for a method such as Deflate64, and numpy reads a header as Python source.
-_UNREADABLE = (
-    *(OSError, EOFError, ValueError, NotImplementedError, zipfile.BadZipFile, zlib.error, lzma.LZMAError),
-    *(SyntaxError, tokenize.TokenError, TypeError, OverflowError, RecursionError),
-)
+# Python may be built without any of these.
+_DECOMPRESSORS = {"zlib": "error", "lzma": "LZMAError", "compression.zstd": "ZstdError"}
+# zipfile has a RuntimeError for a method that it lacks, such as Deflate64.
+_UNREADABLE = (OSError, EOFError, ValueError, OverflowError, RuntimeError, zipfile.BadZipFile)
+# numpy reads a header as Python source, whose parser has a MemoryError for deep nesting.
+_BAD_HEADER = (SyntaxError, tokenize.TokenError, TypeError, LookupError, RecursionError, MemoryError)
 
 
 class Sample(Feed):
@@ -46,7 +49,8 @@ def read_samples(data: Data, model: ir.Model) -> list[Sample]:
         raise InputError(
             "the data holds no sample; give .npz or .npy files, test_data_set_N folders, or dicts of arrays"
         )
-    samples, decoder = [], decoder_of(model, roles_of(model))
+    with blaming(model):
+        samples, decoder = [], decoder_of(model, roles_of(model))
     for name, feed in named:
         try:
             samples.append(Sample(name, fit(feed, model, decoder)))
@@ -64,6 +68,9 @@ def fit(feed: Any, model: ir.Model, decoder: Decoder | None = None) -> Feed:
     found = {name: feed[name] if name in feed else by_lower.get(name.casefold()) for name in names}
     taken: Feed = {name: each for name, each in found.items() if each is not None or name in feed}
     taken = {name: each.cpu() if hasattr(each, "cpu") else each for name, each in taken.items()}
+    for value in (each for each in model.graph.inputs if each.dtype not in _COMPLEX):
+        if "complex" in str(getattr(taken.get(str(value.name)), "dtype", "")):  # As numpy and torch both name it.
+            raise InputError(f"input {value.name!r} is complex, and the model takes real numbers; give those")
     return Interface(model).fit(taken if decoder is None else _as_first_step(taken, decoder))
 
 
@@ -110,8 +117,17 @@ def _read_file(path: Path, model: ir.Model) -> Feed:
                 each.filename.removesuffix(".npy"): _read_array(_member(archive, each), each.filename, each.file_size)
                 for each in archive.infolist()
             }
-    except _UNREADABLE as error:
+    except MemoryError as error:
+        raise InputError(f"{path} declares an array that does not fit in memory; give smaller samples") from error
+    except tuple(_reading_errors()) as error:
         raise InputError(f"{path} is not a readable {kind} file ({one_line(error):.200}); {remedy}") from error
+
+
+def _reading_errors() -> Iterator[type[Exception]]:
+    yield from _UNREADABLE
+    for module, name in _DECOMPRESSORS.items():
+        with suppress(ImportError):
+            yield getattr(import_module(module), name)
 
 
 def _member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> IO[bytes]:
@@ -123,7 +139,12 @@ def _member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> IO[bytes]:
 def _read_array(file: IO[bytes], name: str, size: int) -> np.ndarray:
     version = np.lib.format.read_magic(file)
     read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-    shape, _, dtype = read_header(file)
+    try:
+        shape, _, dtype = read_header(file)
+    except _BAD_HEADER as error:
+        raise ValueError(f"{name} has a damaged header") from error
+    if min(shape, default=0) < 0 or not dtype.itemsize:
+        raise ValueError(f"{name} has a damaged header")
     if dtype.hasobject:
         raise ValueError(f"{name} holds pickled objects, which are never loaded")
     if np.prod(shape, dtype=float) * dtype.itemsize > size:

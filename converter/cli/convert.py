@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from ..errors import InputError
+from ..errors import AmpConvertError, InputError
 from ..report import terminal
 from ..report.formats import as_json, renderer
 from .options import conversion_arguments, conversion_options, json_option
@@ -47,31 +47,39 @@ def convert(
     suffix = f"_{dtype_of(arguments.get('lists'), arguments.get('plan'))}"
     destination = output or model.parent / (name.stem + suffix + name.suffix)
     extras = [*report, *filter(None, [save_plan])]
-    summaries: dict[str, dict[str, Any]] = {}
+    summaries: list[dict[str, Any]] = []
     by_model: dict[Path, dict[str, Any]] = {}
 
     def convert_one(source: Path, target: Path) -> None:
         # Refused now rather than after a long conversion. Saving guards the model's data files too.
         for path in (target, *extras):
             check_target(path, [source, *other_inputs])
-        try:
-            result = convert_model(source, force=True, **by_model.get(source, arguments))
-        except InputError as error:
-            is_named = source == model or str(source) in str(error)
-            raise InputError(str(error) if is_named else f"{source}: {error}") from error
+        result = convert_model(source, force=True, **by_model.get(source, arguments))
         check = result.check
         if check.is_broken or (check.status == "failed" and not force) or (check.status != "passed" and require_check):
             for path in report:  # It is most useful when the model is refused.
                 result.save_report(path)
             if json:
-                click.echo(as_json({"output": None, **result.summary()}), nl=False)
+                echo_json([{"output": None, "model": str(source), **result.summary()}])
             check.require(passed=True)
         result.save(target)
         for path in report:
             result.save_report(path)
         if save_plan:
             result.save_plan(save_plan)
-        summaries[str(destination / source.relative_to(model))] = result.summary()
+        written = destination / source.relative_to(model)
+        summaries.append({"output": str(written), "model": str(source), **result.summary()})
+
+    def convert_member(source: Path, target: Path) -> None:
+        try:
+            convert_one(source, target)
+        except AmpConvertError as error:
+            if str(source) in str(error):
+                raise
+            raise type(error)(f"{source}: {error}") from error
+
+    def echo_json(rows: list[dict[str, Any]]) -> None:
+        click.echo(as_json(rows if model.is_dir() else rows[0]), nl=False)
 
     for path in report:
         renderer(path)
@@ -85,12 +93,11 @@ def convert(
     else:
         destination = output or Path(os.path.relpath(name.with_name(name.name + suffix)))
         by_model |= arguments_by_model(models_in(model), arguments)
-        convert_folder(model, destination, convert_one)
+        convert_folder(model, destination, convert_member)
 
     if json:
-        rows = [{"output": path, **summary} for path, summary in summaries.items()]
-        click.echo(as_json(rows if model.is_dir() else rows[0]), nl=False)
+        echo_json(summaries)
     else:
-        texts = (f"{terminal.printable(f'Wrote {path}')}\n{terminal.summary(each)}" for path, each in summaries.items())
+        texts = (terminal.printable(f"Wrote {each['output']}") + f"\n{terminal.summary(each)}" for each in summaries)
         click.echo("\n\n".join(texts))
     return 0

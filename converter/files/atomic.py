@@ -1,5 +1,6 @@
 """Writing files whole or not at all."""
 
+import errno
 import os
 import secrets
 import shutil
@@ -19,7 +20,8 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         reason = error.strerror or " ".join(str(error).split())
-        raise InputError(f"cannot write {path}: {reason}; free some space or choose another place") from error
+        remedy = "free some space or " * (error.errno in (errno.ENOSPC, errno.EDQUOT))
+        raise InputError(f"cannot write {path}: {reason}; {remedy}choose another place") from error
 
 
 def temporary_name(folder: Path) -> Path:

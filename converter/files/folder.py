@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from ..errors import InputError
@@ -31,8 +32,7 @@ def convert_folder(source: Path, destination: Path, convert: Callable[[Path, Pat
     Each `output` is in a temporary folder, which becomes `destination` at the end.
     """
     with writing(destination):
-        if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
-            raise InputError(f"{destination} already exists; name a new or empty folder")
+        _require_free(destination)
         destination = Path(os.path.realpath(destination))
         check_folder(destination.parent)
     models, others = _contents(source)
@@ -46,11 +46,20 @@ def convert_folder(source: Path, destination: Path, convert: Callable[[Path, Pat
         for path in models:
             convert(path, staging / path.relative_to(source))
         with writing(destination):
-            if destination.exists():
-                destination.rmdir()
-            staging.rename(destination)
+            try:
+                with suppress(FileNotFoundError):
+                    destination.rmdir()
+                staging.rename(destination)
+            except OSError:
+                _require_free(destination)  # Another process may have taken the name since.
+                raise
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _require_free(destination: Path) -> None:
+    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise InputError(f"{destination} already exists; name a new or empty folder")
 
 
 def _contents(source: Path) -> tuple[list[Path], list[Path]]:

@@ -36,7 +36,11 @@ def tensors(scope: Scope) -> Iterator[onnx.TensorProto]:
 
 def scopes(model: onnx.ModelProto) -> Iterator[Scope]:
     """The main graph, the functions, and every body in them."""
-    pending: list[Scope] = [*model.functions, model.graph]
+    return scopes_in(*model.functions, model.graph)
+
+
+def scopes_in(*roots: Scope) -> Iterator[Scope]:
+    pending = list(roots)
     while pending:
         scope = pending.pop()
         yield scope

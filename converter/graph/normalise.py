@@ -4,6 +4,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from ..errors import InputError
+from ..files.blame import blaming
 from ..files.save import skeleton
 from ..files.schemas import check_nodes
 from .edit import Editor, sweep
@@ -23,6 +24,11 @@ def normalise(model: ir.Model) -> None:
     """Sort, inline functions, make names unique, lift constants into the main graph and give every value a type."""
     model.graph.sort()
     _inline_functions(model)
+    with blaming(model):
+        _normalise_inlined(model)
+
+
+def _normalise_inlined(model: ir.Model) -> None:
     editor = Editor(model)
     _make_names_unique(model, editor)
     _label_nodes(model)
@@ -109,15 +115,19 @@ def _inline_functions(model: ir.Model) -> None:
         for domain, version in function.opset_imports.items():
             function.opset_imports[domain] = model.opset_imports.setdefault(domain, version)
     graphs = [model.graph, *(function.graph for function in model.functions.values())]
+    editor = Editor(model)
     for index, node in enumerate(node for graph in graphs for node in walk(graph)):
         # The inliner hands a call's metadata down to the nodes that replace it.
         node.metadata_props[f"{_CALLER}{index}"] = node.name or key(node)
+        for value in node.outputs if node.op_identifier() in model.functions else ():
+            # The body still makes a result that the call leaves out, and may read it.
+            value.name = value.name or editor.name("unread")
     try:
         InlinePass()(model)
     except (ValueError, ir.passes.PassError) as error:
         raise InputError(f"The model's functions cannot be inlined ({error}). Export it without functions.") from error
     model.functions.clear()
-    check_nodes(skeleton(model))  # A call may have left out what a node needs.
+    check_nodes(skeleton(model))
 
 
 def _make_names_unique(model: ir.Model, editor: Editor) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from .. import progress
+from ..files.blame import blaming
 from . import building, checking, remedies, replay, stages, tuned
 from .job import Job, Step
 
@@ -22,19 +23,21 @@ FINISH = (stages.finish,)
 # The check runs these again, for each other plan that it tries.
 BUILD = (stages.start_afresh, *PRECISION, *FUSE, *FINISH)
 CHECK = partial(checking.check, build=BUILD)
+REMEDIES = partial(remedies.find, prepare=(*PREPARE, stages.rescale), retry=(stages.study, *BUILD, CHECK))
 
 STAGES: tuple[tuple[str, tuple[Step, ...]], ...] = (
     ("Folding", (replay.adopt, *PREPARE, replay.require_fit)),
     ("Running the original", (stages.observe,)),
     ("Planning", (stages.rescale, stages.study, *BUILD, replay.require_weights_fit)),
     ("Checking", (CHECK, partial(building.build, rebuild=(*BUILD, CHECK)))),
-    ("Finishing", (partial(remedies.find, retry=(stages.study, *BUILD, CHECK)), stages.seal, tuned.note_tuning)),
+    ("Finishing", (REMEDIES, stages.seal, tuned.note_tuning)),
 )
 
 
 def run(job: Job, steps: Iterable[Step]) -> None:
-    for step in steps:
-        step(job)
+    with blaming(job.original):
+        for step in steps:
+            step(job)
 
 
 def convert(job: Job) -> None:

@@ -10,6 +10,7 @@ import onnx
 from ..check.verdict import Verdict
 from ..files import save as files
 from ..files.atomic import check_target
+from ..files.blame import blaming
 from ..files.load import source_of
 from ..plan.plan import Plan
 from ..progress import stage
@@ -36,7 +37,8 @@ class Conversion:
     @cached_property
     def model(self) -> onnx.ModelProto:
         """The converted model, with its weights in memory. Past 2 GB, use `save`."""
-        return files.to_proto(self._record.model)
+        with blaming(self._record.original):  # A folded weight is computed only now.
+            return files.to_proto(self._record.model)
 
     @property
     def plan(self) -> Plan:
@@ -48,7 +50,8 @@ class Conversion:
 
     def summary(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return data.summary(self._record)
+        with blaming(self._record.original):
+            return data.summary(self._record)
 
     def explain(self, *nodes: str) -> list[dict[str, Any]]:
         """What `explain --json` prints: a row for each node that these names or globs match, or for every node."""
@@ -56,7 +59,7 @@ class Conversion:
 
     def save(self, path: AnyPath) -> None:
         """Write the model whole or not at all, with a data file beside it if the original had one or it must."""
-        with stage("Writing"):
+        with stage("Writing"), blaming(self._record.original):
             files.save(self._record.model, path, self._source)
         self._output = os.fspath(path)
 

@@ -21,7 +21,7 @@ from ..plan.plan import Range, Refusal
 from ..report.record import Record
 from ..version import __version__
 from .plan_format_1 import FormatOne
-from .plan_schema import DocumentOne, DocumentTwo, Head, options_of, verdict_of
+from .plan_schema import SWITCHES, DocumentOne, DocumentTwo, Head, options_of, verdict_of
 from .stored import StoredPlan, digest
 
 FORMAT = 3
@@ -30,6 +30,7 @@ FORMAT = 3
 def dump_plan(record: Record) -> str:
     constraints, given = record.constraints, record.plan.options
     options = {each.name: getattr(given, each.name) for each in fields(Options)}
+    options |= {name: bool(options[name]) for name in SWITCHES}
     errors = {name: error if math.isfinite(error) else None for name, error in record.verdict.errors.items()}
     check, output_digest = asdict(record.verdict) | {"errors": errors}, digest(record.model)
     head = {

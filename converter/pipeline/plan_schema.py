@@ -1,6 +1,7 @@
 """What a plan file may hold. Every field is checked by its annotation, those of the options and the verdict too."""
 
-from dataclasses import replace
+import sys
+from dataclasses import fields, replace
 from typing import Annotated, Any, Literal, get_type_hints
 
 import msgspec
@@ -15,8 +16,10 @@ from ..targets import TARGETS
 Exponent = Annotated[int, Meta(ge=-126, le=126)]  # Both the factor and its inverse are normal float32s.
 Size = Annotated[int, Meta(ge=0, le=2**48)]
 End = Annotated[float, Meta(ge=-1e300, le=1e300)] | Literal["inf", "-inf", "nan"]
-Amount = Annotated[float, Meta(ge=0, le=1.7e308)]
+Amount = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
+Error = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]  # A user's metric may be negative.
 
+SWITCHES = [each.name for each in fields(Options) if isinstance(each.default, bool)]
 _REQUIRED = {"lists", "chosen", "status", "tolerance", "errors"}
 
 
@@ -83,8 +86,11 @@ class DocumentTwo(Document):
 
 
 def options_of(document: Document) -> Options:
-    stored = {"lists": str, "chosen": frozenset[str], "target": Literal[tuple(TARGETS)]}
+    stored: dict[str, Any] = {"lists": str, "chosen": frozenset[str], "target": Literal[tuple(TARGETS)]}
+    # Earlier releases wrote a switch as the caller gave it.
+    stored |= dict.fromkeys(SWITCHES, bool | Literal[0, 1] | None)
     given = _typed(document.options, get_type_hints(Options) | stored, "option")
+    given |= {name: bool(given[name]) for name in SWITCHES if name in given}
     try:
         lists = replace(listfile.parse(OpLists, given.pop("lists")), chosen=given.pop("chosen"))
     except ListError as error:
@@ -95,7 +101,7 @@ def options_of(document: Document) -> Options:
 
 
 def verdict_of(document: Document) -> Verdict:
-    stored = {"tolerance": Amount, "errors": dict[str, Amount | None]}
+    stored = {"tolerance": Amount, "errors": dict[str, Error | None]}
     given = _typed(document.check, get_type_hints(Verdict) | stored, "verdict's")
     errors = {name: float("inf") if error is None else error for name, error in given.pop("errors").items()}
     return Verdict(**given, errors=errors)

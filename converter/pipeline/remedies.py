@@ -1,6 +1,6 @@
 """What to try after a miss, or after a result that had to leave heavy ops in fp32.
 
-A choice of the user's is blamed only if the conversion, made again without it, does better.
+A choice of the user's is blamed, and the other type is offered, only if the conversion, made again so, does better.
 """
 
 import math
@@ -12,17 +12,20 @@ from typing import Any
 from amp_lists import OpLists
 
 from ..check.verdict import GIVE_DATA
+from ..errors import InputError
 from ..graph.facts import HEAVY
-from ..options import Options
-from ..plan.constraints import REPAIRED
-from ..report.flags import choice_of, flag
+from ..options import DEFAULT_TOLERANCE, Options
+from ..plan.constraints import REPAIRED, Constraints
+from ..report.flags import choice_of, flag, retyped
 from .job import Job, Step
 
+_MERITS = {"bf16": "fp32's range", "fp16": "three more bits of precision"}
 
-def find(job: Job, retry: Sequence[Step]) -> None:
-    """`retry` plans, makes and checks the model anew."""
+
+def find(job: Job, prepare: Sequence[Step], retry: Sequence[Step]) -> None:
+    """`prepare` folds and rescales the original anew. `retry` plans, makes and checks the model."""
     if job.checker is not None and not job.verdict.is_broken and (job.verdict.status == "failed" or _lost(job)):
-        job.verdict = replace(job.verdict, remedies=tuple(_remedies(job, retry)))
+        job.verdict = replace(job.verdict, remedies=tuple(_remedies(job, prepare, retry)))
 
 
 def _lost(job: Job) -> list[str]:
@@ -30,7 +33,7 @@ def _lost(job: Job) -> list[str]:
     return [each.rule for each in job.plan.decisions.values() if each.op in HEAVY and each.rule in ("range", "repair")]
 
 
-def _remedies(job: Job, retry: Sequence[Step]) -> Iterator[str]:
+def _remedies(job: Job, prepare: Sequence[Step], retry: Sequence[Step]) -> Iterator[str]:
     is_failed, lost, options = job.verdict.status == "failed", _lost(job), job.options
     for words, without in _suspects(options) if job.stored is None else ():
         trial = copy(job)
@@ -49,15 +52,38 @@ def _remedies(job: Job, retry: Sequence[Step]) -> Iterator[str]:
     if job.criteria.samples is None:
         yield GIVE_DATA
     error = job.verdict.error or 0
-    if options.dtype == "fp16" and ("range" in lost or (is_failed and "overflows" in job.verdict.why)):
-        yield "give --dtype bf16, which has fp32's range"
-    elif options.dtype == "bf16":
-        yield "give --dtype fp16, which has three more bits of precision"
+    may_help = options.dtype == "bf16" or "range" in lost or (is_failed and "overflows" in job.verdict.why)
+    if may_help and job.stored is None and (other := retyped(options)):
+        yield from _other_type(job, other, (*prepare, *retry))
     if is_failed and 0 < error < 0.5:
         unit = 10.0 ** math.floor(math.log10(error))
         yield f"give --tolerance {(error // unit + 1) * unit:.1g}, if that much error will do"
     elif not is_failed and "repair" in lost:
         yield "give a larger --tolerance, so that the repair keeps fewer heavy ops in fp32"
+
+
+def _other_type(job: Job, options: Options, steps: Sequence[Step]) -> Iterator[str]:
+    """Offered if it does not miss, and has heavy ops in 16 bits: more of them, unless it mends a miss."""
+    criteria = job.criteria
+    if criteria.tolerance == DEFAULT_TOLERANCE[job.options.dtype]:
+        criteria = replace(criteria, tolerance=DEFAULT_TOLERANCE[options.dtype])
+    known = Constraints(job.constraints.ranges)
+    trial = Job(job.original, job.original.clone(), options, criteria, job.rules, job.scratch, constraints=known)
+    trial.checker = job.checker if criteria is job.criteria else trial.start_checker()
+    try:
+        for step in steps:
+            step(trial)
+    except InputError:  # The model cannot have the opset that this type needs.
+        return
+    least = min(_low_heavy_ops(job), 1) if job.verdict.status == "failed" else _low_heavy_ops(job) + 1
+    if trial.verdict.errors and trial.verdict.status != "failed" and _low_heavy_ops(trial) >= least:
+        is_looser = (trial.verdict.error or 0) > job.criteria.tolerance
+        looser = f" and a default tolerance of {criteria.tolerance:g}" * is_looser
+        yield f"give --dtype {options.dtype}, which has {_MERITS[options.dtype]}{looser}"
+
+
+def _low_heavy_ops(job: Job) -> int:
+    return sum(each.is_low and each.op in HEAVY for each in job.plan.decisions.values())
 
 
 def _suspects(options: Options) -> Iterator[tuple[str, Options]]:

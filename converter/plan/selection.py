@@ -34,7 +34,7 @@ def _meant(pattern: str, names: set[str]) -> str:
 def mark_choices(model: ir.Model, options: Options) -> None:
     """Note the pattern that excludes a node, and pin every chosen node."""
     nodes = list(walk(model.graph))
-    names = {name for node in nodes for name in _names(node)}
+    names = {name for node in nodes for name in names_of(node)}
     names.update(each.name for each in DROPPED.of(model.graph))
     exclude, include = ([_meant(each, names) for each in given] for given in (options.exclude, options.include))
     if both := set(exclude) & set(include):
@@ -48,7 +48,7 @@ def mark_choices(model: ir.Model, options: Options) -> None:
     inherited: dict[ir.Node, str | None] = {}
     for node in reversed(nodes):
         label = origins(node)[0]
-        found = [matches[name] for name in _names(node) if name in matches]
+        found = [matches[name] for name in names_of(node) if name in matches]
         choice = label if label in order else max(found, key=order.__getitem__, default=inherited.get(node))
         inherited |= {inner: choice for body in bodies(node) for inner in body}
         if choice is not None and choice in exclude:
@@ -57,7 +57,8 @@ def mark_choices(model: ir.Model, options: Options) -> None:
             PINNED.set(node, True)
 
 
-def _names(node: ir.Node) -> tuple[str, ...]:
+def names_of(node: ir.Node) -> tuple[str, ...]:
+    """All that it answers to."""
     return (*origins(node), *ALIASES.of(node))
 
 

@@ -9,14 +9,15 @@ from typing import NamedTuple
 
 from amp_lists.signatures import versions
 
-from ..graph.facts import SHAPE_READERS
-from ..graph.nodes import key, origins, walk
-from ..graph.notes import ALIASES, EXCLUDED
-from ..options import LOW_TYPES, Options
+from ..graph.facts import HEAVY, SHAPE_READERS
+from ..graph.nodes import key, operands, walk
+from ..graph.notes import EXCLUDED
+from ..options import Options
 from ..plan.plan import Decision, Plan
 from ..plan.rules import RULES
-from ..plan.selection import unescaped
-from .flags import choice_of, choices_on_preset, flag
+from ..plan.selection import names_of, unescaped
+from .exclusion import ExclusionCosts
+from .flags import choice_of, flag, retyped
 from .record import Record
 
 # The plan under other options, or None if the model cannot be converted with them.
@@ -44,7 +45,8 @@ class _Change(NamedTuple):
 
 class Adviser:
     def __init__(self, record: Record, replan: Replan) -> None:
-        self._record, self._options, self._replan = record, record.plan.options, replan
+        self._record, self._options, self._replan = record, record.plan.options, cache(replan)
+        self._exclusion_costs = ExclusionCosts(record)
         self._nodes = {key(node): node for node in walk(record.prepared.graph)}
         self._guards = {rule.__name__ for rule in RULES} | {each.rule for each in record.constraints.held.values()}
         self._outcome, self._caution = cache(self._plan_by_name), cache(self._side_effects)
@@ -55,7 +57,7 @@ class Adviser:
         if decision.op in SHAPE_READERS:  # They take either type as it comes.
             return Advice()
         if decision.is_low:
-            return Advice(str(self._exclusion(decision)))
+            return Advice(str(self._exclusion(decision)), self._exclusion_costs.caution(output))
         # What the op's schema forbids, no flag allows.
         if decision.precision != "fp32" or decision.rule == "schema":
             return Advice()
@@ -124,6 +126,9 @@ class Adviser:
         moved = [before[name] for name in wide if (after := self._decided(name, options)) and after.is_low]
         if len(moved) > 1 and not effects:
             effects.append(f"It moves {len(moved)} nodes to 16 bits, not only this one.")
+        low = (name for name, each in before.items() if each.is_low and each.op in HEAVY)
+        if lost := sum(not after.is_low for name in low if (after := self._decided(name, options))):
+            effects.append(f"It puts {lost} heavy op{'s' * (lost > 1)} back in fp32.")
         chosen = options.lists.chosen - self._options.lists.chosen
         if guarded := Counter(each.reason for each in moved if each.op in chosen and each.rule in self._guards):
             where = "1 node" if guarded.total() == 1 else f"{guarded.total()} nodes"
@@ -134,11 +139,34 @@ class Adviser:
 
     def _inclusion(self, output: str, change: _Change) -> Advice | None:
         """Where a glob excludes an op that is 16-bit whatever its inputs are, that one node can be taken back."""
-        names, after = self._record.plan.decisions[output].nodes, self._decided(output, change.options)
+        before = self._record.plan
+        names = before.decisions[output].nodes
         is_enough = replace(change.options, exclude=self._options.exclude) == self._options
-        if not is_enough or after is None or (after.rule, after.nodes) != ("lower-precision", names):
+        if not is_enough or output not in self._includable or (plan := self._all_included) is None:
             return None
-        return None if self._excluded.intersection(names) else Advice(flag("--include", *names))
+        after, node = plan.decisions.get(output), self._nodes[output]
+        if after is None or not after.is_low or (after.rule, after.nodes) != ("lower-precision", names):
+            return None
+        # A new scale may have to pass through the others, which stay excluded.
+        tensors = (str(value.name) for value in (*operands(node), *node.outputs))
+        is_alone = all(plan.scales.get(name) == before.scales.get(name) for name in tensors)
+        return Advice(flag("--include", *names)) if is_alone else None
+
+    @cached_property
+    def _includable(self) -> dict[str, tuple[str, ...]]:
+        return {
+            output: each.nodes
+            for output, each in self._record.plan.decisions.items()
+            if each.rule == "excluded"
+            and self._options.lists.kind(each.op) == "lower-precision"
+            and self._excluded.isdisjoint(each.nodes)
+        }
+
+    @cached_property
+    def _all_included(self) -> Plan | None:
+        """One plan for all of them, since one for each would take as long as a conversion each."""
+        names = dict.fromkeys(name for each in self._includable.values() for name in each)
+        return self._replan(replace(self._options, include=(*self._options.include, *names)))
 
     def _exclusion(self, decision: Decision) -> _Change:
         """Of all the nodes that were folded: without one of them, the rest would fold again."""
@@ -155,7 +183,7 @@ class Adviser:
     @cached_property
     def _names(self) -> list[str]:
         nodes = walk(self._record.original.graph)
-        return sorted({name for node in nodes for name in (*origins(node), *ALIASES.of(node))})
+        return sorted({name for node in nodes for name in names_of(node)})
 
     @cached_property
     def _excluded(self) -> set[str]:
@@ -175,9 +203,4 @@ def _lowered(options: Options, op: str) -> list[_Change]:
 
 
 def _retyped(options: Options) -> _Change | None:
-    """None for lists from a file, which has a type of its own."""
-    if options.lists != choices_on_preset(options.lists, options.dtype):
-        return None
-    dtype = next(each for each in LOW_TYPES if each != options.dtype)
-    lists = choices_on_preset(options.lists, dtype)
-    return _Change(replace(options, dtype=dtype, lists=lists), (flag("--dtype", dtype),))
+    return None if (other := retyped(options)) is None else _Change(other, (flag("--dtype", other.dtype),))

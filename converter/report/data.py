@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import ml_dtypes
@@ -18,11 +18,12 @@ from ..files.load import source_of
 from ..files.save import Scratch, saved_size
 from ..graph.facts import HEAVY, SHAPE_READERS
 from ..graph.flow import float_sources
-from ..graph.nodes import key, op, origins, walk
-from ..graph.notes import DROPPED
+from ..graph.nodes import key, op, origins, stands_for, walk
+from ..graph.notes import DROPPED, Origin
 from ..patterns.driver import LEFT_OUT
 from ..plan.cost import arithmetic, costs
-from ..plan.selection import matching
+from ..plan.plan import Decision
+from ..plan.selection import matching, names_of
 from ..progress import stage
 from ..version import __version__
 from .advice import Advice, Adviser, Replan
@@ -79,20 +80,40 @@ def nodes(record: Record, replan: Replan, patterns: Sequence[str] = ()) -> list[
     """A row for each planned node, then for each that was made needless. With patterns, for their matches alone."""
     rows = list(_rows(record))
     if patterns:
-        names = {name for row in rows for name in (*row["names"], row["output"])}
+        originals = [names_of(node) for node in walk(record.original.graph)]
+        names = {name for row in rows for name in (*row["names"], row["output"])}.union(*originals)
         wanted = {name for pattern in patterns for name in matching(pattern, names)}
+        wanted |= {each[0] for each in originals if not wanted.isdisjoint(each)}  # A call stands for its nodes.
         rows = [row for row in rows if not wanted.isdisjoint((*row["names"], row["output"]))]
     adviser, rescaling = Adviser(record, replan), Rescaling(record)
     for row in rows:
-        is_planned = row["precision"] != "removed"
+        is_planned = row["precision"] not in ("removed", "unchanged")
         row["rescaling"] = rescaling.explanation(row["output"]) if is_planned else ""
         row |= (adviser.advice(row["output"]) if is_planned else Advice())._asdict()
     return rows
 
 
+def _shown(record: Record) -> Iterator[tuple[str, Decision]]:
+    """Several nodes may have been made of one. Those with no float data get no rows of their own."""
+    decisions = record.plan.decisions
+    parts: defaultdict[tuple[Origin, ...], list[str]] = defaultdict(list)
+    for node in walk(record.prepared.graph) if decisions else ():
+        parts[stands_for(node)].append(key(node))
+    ops = {key(node): op(node) for node in walk(record.original.graph)}
+    shown: dict[str, tuple[str, Decision]] = {}
+    for sources, names in parts.items():
+        if floats := [name for name in names if decisions[name].precision != "unchanged"]:
+            shown |= {name: (name, decisions[name]) for name in floats}
+        elif len(names) > 1 and (output := sources[-1].output) in ops:
+            shown[names[-1]] = output, replace(decisions[names[-1]], op=ops[output])
+        else:
+            shown[names[-1]] = names[-1], decisions[names[-1]]
+    return (shown[name] for name in decisions if name in shown)
+
+
 def _rows(record: Record) -> Iterator[Data]:
     plan, fused = record.plan, {name: each for each in record.fusions.outcomes for name in each.nodes}
-    for name, decision in plan.decisions.items():
+    for name, decision in _shown(record):
         seen, fusion = record.constraints.ranges.get(name), next(filter(None, map(fused.get, decision.nodes)), None)
         yield {
             "names": list(decision.nodes),
@@ -174,7 +195,7 @@ def _errors_along(record: Record) -> list[Data]:
     if record.criteria is not None and record.trials and not record.verdict.is_broken:
         with Scratch() as scratch, stage("Tracing the error"):
             steps = Checker(record.original, record.criteria, scratch, record.trials).trace(record.model)
-            known = (step for step in steps if step.error is not None)
+            known = (step for step in steps if step.error is not None or step.overflows)  # A Cast may overflow.
             return [{"tensor": step.tensor, "error": _finite(step.error)} for step in known]
     return []
 

@@ -2,14 +2,14 @@
 
 import shlex
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import numpy as np
 
 from amp_lists import OpLists
 
 from ..check.reference import Criteria
-from ..options import DEFAULT_TOLERANCE, Options
+from ..options import DEFAULT_TOLERANCE, LOW_TYPES, Options
 from ..plan.selection import escaped
 
 _MOVES = {"lower_precision": "--low", "fp32": "--fp32", "neutral": "--neutral", "widest_type": "--widest"}
@@ -37,6 +37,14 @@ def choices_on_preset(lists: OpLists, dtype: str) -> OpLists:
     return OpLists.preset(lists.base, dtype).move(**moves, conditional_fp32=conditions)
 
 
+def retyped(options: Options) -> Options | None:
+    """What the other --dtype gives. None for lists from a file, which has a type of its own."""
+    if options.lists != choices_on_preset(options.lists, options.dtype):
+        return None
+    dtype = next(each for each in LOW_TYPES if each != options.dtype)
+    return replace(options, dtype=dtype, lists=choices_on_preset(options.lists, dtype))
+
+
 def flags(options: Options, criteria: Criteria | None) -> Iterator[str]:
     """Those that are not at their defaults."""
     lists = options.lists
@@ -44,7 +52,9 @@ def flags(options: Options, criteria: Criteria | None) -> Iterator[str]:
         name, value = field.name.replace("_", "-"), getattr(options, field.name)
         if value == field.default:
             continue
-        if isinstance(value, bool):
+        if isinstance(field.default, bool):
+            if bool(value) == field.default:
+                continue
             yield f"--{name}" if value else f"--no-{name}"
         else:
             yield from (flag(f"--{name}", each) for each in (value if isinstance(value, tuple) else [value]))

@@ -8,7 +8,12 @@ from typing import Any
 
 from ..errors import InputError
 
-_BEGINNING = re.compile(rb'<!doctype html>.*<title>amp-convert report</title>|{\s*"version":.*"heavy_ops":', re.DOTALL)
+_PAGE_SUFFIXES = (".html", ".htm")
+_PAGE_BEGINNING = re.compile(
+    rb'<!doctype html>\s<html lang="en">\s<head>\s(<meta [^<>]*>\s)+<title>amp-convert report</title>\s<style>'
+)
+# Every release's report has these. A saved summary lacks the last four.
+_FIELDS = {"version", "dtype", "target", "heavy_ops", "check", "limits", "ranges", "fp32_regions", "nodes"}
 
 
 def as_json(data: Any) -> str:
@@ -18,7 +23,7 @@ def as_json(data: Any) -> str:
 def renderer(path: Path) -> Callable[[dict[str, Any]], str]:
     if path.suffix.lower() == ".json":
         return as_json
-    if path.suffix.lower() in (".html", ".htm"):
+    if path.suffix.lower() in _PAGE_SUFFIXES:
         from .page import render
 
         return render
@@ -26,9 +31,14 @@ def renderer(path: Path) -> Callable[[dict[str, Any]], str]:
 
 
 def is_report(path: Path) -> bool:
-    """Whether a plain file begins as our reports do. Any other may be an input."""
-    if path.is_symlink() or not path.is_file():
+    """Whether a plain file is a report of ours, of the kind that its name asks for."""
+    if path.suffix.lower() not in (".json", *_PAGE_SUFFIXES) or path.is_symlink() or not path.is_file():
         return False
     with path.open("rb") as file:
         head = file.read(1000)
-    return bool(_BEGINNING.match(head))
+        if path.suffix.lower() in _PAGE_SUFFIXES:
+            return bool(_PAGE_BEGINNING.match(head))
+        try:
+            return head.startswith(b'{\n "version": ') and json.loads(head + file.read()).keys() >= _FIELDS
+        except (ValueError, RecursionError):
+            return False

@@ -41,6 +41,10 @@ const code = (text) => el("code", "", text);
 const lines = (texts, className = "") => texts.filter(Boolean).map((text) => el("div", className, text));
 const say = (section, text) => $(section).append(el("p", "empty", text));
 
+// A Cast's result, or a fused op's, is named after the tensor that it stands for.
+const makerOf = (tensor) =>
+  data.nodes.filter((node) => tensor?.startsWith(node.output)).sort((a, b) => b.output.length - a.output.length)[0];
+
 const addressOf = (tensor) => `#node=${encodeURIComponent(tensor)}`;
 
 function link(tensor) {
@@ -122,7 +126,8 @@ function plot(section, points, limits, legend) {
   const total = points.at(-1).index + 1;
   const kinds = Object.keys(legend).filter((kind) => points.some((each) => each.kind === kind));
   const stops = points.filter((each) => each.kind !== "before");
-  const bad = stops.find((each) => each.tensor === check.first_bad_tensor);
+  const stopAt = (tensor) => stops.find((each) => each.tensor === tensor);
+  const bad = stopAt(check.first_bad_tensor) ?? stopAt(makerOf(check.first_bad_tensor)?.output);
   let [right, current] = [0, null];
   const x = (index) => left + ((right - left) * (index + 0.5)) / total;
   const y = (value) => bottom - (bottom - top) * Math.min(1, Math.max(0, (Math.log10(value) - floor) / (ceiling - floor)));
@@ -400,10 +405,9 @@ function showNodes() {
       view.focus.focus({ preventScroll: true });
       scrollTo(0, history.state.scroll);
     } else {
-      // A Cast's result, or a fused op's, is named after the tensor that it stands for.
-      const makers = data.nodes.filter((node) => tensor?.startsWith(node.output)).sort((a, b) => b.output.length - a.output.length);
-      [search.value, precision.value] = [printable(makers[0]?.output ?? tensor ?? ""), ""];
-      show(makers.length ? [makers[0]] : found(search.value));
+      const maker = makerOf(tensor);
+      [search.value, precision.value] = [printable(maker?.output ?? tensor ?? ""), ""];
+      show(maker ? [maker] : found(search.value));
       if (tensor === null) return;
       $("#nodes").focus({ preventScroll: true });
       $("#nodes").scrollIntoView();

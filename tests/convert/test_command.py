@@ -196,3 +196,37 @@ def test_a_file_that_is_no_report_outlives_a_run_that_stops(run):
     run("m.onnx --no-check --save-plan plan.json")
     before = read("plan.json")
     assert run("m.onnx --plan plan.json --report plan.json")[0] == 2 and read("plan.json") == before
+
+
+SQUARE = "g (float[2,2] x) => (float[2,2] y) { y = MatMul(x, x) }"
+
+
+@pytest.mark.parametrize("mistake", ["--data", "--force=1"])
+def test_a_mistake_before_the_flag_leaves_no_earlier_report(run, mistake):
+    onnx.save(parse(SQUARE), "m.onnx")
+    assert run("m.onnx --no-check --report r.html")[0] == 0
+    assert run(f"m.onnx {mistake} --report r.html")[0] == 2 and not os.path.exists("r.html")
+
+
+def test_only_our_own_report_is_removed(run):
+    onnx.save(parse(SQUARE), "m.onnx")
+    with open("summary.json", "w") as file:
+        file.write(run("m.onnx --no-check --json --report r.html --report r.json")[1])
+    with open("own.json", "w") as file:
+        json.dump({"version": 1, "heavy_ops": 2}, file, indent=1)
+    for source, copy in (("r.html", "keep.bak"), ("r.html", "page.json"), ("r.json", "data.html")):
+        shutil.copy(source, copy)
+    before = sorted(os.listdir())
+    for name in ("keep.bak", "page.json", "data.html", "own.json", "summary.json"):
+        assert run(f"missing.onnx --report {name}")[0] == 2
+    for words in ("m.onnx --plan r.json", "m.onnx --lists=./r.json", "r.json", "m.onnx --plan r.json --oops"):
+        assert run(f"{words} --report r.json")[0] == 2
+    assert sorted(os.listdir()) == before
+
+
+def test_a_miss_in_a_folder_names_its_model(run):
+    os.mkdir("in")
+    onnx.save(parse(SQUARE), path := os.path.join("in", "square.onnx"))
+    code, out, err = run("in -o out --tolerance 1e-9 --json")
+    assert code == 1 and err.startswith(f"amp-convert: {path}: output 'y'")
+    assert [(each["model"], each["output"]) for each in json.loads(out)] == [(path, None)]

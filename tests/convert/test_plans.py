@@ -214,3 +214,15 @@ def test_a_plan_that_another_tool_saved_again_gives_the_same_model(tmp_path, enc
     first.save_plan(path)
     path.write_text(json.dumps(json.loads(path.read_text(), parse_int=float), sort_keys=True), encoding)
     assert convert_model(model, plan=path, check=False).model == first.model
+
+
+@pytest.mark.parametrize("given", [{"fuse": 0}, {"lists_only": 1}, {"fuse": None}, {"metric": lambda *_: -0.5}])
+def test_a_plan_that_was_written_can_be_read(tmp_path, given):
+    model, path = parse("g (float[2,8] x) => (float[2,8] y) { y = MatMul(x, w) }", w=(8, 8)), tmp_path / "plan.json"
+    (first := convert_model(model, **given)).save_plan(path)
+    plan = json.loads(path.read_text())
+    assert {type(plan["options"][name]) for name in ("fuse", "lists_only")} == {bool}
+    assert convert_model(model, plan=path).check == first.check
+    plan["options"] |= {name: each for name, each in given.items() if name != "metric"}  # As earlier releases wrote it.
+    path.write_text(json.dumps(plan))
+    assert convert_model(model, plan=path).model == first.model

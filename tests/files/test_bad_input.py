@@ -3,12 +3,16 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
+import types
+import zipfile
 
 import numpy as np
 import onnx
 import pytest
 
+from amp_convert import convert_model
 from amp_convert.cli.main import main
 from helpers import ROOT, parse
 
@@ -39,6 +43,7 @@ def refusal(tmp_path, monkeypatch, capsys):
         ("y = Softmax<axis=1.5>(x)", "axis of type FLOAT, which must be INT"),
         ("y = Softmax<axis=7>(x)", "has axis 7"),
         ("c = Constant<value_int=1, value_float=1.0>()  y = Add(x, c)", "has 2 values"),
+        ("s = Shape(x)  y = ConstantOfShape<value=float[2] {1, 2}>(s)", "has a value of 2 elements"),
         ("g = com.microsoft.Gelu(x)  s = MatMul(g, g)  p = Softmax<axis=7>(s)  y = MatMul(p, x)", "has axis 7"),
     ],
 )
@@ -67,10 +72,12 @@ def test_an_axis_that_nothing_can_hold(refusal):
     [
         ("a = " + "[" * 5000 + "]" * 5000, "nested too deeply"),
         ("format" + ".a" * 100_000 + " = 1", "nested too deeply"),
+        ("x = {" + "a." * 100_000 + "a = 1}", "nested too deeply"),
+        ("[" + '"=" . ' * 100_000 + "a]", "nested too deeply"),
         ("format = " + "9" * 5000, "too many digits"),
         ("format = 0x" + "f" * 5000, "too many digits"),
     ],
-    ids=["arrays", "keys", "decimal", "hexadecimal"],
+    ids=["arrays", "keys", "inline", "quoted", "decimal", "hexadecimal"],
 )
 def test_a_list_file(refusal, text, cause):
     with open("lists.toml", "w") as file:
@@ -110,3 +117,61 @@ def test_an_encrypted_or_deflate64_archive(refusal, offset, byte, cause):
 def test_a_name_that_is_not_utf8_cannot_have_a_data_file(refusal):
     onnx.save(onnx.load("m.onnx"), "e.onnx", save_as_external_data=True)
     assert "not a UTF-8 name" in refusal("e.onnx", "--no-check", "-o", os.fsdecode(b"caf\xe9.onnx"))
+
+
+@pytest.mark.parametrize("gains", [(3,), (4,)])
+def test_a_stumble_is_blamed_on_the_model_only_if_onnx_refuses_it(refusal, gains):
+    text = "g (float[1,4,2,2] x) => (float[1,4,2,2] y) { c = Conv(x, w)  y = BatchNormalization(c, gain, b, b, b) }"
+    model = parse(text, w=(4, 4, 1, 1), gain=gains, b=np.ones(4, "f"))
+    if gains == (3,):
+        onnx.save(model, "m.onnx")
+        assert "the model is invalid ((op_type:BatchNormalization" in refusal("m.onnx", "--no-check")
+    else:
+        with pytest.raises(ZeroDivisionError):
+            convert_model(model, check=False, rules=[lambda _: 1 / 0])
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "{'descr': (), 'fortran_order': False, 'shape': (1,)}",
+        "{'descr': 'V0', 'fortran_order': False, 'shape': (2199023255552, 32)}",
+        "-" * 9000 + "1",
+    ],
+    ids=["no type", "no width", "signs"],
+)
+def test_a_damaged_header(refusal, header):
+    with open("x.npy", "wb") as file:
+        file.write(b"\x93NUMPY\1\0" + len(header).to_bytes(2, "little") + header.encode())
+    assert "damaged header" in refusal("m.onnx", "--data", "x.npy")
+
+
+def test_a_damaged_zstandard_archive(refusal, monkeypatch):
+    """Only Python 3.14 reads one, so its decompressor is played here."""
+
+    class ZstdError(Exception):
+        pass
+
+    def fail(*_):
+        raise ZstdError("unknown frame")
+
+    np.savez("x.npz", x=np.ones((1, 32), "f"))
+    monkeypatch.setitem(sys.modules, "compression.zstd", types.SimpleNamespace(ZstdError=ZstdError))
+    monkeypatch.setattr(zipfile.ZipExtFile, "read", fail)
+    assert "unknown frame" in refusal("m.onnx", "--data", "x.npz")
+
+
+def test_a_python_without_lzma(refusal):
+    with zipfile.ZipFile("x.npz", "w", zipfile.ZIP_LZMA) as archive, archive.open("x.npy", "w") as file:
+        np.save(file, np.ones((1, 32), "f"))
+    script = """import runpy, sys
+sys.modules["lzma"] = sys.modules["_lzma"] = None
+sys.modules.pop("zipfile", None)
+runpy.run_module("amp_convert", run_name="__main__")"""
+    done = subprocess.run([sys.executable, "-c", script, "m.onnx", "--data", "x.npz"], capture_output=True, text=True)
+    assert done.returncode == 2 and "(missing) lzma module" in done.stderr
+
+
+def test_complex_samples(refusal):
+    np.savez("x.npz", x=np.full((1, 32), 1 + 1j))
+    assert "input 'x' is complex" in refusal("m.onnx", "--data", "x.npz")

@@ -72,3 +72,13 @@ def test_refusals_come_before_any_conversion(source, tmp_path):
     refused(source, tmp_path / "out", "links outside")
     (source / "onnx/decoder.model").unlink()
     refused(source, tmp_path / "out", "decoder.onnx: the data file")
+
+
+def test_the_loser_of_a_race_is_told_that_the_folder_exists(source, tmp_path):
+    def convert(model, output):
+        copy(model, output)
+        (tmp_path / "out" / "theirs").mkdir(parents=True, exist_ok=True)
+
+    with pytest.raises(InputError, match="already exists; name a new"):
+        convert_folder(source, tmp_path / "out", convert)
+    assert sorted(tmp_path.iterdir()) == [source, tmp_path / "out"]

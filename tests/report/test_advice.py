@@ -11,6 +11,7 @@ import shlex
 import numpy as np
 import onnx
 import pytest
+from decoders.support import decoder
 
 from amp_convert import convert_model
 from amp_convert.cli.convert import convert
@@ -213,3 +214,63 @@ def test_a_poor_result_names_its_remedies():
     generated, given = convert_model(overflowing()), convert_model(overflowing(), data={"x": np.eye(2, 8, dtype="f")})
     assert "Try        give --data" in str(generated)
     assert given.check.remedies == ("give --dtype bf16, which has fp32's range",)
+
+
+def test_a_type_that_would_do_harm_is_no_remedy():
+    text = """g (float[1,4,4,4] x) => (float[1,4,4,4] y) {
+        a = Conv(x, w)  p = MaxPool<kernel_shape=[1,1]>(a)  b = Conv(p, v)  y = Conv(b, big) }"""
+    weights = {"w": (4, 4, 1, 1), "v": (4, 4, 1, 1), "big": np.full((4, 4, 1, 1), 6e4, "f")}
+    result = convert_model(parse(text, **weights))
+    assert result.summary()["heavy_ops"] == {"low": 2, "total": 3}
+    assert result.check.remedies and "--dtype" not in " ".join(result.check.remedies)
+
+
+def test_a_type_that_would_miss_is_no_remedy():
+    assert "--dtype" not in " ".join(convert_model(overflowing(), tolerance=1e-3).check.remedies)
+    model = parse("g (float[2,8] x) => (float[2,8] y) { y = MatMul(x, w) }", w=(8, 8))
+    for tolerance, is_offered in ((1e-3, True), (1e-6, False)):
+        remedies = convert_model(model, dtype="bf16", tolerance=tolerance, force=True).check.remedies
+        assert ("--dtype fp16" in " ".join(remedies)) == is_offered
+
+
+def test_include_is_not_offered_where_the_node_needs_a_scale():
+    text = """g (float[2,8] x) => (float[2,8] y) { [first] a = MatMul(x, w)  r = Relu(a)  [big] b = MatMul(r, w2)
+        c = LayerNormalization(b, gain)  [last] y = MatMul(c, v) }"""
+    large = np.random.default_rng(0).standard_normal((2, 8, 8), "f") * 200
+    model = parse(text, w=large[0], w2=large[1], gain=(8,), v=(8, 8))
+    result = convert_model(model, exclude="*")
+    assert [row_of(result, name)["change"] for name in ("big", "last")] == ["leave out --exclude '*'", "--include last"]
+    assert ineffective(model, "--exclude '*'")[0] == []
+
+
+def test_an_exclusion_says_what_else_it_takes():
+    model = parse(OVERFLOWS, w=(8, 8), v=(8, 8))
+    model.graph.node[1].name = "big"
+    rows = convert_model(model, check=False).explain()
+    assert [row["caution"] for row in rows] == ["It names 2 nodes that are 16-bit, not only this one."] * 2 + [""]
+
+
+def test_an_exclusion_that_loses_the_shared_cache_says_so():
+    model, results = decoder(layers=1), {}
+    rows = [row for row in convert_model(model, cache="shared", check=False).explain() if row["precision"] in LOW]
+    for row in (each for each in rows if each["op"] in ("Softmax", "MatMul") or os.environ.get("ALL") == "1"):
+        after = convert_model(model, cache="shared", check=False, exclude=row["names"])
+        results[row["output"]] = "cannot be shared" in str(after), "no longer be shared" in row["caution"]
+    assert set(results.values()) >= {(True, True), (False, False)}
+    assert [name for name, each in results.items() if each == (True, False)] == []
+
+
+def test_explain_takes_the_name_of_a_call():
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17, "f": 1]>
+        g (float[2,2] x) => (float[2,2] y) { [block] h = f.F(x)  [other] y = f.F(h) }
+        <domain: "f", opset_import: ["": 17]> F (a) => (c) { [product] b = MatMul(a, a)  [act] c = Relu(b) }""")
+    rows = convert_model(model, check=False).explain("block")
+    assert [row["names"] for row in rows] == [["block/product"], ["block/act"]]
+
+
+def test_a_size_that_was_spelled_anew_is_one_row():
+    text = """g (float[n,m] x) => (float[n,m] y, int64[2] s) {
+        y = Relu(x)  t = Transpose(y)  [size] sizes = Shape(t)  [twice] s = Add(sizes, sizes) }"""
+    result = convert_model(parse(text), check=False)
+    assert sum(each.nodes == ("size",) for each in result.plan.decisions.values()) > 1
+    assert [(row["op"], row["output"]) for row in result.explain("size")] == [("Shape", "sizes")]

@@ -10,6 +10,7 @@ import pytest
 from amp_convert import convert_model
 from amp_convert.cli.main import main
 from amp_convert.report.page import render
+from amp_lists import OpLists
 from helpers import ROOT, parse
 
 TINY = ROOT / "models" / "tiny.onnx"
@@ -253,3 +254,14 @@ def test_like_regions_share_a_row_and_their_costs_add_up(show, data):
     data["fp32_regions"] = [region | {"reasons": ["another"], "cost_share": 0.1}, *like]
     found = rows(show(data), "regions")
     assert [row[0] for row in found] == ["25%", "10%"] and "25 like regions of 1 node" in found[0][1]
+
+
+def test_a_cast_that_overflows_is_ringed(show, tmp_path):
+    model = parse(
+        "g (float[2,8] x) => (float[2,8] y) { h = MatMul(x, w)  big = Mul(h, h)  y = Sqrt(big) }",
+        w=np.eye(8, dtype="f") * 1000,
+    )
+    data = details(tmp_path, model, lists=OpLists.preset().move(lower_precision=["Sqrt"], fp32=["Mul"]))
+    assert data["check"]["first_bad_tensor"] not in [row["output"] for row in data["nodes"]]
+    page = show(data)
+    assert [page.locator(f"#{plot} circle.first-bad").count() for plot in ("ranges", "errors")] == [1, 1]
