@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
+from numbers import Real
 from typing import Any, Literal
 
 import onnx
@@ -36,7 +37,7 @@ from .report.record import Record
 from .runtime import traits
 from .runtime.providers import choose
 from .runtime.settings import Libraries, library_paths
-from .targets import TARGETS
+from .targets import CPU, TARGETS
 from .tuning import DEFAULT_BUDGET, tune
 from .tuning.result import Tuning
 
@@ -198,14 +199,14 @@ def tune_model(
     Raises:
         CannotRunError: The provider does not work, or there is nothing to verify a result against.
     """
-    if not budget > 0:
-        raise InputError(f"the budget is {budget}; give a number of seconds above 0")
+    if not isinstance(budget, Real) or not budget > 0:
+        raise InputError(f"the budget is {budget!r}; give a number of seconds above 0")
     if arguments.keys() & {"plan", "check"}:
         raise InputError("tuning makes a plan of its own and checks each result; leave out plan and check")
     deadline, chosen = time.perf_counter() + budget, choose(provider)[0]
     if marked_dtype(load(model)):
         raise InputError("the model is converted already; tune its original")
-    for target in (each for each in TARGETS.values() if chosen in each.providers):
+    for target in (each for each in TARGETS.values() if chosen in (each.providers or [CPU])):
         arguments.setdefault("target", target.name)
     record = convert_model(model, check=True, force=force, **arguments)._record
     if record.verdict.is_broken:

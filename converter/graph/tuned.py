@@ -8,6 +8,8 @@ from .marks import PREFIX
 
 GRAPHS = "cuda_graphs"  # Session's own argument. The others are options of the CUDA provider.
 _FLAG = ("0", "1")
+# Each falls back on the memory-efficient kernel and then on the unfused one, which fails on a long causal row.
+ATTENTION_KERNELS = {"flash": "19", "memory-efficient": "18", "cuDNN": "26"}
 # None of these names a file, an address or a device, or gives up precision.
 ACCEPTED = {
     GRAPHS: ("0",),
@@ -15,7 +17,7 @@ ACCEPTED = {
     "fuse_conv_bias": _FLAG,
     "cudnn_conv_algo_search": ("EXHAUSTIVE", "HEURISTIC"),
     "cudnn_conv1d_pad_to_nc1d": _FLAG,
-    "sdpa_kernel": ("17", "18", "24"),  # Flash, memory-efficient or cuDNN attention, each with the unfused kernel.
+    "sdpa_kernel": tuple(ATTENTION_KERNELS.values()),
 }
 
 

@@ -3,13 +3,13 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import product
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from ..errors import InputError
+from .arguments import is_count
 from .stand_in_inputs import axis_names
 
 Feed = dict[str, Any]
@@ -17,7 +17,7 @@ Place = tuple[str, int]  # A tensor's name, and one of its axes.
 
 
 class Buckets:
-    """`padding_proof` fills in `masks` and `cuts`."""
+    """`padding_proof` fills in `masks`, `lengths` and `cuts`."""
 
     def __init__(self, model: ir.Model, buckets: Mapping[str, Iterable[int]]) -> None:
         inputs = [value for value in model.graph.inputs if not value.is_initializer()]
@@ -35,6 +35,8 @@ class Buckets:
         self.places = {name: places[name] for name in buckets}
         self.masks: dict[str, int] = {}
         """By input whose last axis is padded: the value that marks padding."""
+        self.lengths: list[str] = []
+        """The inputs that say how much of each row is real."""
         self.cuts: dict[str, list[Place]] = {name: [] for name in buckets}
         """By dynamic axis: where it is in the outputs."""
         self._ranks = {str(value.name): len(value.shape or ()) for value in inputs}
@@ -43,7 +45,7 @@ class Buckets:
     def smallest(self) -> dict[str, int]:
         return {name: sizes[0] for name, sizes in self.sizes.items()}
 
-    def pad(self, feed: Feed) -> tuple[Feed, dict[str, int]]:
+    def pad(self, feed: Feed, *, cycles: bool = False) -> tuple[Feed, dict[str, int]]:
         """The padded feed, and the size that each padded axis had. What the proof does not cover is left as it is."""
         if len(feed) != len(self._ranks) or any(
             self._has_empty_row(feed[name], each) for name, each in self.masks.items()
@@ -52,21 +54,34 @@ class Buckets:
         had = {}
         for name, sizes in self.sizes.items():
             size, *others = {feed[tensor].shape[axis] for tensor, axis in self.places[name]}
-            if not others and 0 < size < sizes[-1] and size != (bucket := sizes[bisect_left(sizes, size)]):
-                feed, had[name] = self.resized(feed, name, bucket), size
+            if others or not 0 < size < sizes[-1] or self._reaches_past(feed, name, size):
+                continue
+            if size != (bucket := sizes[bisect_left(sizes, size)]):
+                feed, had[name] = self.resized(feed, name, bucket, cycles=cycles), size
         return feed, had
+
+    def _reaches_past(self, feed: Feed, name: str, size: int) -> bool:
+        """Such a length would count the padding as real."""
+        return any((each, 0) not in self.places[name] and (feed[each] > size).any() for each in self.lengths)
 
     @staticmethod
     def _has_empty_row(mask: np.ndarray, padding: int) -> bool:
         """Attention spreads such a row's weight over all its keys, however many there are."""
         return bool((mask == padding).all(-1).any())
 
-    def resized(self, feed: Feed, name: str, size: int) -> Feed:
-        """Along one axis. Its last entry is repeated, which is sure to be a valid one, and a mask hides the repeats."""
+    def resized(self, feed: Feed, name: str, size: int, *, cycles: bool = False) -> Feed:
+        """Along one axis. Its last entry is repeated, which is sure to be a valid one, and a mask hides the repeats.
+
+        With `cycles`, all its other entries are repeated in turn. No result may tell the two apart.
+        """
         feed = dict(feed)
         for tensor, axis in self.places[name]:
-            had = feed[tensor].shape[axis]
-            feed[tensor] = array = feed[tensor].take(np.arange(size), axis, mode="clip")
+            had, entries = feed[tensor].shape[axis], np.arange(size)
+            if not had:
+                raise InputError(f"input {tensor!r} is empty along {name!r}, so it cannot be padded: give it an entry")
+            if cycles:
+                entries[had:] = (entries[had:] - had) % max(had - 1, 1)
+            feed[tensor] = array = feed[tensor].take(entries, axis, mode="clip")
             if self.hides(tensor, axis):
                 array[..., had:] = self.masks[tensor]
         return feed
@@ -82,6 +97,17 @@ class Buckets:
                     results[tensor] = np.ascontiguousarray(results[tensor][(slice(None),) * axis + (slice(size),)])
         return results
 
+    def real_entries(self, tensor: str, feed: Feed, shape: tuple[int, ...]) -> np.ndarray:
+        """Of a result: all but those of tokens that the request's own mask hides, which have no meaning."""
+        kept = np.ones(shape, bool)
+        for name, places in self.places.items():
+            for mask in (each for each, axis in places if self.hides(each, axis)):
+                real = feed[mask] != self.masks[mask]
+                for axis in (axis for each, axis in self.cuts[name] if each == tensor and axis):
+                    if real.shape == (shape[0], shape[axis]):
+                        kept &= np.expand_dims(real, [each for each in range(1, len(shape)) if each != axis])
+        return kept
+
     def every_size(self, feed: Feed) -> Iterator[Feed]:
         """The feed at each combination of buckets."""
         for sizes in product(*self.sizes.values()):
@@ -93,6 +119,6 @@ class Buckets:
 
 def _sizes(name: str, given: Iterable[int]) -> tuple[int, ...]:
     sizes = list(given) if isinstance(given, Iterable) else []
-    if not sizes or not all(isinstance(each, Integral) and each > 0 for each in sizes):
+    if not sizes or not all(is_count(each) and each > 0 for each in sizes):
         raise InputError(f"buckets: {name!r} has {given!r}: give a list of whole numbers above 0, such as [32, 128]")
     return tuple(sorted(set(map(int, sizes))))

@@ -77,7 +77,7 @@ class Graph:
         def replay() -> dict[str, Any]:
             self._to_inputs.overwrite(self._inputs, inputs)
             self._recorder.session.run_with_iobinding(self._binding)
-            return from_outputs.copy(outputs, device)
+            return from_outputs.copy(outputs, device, waits=False)
 
         return self._recorder.call(replay)
 
@@ -133,7 +133,9 @@ class GraphCache:
         self._pinned: set[Hashable] = set()
         self._calls: Counter[Hashable] = Counter()
         self._counting, self._capturing = threading.Lock(), threading.Lock()
-        self._input_count, self._has_failed = len(loaded.plain.get_inputs()), False
+        self._input_count = len(loaded.plain.get_inputs())
+        self.failure = ""
+        """Why no further graph is captured."""
 
     def run(self, inputs: Values, device: int | None, names: Sequence[str] = ()) -> dict[str, Any]:
         shapes = _shapes(inputs)
@@ -207,11 +209,11 @@ class GraphCache:
 
     def _try_capture(self, shapes: Hashable, inputs: Values, make_room: Callable[[], bool]) -> None:
         try:
-            if shapes not in self._graphs and not self._has_failed and make_room():
+            if shapes not in self._graphs and not self.failure and make_room():
                 self._capture(shapes, inputs)
         except Exception as error:  # ONNX Runtime's errors have no narrower common base.
-            self._has_failed = True
-            log.info("no further CUDA graphs: %s", one_line(error))
+            self.failure = one_line(error) or type(error).__name__
+            log.info("no further CUDA graphs: %s", self.failure)
 
     def _capture(self, shapes: Hashable, inputs: Values) -> None:
         with GPU.shared():
@@ -229,6 +231,9 @@ class GraphCache:
                 raise
         with self._counting:
             self._graphs[shapes] = graph
+            if not self._is_limited:
+                room = PRIVATE_BYTES // max(self._loaded.load_bytes or 0, 1)
+                self._capacity = max(min(self._capacity, room), len(self._graphs))
         log.info("captured a CUDA graph for %s", {name: value.shape() for name, value in inputs.items()})
 
 

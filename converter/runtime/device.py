@@ -64,10 +64,15 @@ class Device:
 
     def free_share(self) -> float:
         """Of an NVIDIA card's memory, or 0 if the driver does not say."""
+        free, total = self.memory()
+        return free / max(total, 1)
+
+    def memory(self) -> tuple[int, int]:
+        """An NVIDIA card's free and total bytes."""
         self.select()
         free, total = ctypes.c_size_t(), ctypes.c_size_t()
         _driver().cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
-        return free.value / max(total.value, 1)
+        return free.value, total.value
 
 
 def _driver() -> ctypes.CDLL:

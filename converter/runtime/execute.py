@@ -51,6 +51,15 @@ def register(library: str, options: Any) -> None:
         raise InputError(f"{library} cannot be registered ({one_line(error)}): {remedy}") from None
 
 
+def require_distinct_domains(error: Exception) -> None:
+    """The runtime notices only when it makes a session."""
+    if "Domain already set" in one_line(error):
+        raise InputError(
+            "two libraries of custom ops have the same domain, and ONNX Runtime takes one library for each: "
+            "leave one out, or build their ops into one library"
+        ) from None
+
+
 def run(path: str, feed: Mapping[str, Any]) -> dict[str, Any]:
     session = _open[path]
     with _refusals(path, CannotRunError):
@@ -66,6 +75,7 @@ def _refusals(path: str, usual: type[CannotRunError]) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # ONNX Runtime's errors have no narrower common base.
+        require_distinct_domains(error)
         is_missing = type(error).__name__ == "NotImplemented" or _MISSING.search(one_line(error))
         kind = MissingKernelError if is_missing else usual
         raise kind(one_line(error).replace(path, "the model")[:400]) from None

@@ -32,6 +32,9 @@ class Interface:
 
     def fit(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """Host tensors become arrays of the declared types. GPU tensors are never copied, so they stay as they are."""
+        if not isinstance(feed, Mapping):
+            names = ", ".join(map(str, self._required)) or "none"
+            raise InputError(f"the feed is a {type(feed).__name__}: give a dict of the inputs by name ({names})")
         wrong = [f"input {name!r} is missing" for name in self._required if name not in feed]
         wrong += [f"there is no input {name!r}" for name in feed if name not in self._inputs]
         if wrong:
@@ -46,11 +49,11 @@ class Interface:
         """The names of the outputs to return."""
         if outputs is None:
             return list(self._outputs)
-        names = list(dict.fromkeys([outputs] if isinstance(outputs, str) else outputs))
-        wrong = [f"there is no output {name!r}" for name in names if name not in self._outputs]
+        names = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str) else [outputs]
+        wrong = [f"there is no output {n!r}" for n in names if not isinstance(n, str) or n not in self._outputs]
         if wrong or not names:
             raise InputError(f"{wrong[0] if wrong else 'outputs is empty'}: choose from {', '.join(self._outputs)}")
-        return names
+        return list(dict.fromkeys(names))
 
     def values(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """A fitted feed as OrtValues. Only now can a GPU tensor's type and shape be read, whoever made it."""

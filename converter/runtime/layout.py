@@ -16,6 +16,7 @@ from ..graph.nodes import op, walk
 from ..targets import Provider
 from .providers import import_runtime, open_session
 from .settings import Settings
+from .traits import made_from
 
 _LARGE = 4096  # Bytes.
 
@@ -42,10 +43,11 @@ def added_copies(
 
 
 def _without_weights(model: ir.Model) -> ir.Model:
-    """The large ones are inputs."""
+    """The large ones are inputs, but for a ConvTranspose's, without which it would be left to the CPU."""
     model.graph.sort()
     model = model.clone()
-    for name, value in list(model.graph.initializers.items()):
+    kept = made_from([each for node in walk(model.graph) if op(node) == "ConvTranspose" for each in node.inputs[1:]])
+    for name, value in [each for each in model.graph.initializers.items() if each[1] not in kept]:
         if (tensor := value.const_value) is not None and tensor.nbytes > _LARGE and tensor.dtype.is_floating_point():
             model.graph.initializers.pop(name).const_value = None
             if not value.is_graph_input():

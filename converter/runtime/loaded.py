@@ -42,6 +42,8 @@ class Loaded:
         self.device, self.is_emulated = device, False
         self.private_bytes = traits.weight_bytes(graph)
         """The weights that each further session holds for itself."""
+        self.load_bytes: int | None = None
+        """What the first of them took of the card's memory. Only this shows the weights that the runtime folds."""
         self._path, self._settings, self._options = path, settings, {**tuned, **options}
         self._stamps = _stamps(source_of(graph).files)
         if device.provider is CPU:
@@ -54,10 +56,19 @@ class Loaded:
 
     def open_for_capture(self) -> Any:
         """Another InferenceSession, which records a CUDA graph in its first run. The caller holds the gate."""
-        if _stamps(tuple(self._stamps)) != self._stamps:
-            raise CannotRunError(f"{self._path} has changed since the session began")
+        self.require_unchanged()
         options, settings = self._options | {"enable_cuda_graph": 1}, replace(self._settings, has_threads=False)
-        return open_session(self._path, self.device.provider, options, settings=settings)
+        before = self.device.memory()[0]
+        session = open_session(self._path, self.device.provider, options, settings=settings)
+        if self.load_bytes is None:
+            self.load_bytes = before - self.device.memory()[0]
+        return session
+
+    def require_unchanged(self) -> None:
+        for path, stamp in self._stamps.items():
+            if not path.is_file() or path.stat().st_mtime_ns != stamp:
+                remedy = "leave a model's files in place while it is served, or make a new Session"
+                raise CannotRunError(f"{path} has changed or gone since the session began: {remedy}")
 
     def _open_on_cpu(self, graph: ir.Model) -> Any:
         cause = "has too few bf16 kernels"

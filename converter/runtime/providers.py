@@ -13,6 +13,7 @@ import onnx
 
 from ..errors import CannotRunError, InputError, one_line
 from ..targets import CPU, PROVIDERS, Provider
+from .execute import require_distinct_domains
 from .settings import Settings
 
 
@@ -31,7 +32,7 @@ def import_runtime() -> Any:
 def named(provider: str) -> Provider:
     """The provider that is called `cuda`, `CUDA` or `CUDAExecutionProvider`."""
     for each in PROVIDERS.values():
-        if provider.lower() in (each.name, each.full_name.lower()):
+        if str(provider).lower() in (each.name, each.full_name.lower()):
             return each
     raise InputError(f"unknown provider {provider!r}: choose from {', '.join(PROVIDERS)}")
 
@@ -110,6 +111,7 @@ def open_session(
         wanted = _ask_for(provider, {**provider.fixed_options, **(options or {})}, made)
         session = runtime.InferenceSession(model, made, wanted, enable_fallback=False)
     except Exception as error:  # ONNX Runtime's errors have no narrower common base.
+        require_distinct_domains(error)
         raise CannotRunError(f"{name} cannot load the model: {one_line(error)}") from error
     if name not in session.get_providers():
         raise CannotRunError(f"ONNX Runtime left out {name}: check its libraries and the provider options")

@@ -23,9 +23,10 @@ from ..graph.marks import PREFIX, marked_limits, marked_target
 from ..graph.nodes import readers
 from ..graph.roles import roles_of
 from ..graph.shared_cache import SharedCache, marked_shared_cache
-from ..graph.tuned import GRAPHS, marked_card, marked_settings, parse_settings
+from ..graph.tuned import GRAPHS
 from ..targets import CPU, Provider
 from . import traits
+from .arguments import device_id, provider_options_of
 from .buckets import Buckets
 from .cuda_graphs import GraphCache, placement_obstacle
 from .decoding import Decoding
@@ -35,12 +36,15 @@ from .gate import GPU
 from .growing_cache import GrowingCache
 from .loaded import Loaded, log, notify
 from .padding_proof import prove
+from .padding_watch import PaddingWatch
 from .placement import idle_provider
 from .providers import choose, import_runtime
+from .rehearsal import require_no_crash
 from .settings import Libraries, library_paths, settings_from
 from .shared_buffers import SharedBuffers
 from .stand_in_inputs import StandIns
 from .tensors import GpuTensor, is_on_gpu, run_bound, to_array
+from .tuned import require_safe, tuned_settings
 
 _LIFT = "Split the batch, or convert the model with --no-fuse"
 
@@ -68,12 +72,10 @@ class Session:
         cuda_graphs: int | None = None,
         buckets: Mapping[str, Iterable[int]] | None = None,
         session_options: Any = None,
-        custom_ops: Libraries = (),
+        custom_ops: Libraries | None = (),
     ) -> None:
-        options, libraries = dict(provider_options or {}), library_paths(custom_ops)
-        if "enable_cuda_graph" in options or (cuda_graphs or 0) < 0:
-            raise InputError("Session captures CUDA graphs itself: set cuda_graphs to their number, or 0 for none")
-        number = _device_id(options)
+        options, libraries = provider_options_of(provider_options, cuda_graphs), library_paths(custom_ops)
+        number = device_id(options)
         with GPU.shared():
             self._provider, notices = choose(provider, number)
         self._device = Device(self._provider, number)
@@ -89,15 +91,22 @@ class Session:
         self._limits = marked_limits(graph, self._provider)
         is_custom = traits.has_custom_ops(graph)
         settings = settings_from(session_options, libraries, import_runtime(), has_custom_ops=is_custom)
-        self._buckets = Buckets(graph, buckets) if buckets else None
-        if self._buckets:
-            prove(self._buckets, graph, settings)
+        self._settings, self._padding = settings, None
+        if buckets is not None and (padded := Buckets(graph, buckets)).sizes:
+            with settings.lost_ops_explained():
+                prove(padded, graph, settings)
+            self._padding = PaddingWatch(padded, graph)
 
-        tuned = _tuned_settings(graph, self._device)
+        require_safe(options, graph, self._device)
+        tuned = tuned_settings(graph, self._device)
         if tuned.pop(GRAPHS, None) and cuda_graphs is None:
             cuda_graphs = 0
+        if self._provider.has_graphs and settings.shares_allocator:
+            log.info("no CUDA graphs: with session.use_env_allocators, other runs would be given their scratch memory")
+            cuda_graphs = 0
         for_graphs = self._provider.has_graphs and cuda_graphs != 0
-        self._loaded = Loaded(self._path, graph, self._device, settings, options, tuned, for_graphs=for_graphs)
+        with settings.lost_ops_explained():
+            self._loaded = Loaded(self._path, graph, self._device, settings, options, tuned, for_graphs=for_graphs)
         self._shared = marked_shared_cache(graph)
         if self._shared and self._provider.has_graphs and self._device.capability < 80:
             self._shared = self._shared._replace(longest=self._shared.longest_below_sm80)
@@ -121,39 +130,53 @@ class Session:
         They are DLPack tensors on the GPU if `on_gpu` is set, and else numpy arrays. By default, it is set if any input
         is on the GPU.
         """
-        names, has_gpu_inputs = self._interface.select(outputs), self._has_gpu_inputs(feed)
+        names, feed = self._interface.select(outputs), self._interface.fit(feed)
+        has_gpu_inputs = self._has_gpu_inputs(feed)
         if on_gpu and not self._provider.takes_gpu_tensors:
             raise InputError(f"{self.provider} returns host arrays: leave out on_gpu")
         device = self._device.number if (has_gpu_inputs if on_gpu is None else on_gpu) else None
-        feed, uses_gpu_tensors = self._interface.fit(feed), has_gpu_inputs or device is not None
+        uses_gpu_tensors = has_gpu_inputs or device is not None
         if self._shared:
             self._require_shareable(feed, self._shared)
-        feed, sizes = self._buckets.pad(feed) if self._buckets and not uses_gpu_tensors else (feed, {})
-        self._require_sizes(feed)
-        with self._refusals():
-            results = self._run(feed, names, device, uses_gpu_tensors=uses_gpu_tensors)
-        return self._buckets.cut(results, sizes) if self._buckets and sizes else results
+
+        def run(feed: dict[str, Any]) -> dict[str, Any]:
+            self._require_sizes(feed)
+            with self._refusals():
+                return self._run(feed, names, device, uses_gpu_tensors=uses_gpu_tensors)
+
+        return self._padding.run(feed, run) if self._padding and not uses_gpu_tensors else run(feed)
 
     def warm_up(self, feed: Mapping[str, Any] | None = None) -> None:
         """Run each combination of buckets once, and capture its CUDA graph for good.
 
         Args:
-            feed: A request, whose sizes the axes with no buckets get. By default those are 1.
+            feed: A request, whose sizes the axes with no buckets get. Padding is checked on it.
         """
-        fitted = self._interface.fit(feed) if feed is not None else None
-        if fitted is not None and self._has_gpu_inputs(fitted):
-            fitted = {name: self._on_host(name, each) for name, each in fitted.items()}
-        if fitted is None:
-            fitted = StandIns(traits.analysed(load(self._path))).feed(self._buckets.smallest if self._buckets else {})
-        for each in self._buckets.every_size(fitted) if self._buckets else [fitted]:
-            try:
-                self.run(each)
-            except AmpConvertError as error:
-                if feed is not None:
-                    raise
-                raise InputError(f"the warm-up's own inputs do not fit ({error}): give warm_up a request") from error
+        if feed is None or self._graphs:
+            self._loaded.require_unchanged()
+        if feed is not None:
+            fitted = self._interface.fit(feed)
+            if self._has_gpu_inputs(fitted):
+                fitted = {name: self._on_host(name, each) for name, each in fitted.items()}
+            self._warm_up(fitted)
+            if self._padding:
+                self.run(fitted)
+            return
+        sizes = self._padding.buckets.smallest if self._padding else {}
+        made_up = StandIns(traits.analysed(load(self._path))).feed(sizes)
+        try:
+            require_no_crash(self._path, self._settings, made_up)
+            self._warm_up(made_up)
+        except AmpConvertError as error:
+            raise InputError(f"the warm-up's own inputs do not fit ({error}): give warm_up a request") from error
+
+    def _warm_up(self, feed: dict[str, Any]) -> None:
+        for each in self._padding.buckets.every_size(feed) if self._padding else [feed]:
+            self.run(each)
             if self._graphs:
                 self._graphs.pin(self._interface.values(each))
+        if self._graphs and self._graphs.failure:
+            notify(f"the warm-up could not capture a CUDA graph, so calls run the ordinary way: {self._graphs.failure}")
 
     def decode(self, max_length: int) -> Decoding:
         """For a decoder with a cache: an object whose `step` takes only the new tokens, and keeps all else.
@@ -273,26 +296,6 @@ class Session:
             log.info("no CUDA graphs: %s", obstacle)
             return None
         return GraphCache(self._loaded, capacity, traits.caches(graph))
-
-
-def _device_id(options: Mapping[str, Any]) -> int:
-    if not (text := str(options.get("device_id", 0))).isdecimal():
-        raise InputError(f"device_id is {text!r}: give the number of a GPU, such as 0")
-    return int(text)
-
-
-def _tuned_settings(model: ir.Model, device: Device) -> dict[str, str]:
-    if not (card := marked_card(model)) or not device.provider.has_graphs:
-        return {}
-    if card != device.name:
-        log.info("no tuned settings: they are for %r, and this is %r", card[:80], device.name)
-        return {}
-    accepted, others = parse_settings(marked_settings(model))
-    if others:
-        notify(
-            f"the model's metadata asks for {others[0][:80]!r}, which Session does not take from a model: it is ignored"
-        )
-    return accepted
 
 
 def _check_version(model: ir.Model) -> None:

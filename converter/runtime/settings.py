@@ -1,14 +1,15 @@
 """The SessionOptions of each session that is opened. The caller's own are never changed."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from ..errors import InputError
+from ..errors import AmpConvertError, InputError, one_line
 from .execute import register
 
 Libraries = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -28,6 +29,26 @@ class Settings:
     """OrtValues that take the place of the model's initializers."""
     has_threads: bool = True
     """A session that computes nothing on the CPU needs no pool of them."""
+
+    @property
+    def shares_allocator(self) -> bool:
+        """Whether the sessions take their memory from one pool of the process."""
+        with suppress(RuntimeError):  # There is no such entry.
+            return self.given is not None and self.given.get_session_config_entry("session.use_env_allocators") == "1"
+        return False
+
+    @contextmanager
+    def lost_ops_explained(self) -> Iterator[None]:
+        """SessionOptions do not say whether ops were registered on them, so only a load shows that some were lost."""
+        try:
+            yield
+        except AmpConvertError as error:
+            if self.given is None or not self.libraries or "not a registered function/op" not in str(error):
+                raise
+            raise InputError(
+                f"no library of custom_ops has an op ({one_line(error.__cause__ or error)}), and beside those, "
+                "ops that are registered on session_options are not used: give all libraries in one of the two ways"
+            ) from error
 
     def make(self, runtime: Any, *, optimise: bool) -> Any:
         if self.is_fixed:
@@ -74,9 +95,14 @@ def settings_from(given: Any, libraries: tuple[str, ...], runtime: Any, *, has_c
     return Settings(given, is_fixed, libraries)
 
 
-def library_paths(libraries: Libraries) -> tuple[str, ...]:
+def library_paths(libraries: Libraries | None) -> tuple[str, ...]:
     """Absolute, so that the system's loader does not look for another file of that name."""
-    paths = [Path(each) for each in ([libraries] if isinstance(libraries, str | os.PathLike) else libraries)]
+    is_list = isinstance(libraries, Iterable) and not isinstance(libraries, str | bytes)
+    given: Any = () if libraries is None else libraries if is_list else [libraries]
+    try:
+        paths = [Path(each) for each in given]
+    except TypeError:
+        raise InputError(f"custom_ops is {libraries!r:.80}: give the path of a library, or a list of them") from None
     for path in (each for each in paths if not each.is_file()):
         raise InputError(f"there is no custom-op library at {path}: give the path of its .so or .dll file")
     return tuple(dict.fromkeys(str(path.resolve()) for path in paths))

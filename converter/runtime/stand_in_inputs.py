@@ -6,7 +6,13 @@ import numpy as np
 import onnx_ir as ir
 
 from ..errors import InputError
+from ..graph.flow import downstream, is_plain
+from ..graph.nodes import array, op
 from ..graph.roles import Role, roles_of
+
+LEAST_SIZES = {"audio": 16000, "image": 64}  # A shorter one has no whole frame, or does not outlast the strides.
+_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_MOST_LANDMARKS = 16
 
 
 def axis_names(value: ir.Value) -> list[str | None]:
@@ -27,10 +33,12 @@ class StandIns:
     def feed(self, sizes: Mapping[str, int], first: int = 1, other: int = 1, seed: int = 0) -> dict[str, np.ndarray]:
         """A dynamic axis that `sizes` does not name gets `first` if it is an input's first, and else `other`."""
         known, shapes = dict(sizes), {}
-        for value in self.roles:
+        for value, role in self.roles.items():
             shape = []
             for axis, (dim, name) in enumerate(zip(value.shape or (), axis_names(value), strict=True)):
                 usual = other if axis else first
+                if _is_extent(value, role, axis):
+                    usual = max(other, LEAST_SIZES[role.kind])
                 shape.append(dim if isinstance(dim, int) else known.setdefault(name, usual) if name else usual)
             shapes[value] = shape
         length, rng = next((each[1] for each in shapes.values() if len(each) > 1), 1), np.random.default_rng(seed)
@@ -41,6 +49,29 @@ class StandIns:
             for value, role in self.roles.items()
             if value.dtype is not None
         }
+
+
+def landmarks(value: ir.Value, role: Role) -> list[float]:
+    """Values that the graph looks out for in an input, and that chance would miss: an end token, or a threshold."""
+    assert value.dtype is not None
+    found: list[float] = []
+    for node in (each for each in downstream([value], is_plain) if op(each) in _COMPARISONS):
+        constants = (each for each in (array(v, _MOST_LANDMARKS) for v in node.inputs) if each is not None)
+        for number in (float(each) for constant in constants if constant.dtype.kind != "O" for each in constant.flat):
+            step = 1 + abs(number) * value.dtype.is_floating_point()
+            found += [number] if op(node) == "Equal" else [number + step, number - step, number]
+    if value.dtype == ir.DataType.BOOL:
+        return []
+    low, high = (0, role.rows - 1) if role.rows else (value.dtype.min, value.dtype.max)
+    return [each for each in dict.fromkeys(found) if low <= each <= min(high, 2**62)][:_MOST_LANDMARKS]
+
+
+def _is_extent(value: ir.Value, role: Role, axis: int) -> bool:
+    """Whether a sound or an image grows along this axis."""
+    rank = len(value.shape or ())
+    if role.kind == "image":
+        return axis >= rank - 3 and axis != role.channel_axis
+    return role.kind == "audio" and axis == max(each for each in range(rank) if (value.shape or ())[each] != 1)
 
 
 def _contents(value: ir.Value, role: Role, shape: list[int], length: int, rng: np.random.Generator) -> np.ndarray:

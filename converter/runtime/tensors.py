@@ -87,10 +87,20 @@ def to_array(value: Any) -> np.ndarray:
     return array
 
 
-def bind(session: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any], device: int | None = None) -> Any:
-    """An IOBinding. An output that is None is allocated by the run, on the GPU `device` or else on the host."""
+def bind(
+    session: Any,
+    inputs: Mapping[str, Any],
+    outputs: Mapping[str, Any],
+    device: int | None = None,
+    *,
+    waits: bool = True,
+) -> Any:
+    """An IOBinding. An output that is None is allocated by the run, on the GPU `device` or else on the host.
+
+    It `waits` for all the GPU's work, every other call's included. Inputs that a finished run wrote do not need that.
+    """
     binding = session.io_binding()
-    if any(value.device_name() != "cpu" for value in inputs.values()):
+    if waits and any(value.device_name() != "cpu" for value in inputs.values()):
         # The tensors' producer may still be writing them, on a stream that the runtime does not know.
         binding.synchronize_inputs()  # On the thread's current GPU: see `Device.select`.
     for name, value in inputs.items():
@@ -110,11 +120,11 @@ def bind_outputs(binding: Any, outputs: Mapping[str, Any], device: int | None) -
 
 
 def run_bound(
-    session: Any, inputs: Mapping[str, Any], device: int | None = None, names: Sequence[str] = ()
+    session: Any, inputs: Mapping[str, Any], device: int | None = None, names: Sequence[str] = (), *, waits: bool = True
 ) -> dict[str, Any]:
     """Run on OrtValues. The results are newly allocated, on the GPU `device` or else on the host."""
     names = names or [output.name for output in session.get_outputs()]
-    binding = bind(session, inputs, dict.fromkeys(names), device)
+    binding = bind(session, inputs, dict.fromkeys(names), device, waits=waits)
     session.run_with_iobinding(binding)
     return dict(zip(names, binding.get_outputs(), strict=True))
 
@@ -135,9 +145,9 @@ class Copier:
     def _numbered(self, prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
         return {f"{prefix}{index}": values[name] for index, name in enumerate(self._names)}
 
-    def copy(self, values: Mapping[str, Any], device: int | None) -> dict[str, Any]:
+    def copy(self, values: Mapping[str, Any], device: int | None, *, waits: bool = True) -> dict[str, Any]:
         """New copies, on the GPU `device` or else on the host."""
-        copies = run_bound(self._session, self._numbered("from", values), device)
+        copies = run_bound(self._session, self._numbered("from", values), device, waits=waits)
         return dict(zip(self._names, copies.values(), strict=True))
 
     def overwrite(self, targets: Mapping[str, Any], values: Mapping[str, Any]) -> None:

@@ -4,7 +4,8 @@ import onnx_ir as ir
 
 from ..errors import InputError
 from ..graph.facts import FUSED, RANDOM, SHAPE_READERS
-from ..graph.nodes import attribute, bodies, op, operand, rank, scalar, size
+from ..graph.flow import upstream
+from ..graph.nodes import attribute, bodies, op, operand, operands, rank, scalar, size
 from ..graph.normalise import normalise
 from ..graph.roles import roles_of
 
@@ -20,7 +21,7 @@ HOST_OPERANDS = {
 # fmt: on
 
 
-def _nodes(model: ir.Model) -> list[ir.Node]:
+def all_nodes(model: ir.Model) -> list[ir.Node]:
     return [*model.graph.all_nodes(), *(node for each in model.functions.values() for node in each.all_nodes())]
 
 
@@ -29,13 +30,13 @@ def uses(model: ir.Model, dtype: ir.DataType) -> bool:
     return any(
         dtype in (attribute(node, "to"), attribute(node, "dtype"))
         or any(value is not None and value.dtype == dtype for value in (*node.inputs, *node.outputs))
-        for node in _nodes(model)
+        for node in all_nodes(model)
     )
 
 
 def has_custom_ops(model: ir.Model) -> bool:
     own = {"", "ai.onnx.ml", "com.microsoft"}
-    return any(node.domain not in own and node.op_identifier() not in model.functions for node in _nodes(model))
+    return any(node.domain not in own and node.op_identifier() not in model.functions for node in all_nodes(model))
 
 
 def analysed(model: ir.Model) -> ir.Model:
@@ -58,9 +59,20 @@ def caches(model: ir.Model) -> dict[str, str]:
 
 def prefers_nhwc(model: ir.Model) -> bool:
     """Tensor cores convolve fp16 images in NHWC. A lone Conv does not repay its transposes, and bf16 Conv fails."""
-    kernels = [operand(node, 1) for node in _nodes(model) if op(node) == "Conv"]
+    kernels = [operand(node, 1) for node in all_nodes(model) if op(node) == "Conv"]
     images = [each for each in kernels if each is not None and each.dtype == ir.DataType.FLOAT16 and rank(each) == 4]
-    return len(images) > 1 and not uses(model, ir.DataType.BFLOAT16)
+    return len(images) > 1 and has_constant_kernels(model) and not uses(model, ir.DataType.BFLOAT16)
+
+
+def has_constant_kernels(model: ir.Model) -> bool:
+    """The runtime brings a kernel into the NHWC layout when it loads the model."""
+    kernels = [operand(node, 1) for node in all_nodes(model) if op(node) in ("Conv", "ConvTranspose")]
+    return not any(each is not None and each.is_graph_input() for each in made_from(kernels))
+
+
+def made_from(values: list[ir.Value | None]) -> set[ir.Value | None]:
+    """These, and all that they are computed from."""
+    return {*values, *(each for node in upstream(values, lambda _: True, operands) for each in operands(node))}
 
 
 def weight_bytes(model: ir.Model) -> int:

@@ -27,13 +27,18 @@ def shareable(model: ir.Model, *, is_nhwc: bool) -> dict[str, ir.TensorProtocol]
             return False  # Each session makes new weights of them.
         return op(node) in _LEFT_ALONE or (op(node), index) == ("Gather", 0)
 
+    def is_left_alone(value: ir.Value) -> bool:
+        # A Transpose of it is folded into a new weight, as when a table is also the output matrix.
+        uses = [use for use in value.uses() if op(use.node) != "Transpose"]
+        return bool(uses) and not value.is_graph_output() and all(is_read_as_it_is(*use) for use in uses)
+
     if any(any(bodies(node)) for node in model.graph):  # It has no graphs, and a body may reuse a name.
         return {}
     return {
         name: tensor
         for name, value in model.graph.initializers.items()
         if (tensor := weight(value)) is not None and tensor.dtype in _TYPES and tensor.nbytes >= _SMALLEST
-        if value.uses() and not value.is_graph_output() and all(is_read_as_it_is(*use) for use in value.uses())
+        if is_left_alone(value)
     }
 
 

@@ -4,21 +4,22 @@ from collections.abc import Iterator
 
 from ..graph.facts import BIAS_INPUT
 from ..graph.nodes import op, operand, rank, walk
-from ..graph.tuned import GRAPHS
+from ..graph.tuned import ATTENTION_KERNELS, GRAPHS
 from ..patterns.fuse import PASSES
 from ..report.record import Record
 from ..runtime.session import Session
+from ..runtime.tuned import hazard
 from ..targets import TARGETS
 from .search import Choice
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose", "com.microsoft.NhwcConv")
-_ATTENTION_KERNELS = {"flash": 17, "memory-efficient": 18, "cuDNN": 24}
 
 
 def choices_for(record: Record, default: Session) -> list[Choice]:
     settings = _settings(record, default) if default._provider.has_graphs else ()
     graphs = [Choice("no CUDA graphs", setting=f"{GRAPHS}=0")] if default._graphs else []
-    return [*settings, *_rewrites(record), *graphs]
+    safe = (each for each in settings if not hazard(each.setting, record.model, default._device))
+    return [*safe, *_rewrites(record), *graphs]
 
 
 def _settings(record: Record, default: Session) -> Iterator[Choice]:
@@ -39,8 +40,8 @@ def _settings(record: Record, default: Session) -> Iterator[Choice]:
     if any(rank(operand(node, 1)) == 3 for node in convolutions):
         yield from flipped("cudnn_conv1d_pad_to_nc1d")
     if "sdpa_kernel" in now and any(op(node) in (*BIAS_INPUT, "com.microsoft.GroupQueryAttention") for node in nodes):
-        for name, number in _ATTENTION_KERNELS.items():
-            yield Choice(f"only {name} attention", setting=f"sdpa_kernel={number}")
+        for name, number in ATTENTION_KERNELS.items():
+            yield Choice(f"{name} attention first", setting=f"sdpa_kernel={number}")
 
 
 def _rewrites(record: Record) -> Iterator[Choice]:

@@ -10,6 +10,8 @@ from ..report import data, terminal
 from ..report.record import Record
 from .search import FP32, Row
 
+_COLUMNS = (("against_ms", "{:.3f}"), ("ms", "{:.3f}"), ("speed_up", "{:.2f}x"), ("start_seconds", "{:.1f}"))
+
 
 class Tuning(Conversion):
     """What `tune_model` returns: a conversion, with what each choice gained. `print` shows both."""
@@ -45,15 +47,11 @@ def _paragraphs(tuning: dict[str, Any]) -> list[str]:
         notes.append(f"The budget left {late} untried; give a larger --budget.")
     if tuning["fp32_is_fastest"]:
         notes.append(f"fp32 is fastest on {card} at these sizes: for speed, serve the original.")
-    default = asdict(Row("default", "kept", tuning["default_ms"])) | {"outcome": ""}
-    width = max(len(row["choice"]) for row in (default, *rows))
-    lines = [f"{'Choice':{width}}  Median ms  Speed-up  Start s  Outcome"]
-    for row in (default, *rows):
-        ms, gain, start = (
-            "" if row[name] is None else form.format(row[name])
-            for name, form in (("ms", "{:.3f}"), ("speed_up", "{:.2f}x"), ("start_seconds", "{:.1f}"))
-        )
+    width = max(len("Choice"), *(len(row["choice"]) for row in rows))
+    lines = [f"{'Choice':{width}}  Before ms  After ms  Speed-up  Start s  Outcome"]
+    for row in rows:
+        before, ms, gain, start = ("" if row[name] is None else form.format(row[name]) for name, form in _COLUMNS)
         outcome = ": ".join(filter(None, (row["outcome"], row["why"])))
-        lines.append(f"{row['choice']:{width}}  {ms:>9}  {gain:>8}  {start:>7}  {outcome}".rstrip())
+        lines.append(f"{row['choice']:{width}}  {before:>9}  {ms:>8}  {gain:>8}  {start:>7}  {outcome}".rstrip())
     check = f"{terminal.printable(f'On {card}:')}\n{terminal.verdict(tuning['check'] | {'holds_for': []})}"
     return [check, *("\n".join(map(terminal.printable, each)) for each in (notes, lines) if each)]

@@ -36,6 +36,8 @@ class Row:
     start_seconds: float | None = None
     """To build it, load it and warm it up."""
     why: str = ""
+    against_ms: float | None = None
+    """What it was raced against took this long in the same race. Times from two races cannot be compared."""
 
 
 class Track(Protocol):
@@ -58,6 +60,8 @@ class Search:
     default_ms: float | None = None
     _step_seconds: float = 0.0
     """The longest that one choice has taken."""
+    _overtime: float = 0.0
+    """Of the present choice's race. The next one need not have as much."""
 
     def run(self, default: Call, held: ExitStack, choices: Sequence[Choice], step_seconds: float) -> None:
         """`held` closes the best call so far. `step_seconds` is what it took to open and verify the default."""
@@ -79,12 +83,13 @@ class Search:
         if (start := self.clock()) + steps * self._step_seconds > self.deadline:
             self.rows.append(Row(name, "out of time"))
             return
+        self._overtime = 0
         try:
             with stage(name):
                 self.rows += filter(None, [step()])
         except AmpConvertError as error:
             self.rows.append(Row(name, "refused", why=str(error)))
-        self._step_seconds = max(self._step_seconds, self.clock() - start)
+        self._step_seconds = max(self._step_seconds, self.clock() - start - self._overtime)
 
     def _challenge(self, choice: Choice, races_left: int) -> Row | None:
         candidate, start = (*self.best, choice), self.clock()
@@ -134,8 +139,18 @@ class Search:
 
     def _race(self, name: str, holder: Call, challenger: Call, start: float, races_left: int) -> Row:
         now = self.clock()
-        seconds = min(RACE_SECONDS, max(self.deadline - now, 0) / (3 * races_left))
-        result = race(holder, challenger, seconds, self.clock)
+        share = max(self.deadline - now, 0) / (3 * races_left)
+        # Few races need more time, so one that does may take more than its share of what the last steps leave.
+        spare = (self.deadline - now - min(races_left, 4) * self._step_seconds) / min(races_left + 1, 4)
+        result = race(holder, challenger, min(RACE_SECONDS, share), self.clock, spare)
+        self._overtime = result.overtime
         if not self.best or name == TOGETHER:
             self.default_ms = 1000 * result.holder
-        return Row(name, result.outcome, 1000 * result.challenger, result.speed_up, now - start)
+        return Row(
+            name,
+            result.outcome,
+            1000 * result.challenger,
+            result.speed_up,
+            now - start,
+            against_ms=1000 * result.holder,
+        )

@@ -18,8 +18,11 @@ from ..pipeline import stages
 from ..pipeline.job import Job
 from ..pipeline.plan_file import dump_plan, read_plan
 from ..report.record import Record
+from ..runtime.device import Device
 from ..runtime.session import Session
 from ..runtime.timing import WARM_UP, session_call
+from ..runtime.tuned import hazard
+from ..targets import TARGETS
 from .race import Call
 from .search import Candidate
 
@@ -48,14 +51,18 @@ class Variants:
         self._stored = read_plan(path)
         self._models: dict[tuple[str, ...], ir.Model] = {(): record.model.clone()}
         self._emulated: dict[tuple[str, ...], Verdict] = {(): record.verdict}
+        self._device: Device | None = None
         self.card = ""
         self.on_device: dict[Candidate, Verdict] = {}
 
     def session(self, candidate: Candidate | None, stack: ExitStack) -> Session:
         model = self._original if candidate is None else self._model(candidate)
+        for setting in _settings(candidate or ()):  # A later choice may have changed the graph under it.
+            if self._device and (why := hazard(setting, model, self._device)):
+                raise CannotRunError(f"it does not go with {setting}: {why}")
         session = Session(model, self._provider, custom_ops=self._criteria.libraries)
         stack.callback(session._close)
-        self.card = session._device.name
+        self._device, self.card = session._device, session._device.name
         return session
 
     def warmed(self, session: Session) -> Call:
@@ -92,8 +99,18 @@ class Variants:
         job = self._replayed(without, _settings(candidate))
         job.verdict = self._emulated[without]
         stages.seal(job)
-        notices, engine = dict.fromkeys((*default.notices, *job.notices)), None if without else default.engine
+        notices = dict.fromkeys((*default.notices, *job.notices, *self._mismatch()))
+        engine = None if without else default.engine
         return replace(job.record(), notices=tuple(notices), trials=default.trials, engine=engine)
+
+    def _mismatch(self) -> list[str]:
+        target = TARGETS[self._record.plan.options.target]
+        if not self._device or not target.providers or self._device.provider in target.providers:
+            return []
+        return [
+            f"The model is for {target.name}, but was timed on {self.card}. What won here may be slower there: "
+            f"tune it with --provider {target.providers[0].name}."
+        ]
 
     def _model(self, candidate: Candidate) -> ir.Model:
         """Its settings reach a Session as they will later: through its metadata."""

@@ -187,6 +187,15 @@ def test_a_replaced_file_is_not_captured(tmp_path, caplog):
     os.utime(path, (0, 0))
     assert [session.run({"x": rows(1)})["y"].tolist() for _ in range(5)] == [[0, 1]] * 5
     assert "has changed" in caplog.text
+    path.unlink()
+    with pytest.raises(CannotRunError, match="gone since the session began"):
+        session.warm_up({"x": rows(1)})
+
+
+def test_a_warm_up_that_captures_nothing_says_so(monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "agree", lambda *_: False)
+    with pytest.warns(RuntimeWarning, match="could not capture"):
+        Session(mover()).warm_up({"x": rows(1)})
 
 
 def test_bad_input_is_an_error_and_does_not_end_capturing(caplog):
@@ -324,3 +333,41 @@ def test_tuned_settings_hold_on_their_card_and_only_known_ones(is_here, given, e
     options = session._loaded.plain.get_provider_options()[session.provider]
     assert (options["fuse_conv_bias"], options["user_compute_stream"], options["prefer_nhwc"]) == (expected, "0", "1")
     assert (session._graphs is None, len(recwarn)) == (is_here, is_here)
+
+
+def test_a_transposed_convolution_keeps_the_layout_and_refuses_a_fused_bias():
+    text = """g (float16[1, 64, 4, 4] x) => (float16[1, 64, 4, 4] y) {
+        a = Conv(x, w) c = Conv(a, w) y = ConvTranspose(c, v, b) }"""
+    weights = np.ones((64, 64, 1, 1), np.float16)
+    model = parse(text, w=weights, v=weights * 2, b=np.ones(64, np.float16))
+    with pytest.raises(InputError, match="ConvTranspose with a bias"):
+        Session(model, provider_options={"fuse_conv_bias": True})
+    marks = {"amp_convert.card": Device(CUDA, 0).name, "amp_convert.settings": "fuse_conv_bias=1"}
+    onnx.helper.set_model_props(model, marks)
+    with pytest.warns(RuntimeWarning, match="ConvTranspose with a bias"):
+        session = Session(model)
+    assert session._loaded.plain.get_provider_options()[session.provider]["prefer_nhwc"] == "1"
+    assert session.run({"x": np.ones((1, 64, 4, 4))})["y"].shape == (1, 64, 4, 4)
+
+
+def test_a_kernel_that_is_an_input_keeps_the_usual_layout():
+    text = """g (float16[1, 8, 4, 4] x, float16[8, 8, 1, 1] w) => (float16[1, 8, 4, 4] y) {
+        a = Conv(x, w) y = Conv(a, w) }"""
+    session = Session(parse(text))
+    assert session._loaded.plain.get_provider_options()[session.provider]["prefer_nhwc"] == "0"
+
+
+def test_sessions_that_share_an_allocator_have_no_graphs(caplog):
+    (options := onnxruntime.SessionOptions()).add_session_config_entry("session.use_env_allocators", "1")
+    Session(mover(), session_options=options, cuda_graphs=2).warm_up({"x": rows(1)})
+    assert captures(caplog) == 0 and "use_env_allocators" in caplog.text
+
+
+@stand_ins_only
+def test_weights_that_the_runtime_folds_count_against_the_limit(caplog, monkeypatch):
+    text = "g (float16[N, 2048] x) => (float16[N, 2048] y) { t = Transpose(w) a = MatMul(x, w) y = MatMul(a, t) }"
+    monkeypatch.setattr(cuda_graphs, "PRIVATE_BYTES", 12 << 20)
+    session = Session(parse(text, w=np.ones((2048, 2048), np.float16)))
+    for count in [1, 2, 3] * 3:
+        session.run({"x": np.zeros((count, 2048))})
+    assert list(session._loaded._settings.weights) == ["w"] and captures(caplog) == 1

@@ -43,3 +43,15 @@ def test_a_gpu_that_is_not_there_is_named():
         Session(MODEL, "cuda", provider_options={"device_id": 2})
     with pytest.raises(InputError, match="device_id is 'cuda:1'"):
         Session(MODEL, "cuda", provider_options={"device_id": "cuda:1"})
+
+
+def test_a_replay_waits_for_other_work_only_if_it_is_given_gpu_tensors():
+    session, feed = Session(MODEL, "cuda", provider_options={"device_id": 1}), {"x": np.ones(3, np.float32)}
+    session.warm_up(feed)
+    log = Path(os.environ["DRY_RUN_EVENTS"])
+    before = log.read_text().count("synchronize")
+    session.run(feed)
+    result = session.run(feed, on_gpu=True)["y"]
+    assert log.read_text().count("synchronize") == before
+    session.run({"x": result})
+    assert log.read_text().count("synchronize") == before + 1

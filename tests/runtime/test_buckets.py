@@ -1,11 +1,14 @@
 """Padding to buckets, on the CPU provider."""
 
+import os
 import warnings
+from itertools import groupby
 
 import numpy as np
 import pytest
 
 from amp_convert import InputError, Session, convert_model
+from amp_convert.runtime import execute, padding_proof
 from helpers import fetched, parse, relative_error, run_plain
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -42,7 +45,7 @@ def test_padded_results_equal_plain_ones(hidden, real, monkeypatch):
         assert all(np.array_equal(feed[name], each) for name, each in request(*shape, real).items())
         for name, result in expected.items():
             assert relative_error(results[name], result) < 1e-6 and results[name].flags.c_contiguous
-    assert seen == [(1, 8), (4, 8), (4, 8), (4, 32), (5, 32), (1, 33)]
+    assert [each for each, _ in groupby(seen)] == [(1, 8), (4, 8), (4, 32), (5, 32), (1, 33)]
     assert session.run(request(1, 3, real), "p")["p"].shape == (1, 3, 3)
 
 
@@ -57,7 +60,7 @@ def test_the_warm_up_runs_each_combination(monkeypatch):
     seen = sizes_run(session, monkeypatch)
     session.warm_up()
     session.warm_up(request(3, 12))
-    assert seen == [(1, 8), (1, 16), (3, 8), (3, 16)]
+    assert seen == [(1, 8), (1, 16), (3, 8), (3, 16), (3, 16), (3, 16)]  # The request itself is padded both ways.
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
@@ -73,7 +76,14 @@ def test_rounding_is_not_taken_for_a_change_and_hides_none(dtype):
     ("body", "result", "reason"),
     [
         ("y = ReduceMean<axes=[1]>(x)", "float[B, 1, 4]", "changes output 'y'.*no input is a mask"),
-        ("y = ReduceMax<axes=[1]>(x)", "float[B, 1, 4]", "changes output 'y'"),  # A repeated entry alone would pass.
+        ("h = Slice(x, start, end, axis) y = ReduceMean<axes=[1]>(h)", "float[B, 1, 4]", "from size 2 to 16"),
+        ("g = Greater(x, big) c = Cast<to=1>(g) n = ReduceSum(c) y = Add(x, n)", "float[B, S, 4]", "changes output"),
+        (
+            "f = Slice(x, start, axis, axis) b = Mul(f, huge) m = ReduceMean<axes=[1]>(x) y = Concat<axis=2>(b, m)",
+            "float[B, 1, 8]",
+            "changes output 'y'",
+        ),
+        ("m = ReduceMean<axes=[1]>(x) s = Add(m, huge) t = Sub(s, huge) y = Sigmoid(t)", "float[B, 1, 4]", "made from"),
         ("y = Gather<axis=1>(x, last)", "float[B, 4]", "changes output 'y'"),
         ("y = Concat<axis=1>(x, x)", "float[B, T, 4]", r"goes from \[3, 10, 4\] to \[3, 32, 4\]"),
         ("y = Slice(x, start, end, axis)", "float[B, T, 4]", "from size 1 to 16"),
@@ -85,9 +95,123 @@ def test_rounding_is_not_taken_for_a_change_and_hides_none(dtype):
 )
 def test_padding_that_changes_anything_is_refused_with_the_reason(body, result, reason):
     weights = {"start": np.array([0]), "end": np.array([3]), "big": np.float32(9), "rows": (12, 4)}
+    weights["huge"] = np.float32(1e4)
     model = parse(f"g (float[B, S, 4] x) => ({result} y) {{ {body} }}", **weights, **CONSTANTS)
     with pytest.raises(InputError, match=f"'S' cannot be padded, since .*{reason}.*leave it out"):
         Session(model, "cpu", buckets={"S": [16]})
+
+
+def pooled(compared, end):
+    """The first token, and the sum over the end tokens."""
+    text = f"""g (int64[B, S] ids) => (float[B, 8] y) {{ x = Gather(table, ids) h = Slice(x, start, axis, axis)
+        negated = Neg(ids) e = Equal({compared}, end) f = Cast<to=1>(e) u = Unsqueeze(f, last) k = Mul(x, u)
+        p = Concat<axis=1>(k, h) y = ReduceSum<keepdims=0>(p, axis) }}"""
+    return parse(text, table=(5000, 8), end=np.array(end), start=np.array([0]), axis=np.array([1]), last=np.array([-1]))
+
+
+def test_a_token_that_the_graph_looks_out_for_is_in_the_proof():
+    with pytest.raises(InputError, match="changes output 'y'"):
+        Session(pooled("ids", 2), "cpu", buckets={"S": [16]})
+
+
+@pytest.mark.parametrize("call", ["run", "warm_up"])
+def test_a_real_request_that_padding_changes_ends_the_padding(call, monkeypatch):
+    session, feed = (
+        Session(model := pooled("negated", -2), "cpu", buckets={"S": [16]}),
+        {"ids": np.array([[7, 8, 9, 2]])},
+    )
+    with pytest.warns(RuntimeWarning, match="padding 'S' changes output 'y'"):
+        first = getattr(session, call)(feed)
+    seen = sizes_run(session, monkeypatch)
+    for results in filter(None, (first, session.run(feed))):
+        assert relative_error(results["y"], run_plain(model, feed)["y"]) < 1e-6
+    assert seen == [(1, 4)]
+
+
+def test_ever_fewer_calls_are_checked(monkeypatch):
+    session = Session(encoder(), "cpu", buckets={"S": [8]})
+    seen = sizes_run(session, monkeypatch)
+    for _ in range(70):
+        session.run(request(1, 5))
+    assert seen == [(1, 8)] * (70 + 8 + len([16, 32, 64]))
+
+
+def test_a_length_past_the_axis_is_not_padded():
+    text = """g (float[B, S] x, int64[B] lengths) => (float[B] y) { s = Shape<start=1>(x) n = Squeeze(s)
+        r = Range(zero, n, step) l = Unsqueeze(lengths, axis) m = Less(r, l) k = Cast<to=1>(m) p = Mul(x, k)
+        y = ReduceSum<keepdims=0>(p, axis) }"""
+    session = Session(parse(text, step=np.array(1), **CONSTANTS), "cpu", buckets={"S": [32]})
+    assert [session.run({"x": np.ones((1, 6)), "lengths": [n]})["y"].item() for n in (4, 6, 9)] == [4, 6, 6]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "axis", "feed"),
+    [
+        # The first of the largest ids, which no repeat can move.
+        ("int64[B, S] x", "i = ArgMax<axis=1>(x) j = GatherElements<axis=1>(x, i) y = Gather(table, j)", "S", [4, 9]),
+        # It fails unless each row has one end token.
+        (
+            "int64[B, S] x",
+            "e = Equal(x, end) g = Gather(table, x) t = CumSum(g, one) a = Reshape(t, flat) f = Reshape(e, all)"
+            " c = Compress<axis=0>(a, f) b = Shape<end=1>(x) s = Concat<axis=0>(b, row) y = Reshape(c, s)",
+            "B",
+            [4, 2],
+        ),
+        # A short input leaves nothing of it.
+        ("float[B, S] x", "t = Slice(x, ten, far, axis) s = ReduceSum(t, axis) y = Unsqueeze(s, axis)", "B", [1] * 20),
+    ],
+)
+def test_padding_that_changes_nothing_is_accepted(inputs, body, axis, feed):
+    vectors = {
+        "flat": [-1, 8],
+        "all": [-1],
+        "row": [1, 8],
+        "ten": [10],
+        "far": [1 << 30],
+        "axis": [1],
+        "end": 2,
+        "one": 1,
+    }
+    weights = {name: np.array(each) for name, each in vectors.items()}
+    model = parse(f"g ({inputs}) => (float[B, 1, W] y) {{ {body} }}", table=(5000, 8), **weights)
+    given = {"x": np.array([feed], np.int64 if "int" in inputs else np.float32)}
+    assert (
+        relative_error(Session(model, "cpu", buckets={axis: [4]}).run(given)["y"], run_plain(model, given)["y"]) < 1e-6
+    )
+
+
+def test_the_noise_of_a_saturated_output_is_no_change():
+    text = "g (float[B, 64] x) => (float[B, 64] y) { m = MatMul(x, w) s = Sub(m, far) y = Sigmoid(s) }"
+    model, feed = parse(text, w=(64, 64), far=np.float32(200)), {"x": np.ones((3, 64))}
+    assert Session(model, "cpu", buckets={"B": [4]}).run(feed)["y"].shape == (3, 64)
+
+
+class Abort:
+    """The worker dies as it unpickles this."""
+
+    def __reduce__(self):
+        return os._exit, (1,)
+
+
+def test_made_up_inputs_that_crash_the_runtime_do_not_end_the_process(monkeypatch):
+    monkeypatch.setattr(execute, "run", Abort())
+    monkeypatch.setattr(padding_proof, "_OTHER_SIZES", padding_proof._OTHER_SIZES[:1])
+    with pytest.raises(InputError, match=r"crashed.*leave it out"):
+        Session(encoder(), "cpu", buckets={"S": [2]})
+    with pytest.raises(InputError, match=r"crashed.*give warm_up a request"):
+        Session(encoder(), "cpu").warm_up()
+
+
+def test_a_made_up_sound_is_long_enough_for_a_frame():
+    text = "g (float[B, 1, N] audio) => (float[B, 2, T] y) { y = Conv<strides=[160]>(audio, w) }"
+    session = Session(parse(text, w=(2, 1, 400)), "cpu", buckets={"B": [4]})
+    session.warm_up()
+    assert session.run({"audio": np.ones((3, 1, 560))})["y"].shape == (3, 2, 2)
+
+
+def test_an_empty_request_cannot_warm_up_buckets():
+    with pytest.raises(InputError, match="empty along 'S'"):
+        Session(encoder(), "cpu", buckets={"S": [8]}).warm_up({"ids": [[]], "m": [[]]})
 
 
 @pytest.mark.parametrize(
@@ -97,7 +221,9 @@ def test_padding_that_changes_anything_is_refused_with_the_reason(body, result, 
         ({"S": []}, "whole"),
         ({"S": 8}, "list"),
         ({"S": [0]}, "above 0"),
+        ({"S": [True]}, "whole"),
         ([8], "name"),
+        (np.array([8, 16]), "name"),
     ],
 )
 def test_bad_buckets(buckets, message):

@@ -74,3 +74,17 @@ def test_a_file_that_is_no_library(call, tmp_path):
     (path := tmp_path / "text.so").write_text("text")
     with pytest.raises(InputError, match="cannot be registered"):
         call(model(), custom_ops=path)
+
+
+@pytest.mark.parametrize("call", [Session, convert_model])
+def test_two_libraries_with_one_domain(call, library, tmp_path):
+    with pytest.raises(InputError, match="the same domain"):
+        call(model(), custom_ops=[library, shutil.copy(library, tmp_path / "again.so")])
+
+
+@pytest.mark.parametrize("buckets", [None, {"N": [4]}])
+def test_ops_in_the_options_are_not_used_beside_custom_ops(buckets, library, tmp_path):
+    (other := tmp_path / "other.so").write_bytes(library.read_bytes().replace(b"test\0", b"else\0"))
+    (options := onnxruntime.SessionOptions()).register_custom_ops_library(str(library))
+    with pytest.raises(InputError, match=r"Halve.*in one of the two ways"):
+        Session(model(), "cpu", session_options=options, custom_ops=other, buckets=buckets)

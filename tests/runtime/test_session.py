@@ -181,3 +181,20 @@ def test_session_options_are_used_and_not_changed(tmp_path):
     assert onnx.load(tmp_path / "optimised.onnx").graph.node[0].op_type == "Add"
     with pytest.raises(InputError, match="SessionOptions"):
         Session(doubler(), "cpu", session_options={})
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"cuda_graphs": "2"}, {"cuda_graphs": 1.5}, {"custom_ops": [1]}, {"provider_options": "a"}]
+)
+def test_an_argument_of_the_wrong_type(keywords):
+    with pytest.raises(InputError, match=f"{next(iter(keywords))} is .*: give"):
+        Session(doubler(), "cpu", **keywords)
+
+
+def test_a_call_with_the_wrong_types():
+    session = Session(doubler(), "cpu", custom_ops=None)
+    for call in (session.run, session.warm_up):
+        with pytest.raises(InputError, match="the feed is a list: give a dict"):
+            call([1])
+    with pytest.raises(InputError, match="there is no output 0"):
+        session.run({}, 0)

@@ -103,3 +103,16 @@ def test_a_machine_that_speeds_up_favours_neither():
         now[0] += 0.02 * 0.97 ** next(calls)
 
     assert race(call, call, 10, lambda: now[0]).outcome == "within the noise"
+
+
+def test_under_load_a_gain_gets_the_rounds_that_it_needs():
+    found = [Track({"a": 1 / 1.3}, noise=0.8, seed=seed).search(300)[0] for seed in range(10)]
+    assert found == [["a"]] * 10
+
+
+def test_each_row_has_both_times_of_its_own_race():
+    rows = Track({"a": 0.5, "b": 1.5}).search()[1]
+    assert [(rows[name].against_ms, rows[name].ms) for name in "ab"] == [
+        pytest.approx((5, 2.5)),
+        pytest.approx((2.5, 3.75)),
+    ]

@@ -37,8 +37,10 @@ def test_the_command_on_the_real_clock(capsys):
 )
 def test_a_winner_goes_into_the_model_and_its_plan(choice, gone, there, monkeypatch, capsys):
     favour(monkeypatch, choice)
-    assert main(["tune", "model.onnx", "-o", "tuned.onnx", "--provider=cpu", "--save-plan=plan.json", "--json"]) == 0
-    tuning = json.loads(capsys.readouterr().out)["tuning"]
+    flags = ["--provider=cpu", "--target=cuda", "--save-plan=plan.json", "--json"]
+    assert main(["tune", "model.onnx", "-o", "tuned.onnx", *flags]) == 0
+    tuning = json.loads(printed := capsys.readouterr().out)["tuning"]
+    assert "is for cuda, but was timed on CPUExecutionProvider" in printed
     kept = {row["choice"]: row["speed_up"] for row in tuning["choices"] if row["outcome"] == "kept"}
     assert kept == pytest.approx({choice: 2, "all that were kept": 2})
     assert (tuning["check"]["status"], tuning["fp32_is_fastest"]) == ("passed", False)
@@ -53,7 +55,8 @@ def test_a_winner_goes_into_the_model_and_its_plan(choice, gone, there, monkeypa
 def test_with_no_winner_it_is_the_default_and_says_if_fp32_is_fastest(monkeypatch):
     favour(monkeypatch, "fp32")
     result = tune_model(layer(), provider="cpu")
-    assert result.model.graph == convert_model(layer()).model.graph
+    assert result.model.graph == convert_model(layer(), target="onnx").model.graph and "was timed on" not in str(result)
+    assert str(result).splitlines()[-1].split()[:4] == ["fp32", "8.000", "4.000", "2.00x"]
     assert "fp32 is fastest" in str(result) and "default conversion is kept" in str(result)
 
 
@@ -66,13 +69,19 @@ def test_a_winner_that_is_wrong_on_the_device_is_refused(monkeypatch):
         return {name: each * (1 + is_wrong) for name, each in run(self, feed).items()}
 
     monkeypatch.setattr(Session, "run", spoiled)
-    result = tune_model(layer(), provider="cpu")
+    result = tune_model(layer(), provider="cpu", target="cuda")
     assert op_counts(result.model)["Attention"] == 1 and "refused: it is off by 1" in str(result)
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [({"budget": 0}, "above 0"), ({"check": False}, "leave out"), ({"provider": "x"}, "choose")],
+    [
+        ({"budget": 0}, "above 0"),
+        ({"budget": None}, "above 0"),
+        ({"budget": "5"}, "above 0"),
+        ({"check": False}, "leave out"),
+        ({"provider": "x"}, "choose"),
+    ],
 )
 def test_bad_arguments(arguments, message):
     with pytest.raises(InputError, match=message):

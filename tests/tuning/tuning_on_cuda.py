@@ -30,5 +30,5 @@ def test_the_command_tries_each_choice_and_writes_nothing_that_is_wrong_on_the_d
     assert main(["tune", str(path), "--provider=cuda", "--json"]) == 1
     outcomes = {row["choice"]: row["outcome"] for row in json.loads(capsys.readouterr().out)["tuning"]["choices"]}
     assert outcomes.pop("without attention") == "refused" and set(outcomes.values()) == {"within the noise"}
-    assert {"only memory-efficient attention", "another op for Attention", "no CUDA graphs", "fp32"} <= set(outcomes)
+    assert {"memory-efficient attention first", "another op for Attention", "no CUDA graphs", "fp32"} <= set(outcomes)
     assert list(tmp_path.iterdir()) == [path]
