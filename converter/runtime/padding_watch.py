@@ -50,16 +50,16 @@ class PaddingWatch:
             )
             return run(feed)
         with self._lock:
-            self._calls[key] += is_due
+            self._calls[key] += is_due and self._calls[key] < FIRST_CALLS
         return results
 
     def _is_due(self, key: Hashable) -> bool:
-        """A checked call counts only once it has passed, so none of the first slips by on another thread."""
+        """Each of the first calls counts only once it has passed, so that none slips by on another thread."""
         with self._lock:
-            number = self._calls[key] + 1
-            is_due = number <= FIRST_CALLS or number.bit_count() == 1
-            self._calls[key] += not is_due
-            return is_due
+            if self._calls[key] < FIRST_CALLS:
+                return True
+            self._calls[key] += 1
+            return self._calls[key].bit_count() == 1
 
     def _differs(self, name: str, feed: Feed, first: np.ndarray, second: np.ndarray) -> bool:
         if first.shape != second.shape:
