@@ -136,5 +136,6 @@ def _usual_size(value: ir.Value, role: Role, axis: int, sizes: Sizes) -> int:
     if role.kind == "cache" and sizes.past is not None:
         return sizes.past
     if is_signal and len(declared) > 3:
-        return 3 if axis == 1 and "chan" in (symbol(declared[axis]) or "").lower() else sizes.pixels
+        # A latent or a feature map, which is smaller than the picture. Attention over it grows with its square.
+        return 3 if axis == 1 and "chan" in (symbol(declared[axis]) or "").lower() else max(sizes.pixels // 32 * 8, 1)
     return sizes.signal if is_signal else sizes.tokens

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from amp_convert import ToleranceError, convert_model, verify_model
+from amp_convert import OpLists, ToleranceError, convert_model, verify_model
 from amp_convert.cli.main import main
 from amp_convert.patterns.fuse.activation import Swish
 from amp_convert.pipeline import stages
@@ -245,9 +245,9 @@ def test_a_large_model_runs_in_pieces_with_the_same_verdict(monkeypatch):
     assert convert(model, check=True).check == whole.check and min(counts) >= 2
 
 
-def spoiled_verdict(model, name, change, **arguments):
+def spoiled_verdict(model, name, change, lists=None, **arguments):
     """Of a conversion that passes, once one of its weights is changed."""
-    result = convert(model, check=True, **arguments)
+    result = convert(model, check=True, lists=lists, **arguments)
     assert result.check.status == "passed"
     return verify_model(model, changed(result.model, name, change), **arguments).status
 
@@ -349,8 +349,9 @@ def test_the_tokens_of_a_greedy_loop_are_pinned():
     model = parse(
         text, a=(16, 16), out=(16, 500), table=np.random.default_rng(0).standard_normal((500, 16)).astype(f32)
     )
-    assert convert(model, check=True).summary()["heavy_ops"] == {"low": 2, "total": 2}
-    assert spoiled_verdict(model, "out", np.negative) == "failed"
+    lists = OpLists.preset().move(lower_precision="MatMul")
+    assert convert(model, check=True, lists=lists).summary()["heavy_ops"] == {"low": 2, "total": 2}
+    assert spoiled_verdict(model, "out", np.negative, lists=lists) == "failed"
 
 
 def test_verify_and_a_conversion_state_one_largest_input():

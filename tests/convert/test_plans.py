@@ -11,7 +11,7 @@ from amp_convert import InputError, ToleranceError, convert_model
 from amp_convert.graph.nodes import op, operands, weight
 from amp_convert.patterns import fold
 from amp_convert.patterns.fold.base import Fold, Region
-from helpers import ROOT, convert, in_fp32, op_counts, standard_feed, worst_error
+from helpers import ROOT, convert, in_fp32, op_counts, parse, standard_feed, worst_error
 
 PLANS = ROOT / "tests" / "stored" / "plans"
 
