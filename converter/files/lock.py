@@ -1,7 +1,7 @@
 """One writer at a time in a folder, across threads and processes.
 
 The lock is the system's, so a killed holder frees it, and a lock file that is left over stops nobody. On a file system
-with no locks, writers go ahead without one.
+with no locks, writers go ahead without one. The filelock package would leave its file in the user's folder.
 """
 
 import errno

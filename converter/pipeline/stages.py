@@ -161,5 +161,8 @@ def seal(job: Job) -> None:
         error = f"{math.inf if verdict.error is None else verdict.error:.2g}" + " (failed)" * (
             verdict.status == "failed"
         )
-    needs = [oldest[name] for name in (options.dtype, *(each.op for each in job.fusions.outcomes)) if name in oldest]
+    raised = range(job.original.opset_imports.get("", 0) + 1, job.model.opset_imports.get("", 0) + 1)
+    versions = {f"{op(node)}-{each}" for node in walk(job.model.graph) for each in raised}
+    brought = (options.dtype, *(each.op for each in job.fusions.outcomes), *sorted(versions))
+    needs = [oldest[name] for name in brought if name in oldest]
     mark(job.model, options.dtype, options.target, error, needs, job.fusions.limits)

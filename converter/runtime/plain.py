@@ -13,6 +13,7 @@ from ..graph.nodes import FLOAT, attribute, attributes, op, operand, operands, r
 
 INT64 = ir.DataType.INT64
 _TO_LAST, _TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
+_SUMS_ERROR = 2**-20  # Of GroupNorm's fp32 sums, whose order differs from run to run. The unlucky sign is taken.
 
 
 def spell_plainly(node: ir.Node, dtype: ir.DataType | None, editor: Editor) -> None:
@@ -55,7 +56,7 @@ def _conv(write: _Writer) -> list[ir.Value]:
 
 
 def _group_norm(write: _Writer) -> list[ir.Value]:
-    """The kernel takes the variance as the mean square less the squared mean."""
+    """The kernel takes the variance as the mean square less the squared mean, which may be negative."""
     node, add = write.node, write.add
     x, gamma, beta = operands(node)[:3]
     if not (is_last := attribute(node, "channels_last", 1)):
@@ -74,7 +75,8 @@ def _group_norm(write: _Writer) -> list[ir.Value]:
         return value
 
     centre = mean(grouped)
-    variance = add("Sub", mean(add("Mul", grouped, grouped)), add("Mul", centre, centre))
+    square = add("Mul", mean(add("Mul", grouped, grouped)), write.number(1 - _SUMS_ERROR * (write.dtype is not None)))
+    variance = add("Sub", square, add("Mul", centre, centre))
     root = add("Sqrt", add("Add", variance, write.number(attribute(node, "epsilon", 1e-5))))
     normed = add("Reshape", add("Div", add("Sub", grouped, centre), root), write.shape(x))
     result = add("Add", add("Mul", normed, gamma), beta)

@@ -97,7 +97,7 @@ class Session:
                 prove(padded, graph, settings)
             self._padding = PaddingWatch(padded, graph)
 
-        require_safe(options, graph, self._device)
+        require_safe(options, settings, graph, self._device)
         tuned = tuned_settings(graph, self._device)
         if tuned.pop(GRAPHS, None) and cuda_graphs is None:
             cuda_graphs = 0

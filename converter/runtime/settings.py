@@ -33,8 +33,11 @@ class Settings:
     @property
     def shares_allocator(self) -> bool:
         """Whether the sessions take their memory from one pool of the process."""
+        return self.is_set("session.use_env_allocators")
+
+    def is_set(self, entry: str) -> bool:
         with suppress(RuntimeError):  # There is no such entry.
-            return self.given is not None and self.given.get_session_config_entry("session.use_env_allocators") == "1"
+            return self.given is not None and self.given.get_session_config_entry(entry) == "1"
         return False
 
     @contextmanager

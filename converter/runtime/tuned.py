@@ -14,9 +14,11 @@ from . import traits
 from .device import Device
 from .loaded import log, notify
 from .providers import import_runtime
+from .settings import Settings
 
 _SEPARATE, _GROUPED = "com.microsoft.MultiHeadAttention", "com.microsoft.GroupQueryAttention"
 _OFF = ("0", "false")
+_NO_PREPACKING = "session.disable_prepacking"
 
 
 def hazard(setting: str, model: ir.Model, device: Device) -> str:
@@ -39,8 +41,11 @@ def hazard(setting: str, model: ir.Model, device: Device) -> str:
     return ""
 
 
-def require_safe(options: Mapping[str, Any], model: ir.Model, device: Device) -> None:
-    """Of the caller's own options, only the one that can be wrong with no error."""
+def require_safe(options: Mapping[str, Any], settings: Settings, model: ir.Model, device: Device) -> None:
+    """Of the caller's own options, only those that can be wrong with no error."""
+    is_unpacked = device.provider.has_graphs and settings.is_set(_NO_PREPACKING)
+    if is_unpacked and "com.microsoft.NhwcConv" in map(op, traits.all_nodes(model)):
+        raise InputError(f"session_options has {_NO_PREPACKING}, but then NhwcConv misreads its weights: leave it out")
     setting = f"fuse_conv_bias={options.get('fuse_conv_bias', 0)}"
     if device.provider.has_graphs and (why := hazard(setting, model, device)):
         raise InputError(f"provider_options has {setting}, but {why}: leave it out")

@@ -119,7 +119,7 @@ class Target:
     """Whether its Skip norms repeat the skip along the batch."""
     batch_limits: tuple[BatchLimit, ...] = ()
     oldest_runtime: Mapping[str, str] = field(default_factory=dict, hash=False)
-    """By fused op or 16-bit type: the ONNX Runtime release that it needs, where 1.22 is too old."""
+    """By fused op, `op-opset` or 16-bit type: the ONNX Runtime release that it needs, where 1.22 is too old."""
     notices: Mapping[str, str] = field(default_factory=dict, hash=False)
     """By 16-bit type, or by an op of the result."""
 

@@ -112,8 +112,16 @@ TARGET = Target(
         "com.microsoft.SkipSimplifiedLayerNormalization": "1.27",
         # Earlier releases differ on its sliding window, or pick a kernel that fails on sm120.
         "com.microsoft.GroupQueryAttention": "1.32",
+        # Earlier releases may leave these to the CPU, at an opset to which the conversion has raised the model.
+        **dict.fromkeys(("AveragePool-19", "Pad-19", "Resize-19"), "1.32"),
         # A bf16 node with no kernel fails the whole session, and most of those kernels are recent.
         "bf16": "1.32",
     },
-    notices={"bf16": "bf16 needs a card of sm80 or later, such as an A100 or an L4. For a T4, use fp16."},
+    notices={
+        "bf16": "bf16 needs a card of sm80 or later, such as an A100 or an L4. For a T4, use fp16.",
+        "com.microsoft.MatMulNBits": (
+            "For up to 16 rows, CUDA's MatMulNBits sums in 16 bits, which the check does not see. "
+            "Run verify with --provider cuda on a sample that short."
+        ),
+    },
 )

@@ -57,12 +57,25 @@ def test_the_users_lists_still_decide():
 
 @pytest.mark.parametrize(("dtype", "least"), [(ml_dtypes.int4, -8), (ml_dtypes.uint4, 0)])
 @pytest.mark.parametrize("zeros", ["", ", z"])
-def test_4_bit_blocks_become_one_op(dtype, least, zeros):
-    w, z = (RNG.integers(least, least + 16, (rows, 8)).astype(dtype) for rows in (48, 3))
-    body = f"d = DequantizeLinear<axis=0, block_size=16>(w, s{zeros})  y = MatMul(x, d)"
-    model = parse(f"g (float[2,4,48] x) => (float[2,4,8] y) {{ {body} }}", 21, 10, w=w, z=z, s=(3, 8))
-    converted = convert(model).model
+@pytest.mark.parametrize("block", [16, 256])
+def test_4_bit_blocks_become_one_op(dtype, least, zeros, block):
+    w, z = (RNG.integers(least, least + 16, (rows, 8)).astype(dtype) for rows in (3 * block, 3))
+    body = f"d = DequantizeLinear<axis=0, block_size={block}>(w, s{zeros})  y = MatMul(x, d)"
+    model = parse(f"g (float[2,4,{3 * block}] x) => (float[2,4,8] y) {{ {body} }}", 21, 10, w=w, z=z, s=(3, 8))
+    converted = (result := convert(model)).model
     assert op_counts(converted) == {"Cast": 2, "MatMulNBits": 1} and worst_error(model, converted) < 2e-3
+    sizes = [each.i for node in converted.graph.node for each in node.attribute if each.name == "block_size"]
+    assert sizes == [min(block, 128)] and "sums in 16 bits" in str(result)
+
+
+@pytest.mark.parametrize(("opset", "between", "oldest"), [(13, "Pad", "1.32"), (19, "Pad", "1.22"), (13, "", "1.22")])
+def test_an_op_that_older_runtimes_lack_at_the_raised_opset_is_noted(opset, between, oldest):
+    model = weight_only(
+        opset, between="t = Pad(d, pads)" if between else "t = Identity(d)", pads=np.array([1, 0, -1, 0])
+    )
+    assert {each.key: each.value for each in convert(model).model.metadata_props}[
+        "amp_convert.oldest_runtime"
+    ] == oldest
 
 
 def q4():

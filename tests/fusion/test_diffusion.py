@@ -87,6 +87,27 @@ def test_groups_that_the_kernel_refuses_are_a_near_miss():
     assert "its groups have 3 channels" in reasons(outcomes) and op_counts(result)["InstanceNormalization"] == 1
 
 
+@pytest.mark.parametrize(("length", "is_fused"), [("T", False), (32003, False), (32000, True), (1021, True)])
+def test_a_length_that_one_block_of_threads_may_get_whole_is_a_near_miss(length, is_fused):
+    text = f"g (float[B,8,{length}] h) => (float[B,8,{length}] a) {{ {NORM} }}"
+    result, outcomes = fused(parse(text, **WEIGHTS | dict(gamma=(8, 1), beta=(8, 1))))
+    assert (op_counts(result)["GroupNorm"], "no divisor" in reasons(outcomes)) == (is_fused, not is_fused)
+
+
+def test_a_bias_that_a_group_shares_costs_a_flat_image_no_digits():
+    model = network(f"{NORM}  y = Conv(a, v)", bw=np.repeat(f32([20, -9]), 4))
+    converted, feed = convert(model).model, {"x": np.zeros((1, 8, 5, 6), f32)}
+    assert op_counts(converted)["SkipGroupNorm"] == 1 and worst_error(model, converted, feed) < 2e-3
+
+
+def test_the_check_sees_a_variance_that_the_kernel_would_lose():
+    model = parse(f"g ({IMAGE} h) => ({IMAGE} a) {{ {NORM} }}", **WEIGHTS)
+    noise = np.sign(inputs_of(model)["h"])
+    for mean, count in ((4, 1), (1024, 0)):
+        result = convert(model, check=True, data={"h": mean + noise}, io_dtype="low")
+        assert (result.check.status, op_counts(result.model)["GroupNorm"]) == ("passed", count)
+
+
 @pytest.mark.parametrize(
     ("skip", "is_taken"),
     [
@@ -195,6 +216,8 @@ def test_it_is_left_alone_where_the_kernel_cannot_be_used(options):
 @pytest.mark.dry_run
 def test_each_form_runs_on_every_card(tmp_path):
     models = [network(f"{NORM}  {each}  y = Conv(z, v)", **BOUNDS) for each in BETWEEN.values()]
+    # The runtime infers a fixed image's sizes, and these convolutions do not state their kernels'.
+    models += [network(f"{NORM}  z = Conv<pads=[1,1,1,1]>(a, w)  y = Add(z, a)", "float[B,8,5,6] x")]
     kept = convert(network(f"{NORM}  y = Conv(a, v)"), keep_fp32_weights=True).model
     assert op_counts(kept)["NhwcConv"] == 2
     for group, feed in (

@@ -5,9 +5,11 @@ from types import SimpleNamespace
 import onnxruntime
 import pytest
 
+from amp_convert import InputError
 from amp_convert.files.load import load
 from amp_convert.graph.tuned import ATTENTION_KERNELS
-from amp_convert.runtime.tuned import hazard
+from amp_convert.runtime.settings import Settings
+from amp_convert.runtime.tuned import hazard, require_safe
 from helpers import parse
 
 BIASED = "com.microsoft.MultiHeadAttention<num_heads=1>(x, x, x, , , x)"
@@ -40,3 +42,14 @@ def test_hazards(setting, call, version, sm, is_safe, monkeypatch):
 
 def test_each_choice_of_attention_keeps_the_memory_efficient_and_the_unfused_kernel():
     assert {int(each) & 18 for each in ATTENTION_KERNELS.values()} == {18}
+
+
+def test_channels_last_weights_must_be_prepacked():
+    model = load(
+        parse("g (float[1,1,1,1] x) => (float[1,1,1,1] y) { y = com.microsoft.NhwcConv(x, w) }", w=(1, 1, 1, 1))
+    )
+    options, cuda = onnxruntime.SessionOptions(), SimpleNamespace(provider=SimpleNamespace(has_graphs=True))
+    require_safe({}, Settings(options), model, cuda)
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    with pytest.raises(InputError, match="NhwcConv misreads"):
+        require_safe({}, Settings(options), model, cuda)

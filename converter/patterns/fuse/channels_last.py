@@ -138,7 +138,9 @@ class ChannelsLast(Fusion[ir.Node]):
         builder, name, settings = self.builder, op(node), attributes(node)
         count = len(node.inputs) if name in (*_ARITHMETIC, "Concat") else 2 if name == "Conv" else 1
         inputs = [*(to_last(value, node, builder) for value in operands(node)[:count]), *node.inputs[count:]]
-        if name in ("Concat", "Split"):
+        if name == "Conv":  # Left out, the runtime's inference would read it off the weight in the old layout.
+            settings["kernel_shape"] = list(builder.dims(node.inputs[1])[2:])
+        elif name in ("Concat", "Split"):
             settings["axis"] = TO_FIRST[settings.get("axis", 0)]
         elif name == "Pad":
             pads = np.reshape(self.shapes.integers(node, 1, "pads") or [], (2, 4))[:, TO_LAST].ravel().tolist()

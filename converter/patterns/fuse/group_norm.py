@@ -1,5 +1,7 @@
 """GroupNorm with its SiLU, and then with the sum before it, as one op on an image whose channels are last."""
 
+import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +9,7 @@ import onnx_ir as ir
 
 from ...graph.facts import RESHAPES
 from ...graph.nodes import array, attribute, attributes, op, operand, operands, producer
-from ...graph.shapes import Dims, product
+from ...graph.shapes import Dim, Dims, product
 from ..driver import NearMiss, Rewrite
 from .activation import SWISH, swish
 from .base import Fusion, source, uncast
@@ -16,6 +18,8 @@ from .images import to_first, to_last
 
 GROUP_NORM, SKIP_GROUP_NORM = "com.microsoft.GroupNorm", "com.microsoft.SkipGroupNorm"
 WIDEST_GROUP = 512  # The kernel gives each group to one block of threads, and two channels to each thread.
+# It deals an image's pixels out evenly among up to 1023 blocks, so one block gets all of a prime number.
+_MOST_BLOCKS, _MOST_PIXELS_A_BLOCK, _ENOUGH_BLOCKS = 1023, 4096, 16
 
 
 class _Norm(NamedTuple):
@@ -96,20 +100,35 @@ class GroupNorm(Fusion[_Norm]):
         self.builder.require_type(match.covers)
         if (width := len(match.gamma) // match.groups) % 2 or width > WIDEST_GROUP:
             raise NearMiss(f"its groups have {width} channels, and the kernel takes an even number to {WIDEST_GROUP}")
+        if not _is_spread(*self._image(match)[2:]):
+            raise NearMiss("its length may have no divisor by which the kernel can spread it over the GPU")
+
+    def _image(self, match: _Norm) -> Dims:
+        """Where it was flattened from an image, the norm of that image needs no Transpose of its own."""
+        dims, flatten = self.builder.dims(match.x), source(match.x, match.covers[-1], *RESHAPES)
+        if flatten and len(earlier := self.shapes[flatten.inputs[0]] or ()) == 4 and earlier[:2] == dims[:2]:
+            return earlier
+        return (*dims[:2], product(dims[2:-1]), dims[-1])
 
     def rewrite(self, match: _Norm) -> Rewrite:
         builder, last, x = self.builder, match.covers[-1], match.x
         dims = builder.dims(x)
-        image = dims if len(dims) == 4 else (*dims[:2], product(dims[2:]), 1)
-        # Where it was flattened from an image, the norm of that image needs no Transpose of its own.
-        if (flatten := source(x, last, *RESHAPES)) and len(earlier := self.shapes[flatten.inputs[0]] or ()) == 4:
-            image = earlier if earlier[:2] == dims[:2] else image
-        data = to_last(builder.reshape(x, image, last), last, builder)
+        data = to_last(builder.reshape(x, self._image(match), last), last, builder)
         gamma, beta = (builder.editor.constant(each.astype(np.float32), f"{x.name}_norm") for each in match[2:4])
         settings = {"groups": match.groups, "epsilon": match.epsilon, "activation": int(match.has_silu)}
         result = builder.fused(last, GROUP_NORM, [data, gamma, beta], builder.dims(data), match.covers, **settings)
         result = builder.reshape(to_first(result, last, builder), dims, last)
         return Rewrite({last.outputs[0]: result}, GROUP_NORM, match.covers)
+
+
+def _is_spread(*sizes: Dim) -> bool:
+    """Either side of a dynamic image is taken to be small enough to be that divisor. A lone dynamic length is not."""
+    fixed = math.prod(size for size in sizes if isinstance(size, int))
+    blocks = max(count for count in range(1, _MOST_BLOCKS + 1) if not fixed % count)
+    dynamic = [size for size in sizes if not isinstance(size, int)]
+    if not dynamic:
+        return blocks >= _ENOUGH_BLOCKS or fixed <= blocks * _MOST_PIXELS_A_BLOCK
+    return blocks >= _ENOUGH_BLOCKS or 1 not in sizes
 
 
 def _constant(value: ir.Value) -> np.ndarray:
@@ -167,14 +186,23 @@ class SkipGroupNorm(Fusion[_Sum]):
             second = builder.add(maker, "Expand", zero, builder.vector([dims[0], dims[3]], maker))
         else:
             second = skip.bare(maker, builder)
-        inputs = [data.bare(maker, builder), *parameters, second, total_bias(parts, builder)]
+        bias, is_private = total_bias(parts, builder), builder.readers.is_private(total)
+        if bias is not None and is_private:
+            bias = builder.editor.derive(partial(_centred, attribute(norm, "groups")), [bias], f"{bias.name}_centred")
+        inputs = [data.bare(maker, builder), *parameters, second, bias]
         covers = [maker, norm] if skip else [norm]
         # It goes where the sum is made, since others may read that before the norm does.
         result = builder.fused(maker, SKIP_GROUP_NORM, inputs, dims, covers, **attributes(norm))
         results = {norm.outputs[0]: result}
-        if not builder.readers.is_private(total):
+        if not is_private:
             producer(result).resize_outputs(2)
             kept = results[total] = producer(result).outputs[1]
             kept.name, kept.dtype = builder.editor.name("sum"), builder.dtype
             builder.declare(kept, dims)
         return Rewrite(results, SKIP_GROUP_NORM, covers)
+
+
+def _centred(groups: int, bias: np.ndarray) -> np.ndarray:
+    """The norm takes no notice of a group's mean, but its kernel loses digits of the variance to one."""
+    rows = bias.astype(np.float32).reshape(groups, -1)
+    return (rows - rows.mean(1, keepdims=True)).ravel()

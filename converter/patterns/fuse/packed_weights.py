@@ -14,7 +14,7 @@ from .base import Fusion, source
 
 MATMUL_N_BITS = "com.microsoft.MatMulNBits"
 _OFFSETS = {ir.DataType.INT4: 8, ir.DataType.UINT4: 0}  # The op takes unsigned numbers.
-_BLOCK_SIZES = (16, 32, 64, 128, 256)
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 16, 128  # With a larger one, the kernel for one row fails.
 _UINT8 = ir.DataType.UINT8
 
 
@@ -34,7 +34,9 @@ class PackedWeights(Fusion[_Product]):
         if dequantise is None or not self.builder.has(MATMUL_N_BITS) or not all(map(weight, operands(dequantise))):
             return None
         matrix, block = weight(dequantise.inputs[0]), attribute(dequantise, "block_size", 0)
-        if matrix is None or matrix.dtype not in _OFFSETS or len(matrix.shape) != 2 or block not in _BLOCK_SIZES:
+        if matrix is None or matrix.dtype not in _OFFSETS or len(matrix.shape) != 2:
+            return None
+        if block < _SMALLEST_BLOCK or block.bit_count() != 1:
             return None
         depth, width = matrix.shape.numpy()
         is_along_depth = attribute(dequantise, "axis", 1) in (0, -2) and not depth % block
@@ -48,6 +50,7 @@ class PackedWeights(Fusion[_Product]):
     def rewrite(self, match: _Product) -> Rewrite:
         (dequantise, node, depth, width, block), editor = match, self.builder.editor
         matrix, scales, *zeros = operands(dequantise)
+        parts, block = max(block // _LARGEST_BLOCK, 1), min(block, _LARGEST_BLOCK)
         offset, blocks, name = _OFFSETS[matrix.dtype or ir.DataType.UINT4], depth // block, f"{matrix.name}_packed"
 
         def packed(numbers: np.ndarray) -> np.ndarray:
@@ -60,12 +63,18 @@ class PackedWeights(Fusion[_Product]):
         inputs = [
             node.inputs[0],
             editor.derive(lambda each: packed(each).reshape(shape), [matrix], name, shape=shape, dtype=_UINT8),
-            editor.derive(lambda each: each.T.ravel(), [scales], f"{name}_scales", shape=[width * blocks]),
+            editor.derive(
+                lambda each: each.repeat(parts, 0).T.ravel(), [scales], f"{name}_scales", shape=[width * blocks]
+            ),
         ]
         if zeros:
             inputs += [
                 editor.derive(
-                    lambda each: packed(each).ravel(), zeros, f"{name}_zeros", shape=[width * count], dtype=_UINT8
+                    lambda each: packed(each.repeat(parts, 0)).ravel(),
+                    zeros,
+                    f"{name}_zeros",
+                    shape=[width * count],
+                    dtype=_UINT8,
                 )
             ]
         elif not offset:  # Left out, they would be 8.
