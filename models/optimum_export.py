@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 import transformers
-from optimum.exporters.onnx import main_export
 
 
 def random_qwen2(folder: Path) -> str:
@@ -34,6 +33,9 @@ def random_qwen2(folder: Path) -> str:
 
 
 def main(source: str, folder: Path) -> None:
+    sys.modules["diffusers"] = None  # Optimum would import it, and it needs a later huggingface_hub than Optimum does.
+    from optimum.exporters.onnx import main_export
+
     if source == "random-qwen2":
         source = random_qwen2(folder / "weights")
     main_export(source, folder, task="text-generation-with-past", library_name="transformers", do_validation=False)

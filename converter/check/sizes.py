@@ -136,6 +136,7 @@ def _usual_size(value: ir.Value, role: Role, axis: int, sizes: Sizes) -> int:
     if role.kind == "cache" and sizes.past is not None:
         return sizes.past
     if is_signal and len(declared) > 3:
-        # A latent or a feature map, which is smaller than the picture. Attention over it grows with its square.
-        return 3 if axis == 1 and "chan" in (symbol(declared[axis]) or "").lower() else max(sizes.pixels // 32 * 8, 1)
+        if isinstance(declared[1], int) and declared[1] > 3:
+            return max(sizes.pixels // 32 * 8, 1)  # A latent. Attention over it grows with the square of its pixels.
+        return 3 if axis == 1 and "chan" in (symbol(declared[axis]) or "").lower() else sizes.pixels
     return sizes.signal if is_signal else sizes.tokens

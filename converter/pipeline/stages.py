@@ -5,13 +5,15 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from amp_lists import OpLists
+
 from ..check.probes import merged
 from ..errors import CannotRunError, InputError
 from ..graph import opset
 from ..graph.facts import DEQUANTISERS
 from ..graph.marks import mark
 from ..graph.nodes import FLOAT, UNIT_DOMAIN, is_tensor, op, operands, walk
-from ..graph.notes import PINNED
+from ..graph.notes import EXCLUDED, PINNED
 from ..patterns import fold as folds
 from ..patterns import fuse as fusions
 from ..patterns import respell as respellings
@@ -77,14 +79,18 @@ def raise_for_units(job: Job) -> None:
     if options.opset is not None:
         return
     needs = {STANDARD_SINCE[node.op_type] for node in nodes if node.domain == UNIT_DOMAIN and target.raises_opset}
-    wanted = set() if options.lists_only else set(map(_wanted_in_16_bits, nodes))
+    wanted = set() if options.lists_only else {_wanted_in_16_bits(node, options.lists) for node in nodes}
     for name in wanted.intersection(target.raises_opset_for):
         needs.update(filter(None, [opset.first_with_kernel(job.model, name, target.kernels, options.dtype)]))
     opset.raise_if_possible(job.model, target.kernels, needs)
 
 
-def _wanted_in_16_bits(node: ir.Node) -> str:
-    if PINNED.of(node) or not is_tensor(node.outputs[0], FLOAT):
+def _wanted_in_16_bits(node: ir.Node, lists: OpLists) -> str:
+    if (
+        EXCLUDED.of(node)
+        or (PINNED.of(node) and lists.kind(op(node)) == "fp32")
+        or not is_tensor(node.outputs[0], FLOAT)
+    ):
         return ""
     if op(node) in DEQUANTISERS:
         return op(node) * is_weight_only(node)

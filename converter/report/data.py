@@ -102,7 +102,8 @@ def _shown(record: Record) -> Iterator[tuple[str, Decision]]:
     ops = {key(node): op(node) for node in walk(record.original.graph)}
     shown: dict[str, tuple[str, Decision]] = {}
     for sources, names in parts.items():
-        if floats := [name for name in names if decisions[name].precision != "unchanged"]:
+        with_data = (name for name in names if decisions[name].op not in SHAPE_READERS)
+        if floats := [name for name in with_data if decisions[name].precision != "unchanged"]:
             shown |= {name: (name, decisions[name]) for name in floats}
         elif len(names) > 1 and (output := sources[-1].output) in ops:
             shown[names[-1]] = output, replace(decisions[names[-1]], op=ops[output])

@@ -144,3 +144,8 @@ def test_other_sizes_are_tried_when_the_model_refuses_the_first():
     refusing = parse(text, k=(27, 2))
     assert convert(refusing, check=True).check.status == "unchecked"
     assert convert(refusing, check=True, shapes={"h": 336, "w": 336}).check.status == "passed"
+
+
+def test_a_latent_is_generated_smaller_than_a_picture():
+    result = convert(parse("g (float[n,4,h,w] x) => (float[n,4,h,w] y) { y = Conv(x, k) }", k=(4, 4, 1, 1)), check=True)
+    assert result.check.status == "passed" and "h 16, 40" in str(result)
