@@ -1,4 +1,4 @@
-"""Export a language model with its cache as Optimum does by default, to `FOLDER/model.onnx`.
+"""Export a model with its cache as Optimum does by default: a language model, or an encoder and its decoders.
 
     python models/optimum_export.py REPO|random-qwen2 FOLDER
 
@@ -38,7 +38,10 @@ def main(source: str, folder: Path) -> None:
 
     if source == "random-qwen2":
         source = random_qwen2(folder / "weights")
-    main_export(source, folder, task="text-generation-with-past", library_name="transformers", do_validation=False)
+    config = transformers.AutoConfig.from_pretrained(source)
+    task = "text2text-generation" if config.is_encoder_decoder else "text-generation"
+    task = "automatic-speech-recognition" if hasattr(config, "num_mel_bins") else task
+    main_export(source, folder, task=f"{task}-with-past", library_name="transformers", do_validation=False)
 
 
 if __name__ == "__main__":

@@ -39,9 +39,9 @@ def parse(text, opset=17, ir_version=8, **weights):
     return model
 
 
-def fetched(name):
+def fetched(name, suffix=".onnx"):
     """The path of a real model. A missing one skips the test, but fails it where REQUIRE_REAL_MODELS is set."""
-    if not (path := REAL / f"{name}.onnx").exists():
+    if not (path := REAL / f"{name}{suffix}").exists():
         (pytest.fail if os.environ.get("REQUIRE_REAL_MODELS") else pytest.skip)(f"run: python models/fetch.py {name}")
     return path
 

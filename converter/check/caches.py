@@ -60,7 +60,17 @@ class Stepper:
         caches = decoder.fed_back(results, is_first=self.is_first(feed))
         if not (cache := caches[str(decoder.growing[0].name)]).size:
             return None
-        return self._step(feed | caches, decoder.real(feed, cache.shape[-2]), new, cache.shape[-2])
+        step = self._step(feed | caches, decoder.real(feed, cache.shape[-2]), new, cache.shape[-2])
+        return step | self._likeliest(step, results)
+
+    def _likeliest(self, step: Feed, results: Feed) -> Feed:
+        """A lone token is the model's own choice, as in use. One that it would never write can be all but chaotic."""
+        ids = self.decoder.tokens[0]
+        made_up, words = step[str(ids.name)], self.generator.roles[ids].rows
+        for scores in (results[str(value.name)] for value in self.model.graph.outputs):
+            if isinstance(scores, np.ndarray) and scores.ndim == 3 and scores.shape[::2] == (made_up.size, words):
+                return {str(ids.name): scores[:, -1].argmax(-1).reshape(made_up.shape).astype(made_up.dtype)}
+        return {}
 
     def is_first(self, feed: Feed) -> bool:
         flags = self.decoder.flags.items()

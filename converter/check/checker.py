@@ -87,7 +87,9 @@ class Checker:
         # An index or a flag hides how near it came to flipping.
         is_discrete = any(is_tensor(each, *_DISCRETE) for each in self.reference.original.graph.outputs)
         if (verdict.status != "passed" or is_discrete) and self._rig.decisions:
-            verdict = self._emulated(model, pinned=True)
+            own, verdict = verdict, self._emulated(model, pinned=True)
+            if own.status == "failed" and own.error is not None:
+                verdict = replace(verdict, measured_on=f"{verdict.measured_on} ({own.error:.1e} with its own)")
         if verdict.status != "failed":
             try:
                 self._rig.runner.load(model, optimise=saved_size(model) < PIECE_BYTES)

@@ -22,7 +22,7 @@ from .generate import Generator, InputRanges, most_steps
 from .padding import follows_padding, real_tokens, with_other_padding
 from .parts import Parts
 from .samples import Sample
-from .sizes import SIZES, SampleShapes, Sizes
+from .sizes import SIZES, SampleShapes, Sizes, affordable
 from .trials import Trial, run_trials
 
 _MOST_FORCED = 8
@@ -99,6 +99,9 @@ class Reference:
             found += (self._stepper and self._stepper.samples(usual, given, padded=not count)) or usual
         return found
 
+    def _affordable(self, sizes: Sizes) -> Sizes:
+        return affordable(self.original, self.roles, self._generator.shapes, sizes)
+
     def _generate(self) -> None:
         """Until the original runs on some, every branch is entered, and every output says something."""
         refusals, tried, accepted = [], [], 0
@@ -106,8 +109,10 @@ class Reference:
         for sizes, other in SIZES:
             if sizes == SIZES[0][0] and steps:  # An error may build up along the axis that is stepped through.
                 other = other._replace(tokens=min(steps, sizes.steps), signal=min(steps, sizes.steps))
+            is_least = sizes.tokens == 1
+            sizes, other = self._affordable(sizes), self._affordable(other)
             outline, other_outline = (_outline(self._generator.samples(each, count=1)[0]) for each in (sizes, other))
-            if outline in tried or (accepted and sizes.tokens == 1):
+            if outline in tried or (accepted and is_least):
                 continue
             samples = self._samples(sizes)
             if other_outline != outline:
@@ -154,7 +159,7 @@ class Reference:
         if self.criteria.samples is not None and self._coverage.ways_in(self.expected):
             for sizes in (each for pair in SIZES[:3] for each in pair):
                 try:
-                    self._keep_useful([Trial(each) for each in self._generator.samples(sizes)])
+                    self._keep_useful([Trial(each) for each in self._generator.samples(self._affordable(sizes))])
                 except CannotRunError:  # Nothing can be made up for this model.
                     return
 

@@ -9,12 +9,15 @@ import numpy as np
 import onnx_ir as ir
 
 from ..errors import InputError
+from ..graph.flow import downstream
 from ..graph.roles import Role
+from ..graph.shapes import Shapes, product
 from .memory import available_memory
 
 SampleShapes = Mapping[str, int | Sequence[int]]
 
 _ALWAYS_FITS = 1 << 24
+_MOST_ELEMENTS = 1 << 24
 
 
 class Sizes(NamedTuple):
@@ -113,6 +116,30 @@ def choose_dims(
         if role.kind in ("ids", "other") and not new and len(shape) > 1:
             new = dims[value][1]
     return {value: dims[value] for value in roles}, past
+
+
+def affordable(model: ir.Model, roles: Mapping[ir.Value, Role], shapes: SampleShapes, sizes: Sizes) -> Sizes:
+    """Smaller ones, while a tensor would be large. That takes two open axes, as for attention among pixels."""
+    if not any(len(open_axes(value, role)) > 1 for value, role in roles.items() if role.kind not in ("cache", "mask")):
+        return sizes
+    while _largest_tensor(model, dims := choose_dims(roles, shapes, sizes)[0]) > _MOST_ELEMENTS:
+        lengths = {name: max(getattr(sizes, name) // 2, 1) for name in ("tokens", "signal")}
+        smaller = sizes._replace(pixels=max(sizes.pixels * 3 // 4 // 32 * 32, min(sizes.pixels, 32)), **lengths)
+        if choose_dims(roles, shapes, smaller)[0] == dims:
+            break
+        sizes = smaller
+    return sizes
+
+
+def _largest_tensor(model: ir.Model, dims: Mapping[ir.Value, Sequence[int]]) -> int:
+    """Of the inputs, and what is made from them at a size that follows from theirs."""
+    model, by_name = model.clone(), {value.name: shape for value, shape in dims.items()}
+    for value in (each for each in model.graph.inputs if each.name in by_name):
+        value.shape = ir.Shape(by_name[value.name])
+    shapes = Shapes(model)
+    made = (value for node in downstream(model.graph.inputs, lambda _: True) for value in node.outputs)
+    found = [*dims.values(), *(shapes[value] or () for value in made)]
+    return max((size for each in found if isinstance(size := product(each), int)), default=0)
 
 
 def _require_room(value: ir.Value, dims: Sequence[int]) -> None:

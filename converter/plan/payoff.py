@@ -44,7 +44,8 @@ class Payoff:
     def shapes(self) -> Shapes:
         return Shapes(self.model)
 
-    def losers(self, decisions: Mapping[ir.Node, Decision]) -> list[ir.Node]:
+    def losers(self, decisions: Mapping[ir.Node, Decision]) -> tuple[list[ir.Node], bool]:
+        """The nodes that go back to fp32, and whether all would, but for the model's being so small."""
         low = [node for node, each in decisions.items() if each.is_low]
         reads = [(node, each) for node in low for each in _low_reads(node, decisions[node]) if weight(each) is None]
         last = {value: node for node, value in reads}  # The readers of an fp32 tensor share its Cast.
@@ -52,7 +53,9 @@ class Payoff:
         regions = [self._weigh(each, decisions) for each in components(low, links)]
         lost = [each for each in regions if each.gain < 0]
         matters = any(0 < each.gain < math.inf for each in regions) or sum(each.casts for each in lost) > _FEW_CASTS
-        return [node for each in lost for node in each.nodes] if matters else []
+        if matters:
+            return [node for each in lost for node in each.nodes], False
+        return [], len(lost) == len(regions) > 0
 
     def _weigh(self, region: list[ir.Node], decisions: Mapping[ir.Node, Decision]) -> _Region:
         gain, casts = 0.0, set()

@@ -67,3 +67,5 @@ class Plan:
     """Attention masks, each with the magnitude that its fill is cut to on its way into 16 bits."""
     scales: Mapping[str, int] = field(default_factory=dict)
     """Rescaled tensors: each is stored divided by two to this power."""
+    is_too_small: bool = False
+    """Whether it has 16-bit regions, and each is taken to gain less than its Casts take."""

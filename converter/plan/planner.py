@@ -144,14 +144,16 @@ class Planner:
                 decisions[node] = self._decision(node, True, "follows", "it is read in 16 bits only")
         movable = [node for node in self.nodes if decisions[node].rule == "follows"]
         move_casts(movable, decisions, low_ends, self._decision, self.caches.pasts)
-        if not (self.options.lists_only or TARGETS[self.options.target].fuses_casts):
-            decisions |= {node: self._decision(node, False, *CASTS_COST_MORE) for node in self.payoff.losers(decisions)}
+        is_weighed = not (self.options.lists_only or TARGETS[self.options.target].fuses_casts)
+        losers, is_too_small = self.payoff.losers(decisions) if is_weighed else ([], False)
+        decisions |= {node: self._decision(node, False, *CASTS_COST_MORE) for node in losers}
         return Plan(
             self.options,
             {key(node): decision for node, decision in decisions.items()},
             low_io=tuple(sorted(str(value.name) for value in self.low_io)),
             mask_limits={str(value.name): limit for value, limit in self.masks.limits.items()},
             scales=self.scales,
+            is_too_small=is_too_small,
         )
 
     def _low_results(self, node: ir.Node, states: Mapping[ir.Value, State]) -> tuple[int, ...]:

@@ -24,11 +24,13 @@ def dequantises_weight(node: ir.Node) -> bool:
 
 
 def is_weight_only(node: ir.Node) -> bool:
-    """Whether it dequantises a weight for a node whose data is not quantised."""
+    """Whether it dequantises a weight for a node whose data and result are not quantised."""
 
     def is_quantised(value: ir.Value) -> bool:
         return (maker := value.producer()) is not None and op(maker) in DEQUANTISERS and not dequantises_weight(maker)
 
-    return dequantises_weight(node) and any(
-        not any(map(is_quantised, operands(reader))) for reader in readers(node.outputs[0])
-    )
+    def has_floats(reader: ir.Node) -> bool:
+        after = [op(each).endswith("QuantizeLinear") for each in readers(reader.outputs[0])]
+        return not any(map(is_quantised, operands(reader))) and not (after and all(after))
+
+    return dequantises_weight(node) and any(map(has_floats, readers(node.outputs[0])))

@@ -4,16 +4,17 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ..graph.caches import caches_of
-from ..graph.facts import HEAVY
+from ..graph.facts import DEQUANTISERS, HEAVY
 from ..graph.limits import describe
 from ..graph.marks import marked_dtype
-from ..graph.nodes import FLOAT, is_tensor, op, walk, without_cpu_kernel
+from ..graph.nodes import FLOAT, is_tensor, key, op, walk, without_cpu_kernel
 from ..graph.notes import INFERENCE_FAILURE
 from ..graph.opset import first_with_kernel
 from ..graph.shared_cache import marked_shared_cache
 from ..options import LOW_TYPES
 from ..patterns.driver import LEFT_OUT
 from ..plan.payoff import CASTS_COST_MORE
+from ..plan.quantised import is_weight_only
 from ..targets import TARGETS
 from .placement import cpu_notice
 from .record import Record
@@ -29,6 +30,8 @@ def remarks(record: Record) -> Iterator[str]:
     if not any(each.is_low for each in decisions):
         verb = "gains from being" if any(each.rule == CASTS_COST_MORE.rule for each in decisions) else "can be"
         yield f"Nothing in this model {verb} 16-bit, so it is no faster than its original."
+    elif record.plan.is_too_small:
+        yield "The model is too small to repay its Casts, so the result may be no faster than its original."
     before, after = original.opset_imports.get("", 0), converted.opset_imports.get("", 0)
     if before != after:
         version = f", and the IR version to {converted.ir_version}" * (original.ir_version != converted.ir_version)
@@ -82,7 +85,12 @@ def _on_the_cache(record: Record) -> Iterator[str]:
 
 def _later_opset(record: Record) -> Iterator[str]:
     options, current = record.plan.options, record.model.opset_imports.get("", 0)
-    held = Counter(each.op for each in record.plan.decisions.values() if each.rule == "kernel" and "." not in each.op)
+    quantised = {key(n) for n in walk(record.prepared.graph) if op(n) in DEQUANTISERS and not is_weight_only(n)}
+    held = Counter(
+        each.op
+        for name, each in record.plan.decisions.items()
+        if each.rule == "kernel" and "." not in each.op and name not in quantised
+    )
     firsts = {name: first_with_kernel(record.model, name, options.kernels, options.dtype) or 0 for name in held}
     # For a heavy op the opset is raised where it can be, and a notice says where it cannot.
     if later := {name: first for name, first in firsts.items() if first > current and name not in HEAVY}:

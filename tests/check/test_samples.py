@@ -149,3 +149,10 @@ def test_other_sizes_are_tried_when_the_model_refuses_the_first():
 def test_a_latent_is_generated_smaller_than_a_picture():
     result = convert(parse("g (float[n,4,h,w] x) => (float[n,4,h,w] y) { y = Conv(x, k) }", k=(4, 4, 1, 1)), check=True)
     assert result.check.status == "passed" and "h 16, 40" in str(result)
+
+
+def test_sizes_are_cut_where_attention_among_pixels_would_be_large():
+    text = """g (float[n,3,h,w] x) => (float[n,p,4] y) { c = Conv(x, k)  f = Reshape(c, flat)  t = Transpose<perm=[0,2,1]>(f)
+        s = MatMul(t, f)  a = Softmax(s)  y = MatMul(a, t) }"""
+    result = convert(parse(text, k=(4, 3, 2, 2), flat=np.array([0, 4, -1])), check=True, target="onnx")
+    assert result.check.status == "passed" and "h 32, 64;" in str(result)

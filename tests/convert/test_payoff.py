@@ -47,3 +47,11 @@ def test_a_small_region_beside_a_large_one_stays_fp32():
 def test_many_small_regions_stay_fp32():
     steps = " ".join(f"m{n} = MatMul(x{n}, w)  x{n + 1} = Reciprocal(m{n})" for n in range(20))
     assert not casts(convert(parse(f"g (float[4,8] x0) => (float[4,8] x20) {{ {steps} }}", w=(8, 8))).model)
+
+
+def test_a_model_too_small_to_gain_is_converted_and_says_so():
+    for width, is_too_small in ((8, True), (2048, False)):
+        result = convert(
+            parse(f"g (float[B,{width}] x) => (float[B,{width}] y) {{ y = MatMul(x, w) }}", w=(width, width))
+        )
+        assert (precisions(result)["y"], "too small to repay" in str(result)) == ("fp16", is_too_small)

@@ -85,11 +85,11 @@ def test_a_model_with_no_cache_says_so():
     assert not low_names(result.model) and "No cache was found" in str(result)
 
 
-@pytest.mark.parametrize("change", [0, 0.5])
-def test_a_tied_weight_is_stored_once(change):
+@pytest.mark.parametrize(("factor", "change"), [(1, 0), (1, 0.5), (16, 0), (1 / 8, 0), (16, 0.5)])
+def test_a_tied_weight_is_stored_once_though_one_side_is_rescaled(factor, change):
     model = decoder()
     head = next(each for each in model.graph.initializer if each.name == "head")
-    changed = onnx.numpy_helper.to_array(head).copy()
+    changed = onnx.numpy_helper.to_array(head) * np.float32(factor)
     changed[-1, -1] += change
     head.CopyFrom(onnx.numpy_helper.from_array(changed, "head"))
     result = convert_model(model, check=False).model

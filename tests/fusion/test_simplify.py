@@ -161,3 +161,30 @@ def test_a_softmax_over_the_last_axis_needs_no_flatten(axis, flattens):
     result = simplified(model := parse(f"g (float[B,S,T] x) => (float[B,S,T] y) {{ {body} }}"))
     assert op_counts(result)["Flatten"] == flattens
     assert_same(result, model)
+
+
+COMPUTED = {
+    "weight norm": "n = ReduceL2<axes=[0]>(v)  d = Div(v, n)  w = Mul(d, g)",
+    "LoRA": "d = MatMul(a, b)  w = Add(v, d)",
+    "standardised": """r = Reshape(v, rows)  n, n1, n2 = BatchNormalization<training_mode=1>(r, g, c, mean, var)
+        w = Reshape(n, square)""",
+}
+PARTS = dict(
+    v=(80, 80), g=(80,), c=(80,), mean=(80,), var=(80,), a=(80, 2), b=(2, 80), rows=ints(1, 80, 80), square=ints(80, 80)
+)
+
+
+@pytest.mark.parametrize("name", COMPUTED)
+def test_a_weight_that_is_computed_from_stored_ones_is_stored(name):
+    model = parse(f"g (float[B,80] x) => (float[B,80] y) {{ {COMPUTED[name]}  y = MatMul(x, w) }}", **PARTS)
+    result = simplified(model)
+    assert op_counts(result) == {"MatMul": 1}
+    assert_same(result, model)
+
+
+@pytest.mark.parametrize(
+    "body", ["w = MatMul(a, b)  y = MatMul(x, w)", "w = Mul(v, g)  h = MatMul(x, w)  y = MatMul(h, v)"]
+)
+def test_a_computed_weight_that_would_grow_the_file_is_not(body):
+    model = parse(f"g (float[B,80] x) => (float[B,80] y) {{ {body} }}", **PARTS)
+    assert op_counts(simplified(model)) == op_counts(model)

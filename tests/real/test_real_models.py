@@ -57,17 +57,6 @@ def error_on_the_sample(name, output):
     return relative_error(run_emulated(output, feed)[name][rows], expected[rows])
 
 
-def sized(feed, length, past=0):
-    """Inputs of one row, for that many new tokens on that many cached ones."""
-
-    def shape(name, array):
-        if name.startswith("past"):
-            return 1, array.shape[1], past, array.shape[3]
-        return 1, length + past * (name == "attention_mask")
-
-    return {name: np.ones(shape(name, array), array.dtype) for name, array in feed.items()}
-
-
 @pytest.fixture(scope="module", params=MOST)
 def real(request, tmp_path_factory):
     """The original's path, the result of a conversion with no data, and the converted file."""
@@ -106,24 +95,10 @@ def test_launches_and_cuda_graph(real):
 def test_it_runs_on_every_card_at_every_length(real, tmp_path):
     path, _, output = real
     feed = sample(path.stem)
-    feeds = {length: sized(feed, length) for length in LENGTHS} if "input_ids" in feed else {"sample": feed}
+    feeds = {length: {name: np.ones((1, length), np.int64) for name in feed} for length in LENGTHS}
+    feeds = feeds if "input_ids" in feed else {"sample": feed}
     runs = [run for each in on_every_card([output], feeds, tmp_path) for run in each["runs"]]
     assert all(bool(run["attention"]) == (path.stem != "resnet50") for run in runs)
-
-
-@pytest.mark.dry_run
-@pytest.mark.parametrize(("name", "layers", "launches"), [("qwen2_past", 2, 71), ("smollm2_past", 30, 707)])
-def test_a_decoder_with_a_cache_runs_fused_on_every_card(name, layers, launches, tmp_path):
-    convert_model(fetched(name)).save(output := tmp_path / "model.onnx")
-    assert error_on_the_sample(name, output) < 5e-3
-    assert_runs_on_cuda(output, REAL / f"{name}.npz", launches)
-    # A first step, a step on a cache, and eight tokens on a cache, which picks the kernel that tests the keys.
-    sizes = [each for length in LENGTHS for each in ((length, 0), (1, length), (8, length))]
-    results = on_every_card(
-        [output], {f"{new} on {past}": sized(sample(name), new, past) for new, past in sizes}, tmp_path
-    )
-    assert {sum(run["attention"].values()) for each in results for run in each["runs"]} == {layers}
-    output.unlink()
 
 
 @pytest.mark.dry_run

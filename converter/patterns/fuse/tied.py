@@ -4,6 +4,7 @@ from collections import defaultdict
 from functools import cache
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -13,11 +14,15 @@ from .base import Fusion, FusionBuilder
 from .padding import ALIGNED, FOLDED
 
 _SMALL = 1 << 10  # Elements.
+_ROWS = 1 << 10  # That are compared at a time.
+_FACTORS = [2.0**power for power in sorted(range(-12, 13), key=abs)]
 
 
 class _Tie(NamedTuple):
     node: ir.Node
     table: ir.Value
+    factor: float
+    """Of the matrix over the table. Rescaling may have divided either by a power of two."""
 
 
 class TiedWeight(Fusion[_Tie]):
@@ -27,25 +32,32 @@ class TiedWeight(Fusion[_Tie]):
         super().__init__(builder)
         self._tables: dict[object, dict[ir.Value, None]] = defaultdict(dict)
         for table in (operands(node)[0] for node in walk(builder.editor.model.graph) if op(node) == "Gather"):
-            if (tensor := weight(table)) is not None and len(tensor.shape) == 2 and tensor.size > _SMALL:
+            tensor = weight(table)
+            if (
+                tensor is not None
+                and tensor.dtype.is_floating_point()
+                and len(tensor.shape) == 2
+                and tensor.size > _SMALL
+            ):
                 self._tables[tensor.dtype, tensor.shape.numpy()[::-1]][table] = None
         self._twin = cache(self._find)
 
-    def _find(self, matrix: ir.Value) -> ir.Value | None:
+    def _find(self, matrix: ir.Value) -> tuple[ir.Value, float] | None:
         tensor = weight(matrix)
         if tensor is None or (tensor.nbytes > FOLDED and tensor.shape.numpy()[-1] % ALIGNED):
             return None
-        tables = self._tables.get((tensor.dtype, tensor.shape.numpy()), ())
-        return next(
-            (each for each in tables if (own := weight(each)) and np.array_equal(own.numpy().T, tensor.numpy())), None
-        )
+        for table in self._tables.get((tensor.dtype, tensor.shape.numpy()), ()):
+            factor = _factor(own.numpy(), tensor.numpy().T) if (own := weight(table)) else None
+            if factor == 1 or (factor and not tensor.shape.numpy()[-1] % ALIGNED):  # Gemm takes it for nothing.
+                return table, factor
+        return None
 
     def match(self, node: ir.Node) -> _Tie | None:
-        table = self._twin(operands(node)[1]) if self.shapes[node.outputs[0]] else None
-        return None if table is None or table.graph is not self.builder.editor.model.graph else _Tie(node, table)
+        twin = self._twin(operands(node)[1]) if self.shapes[node.outputs[0]] else None
+        return None if twin is None or twin[0].graph is not self.builder.editor.model.graph else _Tie(node, *twin)
 
     def rewrite(self, match: _Tie) -> Rewrite:
-        (node, table), builder = match, self.builder
+        (node, table, factor), builder = match, self.builder
         data, (width, depth) = operands(node)[0], builder.dims(table)
         if isinstance(width, int) and width % ALIGNED:
             # The runtime transposes it when it loads the model, and then it can be padded.
@@ -54,6 +66,18 @@ class TiedWeight(Fusion[_Tie]):
             rows = builder.add(node, "Reshape", data, builder.constant([-1, depth]))
             # Before opset 11, Gemm needs a bias.
             zero = [builder.constant([0], table.dtype or builder.dtype)] * (builder.editor.opset < 11)
-            product = builder.add(node, "Gemm", rows, table, *zero, transB=1)
+            product = builder.add(node, "Gemm", rows, table, *zero, transB=1, alpha=factor)
             result = builder.add(node, "Reshape", product, builder.vector(builder.dims(node.outputs[0]), node))
         return Rewrite({node.outputs[0]: result}, "tied weight", [node])
+
+
+def _factor(table: np.ndarray, matrix: np.ndarray) -> float | None:
+    """The smaller of the two may have lost the last digit of its subnormal numbers."""
+    step = float(ml_dtypes.finfo(table.dtype).smallest_subnormal)
+
+    def fits(factor: float, rows: slice) -> bool:
+        first, second = (each[rows].astype(np.float32) for each in (table, matrix))
+        return np.allclose(first * factor, second, rtol=0, atol=(factor != 1) * max(factor, 1) * step)
+
+    pieces = [slice(start, start + _ROWS) for start in range(0, len(table), _ROWS)]
+    return next((factor for factor in _FACTORS if all(fits(factor, rows) for rows in pieces)), None)

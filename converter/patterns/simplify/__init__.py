@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from ...graph.edit import Editor, sweep
-from ...graph.nodes import op, walk
+from ...graph.nodes import op, operands, walk
 from ...graph.shapes import Builder, Shapes
 from ...graph.shapes.grids import Grids
 from .constants import ConstantPool
@@ -13,6 +13,7 @@ from .index_grids import gather_in_place
 from .no_ops import passed_through
 from .shape_arithmetic import constant_target, earlier_shape, record_shape
 from .tables import resized_table
+from .weights import LAYERS, computed_weight
 
 __all__ = ["simplify"]
 
@@ -51,3 +52,7 @@ def simplify(model: ir.Model) -> None:
         if (table := resized_table(node, shapes, constants)) is not None:
             node.outputs[0].replace_all_uses_with(table)
             sweep(model)
+    for value in [value for node in walk(model.graph) if op(node) in LAYERS for value in operands(node)[1:]]:
+        if constants.readers.few(value) and (stored := computed_weight(value, shapes, constants)) is not None:
+            value.replace_all_uses_with(stored)
+    sweep(model)
