@@ -71,7 +71,7 @@ def test_near_ties_do_not_count_and_wrong_weights_do(kind):
     output, body = DECIDING[kind]
     text = f"g (float[8,64,16] x) => ({output}) {{ h = MatMul(x, a)  {body} }}"
     model = parse(text, a=(16, 16), k=np.array([64]), edge=f32(0.1), far=f32(40), step=f32(0.3))
-    result = convert(model, check=True)
+    result = convert(model, check=True, tolerance=7e-3)
     assert (result.check.status, result.summary()["heavy_ops"]["low"]) == ("passed", 1)
     assert result.check.measured_on.endswith("with its own)")
     assert verify_model(model, changed(result.model, "a", np.negative)).status == "failed"
