@@ -1,6 +1,7 @@
 """Optimum's exports with a cache, from models/fetch.py, converted with no data."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,7 +14,7 @@ from helpers import all_nodes, fetched, on_every_card, relative_error
 
 # The heavy ops and the layers; and by the form of the cache, the launches of a step as in docs/benchmarks.md.
 DECODERS = {
-    "qwen2_past": (20, 2, {"keep": 71, "low": 71, "shared": 71}),
+    "qwen2_past": (20, 2, {"keep": 68, "low": 60, "shared": 41}),
     "smollm2_past": (272, 30, {"keep": 589, "low": 469, "shared": 375}),
 }
 
@@ -97,6 +98,5 @@ def test_a_folder_passes_in_half_the_bytes(name, cache, tmp_path, capsys):
         cast = {
             each.partition(".")[0] for node in nodes if node.op_type == "Cast" for each in (*node.input, *node.output)
         }
-        assert cast.isdisjoint(("past_key_values", "present")) == (
-            cache == "low" or "encoder_" in summary["output"][-20:]
-        )
+        is_encoder = Path(summary["output"]).name.startswith("encoder")
+        assert cast.isdisjoint(("past_key_values", "present")) == (cache == "low" or is_encoder)
