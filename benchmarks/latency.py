@@ -7,6 +7,7 @@ Prints Markdown tables. A converter that is not installed, or whose model does n
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -33,7 +34,6 @@ HERE = Path(__file__).resolve().parent
 REAL = HERE.parent / "models" / "real"
 OURS, RIVAL, SESSION, TORCH = "amp-convert", "ort-opt", "amp-convert + Session", "autocast"
 CONVERSION_SECONDS = 900
-AIM = f"The aim: twice as fast as {RIVAL} over the transformers, and no row under 1.4."
 
 T = TypeVar("T")
 
@@ -83,8 +83,9 @@ def convert(peer: str, name: str, model: Path, data: Path, folder: Path) -> Path
     elif family := name in WORKLOADS and WORKLOADS[name].family:
         command += [f"--model-type={family}"]
     command += ["--check-on-data"] * (name in WITH_DATA)
+    quiet = os.environ | {"TQDM_DISABLE": "1"}  # A progress bar would be the last line, in place of the error.
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=CONVERSION_SECONDS)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=CONVERSION_SECONDS, env=quiet)
     except subprocess.TimeoutExpired:
         return Failure("does not convert", f"no answer in {CONVERSION_SECONDS} s")
     if done.returncode == 0:
@@ -261,9 +262,7 @@ def main() -> None:
         where = f"{PROVIDERS[args.provider].full_name} {import_runtime().__version__}, with {weights}"
         print(table(f"Median ms of {args.runs} runs on {where}.", rows, ".2f"))
         print(table("Relative L2 error against fp32 on that provider.", accuracy, ".1e"))
-    summary = list(against_rival(rows, "Launches" if args.dry_run else "Estimated time" if args.estimate else "Time"))
-    if summary and not args.dry_run:
-        summary.append(AIM)
+    summary = against_rival(rows, "Launches" if args.dry_run else "Estimated time" if args.estimate else "Time")
     print(*summary, "", *failures(rows + accuracy), sep="\n")
 
 

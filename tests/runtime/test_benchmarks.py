@@ -97,7 +97,6 @@ def test_an_estimated_table_says_so_and_a_bad_size_costs_one_cell(latency, tmp_p
     assert lines[2] == "| Model | fp32 | ort-opt | amp-convert | amp-convert + Session |"
     assert lines[4:6] == ["| gpt2, 512 x 128 | 0.31 | 0.31 | 0.14 | 0.14 |", "| gpt2, 1 x 64 |" + " does not run |" * 4]
     assert lines[7].startswith("Estimated time of ort-opt over amp-convert, on 1 of 2 transformer rows")
-    assert lines[9] == "The aim: twice as fast as ort-opt over the transformers, and no row under 1.4."
 
 
 @pytest.mark.parametrize(("flags", "code"), [(["-S"], 3), ([], 1)])  # -S hides the installed packages.
