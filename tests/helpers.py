@@ -25,6 +25,7 @@ REAL = ROOT / "models" / "real"
 DRY_RUN = [sys.executable, ROOT / "tools" / "cuda_dry_run" / "cuda-dry-run"]
 PLACEMENT = [sys.executable, ROOT / "tools" / "migraphx_placement" / "migraphx-placement"]
 CARDS = (75, 80, 89, 90, 120)
+sweep_types = pytest.mark.parametrize("dtype", ["fp16", pytest.param("bf16", marks=pytest.mark.slow)])
 
 
 def parse(text, opset=17, ir_version=8, **weights):

@@ -25,6 +25,7 @@ from helpers import (
     relative_error,
     run_plain,
     succeeds,
+    sweep_types,
     worst_error,
 )
 
@@ -69,14 +70,15 @@ SIZES = [{"B": 2, "S": rows, "T": other, "P": other} for rows in (1, 7, 8, 16) f
 
 
 @pytest.mark.dry_run
+@sweep_types
 @pytest.mark.parametrize("form", FORMS)
-def test_each_form_runs_on_every_card_at_odd_and_even_lengths(form, tmp_path):
+def test_each_form_runs_on_every_card_at_odd_and_even_lengths(form, dtype, tmp_path):
     feeds = {str(index): feed(FORMS[form], sizes) for index, sizes in enumerate(SIZES)}
-    for dtype, cards in (("fp16", CARDS), ("bf16", CARDS[1:])):
-        result = convert_model(FORMS[form], dtype=dtype, io_dtype="low", check=False)
-        result.save(path := tmp_path / f"{dtype}.onnx")
-        assert result.summary()["fused"] and not op_counts(result.model)["Softmax"]
-        assert {each["memcpy"] for each in on_every_card([path], feeds, tmp_path, cards)} == {0}
+    result = convert_model(FORMS[form], dtype=dtype, io_dtype="low", check=False)
+    result.save(path := tmp_path / "model.onnx")
+    assert result.summary()["fused"] and not op_counts(result.model)["Softmax"]
+    cards = CARDS if dtype == "fp16" else CARDS[1:]
+    assert {each["memcpy"] for each in on_every_card([path], feeds, tmp_path, cards)} == {0}
 
 
 @pytest.mark.dry_run

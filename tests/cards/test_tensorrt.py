@@ -31,6 +31,7 @@ from helpers import (
     relative_error,
     run_plain,
     standard_feed,
+    sweep_types,
     weights_of,
     worst_error,
 )
@@ -197,7 +198,7 @@ def test_other_targets_build_nothing_and_point_here():
 
 
 @pytest.mark.tensorrt
-@both_types
+@sweep_types
 @pytest.mark.parametrize("path", ALL, ids=lambda path: path.stem)
 def test_a_case_builds_if_its_original_does(path, dtype, tmp_path):
     model = onnx.parser.parse_model(path.read_text())
@@ -212,7 +213,7 @@ def test_a_case_builds_if_its_original_does(path, dtype, tmp_path):
 
 @pytest.mark.tensorrt
 @pytest.mark.real
-@both_types
+@sweep_types
 @pytest.mark.parametrize("name", REAL_MODELS.split())
 def test_a_real_model_builds_with_16_bit_weights_if_its_original_builds(name, dtype, tmp_path):
     path, output = fetched(name), tmp_path / "model.onnx"

@@ -13,7 +13,7 @@ from onnx.backend.test.case.node import collect_testcases
 from amp_convert import OpLists
 from amp_convert.check.compare import error
 from amp_convert.runtime.emulation import run_emulated
-from helpers import all_nodes, convert, dry_run, loads_on_cuda
+from helpers import all_nodes, convert, dry_run, loads_on_cuda, sweep_types
 
 pytestmark = pytest.mark.xdist_group("node tests")
 
@@ -81,7 +81,7 @@ def converted(dtype):
     return results
 
 
-@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@sweep_types
 def test_every_case_converts_and_passes_the_checker(dtype):
     assert len(cases()) > 800
     assert {name: repr(each) for name, each in converted(dtype).items() if isinstance(each, Exception)} == {}
@@ -98,7 +98,7 @@ def test_fp16_results_match_the_expected_outputs():
 
 
 @pytest.mark.dry_run
-@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@sweep_types
 def test_every_case_loads_on_cuda(dtype, tmp_path):
     models = {name: model for name, model in converted(dtype).items() if name not in NOT_ON_CUDA}
     assert len(loads_on_cuda(models, tmp_path)) == len(models)
