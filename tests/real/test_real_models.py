@@ -124,6 +124,7 @@ def test_piper_meets_the_tolerance_with_most_of_its_arithmetic_in_fp16():
     assert result.check.error < 1e-2 and not result.check.chaotic and result.summary()["arithmetic_share"] > 0.85
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["t5", "smollm2"])
 def test_verify_fails_a_blanket_conversion_and_names_the_overflow(name, tmp_path):
     float16 = pytest.importorskip("onnxruntime.transformers.float16")

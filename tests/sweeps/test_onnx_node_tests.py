@@ -97,6 +97,7 @@ def test_fp16_results_match_the_expected_outputs():
     assert {name for name in misses if not any(fnmatch(name, each) for each in EXCEPTIONS)} == set()
 
 
+@pytest.mark.slow
 @pytest.mark.dry_run
 @sweep_types
 def test_every_case_loads_on_cuda(dtype, tmp_path):
