@@ -32,9 +32,9 @@ from harness import DiedError, forked  # tracing puts it on the path.
 
 from amp_convert import Session
 from amp_convert.errors import one_line
-from amp_convert.runtime.buckets import Buckets
-from amp_convert.runtime.loaded import log
-from amp_convert.runtime.padding_proof import prove
+from amp_convert.serve.buckets import Buckets
+from amp_convert.serve.loaded import log
+from amp_convert.serve.padding_proof import prove
 
 ROW_SECONDS = 1800
 MIB = 2**20

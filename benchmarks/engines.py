@@ -20,8 +20,8 @@ from workloads import DEFAULT, WORKLOADS, Feed
 from amp_convert import Session, convert_model
 from amp_convert.runtime.engine import Build, Sizes, build_engine, is_installed
 from amp_convert.runtime.providers import choose
-from amp_convert.runtime.timing import median_ms, session_call
 from amp_convert.runtime.worker import Worker
+from amp_convert.serve.timing import median_ms, session_call
 from amp_convert.targets import TARGETS
 
 RIVAL = "modelopt"

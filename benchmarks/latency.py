@@ -26,8 +26,8 @@ from workloads import DEFAULT, PLAIN_CNNS, WITH_DATA, WORKLOADS, Feed, Shape
 
 from amp_convert.errors import AmpConvertError, one_line
 from amp_convert.runtime.providers import choose, import_runtime, open_session
-from amp_convert.runtime.session import Session
-from amp_convert.runtime.timing import Call, median_ms, plain_call, session_call
+from amp_convert.serve.session import Session
+from amp_convert.serve.timing import Call, median_ms, plain_call, session_call
 from amp_convert.targets import PROVIDERS
 
 HERE = Path(__file__).resolve().parent

@@ -27,7 +27,7 @@ from amp_convert import Session, convert_model
 from amp_convert.files.load import load
 from amp_convert.runtime import traits
 from amp_convert.runtime.providers import named, open_session
-from amp_convert.runtime.stand_in_inputs import StandIns
+from amp_convert.samples.synthetic import StandIns
 
 Feed = dict[str, np.ndarray]
 ROUNDS = 3

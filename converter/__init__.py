@@ -10,8 +10,8 @@ from .version import __version__
 
 if TYPE_CHECKING:
     from .api import convert_model, tune_model, verify_model
-    from .pipeline.conversion import Conversion
-    from .runtime.session import Session
+    from .conversion import Conversion
+    from .serve.session import Session
 
 __all__ = [
     "AmpConvertError",
@@ -32,8 +32,8 @@ _LAZY = {
     "convert_model": ".api",
     "tune_model": ".api",
     "verify_model": ".api",
-    "Conversion": ".pipeline.conversion",
-    "Session": ".runtime.session",
+    "Conversion": ".conversion",
+    "Session": ".serve.session",
 }
 
 

@@ -16,28 +16,28 @@ from amp_lists import ListError, OpLists, dtype_name, targets
 from . import pipeline
 from .check import verify as verification
 from .check.compare import Metric
-from .check.feeder import Feeder
-from .check.generate import InputRanges, check_ranges
 from .check.reference import Criteria
-from .check.samples import Data, read_samples
-from .check.sizes import SampleShapes, check_shapes
 from .check.verdict import Verdict
+from .conversion import Conversion
 from .errors import InputError
 from .files.load import load
 from .files.save import Scratch
 from .graph.marks import marked_dtype
-from .graph.normalise import normalise
 from .options import DEFAULT_TOLERANCE, Options
-from .pipeline.conversion import Conversion
 from .pipeline.job import Job
 from .pipeline.plan_file import read_plan
-from .plan.rules import Rule
+from .pipeline.record import Record
+from .precision.rules import Rule
 from .progress import stage
-from .report.record import Record
 from .runtime import traits
 from .runtime.providers import choose
 from .runtime.settings import Libraries, library_paths
+from .samples.feeder import Feeder
+from .samples.generate import InputRanges, check_ranges
+from .samples.given import Data, read_samples
+from .samples.sizes import SampleShapes, check_shapes
 from .targets import CPU, TARGETS
+from .transforms.normalise import normalise
 from .tuning import DEFAULT_BUDGET, tune
 from .tuning.result import Tuning
 

@@ -17,12 +17,12 @@ from .check.reference import Criteria
 from .errors import InputError
 from .files.load import load
 from .graph.marks import marked_dtype
-from .graph.normalise import normalise
 from .graph.notes import Note
 from .options import DEFAULT_TOLERANCE
 from .pipeline import stages
 from .pipeline.job import Job, Step
-from .plan.rules import Rule
+from .precision.rules import Rule
+from .transforms.normalise import normalise
 
 __all__ = ["ConvertPass", "FinishPass", "FusePass", "PrecisionPass", "PreparePass"]
 

@@ -16,8 +16,8 @@ import pytest
 import amp_convert
 from amp_convert.files.load import load
 from amp_convert.graph.nodes import walk
-from amp_convert.graph.normalise import normalise
 from amp_convert.runtime.emulation import run_emulated
+from amp_convert.transforms.normalise import normalise
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "cases"

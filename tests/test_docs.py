@@ -9,10 +9,10 @@ import shutil
 
 import onnx
 import pytest
-from decoders.support import decoder, write_export
 
 from amp_convert import convert_model
 from amp_convert.cli.main import main
+from decoders import decoder, write_export
 from helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -6,12 +6,12 @@ from importlib.util import resolve_name
 
 import pytest
 
-from amp_convert.patterns.finish import STEPS
-from amp_convert.patterns.fuse import PASSES
-from amp_convert.patterns.fuse.attention import CALLS
-from amp_convert.patterns.fuse.attention.kernels import ANY_SIZE
-from amp_convert.patterns.respell import RESPELLINGS
 from amp_convert.targets import TARGETS
+from amp_convert.transforms.finalize import STEPS
+from amp_convert.transforms.fuse import PASSES
+from amp_convert.transforms.fuse.attention import CALLS
+from amp_convert.transforms.fuse.attention.kernels import ANY_SIZE
+from amp_convert.transforms.legalize import LEGALIZATIONS
 from helpers import ROOT
 
 # Each imports only from the lines below it.
@@ -20,12 +20,17 @@ LAYERS = """
     cli passes
     api
     tuning
-    pipeline
+    conversion
     report
-    check rewrite
-    plan
+    pipeline
+    check
+    serve
+    samples
+    precision
     runtime
-    patterns
+    transforms
+    analysis
+    ops
     graph
     files
     targets
@@ -80,5 +85,5 @@ def test_a_target_names_only_what_exists(name):
     target = TARGETS[name]
     assert target.name == target.kernels.name == name
     assert set(target.fusions) <= {ANY_SIZE, *(pattern.kind for patterns in PASSES for pattern in patterns)}
-    assert set(target.respellings) <= set(RESPELLINGS) and set(target.steps) <= set(STEPS)
+    assert set(target.legalizations) <= set(LEGALIZATIONS) and set(target.steps) <= set(STEPS)
     assert {form.op for form in target.attention} <= set(CALLS)

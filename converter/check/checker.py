@@ -11,19 +11,19 @@ from ..errors import CannotRunError, InputError
 from ..files.save import Scratch, saved_size
 from ..graph.nodes import is_tensor
 from ..graph.shared_cache import SharedCache, marked_shared_cache
+from ..runtime.cpu import Feed, all_ran
 from ..runtime.emulation import MADE_BY
 from ..runtime.execute import MissingKernelError
 from ..runtime.inside import STORED_AS, UNEMULATED
 from ..runtime.pieces import PIECE_BYTES, largest_piece
-from ..runtime.probe import Feed, all_ran
 from ..runtime.providers import import_runtime
+from ..samples.memory import require_room
 from . import edges
 from .coverage import Coverage
 from .judge import Judge
-from .memory import require_room
 from .probes import RangeProbes, merged, observable
 from .reference import Criteria
-from .rig import Rig, runnable
+from .runner import Rig, runnable
 from .trace import TensorError, error_by_tensor, first_bad
 from .trials import Trial
 from .verdict import Verdict
@@ -61,7 +61,7 @@ class Checker:
     def samples(self) -> list[Feed]:
         return [each.feed for each in self.reference.trials if not each.forced]
 
-    def observe(self, model: ir.Model, only: Container[str | None] | None = None) -> edges.Edges:
+    def calibrate(self, model: ir.Model, only: Container[str | None] | None = None) -> edges.Edges:
         """The ranges of a model's tensors on the trials, and beyond them."""
         trials, roles, model = self.reference.trials, self.reference.roles, runnable(model)
         probes = RangeProbes(model, [value for value in observable(model) if only is None or value.name in only])

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir
 
-from ..graph.facts import HEAVY, MOVEMENT
-from ..graph.flow import Owners
+from ..analysis.flow import Owners
 from ..graph.nodes import attribute, key, op, origins, weight
-from ..runtime.probe import Feed
+from ..ops import HEAVY, MOVEMENT
+from ..runtime.cpu import Feed
 from .probes import RangeProbes, observable
 from .trials import Forced
 

@@ -9,12 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from ..analysis.flow import downstream, float_sources
 from ..graph.edit import Editor
-from ..graph.facts import HEAVY
-from ..graph.flow import downstream, float_sources
 from ..graph.nodes import MASKING, attribute, attributes, is_tensor, key, op, operands, walk, weight
+from ..ops import HEAVY
+from ..runtime.cpu import Feed
 from ..runtime.pieces import PLAIN_TYPES
-from ..runtime.probe import Feed
 from .compare import FLIPS, Finding, error, judge
 from .parts import Layout, Parts
 

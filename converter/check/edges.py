@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from ..graph.facts import MOVEMENT, NORMS, SHAPE_READERS
-from ..graph.flow import float_sources, sources, upstream
-from ..graph.nodes import FLOAT, op, operands, size, walk, weight
-from ..graph.roles import Role
-from ..plan.plan import Range, Ranges
-from ..runtime.probe import Feed
-from .sizes import open_axes, symbol
+from ..analysis.flow import float_sources, sources, upstream
+from ..analysis.roles import Role
+from ..graph.nodes import FLOAT, SHAPE_READERS, op, operands, size, walk, weight
+from ..ops import MOVEMENT, NORMS
+from ..precision.plan import Range, Ranges
+from ..runtime.cpu import Feed
+from ..samples.sizes import open_axes, symbol
 
 LOUDER = 4
 # The sizes that people use.

@@ -8,12 +8,12 @@ import numpy as np
 
 from ..errors import CannotRunError
 from ..graph.edit import Editor
-from ..graph.facts import HEAVY
 from ..graph.nodes import FLOAT, is_tensor, op, walk
-from ..runtime.probe import Feed
+from ..ops import HEAVY
+from ..runtime.cpu import Feed
 from .compare import Finding
 from .edges import tried
-from .rig import Rig
+from .runner import Rig
 from .trials import Trial
 from .verdict import Verdict
 

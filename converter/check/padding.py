@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ..graph.roles import Role
-from ..runtime.probe import Feed
+from ..analysis.roles import Role
+from ..runtime.cpu import Feed
 from .compare import real_rows
 
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from ..analysis.flow import float_sources, sources, upstream
+from ..analysis.shapes import Shapes
 from ..graph.edit import Editor
-from ..graph.facts import BIAS_INPUT, MOVEMENT, RANDOM, SHAPE_READERS
-from ..graph.flow import float_sources, sources, upstream
-from ..graph.nodes import FLOAT, attributes, is_tensor, op, operands, readers, scalar, walk, weight
-from ..graph.shapes import Shapes
+from ..graph.nodes import FLOAT, SHAPE_READERS, attributes, is_tensor, op, operands, readers, scalar, walk, weight
+from ..ops import BIAS_INPUT, MOVEMENT, RANDOM
 
 _MOST_PARTS = 32
 _SQUASHING = ("HardSigmoid", "Sigmoid", "Softmax")

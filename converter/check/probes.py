@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from ..graph.edit import Editor
 from ..graph.nodes import FLOAT, attribute, bodies, is_tensor, op
-from ..plan.plan import Range
+from ..precision.plan import Range
 
 INT64 = ir.DataType.INT64
 _SAMPLED = 4096

@@ -7,22 +7,22 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
+from ..analysis.decoder import decoder_of
+from ..analysis.roles import roles_of
 from ..errors import CannotRunError, InputError
-from ..graph.decoder import decoder_of
 from ..graph.edit import Editor
 from ..graph.nodes import key, op, walk
-from ..graph.roles import roles_of
-from ..runtime.probe import Feed, Runner
-from .caches import Stepper
+from ..runtime.cpu import Feed, Runner
+from ..samples.caches import Stepper
+from ..samples.feeder import Feeder, around
+from ..samples.generate import Generator, InputRanges, most_steps
+from ..samples.given import Sample
+from ..samples.sizes import SIZES, SampleShapes, Sizes, affordable
 from .compare import Finding, Metric, finds_nothing, judge
 from .coverage import Coverage
 from .edges import LOUDER, louder
-from .feeder import Feeder, around
-from .generate import Generator, InputRanges, most_steps
 from .padding import follows_padding, real_tokens, with_other_padding
 from .parts import Parts
-from .samples import Sample
-from .sizes import SIZES, SampleShapes, Sizes, affordable
 from .trials import Trial, run_trials
 
 _MOST_FORCED = 8

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from ..graph.flow import float_sources, is_plain
+from ..analysis.flow import float_sources, is_plain
 from ..graph.nodes import key, readers, walk
-from ..patterns.driver import Instance
+from ..transforms.driver import Instance
 from .search import hold_back
 from .verdict import Verdict
 

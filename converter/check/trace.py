@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.nodes import MASKING
+from ..runtime.cpu import Feed
 from ..runtime.emulation import STORED_AS
-from ..runtime.probe import Feed
 from .compare import error
 from .probes import Glimpse, GlimpseProbes, RangeProbes, observable
 

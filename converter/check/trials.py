@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ..errors import CannotRunError
 from ..graph.edit import Editor
 from ..graph.nodes import key, op, operands, origins, walk
-from ..runtime.probe import Feed, Runner
+from ..runtime.cpu import Feed, Runner
 
 # The side that each If takes, by its output in the original.
 Forced = frozenset[tuple[str, bool]]

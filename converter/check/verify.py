@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from ..errors import CannotRunError, InputError
 from ..files.save import Scratch
-from ..runtime.session import Session
+from ..serve.session import Session
 from .checker import Checker
 from .reference import Criteria
 from .verdict import Verdict
@@ -24,7 +24,7 @@ def verify(original: ir.Model, converted: ir.Model, criteria: Criteria, provider
         if verdict.status == "failed":
             return checker.diagnose(converted, verdict)
         try:
-            edges = checker.observe(converted)
+            edges = checker.calibrate(converted)
         except CannotRunError:  # Only the device runs it.
             return verdict
         return replace(verdict, holds_for=(*verdict.holds_for, *edges.statements(edges.limits)))

@@ -32,8 +32,8 @@ def bench(
     from ..files.load import load
     from ..runtime.feeds import Interface
     from ..runtime.providers import choose
-    from ..runtime.session import Session
-    from ..runtime.timing import median_ms, plain_call, session_call
+    from ..serve.session import Session
+    from ..serve.timing import median_ms, plain_call, session_call
 
     sample = samples_for(models[0], data, shapes)[0]
     feeds = [Interface(load(model)).fit(sample) for model in models]

@@ -9,18 +9,18 @@ import onnx_ir as ir
 
 from amp_lists import OpLists
 
-from ..check.feeder import Feeder
-from ..check.samples import Sample, read_samples
-from ..check.sizes import symbol
+from ..analysis.links import Ends
 from ..errors import InputError
 from ..files.load import load
-from ..graph.links import Ends
 from ..graph.marks import marked_dtype
-from ..graph.normalise import normalise
 from ..options import Options
-from ..plan.interface import float_interface, named, refuse
-from ..plan.selection import mark_choices
+from ..precision.interface import float_interface, named, refuse
+from ..precision.selection import mark_choices
 from ..report.terminal import printable
+from ..samples.feeder import Feeder
+from ..samples.given import Sample, read_samples
+from ..samples.sizes import symbol
+from ..transforms.normalise import normalise
 
 
 def arguments_by_model(paths: Sequence[Path], arguments: Mapping[str, Any]) -> dict[Path, dict[str, Any]]:

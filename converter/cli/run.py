@@ -36,10 +36,10 @@ def notices() -> Iterator[None]:
 
 
 def samples_for(model: Path, data: Path | None, shapes: Mapping[str, Any]) -> list[dict[str, Any]]:
-    from ..check.generate import usual_sample
-    from ..check.samples import read_samples
     from ..files.load import load
-    from ..graph.normalise import normalise
+    from ..samples.generate import usual_sample
+    from ..samples.given import read_samples
+    from ..transforms.normalise import normalise
 
     if data and shapes:
         raise InputError("--shape only applies to generated inputs: leave out either it or --data")
@@ -66,7 +66,7 @@ def run(
 ) -> None:
     """Run a model on the best provider, and describe its outputs."""
     from ..files.save import write_whole
-    from ..runtime.session import Session
+    from ..serve.session import Session
 
     samples = samples_for(model, data, shapes)
     if output and len(samples) > 1:

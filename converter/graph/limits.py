@@ -7,10 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..errors import InputError
-from ..targets import Target
-from .nodes import op
-from .shapes import Shapes, Symbolic
-from .shapes.dims import terms, unknowns
 
 # A factor, and the input axes that it is multiplied by.
 Term = tuple[int, tuple[tuple[str, int], ...]]
@@ -49,21 +45,6 @@ def describe(*limits: SizeLimit) -> str:
     for limit in limits:
         bounds[limit.subject].append(limit.bound)
     return "; ".join(f"{subject} may be at most {', or '.join(each)}" for subject, each in bounds.items())
-
-
-def batch_limits(shapes: Shapes, target: Target) -> tuple[SizeLimit, ...]:
-    found: dict[SizeLimit, None] = {}
-    for node in shapes.nodes():
-        for limit in target.limits_of(op(node), node):
-            if (dims := shapes[node.outputs[0]]) and isinstance(dims[0], Symbolic):
-                found[SizeLimit(limit.most, _by_input_axes(dims[0], shapes), limit.below_sm)] = None
-    return tuple(found)
-
-
-def _by_input_axes(dim: Symbolic, shapes: Shapes) -> tuple[Term, ...]:
-    if not shapes.input_axes.keys() >= set(unknowns(dim)):
-        return ()
-    return tuple((factor, tuple(shapes.input_axes[each] for each in numbers)) for numbers, factor in terms(dim))
 
 
 def dump_limits(limits: Sequence[SizeLimit]) -> str:

@@ -8,7 +8,6 @@ import numpy as np
 import onnx_ir as ir
 
 from ..options import LOW_TYPES
-from .facts import FUSED, SHAPE_READERS
 from .notes import ORIGINS, Origin
 
 FLOAT = ir.DataType.FLOAT
@@ -16,8 +15,9 @@ TYPE_NAMES = {FLOAT: "fp32"} | {dtype: name for name, dtype in LOW_TYPES.items()
 
 # A folded norm or GELU is a "unit": a node of this domain with the name, inputs and attributes of the standard op,
 # whatever the model's opset. The last stage writes each in a form that the opset and the target have.
-UNIT_DOMAIN = "amp_convert"
+COMPOSITE_DOMAIN = "amp_convert"
 
+SHAPE_READERS = frozenset({"Shape", "Size"})
 MASKING = -1e4  # A score set this low or lower has no weight beside one that is not.
 
 
@@ -25,7 +25,7 @@ def op(node: ir.Node | None) -> str:
     """The name that the op lists use: `MatMul`, `com.microsoft.BiasGelu`. Empty for no node."""
     if node is None:
         return ""
-    return node.op_type if node.domain in ("", UNIT_DOMAIN) else f"{node.domain}.{node.op_type}"
+    return node.op_type if node.domain in ("", COMPOSITE_DOMAIN) else f"{node.domain}.{node.op_type}"
 
 
 def key(node: ir.Node) -> str:
@@ -81,11 +81,6 @@ def walk(graph: ir.Graph) -> Iterator[ir.Node]:
         for body in bodies(node):
             yield from walk(body)
         yield node
-
-
-def without_cpu_kernel(model: ir.Model) -> list[ir.Node]:
-    """The fused ops that only a GPU runs."""
-    return [node for node in walk(model.graph) if op(node) in FUSED and not FUSED[op(node)].runs_on_cpu]
 
 
 def is_tensor(value: ir.Value | None, *dtypes: ir.DataType) -> bool:

@@ -11,15 +11,15 @@ from .job import Job, Step
 PREPARE = (
     stages.raise_opset,
     stages.mark_choices,
-    stages.spell_out,
+    stages.decompose,
     stages.simplify,
-    stages.fold,
-    stages.respell,
-    stages.raise_for_units,
+    stages.canonicalize,
+    stages.legalize,
+    stages.raise_for_composites,
 )
 PRECISION = (stages.decide, stages.cast)
 FUSE = (stages.fuse,)
-FINISH = (stages.finish,)
+FINISH = (stages.finalize,)
 # The check runs these again, for each other plan that it tries.
 BUILD = (stages.start_afresh, *PRECISION, *FUSE, *FINISH)
 CHECK = partial(checking.check, build=BUILD)
@@ -27,7 +27,7 @@ REMEDIES = partial(remedies.find, prepare=(*PREPARE, stages.rescale), retry=(sta
 
 STAGES: tuple[tuple[str, tuple[Step, ...]], ...] = (
     ("Folding", (replay.adopt, *PREPARE, replay.require_fit)),
-    ("Running the original", (stages.observe,)),
+    ("Running the original", (stages.calibrate,)),
     ("Planning", (stages.rescale, stages.study, *BUILD, replay.require_weights_fit)),
     ("Checking", (CHECK, partial(building.build, rebuild=(*BUILD, CHECK)))),
     ("Finishing", (REMEDIES, stages.seal, tuned.note_tuning)),

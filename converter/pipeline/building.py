@@ -11,18 +11,18 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from .. import progress
-from ..check.generate import generate_samples
+from ..analysis.types import opset_of
 from ..check.verdict import Verdict
 from ..errors import CannotRunError
 from ..files.save import Scratch
 from ..graph.nodes import op, origins, stands_for, walk
-from ..graph.normalise import finish
-from ..graph.types import opset_of
-from ..plan.plan import Refusal
-from ..report.record import Engine
+from ..precision.plan import Refusal
 from ..runtime.engine import Build, Sizes, build_engine, is_installed
 from ..runtime.worker import CrashError, TimeLimitError, Worker
+from ..samples.generate import generate_samples
+from ..transforms.normalise import denormalise
 from .job import Job, Step
+from .record import Engine
 
 _TIME_LIMIT = 1800
 _MOST_ROUNDS = 8
@@ -59,7 +59,7 @@ def _engine(job: Job, rebuild: Sequence[Step]) -> Engine:
     if not result.refusal:
         vars(job).update(vars(trial))
         return Engine("built", "", shapes, result.activation_bytes, result.weight_bytes)
-    finish(original := job.original.clone())
+    denormalise(original := job.original.clone())
     if _attempt(original, sizes, scratch).refusal:
         doubt = "" if job.checker or job.criteria.samples else ". If the generated sizes are at fault, give --data"
         why = f"{_describe(trial.model, result)}, and does not build the original either{doubt}"

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from ..check.checker import Checker
 from ..check.repair import fusions_to_leave_out, neighbours, nodes_to_widen
-from ..graph.facts import HEAVY
 from ..graph.nodes import key, stands_for
-from ..patterns.driver import Instance
-from ..patterns.fuse import kinds
-from ..plan.constraints import REPAIRED, Constraints
-from ..plan.cost import costs
-from ..plan.plan import Plan
+from ..ops import HEAVY
+from ..precision.constraints import REPAIRED, Constraints
+from ..precision.cost import costs
+from ..precision.plan import Plan
+from ..transforms.driver import Instance
+from ..transforms.fuse import kinds
 from .job import Job, Step
 from .stages import LATER_OPSET
 from .stored import StoredPlan, digest

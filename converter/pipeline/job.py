@@ -12,14 +12,14 @@ from ..check.verdict import Verdict
 from ..errors import CannotRunError
 from ..files.save import Scratch
 from ..options import Options
-from ..patterns.fuse import Fusions
-from ..plan.constants import ConstantFit
-from ..plan.constraints import Constraints
-from ..plan.plan import Plan
-from ..plan.planner import Planner
-from ..plan.rules import Rule
-from ..report.record import Engine, Record
+from ..precision.constants import ConstantFit
+from ..precision.constraints import Constraints
+from ..precision.plan import Plan
+from ..precision.planner import Planner
+from ..precision.rules import Rule
 from ..targets import TARGETS, Target
+from ..transforms.fuse import Fusions
+from .record import Engine, Record
 from .stored import StoredPlan
 
 

@@ -15,13 +15,13 @@ import onnx_ir as ir
 from ..errors import InputError, one_line
 from ..graph.nodes import key, op, walk, weight
 from ..options import Options
-from ..patterns.driver import Instance
-from ..plan.constraints import Constraints
-from ..plan.plan import Range, Refusal
-from ..report.record import Record
+from ..precision.constraints import Constraints
+from ..precision.plan import Range, Refusal
+from ..transforms.driver import Instance
 from ..version import __version__
 from .plan_format_1 import FormatOne
 from .plan_schema import SWITCHES, DocumentOne, DocumentTwo, Head, options_of, verdict_of
+from .record import Record
 from .stored import StoredPlan, digest
 
 FORMAT = 3

@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from amp_lists import OpLists
 
-from ..graph.flow import downstream
+from ..analysis.flow import downstream
 from ..graph.nodes import key, op, origins, walk
-from ..plan.constraints import Constraints
-from ..plan.plan import Refusal
+from ..precision.constraints import Constraints
+from ..precision.plan import Refusal
 from .plan_schema import Decided
 
 # How format 1 begins each reason for fp32 that follows from the graph and the options. Any other is a constraint.

@@ -13,10 +13,10 @@ from amp_lists import OpLists
 
 from ..check.verdict import GIVE_DATA
 from ..errors import InputError
-from ..graph.facts import HEAVY
+from ..ops import HEAVY
 from ..options import DEFAULT_TOLERANCE, Options
-from ..plan.constraints import REPAIRED, Constraints
-from ..report.flags import choice_of, flag, retyped
+from ..precision.constraints import REPAIRED, Constraints
+from .flags import choice_of, flag, retyped
 from .job import Job, Step
 
 _MERITS = {"bf16": "fp32's range", "fp16": "three more bits of precision"}

@@ -4,7 +4,7 @@ from typing import NoReturn
 
 from ..errors import InputError
 from ..graph.nodes import key, stands_for
-from ..plan.rescale import inexact_at
+from ..precision.rescale import inexact_at
 from .job import Job
 from .stored import digest
 

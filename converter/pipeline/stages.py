@@ -10,30 +10,30 @@ from amp_lists import OpLists
 
 from ..check.probes import merged
 from ..errors import CannotRunError, InputError
-from ..graph import opset
-from ..graph.facts import DEQUANTISERS
 from ..graph.marks import mark
-from ..graph.nodes import FLOAT, UNIT_DOMAIN, is_tensor, op, operands, walk
+from ..graph.nodes import COMPOSITE_DOMAIN, FLOAT, is_tensor, op, operands, walk
 from ..graph.notes import EXCLUDED, PINNED
-from ..patterns import fold as folds
-from ..patterns import fuse as fusions
-from ..patterns import respell as respellings
-from ..patterns import simplify as simplifications
-from ..patterns import spell as spellings
-from ..patterns.driver import Instance, NearMiss
-from ..patterns.finish import make_loadable
-from ..patterns.finish.shared_weights import share_weights
-from ..patterns.finish.units import STANDARD_SINCE
-from ..patterns.fuse.activation import hard_swish_gate
-from ..patterns.fuse.attention.alignment import FIRST_OPSET
-from ..patterns.fuse.attention.kernels import ANY_SIZE
-from ..patterns.spell.quantised import BLOCKS_SINCE, MATMUL_N_BITS
-from ..plan import selection
-from ..plan.planner import Planner
-from ..plan.quantised import is_weight_only
-from ..plan.rescale import apply_scales, choose_scales
-from ..plan.rules import RULES
-from ..rewrite.rewriter import rewrite
+from ..ops import DEQUANTISERS
+from ..precision import selection
+from ..precision.cast import rewrite
+from ..precision.planner import Planner
+from ..precision.quantised import is_weight_only
+from ..precision.rescale import apply_scales, choose_scales
+from ..precision.rules import RULES
+from ..transforms import canonicalize as canonicalization
+from ..transforms import decompose as decomposition
+from ..transforms import finalize as finalization
+from ..transforms import fuse as fusions
+from ..transforms import legalize as legalization
+from ..transforms import opset
+from ..transforms import simplify as simplifications
+from ..transforms.decompose.quantised import BLOCKS_SINCE, MATMUL_N_BITS
+from ..transforms.driver import Instance, NearMiss
+from ..transforms.finalize.composites import STANDARD_SINCE
+from ..transforms.finalize.shared_weights import share_weights
+from ..transforms.fuse.activation import hard_swish_gate
+from ..transforms.fuse.attention.alignment import FIRST_OPSET
+from ..transforms.fuse.attention.kernels import ANY_SIZE
 from .job import Job
 
 # As a constraint: the fusions keep to the model's own opset, since the runtime at hand does not load a later one.
@@ -54,11 +54,11 @@ def mark_choices(job: Job) -> None:
     selection.mark_choices(job.model, job.options)
 
 
-def spell_out(job: Job) -> None:
-    if job.target.spells_out and not job.options.lists_only:
+def decompose(job: Job) -> None:
+    if job.target.decomposes and not job.options.lists_only:
         if job.options.opset is None and MATMUL_N_BITS in map(op, walk(job.model.graph)):
             opset.raise_if_possible(job.model, job.target.kernels, [BLOCKS_SINCE])
-        if notices := tuple(spellings.spell_out(job.model, job.target)):
+        if notices := tuple(decomposition.decompose(job.model, job.target)):
             raise_opset(job)  # The plain ops may need a later one for bf16.
         job.notices = tuple(dict.fromkeys((*job.notices, *notices)))
 
@@ -68,29 +68,29 @@ def simplify(job: Job) -> None:
         simplifications.simplify(job.model)
 
 
-def fold(job: Job) -> None:
+def canonicalize(job: Job) -> None:
     if not job.options.lists_only:
         model, plan = job.model, job.constraints
-        folds.fold(
+        canonicalization.canonicalize(
             model,
             plan.scales,
             plan.held,
             lambda: {node for rule in RULES for node, _ in rule(model)},
-            job.target.folds,
+            job.target.canonicalizations,
         )
 
 
-def respell(job: Job) -> None:
+def legalize(job: Job) -> None:
     if not job.options.lists_only:
-        respellings.respell(job.model, job.target)
+        legalization.legalize(job.model, job.target)
 
 
-def raise_for_units(job: Job) -> None:
+def raise_for_composites(job: Job) -> None:
     """And for the few ops that have a 16-bit kernel only at a later opset."""
     options, target, nodes = job.options, job.target, list(walk(job.model.graph))
     if options.opset is not None:
         return
-    needs = {STANDARD_SINCE[node.op_type] for node in nodes if node.domain == UNIT_DOMAIN and target.raises_opset}
+    needs = {STANDARD_SINCE[node.op_type] for node in nodes if node.domain == COMPOSITE_DOMAIN and target.raises_opset}
     wanted = set() if options.lists_only else {_wanted_in_16_bits(node, options.lists) for node in nodes}
     for name in wanted.intersection(target.raises_opset_for):
         needs.update(filter(None, [opset.first_with_kernel(job.model, name, target.kernels, options.dtype)]))
@@ -109,7 +109,7 @@ def _wanted_in_16_bits(node: ir.Node, lists: OpLists) -> str:
     return "HardSwish" if hard_swish_gate(node) else op(node)
 
 
-def observe(job: Job) -> None:
+def calibrate(job: Job) -> None:
     """Keep each tensor's range on the samples, or at the usual sizes if it grows. A stored plan has its own."""
     if job.stored is not None or (checker := job.start_checker()) is None:
         return
@@ -117,9 +117,9 @@ def observe(job: Job) -> None:
         source = "your samples" if feeder.is_on_given_samples else "generated samples"
         job.notices += (f"In the check, {feeder.name} fed this model, starting from {source}.",)
     tensors = {value.name for node in walk(job.model.graph) for value in (*operands(node), *node.outputs)}
-    make_loadable(runnable := job.model.clone(), job.target)
+    finalization.finalize(runnable := job.model.clone(), job.target)
     try:
-        job.edges = checker.observe(runnable, tensors)
+        job.edges = checker.calibrate(runnable, tensors)
     except CannotRunError as error:
         job.notices += (f"No range was observed, so nothing was rescaled: {error}.",)
     job.constraints = replace(job.constraints, ranges=merged([job.edges.ranges, job.edges.grown]))
@@ -156,7 +156,7 @@ def fuse(job: Job) -> None:
     if options.fuse and not options.lists_only:
         if options.cache == "shared":
             try:
-                spellings.take_attention_apart(trial := job.model.clone(), job.target)
+                decomposition.take_attention_apart(trial := job.model.clone(), job.target)
                 _fuse(job, trial, share=True)
                 return
             except NearMiss as miss:
@@ -188,8 +188,8 @@ def _is_allowed(kind: str, left_out: Container[Instance]) -> bool:
     return kind != ANY_SIZE or Instance(kind) not in left_out
 
 
-def finish(job: Job) -> None:
-    make_loadable(job.model, job.target)
+def finalize(job: Job) -> None:
+    finalization.finalize(job.model, job.target)
     share_weights(job.model)
 
 

@@ -11,7 +11,7 @@ from ..check.verdict import Verdict
 from ..files.layout import single_file
 from ..graph.marks import unmarked
 from ..options import Options
-from ..plan.constraints import Constraints
+from ..precision.constraints import Constraints
 
 
 @dataclass(frozen=True)

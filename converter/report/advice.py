@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 from amp_lists.signatures import versions
 
-from ..graph.facts import HEAVY, SHAPE_READERS
-from ..graph.nodes import key, operands, walk
+from ..graph.nodes import SHAPE_READERS, key, operands, walk
 from ..graph.notes import EXCLUDED
+from ..ops import HEAVY
 from ..options import Options
-from ..plan.plan import Decision, Plan
-from ..plan.rules import RULES
-from ..plan.selection import names_of, unescaped
+from ..pipeline.flags import choice_of, flag, retyped
+from ..pipeline.record import Record
+from ..precision.plan import Decision, Plan
+from ..precision.rules import RULES
+from ..precision.selection import names_of, unescaped
 from .exclusion import ExclusionCosts
-from .flags import choice_of, flag, retyped
-from .record import Record
 
 # The plan under other options, or None if the model cannot be converted with them.
 Replan = Callable[[Options], Plan | None]

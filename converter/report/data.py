@@ -10,25 +10,25 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from ..analysis.flow import float_sources
 from ..check.checker import Checker
-from ..check.samples import Sample
 from ..check.verdict import Verdict
 from ..errors import CannotRunError
 from ..files.load import source_of
 from ..files.save import Scratch, saved_size
-from ..graph.facts import HEAVY, SHAPE_READERS
-from ..graph.flow import float_sources
-from ..graph.nodes import key, op, origins, stands_for, walk
+from ..graph.nodes import SHAPE_READERS, key, op, origins, stands_for, walk
 from ..graph.notes import DROPPED, Origin
-from ..patterns.driver import LEFT_OUT
-from ..plan.cost import arithmetic, costs
-from ..plan.plan import Decision
-from ..plan.selection import matching, names_of
+from ..ops import HEAVY
+from ..pipeline.flags import flags
+from ..pipeline.record import Record
+from ..precision.cost import arithmetic, costs
+from ..precision.plan import Decision
+from ..precision.selection import matching, names_of
 from ..progress import stage
+from ..samples.given import Sample
+from ..transforms.driver import LEFT_OUT
 from ..version import __version__
 from .advice import Advice, Adviser, Replan
-from .flags import flags
-from .record import Record
 from .remarks import remarks
 from .rescaling import Rescaling
 

@@ -5,11 +5,11 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from ..graph.flow import float_sources
+from ..analysis.flow import float_sources
 from ..graph.nodes import bodies, key, origins, stands_for, walk
-from ..patterns.fuse.shared import SharedAttention
-from ..plan.selection import names_of
-from .record import Record
+from ..pipeline.record import Record
+from ..precision.selection import names_of
+from ..transforms.fuse.shared_cache import SharedAttention
 
 
 class ExclusionCosts:

@@ -4,10 +4,10 @@ from collections import Counter
 
 import onnx_ir as ir
 
-from ..graph.facts import RANDOM
-from ..graph.flow import downstream
+from ..analysis.flow import downstream
+from ..analysis.types import opset_of
 from ..graph.nodes import bodies, op, operand, operands, weight
-from ..graph.types import opset_of
+from ..ops import RANDOM
 from ..targets import Target
 
 

@@ -3,23 +3,23 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from ..graph.attention import OFFSETS_INPUT
-from ..graph.caches import caches_of
-from ..graph.facts import DEQUANTISERS, HEAVY
+from ..analysis.attention import OFFSETS_INPUT
+from ..analysis.caches import caches_of
 from ..graph.limits import describe
 from ..graph.marks import marked_dtype
-from ..graph.nodes import FLOAT, is_tensor, key, op, operand, size, walk, without_cpu_kernel
+from ..graph.nodes import FLOAT, is_tensor, key, op, operand, size, walk
 from ..graph.notes import INFERENCE_FAILURE
-from ..graph.opset import first_with_kernel
 from ..graph.shared_cache import marked_shared_cache
+from ..ops import DEQUANTISERS, HEAVY, without_cpu_kernel
 from ..options import LOW_TYPES
-from ..patterns.driver import LEFT_OUT
-from ..patterns.fuse.attention.kernels import ANY_SIZE
-from ..plan.payoff import CASTS_COST_MORE
-from ..plan.quantised import is_weight_only
+from ..pipeline.record import Record
+from ..precision.payoff import CASTS_COST_MORE
+from ..precision.quantised import is_weight_only
 from ..targets import TARGETS
+from ..transforms.driver import LEFT_OUT
+from ..transforms.fuse.attention.kernels import ANY_SIZE
+from ..transforms.opset import first_with_kernel
 from .placement import cpu_notice
-from .record import Record
 
 _QUANTISED = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits")
 

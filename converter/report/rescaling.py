@@ -5,10 +5,10 @@ from functools import cached_property
 import ml_dtypes
 import onnx_ir as ir
 
-from ..graph.flow import Owners
+from ..analysis.flow import Owners
 from ..graph.nodes import FLOAT, is_tensor, key, operands, walk
-from ..plan.rescale import region_of
-from .record import Record
+from ..pipeline.record import Record
+from ..precision.rescale import region_of
 
 
 class Rescaling:

@@ -11,18 +11,18 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from ..analysis.types import signature_of
 from ..files.load import load
 from ..files.save import Scratch
 from ..graph.edit import Editor, sweep
-from ..graph.facts import HEAVY, MOVEMENT
-from ..graph.nodes import FLOAT, attribute, bodies, is_tensor, op, operands, walk, without_cpu_kernel
-from ..graph.normalise import normalise
+from ..graph.nodes import FLOAT, attribute, bodies, is_tensor, op, operands, walk
 from ..graph.notes import Note
-from ..graph.types import signature_of
+from ..ops import HEAVY, MOVEMENT, without_cpu_kernel
 from ..options import LOW_TYPES
+from ..transforms.normalise import normalise
+from .cpu import Runner
 from .inside import STORED_AS, round_inside
 from .plain import spell_plainly
-from .probe import Runner
 
 _LOW = tuple(LOW_TYPES.values())
 _TYPE_ATTRIBUTES = ("dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type")

@@ -7,9 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.edit import Editor
-from ..graph.facts import BIAS_INPUT
 from ..graph.nodes import FLOAT, attribute, attributes, op, operand, operands, rank
 from ..graph.notes import Note
+from ..ops import BIAS_INPUT
 
 INT64 = ir.DataType.INT64
 # These round their running sum at each step, which the emulation does not.

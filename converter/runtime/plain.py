@@ -9,8 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.edit import Editor, sweep
-from ..graph.nodes import FLOAT, attribute, attributes, op, operand, operands, producer, rank, without_cpu_kernel
-from ..graph.normalise import normalise
+from ..graph.nodes import FLOAT, attribute, attributes, op, operand, operands, producer, rank
+from ..ops import without_cpu_kernel
+from ..transforms.normalise import normalise
 
 INT64 = ir.DataType.INT64
 _TO_LAST, _TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]

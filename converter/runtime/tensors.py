@@ -11,8 +11,8 @@ import onnx
 import onnx_ir as ir
 
 from ..errors import InputError, one_line
+from .capture_lock import GPU
 from .device import Device
-from .gate import GPU
 from .providers import import_runtime
 
 DLPACK_GPUS = {2, 10}  # kDLCUDA and kDLROCM. Pinned host memory has codes of its own.

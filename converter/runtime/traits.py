@@ -2,12 +2,12 @@
 
 import onnx_ir as ir
 
+from ..analysis.flow import upstream
+from ..analysis.roles import roles_of
 from ..errors import InputError
-from ..graph.facts import FUSED, RANDOM, SHAPE_READERS
-from ..graph.flow import upstream
-from ..graph.nodes import attribute, bodies, op, operand, operands, rank, scalar, size
-from ..graph.normalise import normalise
-from ..graph.roles import roles_of
+from ..graph.nodes import SHAPE_READERS, attribute, bodies, op, operand, operands, rank, scalar, size
+from ..ops import FUSED, RANDOM
+from ..transforms.normalise import normalise
 
 # A replay repeats a run's GPU work and nothing else. These ops decide something on the host in each run.
 NEVER_REPLAYED = RANDOM | {"Compress", "NonMaxSuppression", "NonZero", "Unique"}

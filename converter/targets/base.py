@@ -102,7 +102,7 @@ class Target:
     other_providers: tuple[Provider, ...] = ()
     builds_engine: bool = False
     """Whether it is compiled whole, by the builder of `runtime/engine`. Then one op that it lacks stops it."""
-    spells_out: bool = False
+    decomposes: bool = False
     """Whether the fused ops of an optimised model are written in plain ones: see `patterns/spell`."""
     raises_opset: bool = False
     """Whether the opset is raised until folded norms and GELUs are standard ops."""
@@ -110,12 +110,12 @@ class Target:
     """The ops for whose 16-bit kernel it is raised, where the model has work for them."""
     fuses_casts: bool = False
     """Whether a Cast becomes part of the kernel beside it, and so costs nothing."""
-    folds: tuple[str, ...] = ()
+    canonicalizations: tuple[str, ...] = ()
     """The optional kinds of `patterns/fold` that its kernels repay."""
     wide_sums: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The reductions whose 16-bit kernels round only the result, and where their axes may lie: first, middle, last."""
-    respellings: tuple[str, ...] = ()
-    """The kinds of `patterns/respell` that it needs, before the plan is made."""
+    legalizations: tuple[str, ...] = ()
+    """The kinds of `patterns/legalize` that it needs, before the plan is made."""
     fusions: tuple[str, ...] = ()
     """Its kinds of `patterns/fuse`."""
     attention: tuple[AttentionForm, ...] = ()

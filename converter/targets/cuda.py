@@ -57,10 +57,10 @@ TARGET = Target(
         channels_last={"prefer_nhwc": 1},
     ),
     raises_opset_for=("Clip", "DequantizeLinear", "HardSwish"),
-    folds=("norm over any axes", "unit length", "guarded division"),
+    canonicalizations=("norm over any axes", "unit length", "guarded division"),
     # Over the first axes it adds 16-bit partial sums, and over the last it stores a mean's sum before it divides.
     wide_sums={"ReduceSum": ("middle", "last"), "ReduceMean": ("middle",), "ReduceL2": ("first", "middle", "last")},
-    respellings=("pooled mean", "channel mean"),
+    legalizations=("pooled mean", "channel mean"),
     fusions=(
         "flattened Gemm",
         "rotary embedding",

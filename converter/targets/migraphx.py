@@ -23,7 +23,7 @@ TARGET = Target(
     Provider("migraphx", "MIGraphXExecutionProvider", "onnxruntime-migraphx", rank=10, libraries="ROCm"),
     raises_opset_for=("DequantizeLinear",),
     fuses_casts=True,
-    respellings=("NaN guard", "infinite triangle", "skipped axes", "missing op"),
+    legalizations=("NaN guard", "infinite triangle", "skipped axes", "missing op"),
     # The provider takes the fused attention ops, but MIGraphX then refuses their bias or ignores their causal flag.
     fusions=("tied weight", "attention", "bias and GELU", "padded matrix"),
     steps=("norm barrier", "cast order"),

@@ -14,7 +14,7 @@ TARGET = Target(
         wheels="https://repo.radeon.com/rocm/manylinux/",
     ),
     raises_opset_for=("Clip", "DequantizeLinear", "HardSwish"),
-    folds=("norm over any axes", "unit length", "guarded division"),
+    canonicalizations=("norm over any axes", "unit length", "guarded division"),
     fusions=(
         "flattened Gemm",
         "tied weight",

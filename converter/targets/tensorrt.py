@@ -33,11 +33,11 @@ TARGET = Target(
         ),
     ),
     builds_engine=True,
-    spells_out=True,
+    decomposes=True,
     raises_opset=True,
     raises_opset_for=("DequantizeLinear",),
     fuses_casts=True,
-    respellings=("late NaN guard",),
+    legalizations=("late NaN guard",),
     fusions=("padded matrix", "fp32 sums"),
     steps=("fp32 inside", "recurrence barrier"),
     # Given the lengths of its sequences, the parser masks a recurrence with fp32 zeros.

@@ -4,8 +4,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from ..files.save import Scratch
+from ..pipeline.record import Record
 from ..progress import stage
-from ..report.record import Record
 from .choices import choices_for
 from .race import Clock
 from .result import Tuning

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from ..graph.facts import BIAS_INPUT
 from ..graph.nodes import op, operand, rank, size, walk
 from ..graph.tuned import ATTENTION_KERNELS, GEMM_TUNING, GRAPHS
+from ..ops import BIAS_INPUT
 from ..options import LOW_TYPES
-from ..patterns.fuse import PASSES
-from ..patterns.fuse.attention.kernels import ANY_SIZE
-from ..report.record import Record
-from ..runtime.session import Session
-from ..runtime.tuned import hazard
+from ..pipeline.record import Record
+from ..serve.session import Session
+from ..serve.tuned import hazard
 from ..targets import TARGETS
+from ..transforms.fuse import PASSES
+from ..transforms.fuse.attention.kernels import ANY_SIZE
 from .search import Choice
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose", "com.microsoft.NhwcConv")

@@ -5,9 +5,9 @@ from dataclasses import asdict
 from typing import Any
 
 from ..check.verdict import Verdict
-from ..pipeline.conversion import Conversion
+from ..conversion import Conversion
+from ..pipeline.record import Record
 from ..report import data, terminal
-from ..report.record import Record
 from .search import FP32, Row
 
 _COLUMNS = (("against_ms", "{:.3f}"), ("ms", "{:.3f}"), ("speed_up", "{:.2f}x"), ("start_seconds", "{:.1f}"))

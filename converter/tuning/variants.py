@@ -17,11 +17,11 @@ from ..graph.tuned import mark_tuned
 from ..pipeline import stages
 from ..pipeline.job import Job
 from ..pipeline.plan_file import dump_plan, read_plan
-from ..report.record import Record
+from ..pipeline.record import Record
 from ..runtime.device import Device
-from ..runtime.session import Session
-from ..runtime.timing import WARM_UP, session_call
-from ..runtime.tuned import hazard
+from ..serve.session import Session
+from ..serve.timing import WARM_UP, session_call
+from ..serve.tuned import hazard
 from ..targets import TARGETS
 from .race import Call
 from .search import Candidate

@@ -9,9 +9,9 @@ import pytest
 
 from amp_convert import OpLists, ToleranceError, convert_model, verify_model
 from amp_convert.cli.main import main
-from amp_convert.patterns.fuse.activation import Swish
 from amp_convert.pipeline import stages
 from amp_convert.runtime import pieces
+from amp_convert.transforms.fuse.activation import Swish
 from helpers import CASES, convert, in_fp32, op_counts, parse, standard_feed, weights_of, worst_error
 
 f32 = np.float32

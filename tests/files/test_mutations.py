@@ -12,9 +12,9 @@ import onnx
 import pytest
 
 from amp_convert import convert_model
-from amp_convert.check.samples import read_samples
 from amp_convert.errors import AmpConvertError
 from amp_convert.files.load import load
+from amp_convert.samples.given import read_samples
 from amp_lists import ListError, OpLists
 from helpers import CASES, ROOT, parse
 

@@ -1,7 +1,7 @@
 """The models of models/fetch.py, converted for ROCm and run on that provider with stand-in libraries."""
 
 import pytest
-from cards.rocm_support import compared
+from targets.rocm_support import compared
 
 from amp_convert import convert_model
 from helpers import fetched

@@ -11,13 +11,13 @@ import shlex
 import numpy as np
 import onnx
 import pytest
-from decoders.support import decoder
 
 from amp_convert import convert_model
 from amp_convert.cli.convert import convert
 from amp_convert.cli.main import main
 from amp_convert.cli.options import conversion_arguments
 from amp_convert.errors import InputError, ToleranceError
+from decoders import decoder
 from helpers import CASES, ROOT, parse
 
 TINY = ROOT / "models" / "tiny.onnx"

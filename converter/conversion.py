@@ -1,0 +1,83 @@
+"""The result of a conversion."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from .check.verdict import Verdict
+from .files import save as files
+from .files.atomic import check_target
+from .files.blame import blaming
+from .files.load import source_of
+from .pipeline.plan_file import dump_plan
+from .pipeline.record import Record
+from .precision.plan import Plan
+from .progress import stage
+from .report import data, terminal
+from .report.formats import renderer
+from .report.what_if import WhatIf
+
+AnyPath = str | os.PathLike[str]
+
+
+class Conversion:
+    """What `convert_model` returns; `print` shows its summary.
+
+    Weights are read from the original when they are needed, so leave that as it is until the result is saved.
+    """
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self._source = source_of(record.original)
+        self._output: str | None = None
+
+    @cached_property
+    def model(self) -> onnx.ModelProto:
+        """The converted model, with its weights in memory. Past 2 GB, use `save`."""
+        with blaming(self._record.original):  # A folded weight is computed only now.
+            return files.to_proto(self._record.model)
+
+    @property
+    def plan(self) -> Plan:
+        return self._record.plan
+
+    @property
+    def check(self) -> Verdict:
+        return self._record.verdict
+
+    def summary(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        with blaming(self._record.original):
+            return data.summary(self._record)
+
+    def explain(self, *nodes: str) -> list[dict[str, Any]]:
+        """What `explain --json` prints: a row for each node that these names or globs match, or for every node."""
+        return data.nodes(self._record, WhatIf(self._record), nodes)
+
+    def save(self, path: AnyPath) -> None:
+        """Write the model whole or not at all, with a data file beside it if the original had one or it must."""
+        with stage("Writing"), blaming(self._record.original):
+            files.save(self._record.model, path, self._source)
+        self._output = os.fspath(path)
+
+    def save_plan(self, path: AnyPath) -> None:
+        """Write the plan, which `convert_model(plan=...)` repeats."""
+        self._write(path, dump_plan(self._record))
+
+    def save_report(self, path: AnyPath) -> None:
+        """Write a report: a self-contained page for a name that ends in .html, or its data for one in .json."""
+        self._write(path, renderer(Path(path))(self._details | {"output": self._output}))
+
+    @cached_property
+    def _details(self) -> dict[str, Any]:
+        return data.details(self._record, WhatIf(self._record))
+
+    def _write(self, path: AnyPath, text: str) -> None:
+        check_target(Path(path), self._source.files)
+        files.write_whole(path, text.encode())
+
+    def __str__(self) -> str:
+        return terminal.summary(self.summary())

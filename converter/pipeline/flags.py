@@ -1,0 +1,75 @@
+"""Options as the flags that give them, whether they came from the command, from Python or from a plan."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import fields, replace
+
+import numpy as np
+
+from amp_lists import OpLists
+
+from ..check.reference import Criteria
+from ..options import DEFAULT_TOLERANCE, LOW_TYPES, Options
+from ..precision.selection import escaped
+
+_MOVES = {"lower_precision": "--low", "fp32": "--fp32", "neutral": "--neutral", "widest_type": "--widest"}
+_FROM_TUNING = ("without", "card", "settings")
+
+
+def flag(name: str, *values: object) -> str:
+    """As a shell and then the command read it back."""
+    return f"{name} {shlex.quote(','.join(escaped(str(each)) for each in values))}" if values else name
+
+
+def choice_of(lists: OpLists, op: str) -> list[str]:
+    """The flags by which the user placed an op."""
+    if op not in lists.chosen:
+        return []
+    moves = [flag(name, op) for field, name in _MOVES.items() if op in getattr(lists, field)]
+    conditions = (each for each in lists.conditional_fp32 if each.op == op)
+    return moves + [f"--fp32-if {shlex.quote(f'{op}:{name}=' + ','.join(values))}" for _, name, values in conditions]
+
+
+def choices_on_preset(lists: OpLists, dtype: str) -> OpLists:
+    """The lists that --preset and the flags of `choice_of` give."""
+    moves = {name: getattr(lists, name) & lists.chosen for name in _MOVES}
+    conditions = [each for each in lists.conditional_fp32 if each.op in lists.chosen]
+    return OpLists.preset(lists.base, dtype).move(**moves, conditional_fp32=conditions)
+
+
+def retyped(options: Options) -> Options | None:
+    """What the other --dtype gives. None for lists from a file, which has a type of its own."""
+    if options.lists != choices_on_preset(options.lists, options.dtype):
+        return None
+    dtype = next(each for each in LOW_TYPES if each != options.dtype)
+    return replace(options, dtype=dtype, lists=choices_on_preset(options.lists, dtype))
+
+
+def flags(options: Options, criteria: Criteria | None) -> Iterator[str]:
+    """Those that are not at their defaults."""
+    lists = options.lists
+    for field in (each for each in fields(Options) if each.name not in ("lists", *_FROM_TUNING)):
+        name, value = field.name.replace("_", "-"), getattr(options, field.name)
+        if value == field.default:
+            continue
+        if isinstance(field.default, bool):
+            if bool(value) == field.default:
+                continue
+            yield f"--{name}" if value else f"--no-{name}"
+        else:
+            yield from (flag(f"--{name}", each) for each in (value if isinstance(value, tuple) else [value]))
+    if lists.base != "default":
+        yield flag("--preset", lists.base)
+    if lists == choices_on_preset(lists, lists.dtype):
+        yield from (each for op in sorted(lists.chosen) for each in choice_of(lists, op))
+    else:
+        yield "(lists of your own, from --lists or --replace)"
+    if criteria is None:
+        return
+    for name, sizes in (criteria.shapes or {}).items():
+        yield flag("--shape", f"{name}={'x'.join(map(str, np.ravel(sizes)))}")
+    yield from (flag("--range", f"{name}={low:g}:{high:g}") for name, (low, high) in (criteria.ranges or {}).items())
+    if criteria.tolerance != DEFAULT_TOLERANCE[options.dtype]:
+        yield flag("--tolerance", criteria.tolerance)
+    if criteria.seconds is not None:
+        yield flag("--time-limit", criteria.seconds)

@@ -1,0 +1,128 @@
+"""Tensors that are made in fp32 but lose nothing by being rounded, and so do not widen the ops that read them.
+
+Without this, one fp32 rotary table, cache or position embedding would pull every layer's Mul, Add and Concat into fp32.
+"""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from ..analysis.flow import downstream, is_plain, is_read_only_by, leading_to_layers, upstream
+from ..analysis.roles import roles_of
+from ..graph.nodes import FLOAT, op, operands, producer, readers, reduced_axes, scalar, walk, weight
+from ..graph.notes import NEAR_ONE, PINNED
+from ..ops import MOVEMENT, NORMS
+from .plan import Ranges
+from .rules.indices import SMALL_TYPES
+from .rules.sums import SUMS
+
+_LEAST_EPSILON = 2.0**-30  # The inverse of its root is half of fp16's largest number.
+
+
+def roundable_values(model: ir.Model, ranges: Ranges) -> set[ir.Value]:
+    nodes = list(walk(model.graph))
+    found = {*_bounded(nodes, ranges), *_caches_and_weights(model), *_residual_streams(model, nodes, ranges)}
+    found.update(_modulated_inputs(model))
+    return {value for value in found if (node := value.producer()) is None or not PINNED.of(node)}
+
+
+def _bounded(nodes: list[ir.Node], ranges: Ranges) -> Iterator[ir.Value]:
+    sums = [node for node in nodes if op(node) in SUMS]
+    summed = {*sums, *downstream((each.outputs[0] for each in sums), lambda node: is_plain(node) and op(node) != "Div")}
+    for node in nodes:
+        match op(node):
+            case "Div":
+                is_bounded = any(value.producer() in summed for value in operands(node))
+            case "Reciprocal":
+                is_bounded = _is_fixed_length(operands(node)[0])
+            case "Resize":  # An interpolated table is no larger than the table.
+                is_bounded = weight(_before_moves(operands(node)[0])) is not None
+            case "Where":
+                is_bounded = _picks_constants(node, ranges)
+            case name:
+                is_bounded = name in NORMS or name in ("Sin", "Cos", "LpNormalization")
+        if is_bounded or NEAR_ONE.of(node):
+            yield node.outputs[0]
+
+
+def _is_fixed_length(value: ir.Value) -> bool:
+    """Whether it is the root of a sum that does not grow with the sizes, and whose epsilon leaves its inverse room."""
+    if op(value.producer()) != "Sqrt":
+        return False
+    total = operands(producer(value))[0]
+    if op(total.producer()) == "Add":
+        total, epsilon = sorted(operands(producer(total)), key=lambda each: weight(each) is not None)
+        if (scalar(epsilon) or 0) < _LEAST_EPSILON:
+            return False
+    if op(total.producer()) != "ReduceSum":
+        return False
+    node = producer(total)
+    shape, axes = operands(node)[0].shape, reduced_axes(node)
+    return bool(shape and axes is not None and len(axes) and all(isinstance(shape[int(axis)], int) for axis in axes))
+
+
+def _picks_constants(where: ir.Node, ranges: Ranges) -> bool:
+    """Whether two masked fills in a row were seen to leave nothing beyond their own constants."""
+    inner = [node for value in operands(where)[1:] if (node := value.producer()) is not None and op(node) == "Where"]
+    constants = {scalar(value) for node in (where, *inner) for value in operands(node)[1:]}
+    seen = ranges.get(str(where.outputs[0].name))
+    return seen is not None and seen.low < seen.high and {seen.low, seen.high} <= constants
+
+
+def _caches_and_weights(model: ir.Model) -> Iterator[ir.Value]:
+    for value in model.graph.inputs:
+        nodes = readers(value)
+        is_cache = {op(node) for node in nodes} == {"Concat"} and any(n.outputs[0].is_graph_output() for n in nodes)
+        if is_cache or value.is_initializer():
+            yield value
+
+
+def _modulated_inputs(model: ir.Model) -> Iterator[ir.Value]:
+    """Features that layers read once a computed style has scaled them. A constant may be there to make them fit."""
+    rounding = leading_to_layers(model, MOVEMENT)
+
+    def modulates(node: ir.Node) -> bool:
+        return op(node) == "Mul" and not any(map(weight, node.inputs)) and is_read_only_by(node, rounding)
+
+    return (value for value in model.graph.inputs if all(map(modulates, readers(value))))
+
+
+def _residual_streams(model: ir.Model, nodes: list[ir.Node], ranges: Ranges) -> Iterator[ir.Value]:
+    """What a transformer's layers add to: the model's own input, or any tensor whose range is known."""
+
+    def is_normalised(value: ir.Value) -> bool:
+        return any(op(node) in NORMS for node in readers(value))
+
+    def is_projected(value: ir.Value) -> bool:
+        return any(op(node) in ("Conv", "MatMul") and node.inputs[0] is value for node in readers(value))
+
+    def keeps_size(node: ir.Node) -> bool:
+        return op(node) in MOVEMENT or (op(node) == "Add" and any(map(weight, node.inputs)))
+
+    fed = {*model.graph.inputs, *(node.outputs[0] for node in downstream(model.graph.inputs, keeps_size))}
+    for value in (*model.graph.inputs, *(node.outputs[0] for node in nodes)):
+        sums = [node.outputs[0] for node in readers(value) if op(node) == "Add"]
+        is_pre_norm = bool(sums) and is_normalised(value)
+        # With no norm, each layer rounds the stream to read it: fp32 sums would cost two Casts a layer.
+        has_no_norm = is_projected(value) and any(map(is_projected, sums))
+        is_stream = is_pre_norm or has_no_norm or any(map(is_normalised, sums))
+        if (is_pre_norm and value.name in ranges) or (value in fed and is_stream):
+            yield value
+
+
+def small_integers(model: ir.Model, ranges: Ranges) -> set[ir.Value]:
+    """Results of Casts that are exact in 16 bits: from bools and bytes, or from a mask that held only 0 and 1."""
+    found, masks = set(), {value for value, role in roles_of(model).items() if role.is_proven} if ranges else ()
+    for node in walk(model.graph):
+        if op(node) == "Cast" and (result := node.outputs[0]).dtype == FLOAT:
+            source, seen = operands(node)[0], ranges.get(str(result.name))
+            is_mask = seen is not None and (seen.low, seen.high) == (0, 1) and _before_moves(source) in masks
+            if source.dtype in SMALL_TYPES or is_mask:
+                found.add(result)
+    return found
+
+
+def _before_moves(value: ir.Value) -> ir.Value:
+    moves = MOVEMENT - {"Concat", "Where"}
+    path = upstream([value], lambda node: op(node) in moves, lambda node: operands(node)[:1])
+    return operands(list(path)[-1])[0] if path else value

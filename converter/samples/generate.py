@@ -1,0 +1,194 @@
+"""Seeded inputs that make sense, for when the user gives none."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from ..analysis.decoder import decoder_of
+from ..analysis.flow import downstream, is_plain
+from ..analysis.roles import Role, roles_of
+from ..errors import CannotRunError, InputError
+from ..graph.nodes import array, op
+from ..runtime.cpu import Feed
+from ..runtime.traits import weight_bytes
+from . import signals
+from .sizes import SIZES, SampleShapes, Sizes, check_shapes, choose_dims, open_axes, unknown_name
+
+InputRanges = Mapping[str, tuple[float, float]]
+
+_MOST = 16
+_STEP_BYTES = 4 << 30
+_SMALL = 1 << 18
+
+
+def check_ranges(model: ir.Model, ranges: InputRanges) -> None:
+    inputs = {str(value.name): value for value in model.graph.inputs if not value.is_initializer()}
+    for name, ends in ranges.items():
+        if name not in inputs:
+            raise unknown_name("--range", name, "input", list(inputs))
+        if np.shape(ends) != (2,) or not -math.inf < ends[0] <= ends[1] < math.inf:
+            raise InputError(f"--range: {name!r} cannot be {ends}; give two finite numbers, the lower first")
+        dtype = inputs[name].dtype
+        is_number = dtype is not None and (dtype.is_integer() or dtype.is_floating_point())
+        if dtype is None or not is_number or not float(dtype.min) <= ends[0] <= ends[1] <= float(dtype.max):
+            raise InputError(f"--range: {name!r} is {dtype}, which cannot hold {ends[0]:g}:{ends[1]:g}; give another")
+
+
+def most_steps(model: ir.Model) -> int:
+    """How many steps of a loop the check can afford: each may read all the weights."""
+    return max(16, _STEP_BYTES // max(weight_bytes(model), 1))
+
+
+def generate_samples(
+    model: ir.Model, shapes: SampleShapes, sizes: Sizes = SIZES[0][0], ranges: InputRanges | None = None
+) -> list[Feed]:
+    check_shapes(model, shapes)
+    return Generator(roles_of(model), shapes, ranges or {}).samples(sizes)
+
+
+@dataclass(frozen=True)
+class Generator:
+    roles: Mapping[ir.Value, Role]
+    shapes: SampleShapes
+    ranges: InputRanges
+    most_steps: int = 1000
+
+    def samples(self, sizes: Sizes, first: int = 0, count: int | None = None) -> list[Feed]:
+        """Samples differ by their number. By default there are enough to give each input each of its values."""
+        for value in self.roles:
+            if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING:
+                raise CannotRunError(
+                    f"no sample can be made up for input {value.name!r}, which is no tensor of numbers"
+                )
+            if value.shape is None and value.name not in self.shapes:
+                raise CannotRunError(f"input {value.name!r} has no declared shape; give one with --shape")
+        dims, past = choose_dims(self.roles, self.shapes, sizes)
+        lengths = (
+            shape[next(iter(open_axes(value, self.roles[value])), 1)]
+            for value, shape in dims.items()
+            if len(shape) > 1 and self.roles[value].kind != "cache"
+        )
+        maker = _Maker(np.random.default_rng(first), past, next(lengths, 1), min(sizes.steps, self.most_steps))
+        flags = [value for value in self.roles if value.dtype == ir.DataType.BOOL and math.prod(dims[value]) == 1]
+        # A small model gets one more, so that an output of one number is judged fairly.
+        is_small = sum(map(math.prod, dims.values())) < _SMALL and all(
+            each.kind != "mask" for each in self.roles.values()
+        )
+        needed = max([2 + is_small, 2 ** len(flags), *(len(each.values) for each in self.roles.values())])
+        samples = []
+        for number in range(first, first + (count or min(needed, _MOST))):
+            sample = {}
+            for value, role in self.roles.items():
+                if value in flags:
+                    contents = np.full(dims[value], not number >> flags.index(value) % 3 & 1)
+                else:
+                    contents = maker.fill(value, role, dims[value], number, self.ranges.get(str(value.name)))
+                assert value.dtype is not None
+                sample[str(value.name)] = np.array(contents, value.dtype.numpy(), order="C")
+            samples.append(sample)
+        return samples
+
+
+@dataclass(frozen=True)
+class _Maker:
+    rng: np.random.Generator
+    past: int
+    length: int
+    steps: int
+
+    def fill(
+        self, value: ir.Value, role: Role, shape: list[int], number: int, ends: tuple[float, float] | None
+    ) -> np.ndarray:
+        assert value.dtype is not None
+        rng, is_float, count = self.rng, value.dtype.is_floating_point(), math.prod(shape)
+        if role.kind == "image":
+            low, high = ends or _pixel_range(value, number)
+            return low + (high - low) * self._pictures(shape, role.channel_axis, number)
+        if role.kind == "audio":
+            low, high = ends or ((-1, 1) if is_float else (-32767, 32767))
+            return (high + low) / 2 + (high - low) / 2 * (0.9, 0.3, 0.02)[number % 3] * self._sounds(shape, number)
+        if ends is not None:
+            contents = rng.uniform(*ends, shape).reshape(-1)
+            # Both ends are tried: in one sample if there is room, else in turn.
+            contents[:2] = [ends[1], ends[0]][number % 2 if count == 1 else 0 :][: min(count, 2)]
+            return contents.reshape(shape) if is_float else contents.reshape(shape).round()
+        if role.values:
+            return np.resize(np.roll(role.values, -number), shape)
+        match role.kind:
+            case "ids":
+                return _ids(role.rows, shape, rng)
+            case "positions" if shape:
+                positions = np.arange(shape[-1]) + self.past
+                return np.broadcast_to(positions % role.rows if role.rows else positions, shape)
+            case "mask":  # Padded on the right and on the left in turn.
+                mask = np.full(shape, 1 - role.padding)
+                if padded := shape[-1] // 4:
+                    mask[-1:, ..., slice(padded) if number % 2 else slice(-padded, None)] = role.padding
+                return mask
+            case "lengths":
+                lengths = np.full(shape, self.length)
+                lengths[1:] -= self.length // 4 * (number % 2)
+                return lengths
+            case "steps":
+                return np.full(shape, max(self.steps // (1, 10, 50)[number % 3] if self.steps > 20 else self.steps, 1))
+            case "time":
+                return rng.uniform(0, 999 if number % 2 == 0 or not is_float else 1, shape)
+            case "number" if value.dtype.bitwidth > 8:
+                return rng.integers(1, 100, shape)
+        if value.dtype.bitwidth == 8 and value.dtype.is_integer():
+            return rng.integers(int(value.dtype.min), int(value.dtype.max) + 1, shape)
+        if value.dtype == ir.DataType.BOOL:
+            return rng.random(shape) < (0.75, 0.25, 1)[number % 3]
+        if not is_float:
+            return np.ones(shape)
+        # A handful of numbers is more likely a temperature or a rate than data.
+        return rng.uniform(0.5, 1, shape) if len(shape) < 2 and count <= 3 else rng.standard_normal(shape)
+
+    def _pictures(self, shape: list[int], channel_axis: int, number: int) -> np.ndarray:
+        *batch, height, width = (size for axis, size in enumerate(shape) if axis != channel_axis)
+        pictures = [
+            signals.picture(height, width, shape[channel_axis], self.rng, is_page=(number + row) % 2 == 1)
+            for row in range(math.prod(batch))
+        ]
+        return np.moveaxis(np.reshape(pictures, (*batch, shape[channel_axis], height, width)), -3, channel_axis)
+
+    def _sounds(self, shape: list[int], number: int) -> np.ndarray:
+        length = next((size for size in reversed(shape) if size != 1), 1)
+        rows = range(math.prod(shape) // max(length, 1))
+        return np.reshape([signals.sound(length, self.rng, is_music=(number + row) % 2 == 1) for row in rows], shape)
+
+
+def _pixel_range(value: ir.Value, number: int) -> tuple[float, float]:
+    """Bytes, if the graph brings them down itself. Otherwise each usual way to scale pixels in turn."""
+    for node in downstream([value], is_plain):
+        constants = [
+            each for each in (array(each, limit=4) for each in node.inputs[1:]) if each is not None and each.size
+        ]
+        sizes = [float(np.abs(each).max()) for each in constants if op(node) in ("Div", "Mul", "Sub")]
+        if any(50 <= (1 / size if op(node) == "Mul" else size) <= 256 for size in sizes if size):
+            return 0, 255
+    return (0, 255) if value.dtype == ir.DataType.UINT8 else ((-2.1, 2.6), (0, 1), (-1, 1), (0, 1))[number % 4]
+
+
+def _ids(rows: int, shape: list[int], rng: np.random.Generator) -> np.ndarray:
+    """The largest activations come with special tokens and punctuation, which vocabularies keep at their ends."""
+    anywhere = rng.integers(0, rows, shape)
+    near_start = (np.float64(rows + 1) ** rng.random(shape)).astype(np.int64) - 1
+    ids = np.where(rng.random(shape) < 0.6, near_start, anywhere).reshape(-1)
+    special = np.array([0, 1, 2, 3, -1]) % rows
+    places = rng.permutation(ids.size)[: min(len(special), ids.size // 4)]
+    ids[places] = special[: len(places)]
+    return ids.reshape(shape)
+
+
+def usual_sample(model: ir.Model, shapes: SampleShapes) -> Feed:
+    """For a decoder with a mask, one token on a past and no padding, which every form of cache takes."""
+    decoder = decoder_of(model, roles_of(model))
+    if decoder is None or decoder.mask is None:
+        return generate_samples(model, shapes)[0]
+    sample = generate_samples(model, shapes, SIZES[0][0]._replace(tokens=1, signal=1, past=SIZES[0][0].tokens))[0]
+    real = np.ones(sample[str(decoder.mask.name)].shape, bool)
+    return sample | decoder.derived(real, sample[str(decoder.tokens[0].name)].shape[1])

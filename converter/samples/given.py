@@ -1,0 +1,171 @@
+"""The user's sample inputs: an .npz or .npy file, a folder of them, ONNX test data, or dicts of arrays."""
+
+import os
+import tokenize
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from ..analysis.decoder import Decoder, decoder_of
+from ..analysis.roles import roles_of
+from ..errors import InputError, one_line
+from ..files.blame import blaming
+from ..runtime.cpu import Feed
+from ..runtime.feeds import Interface
+
+Data = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Mapping[str, Any]]
+
+_COMPLEX = (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
+_ENCRYPTED = 1
+# Python may be built without any of these.
+_DECOMPRESSORS = {"zlib": "error", "lzma": "LZMAError", "compression.zstd": "ZstdError"}
+# zipfile has a RuntimeError for a method that it lacks, such as Deflate64.
+_UNREADABLE = (OSError, EOFError, ValueError, OverflowError, RuntimeError, zipfile.BadZipFile)
+# numpy reads a header as Python source, whose parser has a MemoryError for deep nesting.
+_BAD_HEADER = (SyntaxError, tokenize.TokenError, TypeError, LookupError, RecursionError, MemoryError)
+
+
+class Sample(Feed):
+    def __init__(self, name: str, feed: Feed) -> None:
+        super().__init__(feed)
+        self.name = name
+
+
+def read_samples(data: Data, model: ir.Model) -> list[Sample]:
+    if isinstance(data, str | os.PathLike):
+        named = _read_path(Path(data), model)
+    else:
+        given = [data] if isinstance(data, Mapping) or not isinstance(data, Iterable) else data
+        named = [(f"sample {number}", feed) for number, feed in enumerate(given, start=1)]
+    if not named:
+        raise InputError(
+            "the data holds no sample; give .npz or .npy files, test_data_set_N folders, or dicts of arrays"
+        )
+    with blaming(model):
+        samples, decoder = [], decoder_of(model, roles_of(model))
+    for name, feed in named:
+        try:
+            samples.append(Sample(name, fit(feed, model, decoder)))
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from error
+    return samples
+
+
+def fit(feed: Any, model: ir.Model, decoder: Decoder | None = None) -> Feed:
+    """Host arrays of the model's input types. Arrays that it does not take, such as labels, are dropped."""
+    if not isinstance(feed, Mapping):
+        raise InputError(f"a sample is a {type(feed).__name__}; give a dict from input names to arrays")
+    names = _names(model)
+    by_lower = {str(name).casefold(): each for name, each in feed.items() if name not in names}
+    found = {name: feed[name] if name in feed else by_lower.get(name.casefold()) for name in names}
+    taken: Feed = {name: each for name, each in found.items() if each is not None or name in feed}
+    taken = {name: each.cpu() if hasattr(each, "cpu") else each for name, each in taken.items()}
+    for value in (each for each in model.graph.inputs if each.dtype not in _COMPLEX):
+        if "complex" in str(getattr(taken.get(str(value.name)), "dtype", "")):  # As numpy and torch both name it.
+            raise InputError(f"input {value.name!r} is complex, and the model takes real numbers; give those")
+    return Interface(model).fit(taken if decoder is None else _as_first_step(taken, decoder))
+
+
+def _as_first_step(feed: Feed, decoder: Decoder) -> Feed:
+    """A decoder's sample may be a prompt, with no cache."""
+    shape = np.shape(feed.get(str(decoder.tokens[0].name), ()))
+    if len(shape) < 2 or any(value.name in feed for value in decoder.growing):
+        return feed
+    real = decoder.real(feed | {str(decoder.tokens[0].name): np.empty(shape[:1])}, shape[1])
+    return (
+        decoder.empty(shape[0])
+        | decoder.derived(real if real.shape == shape[:2] else np.ones(shape[:2], bool), shape[1])
+        | feed
+    )
+
+
+def _names(model: ir.Model) -> list[str]:
+    return [str(value.name) for value in model.graph.inputs]
+
+
+def _read_path(path: Path, model: ir.Model) -> list[tuple[str, Any]]:
+    if not path.exists():
+        raise InputError(f"{path} does not exist; give an .npz file or a folder of samples")
+    if not path.is_dir():
+        return [(str(path), _read_file(path, model))]
+    folders = [each for each in (path, *sorted(path.glob("test_data_set_*"))) if any(each.glob("input_*.pb"))]
+    visible = sorted(each for each in path.iterdir() if not each.name.startswith("."))
+    files = [(str(each), _read_file(each, model)) for each in visible if each.suffix.lower() in (".npy", ".npz")]
+    return files + [(str(folder), _read_test_data(folder, model)) for folder in folders]
+
+
+def _read_file(path: Path, model: ir.Model) -> Feed:
+    kind = ".npy" if path.suffix.lower() == ".npy" else ".npz"
+    remedy = "write it with numpy.savez(path, input_name=array), with plain arrays"
+    fed = [str(value.name) for value in model.graph.inputs if not value.is_initializer()]
+    if kind == ".npy" and len(fed) != 1:
+        raise InputError(f"{path} holds one array, and the model takes {', '.join(fed) or 'none'}; {remedy}")
+    try:
+        if kind == ".npy":
+            with path.open("rb") as file:
+                return {fed[0]: _read_array(file, path.name, path.stat().st_size)}
+        with zipfile.ZipFile(path) as archive:
+            return {
+                each.filename.removesuffix(".npy"): _read_array(_member(archive, each), each.filename, each.file_size)
+                for each in archive.infolist()
+            }
+    except MemoryError as error:
+        raise InputError(f"{path} declares an array that does not fit in memory; give smaller samples") from error
+    except tuple(_reading_errors()) as error:
+        raise InputError(f"{path} is not a readable {kind} file ({one_line(error):.200}); {remedy}") from error
+
+
+def _reading_errors() -> Iterator[type[Exception]]:
+    yield from _UNREADABLE
+    for module, name in _DECOMPRESSORS.items():
+        with suppress(ImportError):
+            yield getattr(import_module(module), name)
+
+
+def _member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> IO[bytes]:
+    if entry.flag_bits & _ENCRYPTED:
+        raise ValueError(f"{entry.filename} is encrypted")
+    return archive.open(entry)
+
+
+def _read_array(file: IO[bytes], name: str, size: int) -> np.ndarray:
+    version = np.lib.format.read_magic(file)
+    read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+    try:
+        shape, _, dtype = read_header(file)
+    except _BAD_HEADER as error:
+        raise ValueError(f"{name} has a damaged header") from error
+    if min(shape, default=0) < 0 or not dtype.itemsize:
+        raise ValueError(f"{name} has a damaged header")
+    if dtype.hasobject:
+        raise ValueError(f"{name} holds pickled objects, which are never loaded")
+    if np.prod(shape, dtype=float) * dtype.itemsize > size:
+        raise ValueError(f"{name} declares more data than it holds")
+    file.seek(0)
+    return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _read_test_data(folder: Path, model: ir.Model) -> Feed:
+    """`input_N.pb` is the input of its own name if the model has one, else the Nth input that must be fed."""
+    names = _names(model)
+    feed = {}
+    for index, value in enumerate(value for value in model.graph.inputs if not value.is_initializer()):
+        if (path := folder / f"input_{index}.pb").exists():
+            try:
+                tensor = onnx.load_tensor(path)
+                if onnx.external_data_helper.uses_external_data(tensor):
+                    raise ValueError("its data is in another file")
+                feed[tensor.name if tensor.name in names else str(value.name)] = onnx.numpy_helper.to_array(tensor)
+            except (OSError, ValueError, TypeError, KeyError, DecodeError) as error:
+                raise InputError(
+                    f"{path} is not an ONNX tensor ({one_line(error):.200}); give the samples as .npz"
+                ) from error
+    return feed

@@ -1,0 +1,1 @@
+"""Serving a model: `Session`, its buckets, its CUDA graphs and `decode`."""

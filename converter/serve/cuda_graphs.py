@@ -1,0 +1,244 @@
+"""CUDA graphs: a run is recorded once for a set of input shapes, and then replayed with a single launch.
+
+The graphs share the weights, but each has an InferenceSession and a thread of its own:
+- A replay reuses the addresses of the recorded run's scratch memory. Another run in the same session could be given
+  those addresses for its results, or free them. And closing the session is the only way to release a graph.
+- ONNX Runtime keeps a graph with the thread that recorded it.
+"""
+
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from ..errors import one_line
+from ..runtime.capture_lock import GPU
+from ..runtime.tensors import Copier, allocate, bind, run_bound, to_array, to_value
+from .loaded import Loaded, log
+
+DEFAULT_GRAPHS = 32
+PRIVATE_BYTES = 2 << 30  # By default, the most that the graphs together hold of weights that cannot be shared.
+# Each graph keeps the scratch memory of a run. Past this many, there is another only while so much of the card is free.
+SURE_GRAPHS, FREE_SHARE = 4, 0.5
+# A capture loads the model again, which a shape that comes back only by chance would never repay.
+CALLS_BEFORE_CAPTURE, RECENT_CALLS = 3, 100
+CALLS_BEFORE_EVICTION = 100
+SHAPES_COUNTED = 1024
+AGREEMENT = 0.05  # Relative L2. Two sessions may pick different bf16 kernels; a broken replay is much further off.
+
+Values = Mapping[str, Any]
+T = TypeVar("T")
+
+
+class Recorder:
+    """A session that records its first run and replays it ever after, and the thread that makes all its calls.
+
+    Make it under `GPU.shared()`. Record and close under `GPU.alone()`, and replay under `GPU.shared()`.
+    """
+
+    def __init__(self, loaded: Loaded) -> None:
+        loaded.device.select()
+        self.session = loaded.open_for_capture()
+        self._thread = ThreadPoolExecutor(1, "amp-convert-cuda-graph", initializer=loaded.device.select)
+
+    def call(self, work: Callable[[], T]) -> T:
+        """Calls queue on the thread, so none sees another's data."""
+        return self._thread.submit(work).result()
+
+    def close(self) -> None:
+        """Free the GPU's memory now, rather than whenever the last reference goes."""
+        self._thread.shutdown()
+        vars(self).clear()
+
+
+class Graph:
+    """One recorded run, with fixed buffers that callers never see."""
+
+    def __init__(
+        self, loaded: Loaded, inputs: Values, outputs: Values, in_place: tuple[Values, Values] = ({}, {})
+    ) -> None:
+        """`in_place` are further inputs and outputs, which are on the GPU for good and are not copied."""
+        self._in_place = in_place
+        self._recorder, self._device = Recorder(loaded), loaded.device
+        self._inputs, self._outputs = allocate(inputs, self._device), allocate(outputs, self._device)
+        self._to_inputs = Copier(inputs, self._device)
+        self._binding = self._bind(self._recorder.session, self._inputs)
+
+    def _bind(self, session: Any, inputs: Values) -> Any:
+        return bind(session, {**inputs, **self._in_place[0]}, {**self._outputs, **self._in_place[1]})
+
+    def run(self, inputs: Values, device: int | None, names: Sequence[str] = ()) -> dict[str, Any]:
+        outputs = {name: self._outputs[name] for name in names} or self._outputs
+        from_outputs = Copier(outputs, self._device)
+
+        def replay() -> dict[str, Any]:
+            self._to_inputs.overwrite(self._inputs, inputs)
+            self._recorder.session.run_with_iobinding(self._binding)
+            return from_outputs.copy(outputs, device, waits=False)
+
+        return self._recorder.call(replay)
+
+    def record(self, plain: Any, inputs: Values) -> None:
+        """Raise unless a replay then agrees with a run of `plain`. Each starts from cleared outputs."""
+        buffers, copier = self._outputs, Copier(self._outputs, self._device)
+        types = {name: ir.DataType(each.element_type()).numpy() for name, each in buffers.items()}
+        zeros = {name: to_value(name, np.zeros(each.shape(), types[name])) for name, each in buffers.items()}
+        copier.overwrite(buffers, zeros)
+        plain.run_with_iobinding(self._bind(plain, inputs))
+        expected = copier.copy(buffers, None)
+        self.run(inputs, None)
+        copier.overwrite(buffers, zeros)
+        replayed = self.run(inputs, None)
+        if not all(agree(replayed[name], value) for name, value in expected.items()):
+            raise RuntimeError("a replay did not give the results of an ordinary run")
+
+    def close(self) -> None:
+        recorder = self._recorder
+        vars(self).clear()
+        recorder.close()
+
+
+def agree(actual: Any, expected: Any) -> bool:
+    first, second = (to_array(value).astype(np.float64) for value in (actual, expected))
+    finite = np.isfinite(second)
+    return np.array_equal(first[~finite], second[~finite], equal_nan=True) and bool(
+        np.linalg.norm(first[finite] - second[finite]) <= AGREEMENT * np.linalg.norm(second[finite])
+    )
+
+
+def placement_obstacle(session: Any, unread: Container[str] = ()) -> str | None:
+    """A replay does not read or write host memory, so every input and output has to live on the GPU."""
+    if not hasattr(session, "get_input_memory_infos"):
+        return "this ONNX Runtime does not say where it keeps a model's inputs"
+    inputs = zip(session.get_inputs(), session.get_input_memory_infos(), strict=False)
+    places = [*(place for each, place in inputs if each.name not in unread), *session.get_output_memory_infos()]
+    if any(place.name != "Cuda" for place in places):
+        return "ONNX Runtime keeps an input or an output on the CPU"
+    return None
+
+
+class GraphCache:
+    """Graphs for the input shapes that are used most. The plain session runs all other shapes."""
+
+    def __init__(self, loaded: Loaded, capacity: int | None, caches: Mapping[str, str]) -> None:
+        """`caches` are the outputs that are fed back, by input."""
+        self._loaded, self._caches, self._is_limited = loaded, caches, capacity is not None
+        if capacity is None:
+            capacity = min(DEFAULT_GRAPHS, PRIVATE_BYTES // max(loaded.private_bytes, 1))
+        self._capacity = capacity
+        self._graphs: dict[Hashable, Graph] = {}
+        self._pinned: set[Hashable] = set()
+        self._calls: Counter[Hashable] = Counter()
+        self._recent: deque[Hashable] = deque(maxlen=RECENT_CALLS)
+        self._counting, self._capturing = threading.Lock(), threading.Lock()
+        self._input_count = len(loaded.plain.get_inputs())
+        self.failure = ""
+        """Why no further graph is captured."""
+
+    def run(self, inputs: Values, device: int | None, names: Sequence[str] = ()) -> dict[str, Any]:
+        shapes = _shapes(inputs)
+        with GPU.shared():
+            graph = self._graphs.get(shapes)
+            plain = self._loaded.plain
+            results = graph.run(inputs, device, names) if graph else run_bound(plain, inputs, device, names)
+        # Only calls that succeed count, so bad input never reaches a capture. Nor does a call that overrides an
+        # initializer, which may be one that the host reads.
+        if len(inputs) == self._input_count and self._count(shapes) and self._capturing.acquire(blocking=False):
+            try:
+                self._try_capture(shapes, inputs, self._make_room)
+            finally:
+                self._capturing.release()
+        return results
+
+    def pin(self, inputs: Values) -> None:
+        """Capture a graph now, and never evict it. Only a number of graphs that the caller set is a limit."""
+
+        def make_room() -> bool:
+            if not self._is_limited:
+                self._capacity = max(self._capacity, len(self._graphs) + 1)
+            return len(self._graphs) < self._capacity or self._evict()
+
+        shapes = _shapes(inputs)
+        with self._capturing:
+            if len(inputs) == self._input_count:
+                self._try_capture(shapes, inputs, make_room)
+            with self._counting:
+                self._pinned |= {shapes} & self._graphs.keys()
+
+    def close(self) -> None:
+        """Release the graphs now. Left to their threads, that could spoil another session's capture."""
+        with self._capturing, GPU.alone(), self._counting:
+            while self._graphs:
+                self._graphs.popitem()[1].close()
+
+    def _count(self, shapes: Hashable) -> bool:
+        """Count a call, and say whether its shapes have now earned a graph."""
+        with self._counting:
+            if len(self._calls) >= SHAPES_COUNTED:
+                self._calls = Counter(dict(self._calls.most_common(SHAPES_COUNTED // 2)))
+            self._calls[shapes] += 1
+            self._recent.append(shapes)
+            if shapes in self._graphs:
+                return False
+            if len(self._graphs) < self._capacity:
+                return self._recent.count(shapes) >= CALLS_BEFORE_CAPTURE
+            # A capture loads the model again, so shapes that take turns must not keep evicting each other.
+            least = self._least_used()
+            return least is not None and self._calls[shapes] >= CALLS_BEFORE_EVICTION + 2 * self._calls[least]
+
+    def _least_used(self) -> Hashable | None:
+        return min(
+            (each for each in self._graphs if each not in self._pinned), key=self._calls.__getitem__, default=None
+        )
+
+    def _make_room(self) -> bool:
+        if len(self._graphs) >= self._capacity:
+            return self._evict()
+        if not self._is_limited and len(self._graphs) >= SURE_GRAPHS:
+            with GPU.shared():
+                if self._loaded.device.free_share() < FREE_SHARE:
+                    self._capacity = len(self._graphs)
+        return len(self._graphs) < self._capacity
+
+    def _evict(self) -> bool:
+        with GPU.alone(), self._counting:
+            if (least := self._least_used()) is not None:
+                self._graphs.pop(least).close()
+        return least is not None
+
+    def _try_capture(self, shapes: Hashable, inputs: Values, make_room: Callable[[], bool]) -> None:
+        try:
+            if shapes not in self._graphs and not self.failure and make_room():
+                self._capture(shapes, inputs)
+        except Exception as error:  # ONNX Runtime's errors have no narrower common base.
+            self.failure = one_line(error) or type(error).__name__
+            log.info("no further CUDA graphs: %s", self.failure)
+
+    def _capture(self, shapes: Hashable, inputs: Values) -> None:
+        with GPU.shared():
+            self._loaded.device.select()
+            results = run_bound(self._loaded.plain, inputs, self._loaded.device.number)
+            steady = {new for old, new in self._caches.items() if results[new].shape() == inputs[old].shape()}
+            if growing := set(self._caches.values()) - steady:
+                raise RuntimeError(f"the cache {min(growing)!r} grows with each call, so a graph would serve one step")
+            graph = Graph(self._loaded, inputs, results)
+        with GPU.alone():
+            try:
+                graph.record(self._loaded.plain, inputs)
+            except Exception:
+                graph.close()
+                raise
+        with self._counting:
+            self._graphs[shapes] = graph
+            if not self._is_limited:
+                room = PRIVATE_BYTES // max(self._loaded.load_bytes or 0, 1)
+                self._capacity = max(min(self._capacity, room), len(self._graphs))
+        log.info("captured a CUDA graph for %s", {name: value.shape() for name, value in inputs.items()})
+
+
+def _shapes(inputs: Values) -> Hashable:
+    return frozenset((name, value.data_type(), *value.shape()) for name, value in inputs.items())

@@ -1,0 +1,62 @@
+"""One call of a model that is open: by a CUDA graph, through an IOBinding, or on plain arrays."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import onnx_ir as ir
+
+from ..runtime import traits
+from ..runtime.capture_lock import GPU
+from ..runtime.feeds import Interface
+from ..runtime.tensors import GpuTensor, run_bound, to_array
+from ..targets import CPU
+from .cuda_graphs import GraphCache, placement_obstacle
+from .loaded import Loaded, log
+
+
+class Runner:
+    def __init__(self, loaded: Loaded, model: ir.Model, cuda_graphs: int | None) -> None:
+        """`cuda_graphs` is the most of them, or None for as many as memory allows."""
+        self.loaded, self.interface = loaded, Interface(model)
+        self.graphs: GraphCache | None = None
+        if cuda_graphs == 0:
+            return
+        if obstacle := traits.replay_obstacle(model) or placement_obstacle(loaded.plain):
+            log.info("no CUDA graphs: %s", obstacle)
+        else:
+            self.graphs = GraphCache(loaded, cuda_graphs, traits.caches(model))
+
+    def run(
+        self, feed: dict[str, Any], names: Sequence[str], device: int | None = None, *, uses_gpu_tensors: bool = False
+    ) -> dict[str, Any]:
+        """The results stay on the GPU `device`, if there is one."""
+        loaded, interface = self.loaded, self.interface
+        if uses_gpu_tensors:
+            with GPU.shared():
+                loaded.device.select()
+        if loaded.is_emulated:
+            return interface.narrow(self._run_arrays(interface.widen(feed), names))
+        if self.graphs:
+            results = self.graphs.run(interface.values(feed), device, names)
+        else:
+            with nullcontext() if loaded.device.provider is CPU else GPU.shared():
+                if not uses_gpu_tensors and not interface.has_bf16:
+                    return self._run_arrays(feed, names)
+                results = run_bound(loaded.plain, interface.values(feed), device, names)
+        if device is None:
+            return {name: to_array(value) for name, value in results.items()}
+        return {name: GpuTensor(value, loaded.device) for name, value in results.items()}
+
+    def pin(self, feed: dict[str, Any]) -> None:
+        """Capture a CUDA graph for these shapes now, and keep it."""
+        if self.graphs:
+            self.graphs.pin(self.interface.values(feed))
+
+    def close(self) -> None:
+        if self.graphs:
+            self.graphs.close()
+
+    def _run_arrays(self, feed: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+        """The only path for strings, sequences and maps. It binds and copies just as an IOBinding would."""
+        return dict(zip(names, self.loaded.plain.run(names, feed), strict=True))

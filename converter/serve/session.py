@@ -1,0 +1,316 @@
+"""Running a model on the best provider, with the settings that suit it."""
+
+import os
+import re
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from ..analysis.decoder import Decoder, decoder_of
+from ..analysis.roles import roles_of
+from ..errors import AmpConvertError, CannotRunError, InputError, one_line
+from ..files.load import load
+from ..files.save import save
+from ..graph.limits import describe
+from ..graph.marks import PREFIX, marked_limits, marked_target
+from ..graph.nodes import readers
+from ..graph.shared_cache import SharedCache, marked_shared_cache
+from ..graph.tuned import GEMM_TUNING, GRAPHS
+from ..runtime import traits
+from ..runtime.capture_lock import GPU
+from ..runtime.device import Device
+from ..runtime.feeds import Interface
+from ..runtime.providers import choose, import_runtime
+from ..runtime.settings import Libraries, library_paths, settings_from
+from ..runtime.tensors import GpuTensor, is_on_gpu
+from ..samples.synthetic import StandIns
+from ..targets import CPU, Provider
+from ..transforms.pack import Packed
+from .arguments import device_id, provider_options_of
+from .buckets import Buckets
+from .cuda_graphs import placement_obstacle
+from .decoding import Decoding
+from .growing_cache import GrowingCache
+from .loaded import Loaded, log, notify
+from .packing import Packing, packed_form
+from .padding_proof import prove
+from .padding_watch import PaddingWatch
+from .placement import idle_provider
+from .runner import Runner
+from .shared_buffers import SharedBuffers
+from .trial_run import require_no_crash
+from .tuned import require_safe, tuned_settings
+
+_LIFT = "Split the batch, or convert the model with --no-fuse"
+
+
+class Session:
+    """Runs a model with ONNX Runtime. Any number of threads may call `run`.
+
+    Args:
+        model: A path, a ModelProto, an onnx-ir model, or the result of `convert_model`.
+        provider: `cuda`, `migraphx`, `rocm` or `cpu`. By default, the first of these that works here.
+            `tensorrt` and `tensorrt-rtx` are used only when they are named.
+        provider_options: ONNX Runtime's options for the provider, such as `device_id`. They win over the defaults.
+        cuda_graphs: How many sets of input shapes get a CUDA graph. By default up to 32, as memory allows.
+        buckets: For a dynamic axis, by its name, the sizes that inputs are padded up to. Outputs are cut back.
+        skip_padding: Whether to compute only the real tokens of a padded batch. By default, where no result changes.
+            With True, results for the tokens that the mask hides may be zeros.
+        session_options: An `onnxruntime.SessionOptions`. It is not changed.
+        custom_ops: The path of a library of custom ops, or several. Loading one runs its code.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        provider: str | None = None,
+        *,
+        provider_options: Mapping[str, Any] | None = None,
+        cuda_graphs: int | None = None,
+        buckets: Mapping[str, Iterable[int]] | None = None,
+        skip_padding: bool | None = None,
+        session_options: Any = None,
+        custom_ops: Libraries | None = (),
+    ) -> None:
+        options, libraries = provider_options_of(provider_options, cuda_graphs), library_paths(custom_ops)
+        number = device_id(options)
+        with GPU.shared():
+            self._provider, notices = choose(provider, number)
+        self._device = Device(self._provider, number)
+        self._path = self._as_file(model)
+        graph = load(self._path)
+        for notice in notices:
+            notify(notice)
+        _check_version(graph)
+        if self._provider is not CPU:
+            _check_target(graph, self._provider)
+
+        self._interface = Interface(graph)
+        self._limits = marked_limits(graph, self._provider)
+        is_custom = traits.has_custom_ops(graph)
+        settings = settings_from(session_options, libraries, import_runtime(), has_custom_ops=is_custom)
+        self._settings, self._padding = settings, None
+        if buckets is not None and (padded := Buckets(graph, buckets)).sizes:
+            with settings.lost_ops_explained():
+                prove(padded, graph, settings)
+            self._padding = PaddingWatch(padded, graph)
+
+        require_safe(options, settings, graph, self._device)
+        tuned = tuned_settings(graph, self._device)
+        if GEMM_TUNING in tuned:
+            settings = replace(settings, entries={GEMM_TUNING: tuned.pop(GEMM_TUNING)})
+        if tuned.pop(GRAPHS, None) and cuda_graphs is None:
+            cuda_graphs = 0
+        if self._provider.has_graphs and settings.shares_allocator:
+            log.info("no CUDA graphs: with session.use_env_allocators, other runs would be given their scratch memory")
+            cuda_graphs = 0
+        self._most_graphs = cuda_graphs if self._provider.has_graphs else 0
+        packed = self._packed_form(graph, skip_padding)
+        shares = self._provider.has_graphs and (cuda_graphs != 0 or packed is not None)
+        with settings.lost_ops_explained():
+            self._loaded = Loaded(self._path, graph, self._device, settings, options, tuned, shares=shares)
+        self._shared = marked_shared_cache(graph)
+        if self._shared and self._provider.has_graphs and self._device.capability < 80:
+            self._shared = self._shared._replace(longest=self._shared.longest_below_sm80)
+        if self._provider is not CPU and (idle := idle_provider(self._loaded.plain, self._provider, graph)):
+            if provider is not None:
+                raise CannotRunError(idle)
+            notify(idle)
+        self._runner = Runner(self._loaded, graph, self._most_graphs)
+        self._graphs = self._runner.graphs
+        self._packing = packed and Packing(packed, graph, self._runner, self._most_graphs, may_zero=bool(skip_padding))
+
+    def _packed_form(self, graph: ir.Model, skip_padding: bool | None) -> Packed | None:
+        if not isinstance(skip_padding, bool | None):
+            raise InputError(f"skip_padding is {skip_padding!r}: give True, False or None")
+        if self._settings.given is not None and self._settings.given.optimized_model_filepath:
+            if skip_padding:
+                raise InputError("with skip_padding, two models would go to optimized_model_filepath: leave one out")
+            return None
+        if skip_padding is None and self._padding:  # Buckets ask for those shapes, and no others.
+            return None
+        if (form := packed_form(graph, skip_padding)) is None:
+            return None
+        is_useful = skip_padding or any(form.is_exact(str(each.name)) for each in graph.graph.outputs)
+        return form if is_useful else None
+
+    @property
+    def provider(self) -> str:
+        """ONNX Runtime's name for the provider in use, such as `CUDAExecutionProvider`."""
+        return self._provider.full_name
+
+    def run(
+        self, feed: Mapping[str, Any], outputs: str | Iterable[str] | None = None, *, on_gpu: bool | None = None
+    ) -> dict[str, Any]:
+        """The outputs by name: all of them, or those that `outputs` names.
+
+        They are DLPack tensors on the GPU if `on_gpu` is set, and else numpy arrays. By default, it is set if any input
+        is on the GPU.
+        """
+        names, feed = self._interface.select(outputs), self._interface.fit(feed)
+        has_gpu_inputs = self._has_gpu_inputs(feed)
+        if on_gpu and not self._provider.takes_gpu_tensors:
+            raise InputError(f"{self.provider} returns host arrays: leave out on_gpu")
+        device = self._device.number if (has_gpu_inputs if on_gpu is None else on_gpu) else None
+        uses_gpu_tensors = has_gpu_inputs or device is not None
+        if self._shared:
+            self._require_shareable(feed, self._shared)
+
+        def run(feed: dict[str, Any]) -> dict[str, Any]:
+            self._require_sizes(feed)
+            with self._refusals():
+                return self._runner.run(feed, names, device, uses_gpu_tensors=uses_gpu_tensors)
+
+        if uses_gpu_tensors:
+            return run(feed)
+        if self._packing and (results := self._packing.run(feed, names)) is not None:
+            return results
+        return self._padding.run(feed, run) if self._padding else run(feed)
+
+    def warm_up(self, feed: Mapping[str, Any] | None = None) -> None:
+        """Run each combination of buckets once, and capture its CUDA graph for good.
+
+        Args:
+            feed: A request, whose sizes the axes with no buckets get. Padding is checked on it.
+        """
+        if feed is None or self._graphs:
+            self._loaded.require_unchanged()
+        if self._packing:
+            self._packing.open()
+        if feed is not None:
+            fitted = self._interface.fit(feed)
+            if self._has_gpu_inputs(fitted):
+                fitted = {name: self._on_host(name, each) for name, each in fitted.items()}
+            self._warm_up(fitted)
+            if self._padding:
+                self.run(fitted)
+            return
+        sizes = self._padding.buckets.smallest if self._padding else {}
+        made_up = StandIns(traits.analysed(load(self._path))).feed(sizes)
+        try:
+            require_no_crash(self._path, self._settings, made_up)
+            self._warm_up(made_up)
+        except AmpConvertError as error:
+            raise InputError(f"the warm-up's own inputs do not fit ({error}): give warm_up a request") from error
+
+    def _warm_up(self, feed: dict[str, Any]) -> None:
+        for each in self._padding.buckets.every_size(feed) if self._padding else [feed]:
+            if not (self._packing and self._packing.run(each, self._interface.select(None), pins=True)):
+                self.run(each)
+                self._runner.pin(each)
+        if self._graphs and self._graphs.failure:
+            notify(f"the warm-up could not capture a CUDA graph, so calls run the ordinary way: {self._graphs.failure}")
+
+    def decode(self, max_length: int) -> Decoding:
+        """For a decoder with a cache: an object whose `step` takes only the new tokens, and keeps all else.
+
+        Args:
+            max_length: The most tokens in all, the prompt's included. A shared cache is allocated at this length.
+        """
+        if not isinstance(max_length, Integral) or max_length < 1:
+            raise InputError(f"max_length is {max_length!r}: give a whole number of tokens, 1 or more")
+        (decoder, can_replay), form, max_length = self._decoder, self._shared, int(max_length)
+        if max_length > (longest := (form and form.longest) or decoder.longest or max_length):
+            raise InputError(f"max_length is {max_length}, and the model takes at most {longest} tokens")
+        if form is None:
+            return Decoding(decoder, GrowingCache(decoder, self._device, self._interface.fit, self.run), max_length)
+        shared = SharedBuffers(
+            decoder, form, max_length, self._loaded, self._interface, self._refusals, captures=can_replay
+        )
+        return Decoding(decoder, shared, max_length)
+
+    @cached_property
+    def _decoder(self) -> tuple[Decoder, bool]:
+        """And whether a CUDA graph can stand for its steps."""
+        model = traits.analysed(load(self._path))
+        if (decoder := decoder_of(model, roles_of(model))) is None:
+            raise InputError(
+                "the model has no past that it returns with the new tokens behind it: export it with its cache."
+                " Of an encoder-decoder, open the merged decoder"
+            )
+        if self._shared is None or self._most_graphs == 0:
+            return decoder, False
+        unread = {str(value.name) for value in model.graph.inputs if not readers(value)}
+        if obstacle := traits.replay_obstacle(model) or placement_obstacle(self._loaded.plain, unread):
+            log.info("no CUDA graph for decoding: %s", obstacle)
+        return decoder, not obstacle
+
+    def _require_shareable(self, feed: Mapping[str, Any], form: SharedCache) -> None:
+        read = {name: self._on_host(name, feed[name]) for name in (form.mask, *form.positions)}
+        if refusal := form.refusal({**feed, **read}):
+            raise InputError(f"a shared cache cannot take this call: {refusal}. Convert the model with --cache low")
+
+    def _close(self) -> None:
+        """Free the GPU's memory now. No call may follow."""
+        self._runner.close()
+        if self._packing:
+            self._packing.close()
+        del self._runner, self._packing, self._graphs, self._loaded
+
+    def _on_host(self, name: str, tensor: Any) -> Any:
+        is_there = not is_on_gpu(tensor)
+        return tensor if is_there else GpuTensor(self._interface.values({name: tensor})[name], self._device).numpy()
+
+    def _has_gpu_inputs(self, feed: Mapping[str, Any]) -> bool:
+        on_gpu = [name for name, tensor in feed.items() if is_on_gpu(tensor)]
+        if on_gpu and not self._provider.takes_gpu_tensors:
+            raise InputError(f"input {on_gpu[0]!r} is on a GPU, but {self.provider} takes host arrays: copy it first")
+        for name in on_gpu:
+            if (device := feed[name].__dlpack_device__()[1]) != self._device.number:
+                raise InputError(
+                    f"input {name!r} is on GPU {device}, but the session's device_id is {self._device.number}"
+                )
+        return bool(on_gpu)
+
+    @contextmanager
+    def _refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except AmpConvertError:
+            raise
+        except Exception as error:  # ONNX Runtime's errors have no narrower common base.
+            kind = InputError if type(error).__name__ == "InvalidArgument" else CannotRunError
+            untested = [limit for limit in self._limits if not limit.terms and kind is CannotRunError]
+            cause = one_line(error) + f". If the input is large: {describe(*untested)}. {_LIFT}" * bool(untested)
+            raise kind(f"{self.provider} cannot run the model on these inputs: {cause}") from error
+
+    def _require_sizes(self, feed: Mapping[str, Any]) -> None:
+        for limit in self._limits:
+            size = limit.size({name: getattr(each, "shape", ()) for name, each in feed.items()})
+            if size > limit.most and (not limit.below_sm or self._device.capability < limit.below_sm):
+                raise InputError(f"on {self.provider}, {describe(limit)}, and it is {size}. {_LIFT}")
+
+    def _as_file(self, model: Any) -> Path:
+        """A file has no 2 GB limit, and can be loaded again for each CUDA graph."""
+        if isinstance(model, str | os.PathLike) and Path(model).suffix == ".onnx":
+            return Path(model).absolute()
+        path = Path(tempfile.mkdtemp(prefix="amp-convert-")) / "model.onnx"
+        weakref.finalize(self, shutil.rmtree, path.parent, ignore_errors=True)
+        if hasattr(model, "save"):
+            model.save(path)
+        else:
+            save(load(model), path)
+        return path
+
+
+def _check_version(model: ir.Model) -> None:
+    needed, installed = model.metadata_props.get(f"{PREFIX}oldest_runtime", ""), import_runtime().__version__
+    oldest, current = ([int(part) for part in re.findall(r"\d+", each)] for each in (needed, installed))
+    if current < oldest:
+        notify(f"the model needs ONNX Runtime {needed} or later, but this is {installed}: upgrade it")
+
+
+def _check_target(model: ir.Model, provider: Provider) -> None:
+    """Such a model has Casts around its matrix products, which only a compiler folds away."""
+    if (target := marked_target(model)) and target.builds_engine and provider not in target.providers:
+        names = " or ".join(each.name for each in target.providers)
+        notify(f"the model was converted for {target.name}, and is slow on {provider.full_name}: use provider {names}")

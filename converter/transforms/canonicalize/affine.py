@@ -1,0 +1,166 @@
+"""A constant scale or shift, one number or one for each channel, goes into the weights of the layer beside it."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ...analysis.flow import Readers, downstream
+from ...graph.nodes import attribute, op, operands, producer, readers, sole_reader, stands_for, weight
+from ...graph.notes import EXCLUDED, ORIGINS, PINNED
+from ...ops import MOVEMENT
+from ..driver import NearMiss, Rewrite
+from .base import Fold, Region
+from .layer import LAYERS, Layer, layer_at, layer_behind, per_channel
+
+_ARITHMETIC = ("Add", "Div", "Mul", "Sub")
+_GATES = ("HardSigmoid", "Sigmoid")
+_ACTIVATIONS = (*_GATES, "Clip", "Elu", "Gelu", "HardSwish", "LeakyRelu", "PRelu", "Relu", "Tanh")
+_BOUNDED = (*_ACTIVATIONS, "Log")
+# Past these, a node may have to stay fp32 by itself, and would take the layer with it.
+_LARGEST_SCALE, _LARGEST_SHIFT = 256, 1024
+_SMALL_SCALE = 2.0**-6  # Below this the weights are read, to see that they stay normal numbers in fp16.
+_SMALLEST_NORMAL = 2.0**-14
+_LONGEST = 4
+
+
+@dataclass(frozen=True)
+class _Found(Region):
+    layer: Layer
+    x: ir.Value
+    scale: np.ndarray
+    shift: np.ndarray
+
+
+class _Affine(Fold[_Found]):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._readers = Readers()
+        self._left: Counter[ir.Value] = Counter()  # For each weight: the replaced layers that still read it.
+
+    def is_chosen(self, node: ir.Node) -> bool:
+        """The layer stays the op that it was, so a choice about that op still holds."""
+        return bool(EXCLUDED.of(node)) if op(node) in LAYERS else PINNED.of(node)
+
+    def check(self, match: _Found) -> None:
+        super().check(match)
+        if any(node in self.guarded() for node in match.nodes if node not in match.layer.nodes):
+            raise NearMiss("a safety rule keeps its arithmetic in fp32")
+        if np.abs(match.scale).max() > _LARGEST_SCALE or np.abs(match.shift).max() > _LARGEST_SHIFT:
+            raise NearMiss("its scale or shift is large")
+        kernel = match.layer.kernel
+        if (match.scale != 1).any() and len(self._readers.few(kernel) or ()) != 1 + self._left[kernel]:
+            raise NearMiss("its weights would be stored twice")
+        typical = _rms(match.scale)
+        if typical < _SMALL_SCALE and typical * _rms(match.layer.tensor.numpy()) < _SMALLEST_NORMAL:
+            raise NearMiss("the scaled weights would lose digits in 16 bits")
+
+
+class AffineAfterLayer(_Affine):
+    kind, roots, turn = "scale after a layer", _ARITHMETIC, 2
+
+    def match(self, node: ir.Node) -> _Found | None:
+        x = _variable(node)
+        if x is None or (layer := layer_behind(x, node)) is None:
+            return None
+        if (line := _line(node, x, layer.widths[1], layer.trailing)) is None:
+            return None
+        scale, shift = line
+        if layer.bias is None and op(node) in ("Add", "Sub") and op(layer.node) == "MatMul":
+            return None  # It is the bias.
+        if op(node) in ("Div", "Mul") and np.ptp(scale) == 0 and _feeds_attention(node):
+            return None  # Its kernel takes the scale for nothing, and some kernels take only the usual one.
+        return _Found([*layer.nodes, node], node, layer, operands(layer.node)[0], scale, shift)
+
+    def rewrite(self, match: _Found) -> Rewrite:
+        layer = match.layer
+        self._left[layer.kernel] += 1
+        bias = layer.offsets() * match.scale + match.shift
+        result = layer.rebuilt(self.editor, match.x, match.scale, bias, of_result=True)
+        if op(producer(result)) == "Add":  # The product holds the scale, so what holds for the scale holds for it.
+            ORIGINS.set(producer(producer(result).inputs[0]), stands_for(layer.node, *match.nodes[-1:]))
+        return self.folded(match, result, layer.nodes)
+
+
+class AffineBeforeLayer(_Affine):
+    """Only after an activation or a Log. An input or a sum may need the scale to fit 16 bits."""
+
+    kind, roots, turn = "scale before a layer", ("Conv", "Gemm", "MatMul"), 3
+
+    def match(self, node: ir.Node) -> _Found | None:
+        if (layer := layer_at(node)) is None or attribute(node, "transA"):
+            return None
+        x, nodes, scale, shift = operands(node)[0], [node], np.ones(layer.widths[0]), np.zeros(layer.widths[0])
+        while len(nodes) <= _LONGEST and (step := x.producer()) is not None and sole_reader(x) is nodes[0]:
+            source = _variable(step) if step.graph is node.graph else None
+            # A constant for each channel may be what gives the tensor its channels.
+            if source is None or source.shape != x.shape or x.shape is None:
+                break
+            if (line := _line(step, source, len(scale), layer.trailing)) is None:
+                break
+            x, nodes, scale, shift = source, [step, *nodes], scale * line[0], shift + scale * line[1]
+        keeps_shift = shift.any() and not _takes_shift(node)
+        if len(nodes) <= 1 + keeps_shift or not _is_activation(x.producer()):
+            return None
+        if keeps_shift and (np.abs(shift) > np.abs(scale) * _LARGEST_SHIFT).any():
+            return None
+        return _Found(nodes, node, layer, x, scale, shift)
+
+    def rewrite(self, match: _Found) -> Rewrite:
+        editor, layer, x, shift, bias = self.editor, match.layer, match.x, match.shift, match.layer.offsets()
+        if shift.any() and _takes_shift(layer.node):
+            bias = bias + layer.response(shift)
+        elif shift.any():
+            early = np.divide(shift, match.scale, out=np.zeros_like(shift), where=shift != 0)
+            early = early[:1].reshape(()) if np.ptp(early) == 0 else early.reshape(-1, *[1] * layer.trailing)
+            x = editor.add(match.last, "Add", x, editor.constant(early.astype(np.float32), "shift"), shape=x.shape)
+            ORIGINS.set(producer(x), stands_for(*match.nodes[:-1]))
+        result = layer.rebuilt(editor, x, match.scale, bias, of_result=False)
+        rewrite = self.folded(match, result)
+        ORIGINS.set(producer(result), stands_for(layer.node, *match.nodes))  # It goes by the layer's name.
+        return rewrite
+
+
+def _rms(numbers: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(np.square(numbers))))
+
+
+def _variable(node: ir.Node) -> ir.Value | None:
+    """The operand of arithmetic with a constant."""
+    found = [value for value in operands(node) if weight(value) is None] if op(node) in _ARITHMETIC else []
+    return found[0] if len(found) == 1 else None
+
+
+def _line(node: ir.Node, x: ir.Value, channels: int, trailing: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """The scale and the shift that the node gives each channel of x."""
+    is_first = node.inputs[0] is x
+    if (numbers := per_channel(operands(node)[is_first], channels, trailing, x)) is None:
+        return None
+    ones, zeros = np.ones(channels), np.zeros(channels)
+    match op(node):
+        case "Add":
+            return ones, numbers
+        case "Sub":
+            return (ones, -numbers) if is_first else (-ones, numbers)
+        case "Mul":
+            return numbers, zeros
+    return (1 / numbers, zeros) if is_first and numbers.all() else None
+
+
+def _takes_shift(node: ir.Node) -> bool:
+    """Padding is not shifted, and a MatMul has no bias."""
+    is_padded = any(attribute(node, "pads", ())) or attribute(node, "auto_pad", "").startswith("SAME")
+    return op(node) != "MatMul" and not is_padded
+
+
+def _is_activation(node: ir.Node | None) -> bool:
+    is_gated = node is not None and op(node) == "Mul" and any(op(each.producer()) in _GATES for each in operands(node))
+    return is_gated or op(node) in _BOUNDED
+
+
+def _feeds_attention(node: ir.Node) -> bool:
+    moves = downstream(node.outputs, lambda each: op(each) in MOVEMENT - {"Concat", "Where"})
+    ends = (reader for each in (node, *moves) for value in each.outputs for reader in readers(value))
+    return any(op(each) in ("Einsum", "MatMul") and not any(map(weight, each.inputs)) for each in ends)

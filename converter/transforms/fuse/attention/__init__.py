@@ -1,0 +1,93 @@
+"""Attention as the fastest op that the target has for it. Each op has a file: `packed`, `separate`, `standard`."""
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from ....analysis.shapes import Symbolic
+from ....analysis.shapes.grids import Grids
+from ....graph.nodes import TYPE_NAMES, label, op, operands
+from ....graph.notes import PINNED
+from ....ops import RESHAPES
+from ...driver import NearMiss, Rewrite
+from ..base import Fusion, FusionBuilder, source
+from ..layout import extent
+from .bias import has_window
+from .call import Call
+from .kernels import ANY_SIZE, can_take_offsets, is_dynamic
+from .match import match_attention
+from .packed import Packed
+from .scores import PRODUCTS, feeds_product
+from .separate import Separate
+from .standard import Standard
+
+CALLS: dict[str, Callable[..., Call]] = {each.op: each for each in (Packed, Separate, Standard)}
+_PROJECTION = (*PRODUCTS, *RESHAPES, "Add", "Cast", "Div", "Gather", "Gemm", "Mul", "Slice", "Split", "Transpose")
+_SHORT = 512
+LARGEST = 1024  # The kernels give a thread to each head, or to each element of one.
+
+
+class AttentionFusion(Fusion[Call]):
+    kind, roots = "attention", ("Softmax",)
+
+    def __init__(self, builder: FusionBuilder) -> None:
+        super().__init__(builder)
+        self._grids = Grids(builder.shapes)
+        self._forms = [form for form in builder.target.attention if builder.has(form.op, form.raises_opset_to)]
+
+    def visit(self, node: ir.Node) -> None:
+        self._grids.learn(node)
+
+    def match(self, node: ir.Node) -> Call | None:
+        if not feeds_product(node):
+            return None
+        builder = self.builder
+        if not self._forms:
+            dtype, opset = TYPE_NAMES[builder.dtype], builder.editor.opset
+            raise NearMiss(f"the target has no {dtype} attention op at opset {opset}")
+        attention = match_attention(node, builder)
+        for views in (attention.q, attention.k, attention.v):
+            _require_low_source(views[-1].value, attention.last, builder)
+        calls = [CALLS[form.op](attention, form, self._grids, builder) for form in self._forms]
+        if not (calls := [call for call in calls if call.fits()]):
+            raise NearMiss("the target fuses only self-attention, with Q, K and V projected straight from one tensor")
+        return next((call for call in calls if self._is_always_fast(call)), calls[0])
+
+    def _is_always_fast(self, call: Call) -> bool:
+        """Whether this op has a good kernel at each of the attention's sizes, and builds no plan for a new one."""
+        builder, attention, rows = self.builder, call.attention, extent(call.attention.rows)
+        if not call.form.builds_plans or ANY_SIZE not in builder.target.fusions:
+            return True
+        if not can_take_offsets(call.form, builder) or has_window(attention, self._grids):
+            return False
+        if not is_dynamic(batch := extent(call.batch), rows, extent(attention.core.keys)):
+            return True
+        # One thread goes through the offsets in each layer, which takes too long for a batch of an image's windows.
+        if isinstance(batch, Symbolic) and batch.unknown not in builder.shapes.input_axes:
+            return False
+        # Offsets rule out the flash kernel, which takes no bias, and is the faster one on a long sequence.
+        return isinstance(call, Packed) and (call.has_bias or (isinstance(rows, int) and rows <= _SHORT))
+
+    def check(self, match: Call) -> None:
+        axes = (match.heads, match.attention.depth, match.attention.value_depth)
+        if not all(isinstance(size := extent(axis), int) and size <= LARGEST for axis in axes):
+            raise NearMiss(f"its head size is not a fixed number up to {LARGEST}")
+        match.check()
+
+    def rewrite(self, match: Call) -> Rewrite:
+        return match.write()
+
+
+def _require_low_source(value: ir.Value, near: ir.Node, builder: FusionBuilder) -> None:
+    """A projection that was kept in fp32, or a node that the user chose, keeps its attention as it is."""
+    if (node := source(value, near, "Cast")) is None:
+        return
+    values = operands(node)
+    for value in values:
+        node = source(value, near, *_PROJECTION)
+        if node is None or len(values) > 32:
+            continue
+        if value.dtype != builder.dtype and (op(node) in (*PRODUCTS, "Gemm") or PINNED.of(node)):
+            raise NearMiss(f"{label(node)} is not {TYPE_NAMES[builder.dtype]}")
+        if op(node) not in (*PRODUCTS, "Gemm"):
+            values += operands(node) if op(node) in ("Add", "Mul") else operands(node)[:1]

@@ -1,0 +1,149 @@
+"""Padding tokens, so that an attention with a bias gets a fused kernel at every length.
+
+That kernel reads the bias in rows of 8. So the tokens are padded once, where they enter the layers, and cut off where
+they leave. A padded token is a copy of the last one, so it brings no value that the model would not have had; the bias
+gives it no weight as a key. Keys that come from a cache can only be padded in each layer.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from ....analysis.attention import ABSENT, AttentionSite
+from ....analysis.shapes import Dim, Dims, divide
+from ....analysis.token_region import Seed, TokenRegion
+from ....graph.nodes import op, operands, producer
+from ..base import FusionBuilder
+
+MULTIPLE = 8
+FIRST_OPSET = 11  # From here on, Pad takes sizes that are computed.
+# Four to an octave, so that at most a fifth of a long sequence is padding. With more than 100 of them, ONNX
+# Runtime would work the size out on the GPU and copy it back.
+BUCKETS = (8, 16, 24, *(steps << shift for shift in range(3, 27) for steps in (4, 5, 6, 7)))
+
+
+class Need:
+    """Which of an attention's two lengths must be padded."""
+
+    def __init__(self, site: AttentionSite, *, rows: bool, keys: bool, in_buckets: bool = False) -> None:
+        self.site, self.in_buckets = site, in_buckets
+        self.keys = keys and _is_short(site.keys, in_buckets)
+        self.rows = (rows or (self.keys and site.rows == site.keys)) and _is_short(site.rows, in_buckets)
+
+    def lengths(self) -> list[Dim]:
+        return [length for length, is_needed in ((self.site.rows, self.rows), (self.site.keys, self.keys)) if is_needed]
+
+
+def _is_short(length: Dim, in_buckets: bool) -> bool:
+    return divide(length, MULTIPLE) is None or (in_buckets and not isinstance(length, int))
+
+
+class _Padding:
+    """Of one length, in one graph."""
+
+    def __init__(self, length: Dim, builder: FusionBuilder, before: ir.Node, *, in_buckets: bool) -> None:
+        self.length, self.builder = length, builder
+        self.padded: Dim
+        if isinstance(length, int):
+            self.extra, self.padded = builder.constant([-length % MULTIPLE]), length + -length % MULTIPLE
+            return
+        size = builder.vector([length], before)
+        if in_buckets:  # A bucket that is too small is 2^40 away.
+            gaps = builder.add(before, "Sub", builder.constant(list(BUCKETS)), size)
+            self.extra = builder.add(before, "ReduceMin", builder.add(before, "Mod", gaps, builder.constant([1 << 40])))
+        else:
+            self.extra = builder.add(before, "Mod", builder.add(before, "Neg", size), builder.constant([MULTIPLE]))
+        self.padded = builder.size_in(builder.add(before, "Add", size, self.extra))
+
+    def resized(self, dims: Dims, axis: int) -> Dims:
+        return (*dims[:axis], (divide(dims[axis], self.length) or 1) * self.padded, *dims[axis + 1 :])
+
+    def enter(self, value: ir.Value, axis: int, before: ir.Node) -> ir.Value:
+        builder, dims = self.builder, self.builder.dims(value)
+        if (outer := divide(dims[axis], self.length) or 1) == 1:
+            return self.pad(value, axis, before)
+        apart = builder.reshape(value, (*dims[:axis], outer, self.length, *dims[axis + 1 :]), before)
+        return builder.reshape(self.pad(apart, axis + 1, before), self.resized(dims, axis), before)
+
+    def leave(self, value: ir.Value, axis: int, before: ir.Node) -> ir.Value:
+        builder, dims = self.builder, self.builder.dims(value)
+        if (outer := divide(dims[axis], self.padded) or 1) == 1:
+            return builder.slice(value, {axis: self.length}, before)
+        apart = builder.reshape(value, (*dims[:axis], outer, self.padded, *dims[axis + 1 :]), before)
+        cut = builder.slice(apart, {axis + 1: self.length}, before)
+        builder.declare(cut, (*dims[:axis], outer, self.length, *dims[axis + 1 :]))
+        return builder.reshape(cut, (*dims[:axis], outer * self.length, *dims[axis + 1 :]), before)
+
+    def pad(self, value: ir.Value, axis: int, before: ir.Node, fill: float | None = None) -> ir.Value:
+        """With no fill, the last entry is repeated."""
+        builder, dims = self.builder, self.builder.dims(value)
+        front, back = [0] * (len(dims) + axis), [0] * (len(dims) - axis - 1)
+        if isinstance(self.length, int):
+            pads = builder.constant([*front, -self.length % MULTIPLE, *back])
+        else:
+            parts = (builder.constant(front), self.extra, *([builder.constant(back)] if back else []))
+            pads = builder.add(before, "Concat", *parts, axis=0)
+        if fill is None:
+            padded = builder.add(before, "Pad", value, pads, mode="edge")
+        else:
+            padded = builder.add(before, "Pad", value, pads, builder.constant(fill, value.dtype or builder.dtype))
+        builder.declare(padded, (*dims[:axis], self.padded, *dims[axis + 1 :]))
+        return padded
+
+
+def align(needs: Sequence[Need], builder: FusionBuilder) -> list[ir.Value]:
+    """For the attentions of one graph. Returns the tensors that say how many tokens are added to a dynamic length."""
+    by_length: defaultdict[Dim, list[Need]] = defaultdict(list)
+    for need in needs:
+        for length in dict.fromkeys(need.lengths()):
+            by_length[length].append(need)
+    rows: dict[ir.Node, _Padding] = {}
+    keys: dict[ir.Node, _Padding] = {}
+    extras = []
+    for length, own in by_length.items():
+        seeds = {need.site.node: seed for need in needs if (seed := _seed(need, length)) is not None}
+        region = TokenRegion(seeds, length, builder.shapes)
+        padding = _Padding(length, builder, region.nodes[0], in_buckets=any(need.in_buckets for need in own))
+        region.resize(builder, padding.resized, padding.enter, padding.leave)
+        rows |= {node: padding for node, (axis, _) in seeds.items() if axis is not None}
+        keys |= {need.site.node: padding for need in own if need.keys and need.site.keys == length}
+        extras += [] if isinstance(length, int) else [padding.extra]
+    for site in (need.site for need in needs):
+        if site.node in keys or (site.node in rows and site.bias is not None):
+            site.set_input(site.bias_input, _padded_bias(site, rows.get(site.node), keys.get(site.node), builder))
+    return extras
+
+
+def _seed(need: Need, length: Dim) -> Seed | None:
+    """Rows have no effect on each other, so an attention lets padded rows through though it does not need them."""
+    site, has_keys = need.site, need.keys and need.site.keys == length
+    if site.rows == length and (has_keys or site.keys != length):
+        return site.row_axis, {0: site.row_axis} | (site.key_axes if has_keys else {})
+    return (None, site.key_axes) if has_keys else None
+
+
+def _padded_bias(site: AttentionSite, rows: _Padding | None, keys: _Padding | None, builder: FusionBuilder) -> ir.Value:
+    """One that was spread over the rows or the keys is padded before that, while it is small."""
+    before, bias = site.node, site.bias
+    if bias is None:
+        bias = builder.constant([[[[0.0]]]], builder.dtype)
+        full: Dims = (1, 1, site.rows, site.keys)
+    else:
+        full = builder.dims(bias)
+        if op(bias.producer()) == "Expand" and len(builder.dims(operands(producer(bias))[0])) == len(full):
+            bias = operands(producer(bias))[0]
+    last = len(full) - 1
+    if keys is not None:
+        if builder.dims(bias)[last] != site.keys:
+            bias = builder.add(before, "Expand", bias, builder.vector([site.keys], before))
+        bias = keys.pad(bias, last, before, 0 if bias.dtype == ir.DataType.BOOL else ABSENT)
+    if rows is not None and (builder.dims(bias)[-2] != 1 or site.rows == 1):
+        bias = rows.pad(bias, last - 1, before)
+    full = (*full[:-2], rows.padded if rows else site.rows, keys.padded if keys else site.keys)
+    if (dims := builder.dims(bias)) == full:
+        return bias
+    repeats = [1 if own == size else size for own, size in zip(dims, full, strict=True)]
+    bias = builder.add(before, "Expand", bias, builder.vector(repeats, before))
+    builder.declare(bias, full)
+    return bias

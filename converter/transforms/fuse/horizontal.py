@@ -1,0 +1,67 @@
+"""Many small layers on one tensor, as one product and a Split: a UNet's time embeddings, or the keys of its text."""
+
+from collections import defaultdict
+
+import numpy as np
+import onnx_ir as ir
+
+from ...analysis.shapes import divide
+from ...graph.nodes import attribute, op, operands, producer, readers, weight
+from ..driver import Rewrite
+from .base import Fusion, FusionBuilder
+
+# The Split is one more pass over the results. It pays on a matrix of few rows, or where it stands for many launches.
+_FEWEST = {"Gemm": 4, "MatMul": 6}
+_MOST = 32  # The outputs that Split's kernel takes as arguments. For more, it copies their addresses to the GPU.
+_ALIGNED = 8
+
+
+class HorizontalFusion(Fusion[list[ir.Node]]):
+    kind, roots = "sibling layers", tuple(_FEWEST)
+
+    def __init__(self, builder: FusionBuilder) -> None:
+        super().__init__(builder)
+        families = defaultdict(list)
+        for node in builder.shapes.nodes():
+            if self._is_plain(node):
+                families[node.graph, op(node), node.inputs[0]].append(node)
+        groups = (nodes[start : start + _MOST] for nodes in families.values() for start in range(0, len(nodes), _MOST))
+        self._by_first = {nodes[0]: nodes for nodes in groups if len(nodes) >= _FEWEST[op(nodes[0])]}
+
+    def _is_plain(self, node: ir.Node) -> bool:
+        """A product with a matrix of its own, and no bias."""
+        if op(node) not in self.roots or len(operands(node)) != 2 or node.outputs[0].dtype != self.builder.dtype:
+            return False
+        matrix, dims = weight(node.inputs[1]), self.shapes[node.outputs[0]]
+        if matrix is None or len(matrix.shape) != 2 or not dims or divide(dims[-1], _ALIGNED) is None:
+            return False
+        is_scaled = attribute(node, "transA") or attribute(node, "alpha", 1) != 1
+        # The runtime makes one Gemm of a MatMul and the Add of its bias.
+        has_bias = any(op(each) == "Add" and any(map(weight, each.inputs)) for each in readers(node.outputs[0]))
+        return not (is_scaled or has_bias) and self.builder.readers.is_private(operands(node)[1])
+
+    def match(self, node: ir.Node) -> list[ir.Node] | None:
+        return self._by_first.get(node) if self.builder.has("MatMul") and self.builder.has("Split") else None
+
+    def rewrite(self, match: list[ir.Node]) -> Rewrite:
+        builder, first = self.builder, match[0]
+        data, turned = operands(first)[0], [attribute(node, "transB") for node in match]
+        matrices = [operands(node)[1] for node in match]
+        sizes = [
+            tensor.shape.numpy()[:: -1 if each else 1]
+            for tensor, each in zip(filter(None, map(weight, matrices)), turned, strict=True)
+        ]
+        widths = [width for _, width in sizes]
+
+        def joined(*arrays: np.ndarray) -> np.ndarray:
+            return np.concatenate([array.T if each else array for array, each in zip(arrays, turned, strict=True)], 1)
+
+        matrix = builder.editor.derive(joined, matrices, f"{matrices[0].name}_joined", shape=[sizes[0][0], sum(widths)])
+        rows = builder.dims(first.outputs[0])[:-1]
+        whole = builder.fused(first, "MatMul", [data, matrix], (*rows, sum(widths)), match)
+        if builder.editor.opset < 13:
+            part = builder.fused(first, "Split", [whole], None, match, axis=len(rows), split=widths)
+        else:
+            part = builder.fused(first, "Split", [whole, builder.constant(widths)], None, match, axis=len(rows))
+        (split := producer(part)).resize_outputs(len(match))
+        return Rewrite({node.outputs[0]: new for node, new in zip(match, split.outputs, strict=True)}, "MatMul", match)

@@ -1,0 +1,58 @@
+"""Exact clean-ups of the fp32 graph, so that the planner and the patterns see each computation once and plainly."""
+
+import onnx_ir as ir
+
+from ...analysis.shapes import Builder, Shapes
+from ...analysis.shapes.grids import Grids
+from ...graph.edit import Editor, sweep
+from ...graph.nodes import op, operands, walk
+from .constants import ConstantPool
+from .duplicates import Duplicates
+from .flat_softmax import softmax_in_place
+from .index_grids import gather_in_place
+from .no_ops import passed_through
+from .shape_arithmetic import constant_target, earlier_shape, record_shape
+from .tables import resized_table
+from .weights import LAYERS, computed_weight
+
+__all__ = ["simplify"]
+
+WIDEST = 256  # onnx-ir copies all of a node's inputs to change one, so a wider node keeps those that it has.
+
+
+def simplify(model: ir.Model, *, trusts_names: bool = False) -> None:
+    """Simplify a normalised model in place. The values that remain keep their names."""
+    editor, shapes = Editor(model), Shapes(model, trusts_names=trusts_names)
+    builder, grids = Builder(editor, shapes), Grids(shapes)
+    constants, duplicates = ConstantPool(editor, shapes), Duplicates(shapes, builder)
+    for node in shapes.nodes():
+        if len(node.inputs) <= WIDEST:
+            constants.share(node)
+        constant_target(node, shapes, constants)
+        grids.learn(node)
+        for value in node.outputs:
+            record_shape(value, shapes)
+        if not node.outputs or any(value.is_graph_output() for value in node.outputs):
+            continue
+        better = (
+            constants.fold(node)
+            or passed_through(node, shapes)
+            or constants.fold_transposed(node)
+            or earlier_shape(node, builder)
+            or softmax_in_place(node, builder)
+            or gather_in_place(node, grids, builder)
+        )
+        for old, new in zip(node.outputs, [better] if better else duplicates.earlier(node), strict=False):
+            for reader, index in old.uses():
+                if len(reader.inputs) <= WIDEST:
+                    reader.replace_input_with(index, new)
+    sweep(model)
+    # Only now is it plain who reads a table.
+    for node in [node for node in walk(model.graph) if op(node) == "Resize" and not node.outputs[0].is_graph_output()]:
+        if (table := resized_table(node, shapes, constants)) is not None:
+            node.outputs[0].replace_all_uses_with(table)
+            sweep(model)
+    for value in [value for node in walk(model.graph) if op(node) in LAYERS for value in operands(node)[1:]]:
+        if constants.readers.few(value) and (stored := computed_weight(value, shapes, constants)) is not None:
+            value.replace_all_uses_with(stored)
+    sweep(model)

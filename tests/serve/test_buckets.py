@@ -1,0 +1,241 @@
+"""Padding to buckets, on the CPU provider."""
+
+import os
+import warnings
+from itertools import groupby
+
+import numpy as np
+import pytest
+
+from amp_convert import InputError, Session, convert_model
+from amp_convert.runtime import execute
+from amp_convert.serve import padding_proof
+from helpers import fetched, parse, relative_error, run_plain
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+ENCODER = """g (int64[B, S] ids, int64[B, S] m) => (float[B, S, 8] y, float[B, 8] first, float[B, S, S] p) {
+    x = Gather(table, ids) q = MatMul(x, w) k = Transpose<perm=[0, 2, 1]>(x) scores = MatMul(q, k)
+    f = Cast<to=1>(m) u = Unsqueeze(f, axis) hidden = %s bias = Mul(hidden, fill) biased = Add(scores, bias)
+    p = Softmax(biased) y = MatMul(p, x) first = Gather<axis=1>(y, zero) }"""
+CONSTANTS = {"axis": np.array([1]), "one": np.float32(1), "zero": np.array(0), "last": np.array(-1)}
+
+
+def encoder(hidden="Sub(one, u)", fill=-1e4):
+    return parse(ENCODER % hidden, table=(50, 8), w=(8, 8), fill=np.float32(fill), **CONSTANTS)
+
+
+def request(batch, length, real=1):
+    mask = np.full((batch, length), real)
+    mask[1:, length // 2 + 1 :] = 1 - real
+    return {"ids": np.random.default_rng(length).integers(0, 50, (batch, length)), "m": mask}
+
+
+def sizes_run(session, monkeypatch):
+    seen, run = [], session._loaded.plain.run
+    monkeypatch.setattr(session._loaded.plain, "run", lambda n, feed: seen.append(feed["ids"].shape) or run(n, feed))
+    return seen
+
+
+@pytest.mark.parametrize(("hidden", "real"), [("Sub(one, u)", 1), ("Identity(u)", 0)])
+def test_padded_results_equal_plain_ones(hidden, real, monkeypatch):
+    session = Session(model := encoder(hidden), "cpu", buckets={"S": [32, 8], "B": [1, 4]})
+    seen = sizes_run(session, monkeypatch)
+    for shape in [(1, 1), (2, 7), (4, 8), (3, 9), (5, 32), (1, 33)]:
+        feed = request(*shape, real)
+        results, expected = session.run(feed), run_plain(model, request(*shape, real))
+        assert all(np.array_equal(feed[name], each) for name, each in request(*shape, real).items())
+        for name, result in expected.items():
+            assert relative_error(results[name], result) < 1e-6 and results[name].flags.c_contiguous
+    assert [each for each, _ in groupby(seen)] == [(1, 8), (4, 8), (4, 32), (5, 32), (1, 33)]
+    assert session.run(request(1, 3, real), "p")["p"].shape == (1, 3, 3)
+
+
+def test_a_row_with_no_token_is_not_padded():
+    feed = request(2, 5) | {"m": np.zeros((2, 5), int)}
+    result = Session(encoder(), "cpu", buckets={"S": [8]}).run(feed)["y"]
+    assert relative_error(result, run_plain(encoder(), feed)["y"]) < 1e-6
+
+
+def test_the_warm_up_runs_each_combination(monkeypatch):
+    session = Session(encoder(), "cpu", buckets={"S": [8, 16]})
+    seen = sizes_run(session, monkeypatch)
+    session.warm_up()
+    session.warm_up(request(3, 12))
+    assert seen == [(1, 8), (1, 16), (3, 8), (3, 16), (3, 16), (3, 16)]  # The request itself is padded both ways.
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_rounding_is_not_taken_for_a_change_and_hides_none(dtype):
+    warnings.filterwarnings("ignore", "the CPU provider")
+    session = Session(convert_model(encoder(), dtype=dtype, check=False), "cpu", buckets={"S": [16]})
+    assert relative_error(session.run(request(2, 5))["y"], run_plain(encoder(), request(2, 5))["y"]) < 2e-2
+    with pytest.raises(InputError, match="changes output"):  # A thousandth of each weight goes to the padding.
+        Session(convert_model(encoder(fill=-7), dtype=dtype, check=False), "cpu", buckets={"S": [16]})
+
+
+@pytest.mark.parametrize(
+    ("body", "result", "reason"),
+    [
+        ("y = ReduceMean<axes=[1]>(x)", "float[B, 1, 4]", "changes output 'y'.*no input is a mask"),
+        ("h = Slice(x, start, end, axis) y = ReduceMean<axes=[1]>(h)", "float[B, 1, 4]", "from size 2 to 16"),
+        ("g = Greater(x, big) c = Cast<to=1>(g) n = ReduceSum(c) y = Add(x, n)", "float[B, S, 4]", "changes output"),
+        (
+            "f = Slice(x, start, axis, axis) b = Mul(f, huge) m = ReduceMean<axes=[1]>(x) y = Concat<axis=2>(b, m)",
+            "float[B, 1, 8]",
+            "changes output 'y'",
+        ),
+        ("m = ReduceMean<axes=[1]>(x) s = Add(m, huge) t = Sub(s, huge) y = Sigmoid(t)", "float[B, 1, 4]", "made from"),
+        ("y = Gather<axis=1>(x, last)", "float[B, 4]", "changes output 'y'"),
+        ("y = Concat<axis=1>(x, x)", "float[B, T, 4]", r"goes from \[3, 10, 4\] to \[3, 32, 4\]"),
+        ("y = Slice(x, start, end, axis)", "float[B, T, 4]", "from size 1 to 16"),
+        ("m = ReduceMean<axes=[1]>(x) s = Add(m, big) y = Greater(s, one)", "bool[B, 1, 4]", "'y' is made from"),
+        ("s = Sub(x, big) y = Relu(s)", "float[B, S, 4]", "nothing can be shown"),
+        ("y = RandomNormalLike(x)", "float[B, S, 4]", "RandomNormalLike"),
+        ("s = Shape<start=1, end=2>(x) p = Slice(rows, start, s) y = Add(x, p)", "float[B, S, 4]", "at size 16"),
+    ],
+)
+def test_padding_that_changes_anything_is_refused_with_the_reason(body, result, reason):
+    weights = {"start": np.array([0]), "end": np.array([3]), "big": np.float32(9), "rows": (12, 4)}
+    weights["huge"] = np.float32(1e4)
+    model = parse(f"g (float[B, S, 4] x) => ({result} y) {{ {body} }}", **weights, **CONSTANTS)
+    with pytest.raises(InputError, match=f"'S' cannot be padded, since .*{reason}.*leave it out"):
+        Session(model, "cpu", buckets={"S": [16]})
+
+
+def pooled(compared, end):
+    """The first token, and the sum over the end tokens."""
+    text = f"""g (int64[B, S] ids) => (float[B, 8] y) {{ x = Gather(table, ids) h = Slice(x, start, axis, axis)
+        negated = Neg(ids) e = Equal({compared}, end) f = Cast<to=1>(e) u = Unsqueeze(f, last) k = Mul(x, u)
+        p = Concat<axis=1>(k, h) y = ReduceSum<keepdims=0>(p, axis) }}"""
+    return parse(text, table=(5000, 8), end=np.array(end), start=np.array([0]), axis=np.array([1]), last=np.array([-1]))
+
+
+def test_a_token_that_the_graph_looks_out_for_is_in_the_proof():
+    with pytest.raises(InputError, match="changes output 'y'"):
+        Session(pooled("ids", 2), "cpu", buckets={"S": [16]})
+
+
+@pytest.mark.parametrize("call", ["run", "warm_up"])
+def test_a_real_request_that_padding_changes_ends_the_padding(call, monkeypatch):
+    session, feed = (
+        Session(model := pooled("negated", -2), "cpu", buckets={"S": [16]}),
+        {"ids": np.array([[7, 8, 9, 2]])},
+    )
+    with pytest.warns(RuntimeWarning, match="padding 'S' changes output 'y'"):
+        first = getattr(session, call)(feed)
+    seen = sizes_run(session, monkeypatch)
+    for results in filter(None, (first, session.run(feed))):
+        assert relative_error(results["y"], run_plain(model, feed)["y"]) < 1e-6
+    assert seen == [(1, 4)]
+
+
+def test_ever_fewer_calls_are_checked(monkeypatch):
+    session = Session(encoder(), "cpu", buckets={"S": [8]})
+    seen = sizes_run(session, monkeypatch)
+    for _ in range(70):
+        session.run(request(1, 5))
+    assert seen == [(1, 8)] * (70 + 8 + len([16, 32, 64]))
+
+
+def test_a_length_past_the_axis_is_not_padded():
+    text = """g (float[B, S] x, int64[B] lengths) => (float[B] y) { s = Shape<start=1>(x) n = Squeeze(s)
+        r = Range(zero, n, step) l = Unsqueeze(lengths, axis) m = Less(r, l) k = Cast<to=1>(m) p = Mul(x, k)
+        y = ReduceSum<keepdims=0>(p, axis) }"""
+    session = Session(parse(text, step=np.array(1), **CONSTANTS), "cpu", buckets={"S": [32]})
+    assert [session.run({"x": np.ones((1, 6)), "lengths": [n]})["y"].item() for n in (4, 6, 9)] == [4, 6, 6]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "axis", "feed"),
+    [
+        # The first of the largest ids, which no repeat can move.
+        ("int64[B, S] x", "i = ArgMax<axis=1>(x) j = GatherElements<axis=1>(x, i) y = Gather(table, j)", "S", [4, 9]),
+        # It fails unless each row has one end token.
+        (
+            "int64[B, S] x",
+            "e = Equal(x, end) g = Gather(table, x) t = CumSum(g, one) a = Reshape(t, flat) f = Reshape(e, all)"
+            " c = Compress<axis=0>(a, f) b = Shape<end=1>(x) s = Concat<axis=0>(b, row) y = Reshape(c, s)",
+            "B",
+            [4, 2],
+        ),
+        # A short input leaves nothing of it.
+        ("float[B, S] x", "t = Slice(x, ten, far, axis) s = ReduceSum(t, axis) y = Unsqueeze(s, axis)", "B", [1] * 20),
+    ],
+)
+def test_padding_that_changes_nothing_is_accepted(inputs, body, axis, feed):
+    vectors = {
+        "flat": [-1, 8],
+        "all": [-1],
+        "row": [1, 8],
+        "ten": [10],
+        "far": [1 << 30],
+        "axis": [1],
+        "end": 2,
+        "one": 1,
+    }
+    weights = {name: np.array(each) for name, each in vectors.items()}
+    model = parse(f"g ({inputs}) => (float[B, 1, W] y) {{ {body} }}", table=(5000, 8), **weights)
+    given = {"x": np.array([feed], np.int64 if "int" in inputs else np.float32)}
+    assert (
+        relative_error(Session(model, "cpu", buckets={axis: [4]}).run(given)["y"], run_plain(model, given)["y"]) < 1e-6
+    )
+
+
+def test_the_noise_of_a_saturated_output_is_no_change():
+    text = "g (float[B, 64] x) => (float[B, 64] y) { m = MatMul(x, w) s = Sub(m, far) y = Sigmoid(s) }"
+    model, feed = parse(text, w=(64, 64), far=np.float32(200)), {"x": np.ones((3, 64))}
+    assert Session(model, "cpu", buckets={"B": [4]}).run(feed)["y"].shape == (3, 64)
+
+
+class Abort:
+    """The worker dies as it unpickles this."""
+
+    def __reduce__(self):
+        return os._exit, (1,)
+
+
+def test_made_up_inputs_that_crash_the_runtime_do_not_end_the_process(monkeypatch):
+    monkeypatch.setattr(execute, "run", Abort())
+    monkeypatch.setattr(padding_proof, "_OTHER_SIZES", padding_proof._OTHER_SIZES[:1])
+    with pytest.raises(InputError, match=r"crashed.*leave it out"):
+        Session(encoder(), "cpu", buckets={"S": [2]})
+    with pytest.raises(InputError, match=r"crashed.*give warm_up a request"):
+        Session(encoder(), "cpu").warm_up()
+
+
+def test_a_made_up_sound_is_long_enough_for_a_frame():
+    text = "g (float[B, 1, N] audio) => (float[B, 2, T] y) { y = Conv<strides=[160]>(audio, w) }"
+    session = Session(parse(text, w=(2, 1, 400)), "cpu", buckets={"B": [4]})
+    session.warm_up()
+    assert session.run({"audio": np.ones((3, 1, 560))})["y"].shape == (3, 2, 2)
+
+
+def test_an_empty_request_cannot_warm_up_buckets():
+    with pytest.raises(InputError, match="empty along 'S'"):
+        Session(encoder(), "cpu", buckets={"S": [8]}).warm_up({"ids": [[]], "m": [[]]})
+
+
+@pytest.mark.parametrize(
+    ("buckets", "message"),
+    [
+        ({"T": [8]}, "choose from B, S"),
+        ({"S": []}, "whole"),
+        ({"S": 8}, "list"),
+        ({"S": [0]}, "above 0"),
+        ({"S": [True]}, "whole"),
+        ([8], "name"),
+        (np.array([8, 16]), "name"),
+    ],
+)
+def test_bad_buckets(buckets, message):
+    with pytest.raises(InputError, match=message):
+        Session(encoder(), "cpu", buckets=buckets)
+
+
+@pytest.mark.real
+def test_minilm():
+    path = fetched("minilm")
+    session, sample = Session(path, "cpu", buckets={"sequence_length": [16, 32]}), np.load(path.with_suffix(".npz"))
+    feed = {name: each[:, :19] for name, each in sample.items()}
+    for name, expected in run_plain(path, feed).items():
+        assert relative_error(session.run(feed)[name], expected) < 1e-5

@@ -1,0 +1,57 @@
+"""Which tuned settings are safe for a model."""
+
+from types import SimpleNamespace
+
+import onnxruntime
+import pytest
+
+from amp_convert import InputError
+from amp_convert.files.load import load
+from amp_convert.graph.tuned import ATTENTION_KERNELS
+from amp_convert.runtime.settings import Settings
+from amp_convert.serve.tuned import hazard, require_safe
+from helpers import parse
+
+BIASED = "com.microsoft.MultiHeadAttention<num_heads=1>(x, x, x, , , x)"
+GROUPED = "com.microsoft.GroupQueryAttention<num_heads=1, kv_num_heads=1>(x, x, x)"
+
+
+@pytest.mark.parametrize(
+    ("setting", "call", "version", "sm", "is_safe"),
+    [
+        ("fuse_conv_bias=1", "Conv(x, w, b)", "1.32.0", 80, True),
+        ("fuse_conv_bias=1", "Conv(x, w, b)", "1.27.1", 80, False),
+        ("fuse_conv_bias=0", "Conv(x, w, b)", "1.27.1", 80, True),
+        ("fuse_conv_bias=1", "ConvTranspose(x, w)", "1.32.0", 80, True),
+        ("fuse_conv_bias=1", "ConvTranspose(x, w, b)", "1.32.0", 80, False),
+        ("ep.cuda.enable_gemm_auto_tune=1", "MatMul(x, w)", "1.32.0", 80, True),
+        ("ep.cuda.enable_gemm_auto_tune=1", "MatMul(x, w)", "1.27.1", 80, False),
+        ("prefer_nhwc=1", "Conv(x, w)", "1.32.0", 80, True),
+        ("prefer_nhwc=1", "Conv(x, x)", "1.32.0", 80, False),
+        ("sdpa_kernel=18", BIASED, "1.32.0", 80, True),
+        ("sdpa_kernel=18", BIASED, "1.32.0", 90, False),
+        ("sdpa_kernel=19", BIASED, "1.32.0", 120, False),
+        ("sdpa_kernel=26", BIASED, "1.32.0", 90, True),
+        ("sdpa_kernel=18", GROUPED, "1.32.0", 90, True),
+        ("sdpa_kernel=18", GROUPED, "1.22.0", 90, False),
+    ],
+)
+def test_hazards(setting, call, version, sm, is_safe, monkeypatch):
+    model = load(parse(f"g (float[1, 1, 1] x) => (float[1, 1, 1] y) {{ y = {call} }}", w=(1, 1, 1), b=(1,)))
+    monkeypatch.setattr(onnxruntime, "__version__", version)
+    assert (not hazard(setting, model, SimpleNamespace(capability=sm))) == is_safe
+
+
+def test_each_choice_of_attention_keeps_the_memory_efficient_and_the_unfused_kernel():
+    assert {int(each) & 18 for each in ATTENTION_KERNELS.values()} == {18}
+
+
+def test_channels_last_weights_must_be_prepacked():
+    model = load(
+        parse("g (float[1,1,1,1] x) => (float[1,1,1,1] y) { y = com.microsoft.NhwcConv(x, w) }", w=(1, 1, 1, 1))
+    )
+    options, cuda = onnxruntime.SessionOptions(), SimpleNamespace(provider=SimpleNamespace(has_graphs=True))
+    require_safe({}, Settings(options), model, cuda)
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    with pytest.raises(InputError, match="NhwcConv misreads"):
+        require_safe({}, Settings(options), model, cuda)

@@ -1,0 +1,56 @@
+"""Session as one card of the dry run. test_nvidia.py runs this file."""
+
+import numpy as np
+import pytest
+from serve.test_packing import batch, encoder, is_packed
+from transforms.test_attention import PLAIN, attention
+
+from amp_convert import CannotRunError, InputError, Session, convert_model
+from amp_convert.serve import cuda_graphs
+from graphs import ints
+from helpers import parse
+
+
+def windows(first):
+    """Attention within windows of two tokens, which `first` cuts the input `x` into."""
+    return parse(
+        f"""g(float[B,S,16] x) => (float[W,2,16] y) {{ {first}  k = Transpose<perm=[0,2,1]>(w)
+            s = MatMul(w, k)  p = Softmax(s)  y = MatMul(p, w) }}""",
+        cut=ints(-1, 2, 16),
+    )
+
+
+def test_the_largest_batch_runs_and_one_more_is_refused():
+    session = Session(convert_model(attention(PLAIN, heads=ints(0, 0, 2, 16)), check=False), "cuda")
+    most = 65535
+
+    def run(batch):
+        return session.run({"x": np.zeros((batch, 2, 32), np.float32), "mask": np.ones((batch, 2), np.int64)})
+
+    assert run(most)["y"].shape == (most, 2, 32)
+    with pytest.raises(InputError, match=f"axis 0 of 'x' may be at most {most}.*it is {most + 1}.*--no-fuse"):
+        run(most + 1)
+
+
+def test_a_batch_that_does_not_follow_from_the_shapes_is_named_when_the_launch_fails():
+    session = Session(convert_model(windows("w = Reshape(x, cut)"), check=False), "cuda")
+    with pytest.raises(CannotRunError, match=r"may be at most 65535.*--no-fuse"):
+        session.run({"x": np.zeros((2, 65536, 16), np.float32)})
+
+
+def test_a_provider_that_takes_no_heavy_op_says_so():
+    model = parse("g(float[S,1,4] x) => (y) { n = Neg(x)  y = GRU<hidden_size=2>(n, w, r) }", w=(1, 6, 4), r=(1, 6, 2))
+    with pytest.raises(CannotRunError, match=r"took none of the model's heavy ops \(1 GRU\)"):
+        Session(model, "cuda")
+    with pytest.warns(RuntimeWarning, match="took none"):
+        assert Session(model).provider == "CUDAExecutionProvider"
+
+
+def test_small_calls_are_packed_until_their_shape_is_a_steady_one(monkeypatch):
+    monkeypatch.setattr(np, "isfinite", lambda array: np.ones(array.shape, bool))  # The stand-ins compute nothing.
+    session = Session(convert_model(encoder(head="mean"), check=False), "cuda", skip_padding=True)
+    small, other = ({name: each[:rows, :20] for name, each in batch().items()} for rows in (1, 2))
+    monkeypatch.setattr(cuda_graphs, "agree", lambda actual, expected: True)
+    assert [is_packed(session, small, monkeypatch)[0] for _ in range(12)] == [True] * 9 + [False] * 3
+    session.warm_up(other)
+    assert not is_packed(session, other, monkeypatch)[0] and is_packed(session, batch(), monkeypatch)[0]
