@@ -46,7 +46,7 @@ def fused(proto, to="cuda", may_raise=True):
     model, target = prepared(proto), TARGETS[to]
     if not may_raise:
         target = replace(target, attention=tuple(form for form in target.attention if not form.raises_opset_to))
-    canonicalize(model)
+    canonicalize(model, TARGETS["onnx"])
     fusions = fuse(model, target, ir.DataType.FLOAT).outcomes
     raise_if_possible(model, target.kernels, [23] * any(each.op == "Attention" for each in fusions))
     return finished(model), list(fusions)

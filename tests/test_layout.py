@@ -8,7 +8,7 @@ import pytest
 
 from amp_convert.targets import TARGETS
 from amp_convert.transforms.finalize import STEPS
-from amp_convert.transforms.fuse import PASSES
+from amp_convert.transforms.fuse import FUSIONS
 from amp_convert.transforms.fuse.attention import CALLS
 from amp_convert.transforms.fuse.attention.kernels import ANY_SIZE
 from amp_convert.transforms.legalize import LEGALIZATIONS
@@ -84,6 +84,6 @@ def test_nothing_compares_a_targets_name():
 def test_a_target_names_only_what_exists(name):
     target = TARGETS[name]
     assert target.name == target.kernels.name == name
-    assert set(target.fusions) <= {ANY_SIZE, *(pattern.kind for patterns in PASSES for pattern in patterns)}
-    assert set(target.legalizations) <= set(LEGALIZATIONS) and set(target.steps) <= set(STEPS)
+    assert set(target.fusions) <= {ANY_SIZE, *(pattern.kind for pattern in FUSIONS)}
+    assert set(target.legalizations) <= set(LEGALIZATIONS) and set(target.steps) <= {each.kind for each in STEPS}
     assert {form.op for form in target.attention} <= set(CALLS)

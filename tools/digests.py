@@ -12,6 +12,7 @@ import hashlib
 import json
 import warnings
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +33,11 @@ CASE_OPTIONS: dict[str, dict[str, Any]] = {
 REAL_OPTIONS = {name: CASE_OPTIONS[name] for name in ("default", "rocm")}
 
 
-def graph_lines(graph: onnx.GraphProto, names: dict[str, str]) -> Iterator[str]:
+def graph_lines(graph: onnx.GraphProto, names: dict[str, str], numbers: Iterator[int]) -> Iterator[str]:
     def label(name: str) -> str:
-        return names.setdefault(name, f"%{len(names)}") if name else "_"
+        if name not in names:
+            names[name] = f"%{next(numbers)}"
+        return names[name]
 
     for tensor in graph.initializer:
         names[tensor.name] = tensor_label(tensor)
@@ -44,7 +47,7 @@ def graph_lines(graph: onnx.GraphProto, names: dict[str, str]) -> Iterator[str]:
         call = f"{node.domain}.{node.op_type}({', '.join([*map(label, node.input), *plain])})"
         yield f"{' '.join(map(label, node.output))} = {call}"
         for body in (each.g for each in node.attribute if each.HasField("g")):
-            yield from (f"  {line}" for line in graph_lines(body, names))
+            yield from (f"  {line}" for line in graph_lines(body, names, numbers))
     yield "outputs " + " ".join(label(value.name) for value in graph.output)
 
 
@@ -66,11 +69,12 @@ def digest(path: Path, options: dict[str, Any]) -> Iterator[str]:
         yield f"{type(error).__name__}: {error}".replace(str(path), path.name)
         return
     model = result.model
-    yield json.dumps(result.summary(), indent=1, default=str)
+    yield json.dumps({name: each for name, each in result.summary().items() if name != "bytes"}, indent=1, default=str)
     yield from (f"{name}: {each.precision} {each.rule}" for name, each in result.plan.decisions.items())
     yield str(sorted((each.domain, each.version) for each in model.opset_import))
     yield from sorted(f"{each.key}: {each.value}" for each in model.metadata_props)
-    yield from graph_lines(model.graph, {each.name: each.name for each in (*model.graph.input, *model.graph.output)})
+    names = {"": "_"} | {each.name: each.name for each in (*model.graph.input, *model.graph.output)}
+    yield from graph_lines(model.graph, names, count())
 
 
 def main() -> None:

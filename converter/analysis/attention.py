@@ -5,11 +5,9 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from ..graph.nodes import attribute, op, operand
-from ..ops import BIAS_INPUT
+from ..ops import BIAS_INPUT, OFFSETS_INPUT
+from ..ops.attention import PACKED_ATTENTION
 from .shapes import Dim, Shapes
-
-STANDARD, PACKED, SEPARATE = "Attention", "com.microsoft.Attention", "com.microsoft.MultiHeadAttention"
-OFFSETS_INPUT = {PACKED: 3, SEPARATE: 4}
 
 # Low enough to mask, and far enough from the largest fp16 for a score to be added. In bf16 too, since the fast
 # kernels multiply it by log2(e), and take the row's maximum from it in a way that is not exact for huge numbers.
@@ -51,12 +49,12 @@ def attention_site(node: ir.Node, shapes: Shapes) -> AttentionSite | None:
     """None for any other node, and where the sizes of the bias cannot be shown to be those of the scores."""
     if (name := op(node)) not in BIAS_INPUT or any(value.name for value in node.outputs[1:]):
         return None
-    has_past = any(node.inputs[BIAS_INPUT[name] + 1 :]) or (name == PACKED and operand(node, 4) is not None)
-    tensors = {index: shapes[operand(node, index)] or () for index in ((0,) if name == PACKED else (0, 1, 2))}
+    has_past = any(node.inputs[BIAS_INPUT[name] + 1 :]) or (name == PACKED_ATTENTION and operand(node, 4) is not None)
+    tensors = {index: shapes[operand(node, index)] or () for index in ((0,) if name == PACKED_ATTENTION else (0, 1, 2))}
     if has_past or attribute(node, "do_rotary") or any(len(dims) not in (3, 4) for dims in tensors.values()):
         return None
     axes = {index: len(dims) - 2 for index, dims in tensors.items()}
-    key_axes = axes if name == PACKED else {index: axes[index] for index in (1, 2)}
+    key_axes = axes if name == PACKED_ATTENTION else {index: axes[index] for index in (1, 2)}
     site = AttentionSite(node, tensors[0][0], tensors[0][-2], tensors[max(axes)][-2], axes[0], key_axes)
     is_causal = attribute(node, "is_causal") or attribute(node, "unidirectional")
     if is_causal and site.rows != site.keys:

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from ..graph.nodes import SHAPE_READERS, op, operand, operands, rank, readers, scalar, walk, weight
 from ..ops import CACHE_SLOTS, MOVEMENT
+from .cache import cached
 from .flow import Owners, is_plain
 
 
@@ -23,6 +24,7 @@ class Caches:
         return [*self.pasts, *self.presents]
 
 
+@cached
 def caches_of(model: ir.Model) -> Caches:
     graph = model.graph
     inputs, outputs = (list(filter(_may_be_cache, each)) for each in (graph.inputs, graph.outputs))

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -10,9 +10,11 @@ import onnx_ir as ir
 
 from ..graph.nodes import MASKING, attribute, op, operand, operands, rank, readers, scalar, size, weight
 from ..ops import BIAS_INPUT, MOVEMENT
+from ..ops.norms import EMBED_LAYER_NORM
+from .cache import cached
 from .caches import caches_of
 from .flow import Owners, downstream, is_plain
-from .shapes import Dim, Shapes
+from .shapes import Dim, shapes_of
 from .shapes.dims import symbol
 
 Kind = Literal[
@@ -54,7 +56,8 @@ class Role:
     """If not, the model sums or steps along its first axis."""
 
 
-def roles_of(model: ir.Model) -> dict[ir.Value, Role]:
+@cached
+def roles_of(model: ir.Model) -> Mapping[ir.Value, Role]:
     """Of the inputs that must be fed."""
     owners = Owners(model)
     roles = {value: _role(value, owners) for value in model.graph.inputs if not value.is_initializer()}
@@ -72,7 +75,7 @@ def roles_of(model: ir.Model) -> dict[ir.Value, Role]:
 
 def _mixed_first_axes(model: ir.Model) -> set[str]:
     """The inputs along whose first axis some node sums or steps."""
-    shapes, along = Shapes(model), list[Dim]()
+    shapes, along = shapes_of(model), list[Dim]()
     for node in shapes.nodes():
         dims, result = shapes[operand(node, 0)] or (), shapes[node.outputs[0]]
         if op(node) in ("GRU", "LSTM", "RNN"):
@@ -143,7 +146,7 @@ def _table_rows(uses: list[tuple[ir.Node, int]]) -> int:
         table = node.inputs[0]
         if op(node) == "Gather" and index == 1 and table is not None and table.shape is not None:
             sizes.append(table.shape[attribute(node, "axis", 0)])
-        elif op(node) == "com.microsoft.EmbedLayerNormalization" and index < 2:
+        elif op(node) == EMBED_LAYER_NORM and index < 2:
             sizes += [tensor.shape[0] for tensor in [weight(node.inputs[2 + 2 * index])] if tensor is not None]
     return min((each for each in sizes if isinstance(each, int)), default=0)
 

@@ -1,21 +1,116 @@
 """The stretch of a model around its attentions that can be run on another number of tokens.
 
-Any set of token-wise nodes will do: tokens are changed where they enter it, and changed back where they leave. Each
-such place costs a kernel, so the set is grown and trimmed to have few. In a transformer it has one of each.
+Any set of nodes that work on each token by itself will do: tokens are changed where they enter it, and changed back
+where they leave. Each such place costs a kernel, so the set is grown and trimmed to have few.
+
+A tensor's token axis has the size of the sequence, or a multiple of it with the tokens innermost, as in
+[batch * tokens, width].
 """
 
 from collections.abc import Callable, Mapping
 
 import onnx_ir as ir
 
-from ..graph.nodes import op, operands, producer
-from .shapes import Builder, Dim, Dims, Shapes
+from ..graph.nodes import array, attribute, op, operand, operands, producer, weight
+from ..ops import ELEMENTWISE, RESHAPES, layers
+from ..ops.activations import BIAS_ADD, BIAS_GELU, BIAS_SPLIT_GELU, FAST_GELU
+from ..ops.attention import ROTARY
+from ..ops.norms import SKIP_LAYER_NORM, SKIP_RMS_NORM
+from .shapes import Dim, Dims, ShapeBuilder, Shapes, divide, product
 from .shapes.build import reshape_target
-from .tokenwise import TokenAxes, token_axis_after, token_inputs
+from .shapes.rules import BROADCASTING, slice_bounds
 
-# From a tensor, its token axis and the node to build in front of, to the tensor with the other tokens.
-Change = Callable[[ir.Value, int, ir.Node], ir.Value]
+TokenAxes = dict[int, int]  # For each input that has the tokens: their axis.
+
+# fmt: off
+_POINTWISE = ELEMENTWISE | BROADCASTING | {
+    "Cast", "Cos", "Exp", "Log", "Not", "PRelu", "Reciprocal", "Sin", "Sqrt",
+    BIAS_ADD, BIAS_GELU, FAST_GELU,
+}
+_ON_THE_LAST_AXIS = (BIAS_SPLIT_GELU, SKIP_LAYER_NORM, SKIP_RMS_NORM)
+_FROM_AN_AXIS_ON = (
+    "LayerNormalization", "LpNormalization", "RMSNormalization", "SimplifiedLayerNormalization", "Softmax",
+)
+# fmt: on
+# From a tensor, its token axis and a builder at the place, to the tensor with the other tokens.
+Change = Callable[[ir.Value, int, ShapeBuilder], ir.Value]
 Seed = tuple[int | None, TokenAxes]  # The token axis of a node's result, if it has one, and those of its inputs.
+
+
+def token_inputs(node: ir.Node, axis: int, length: Dim, shapes: Shapes) -> TokenAxes | None:
+    """Given the token axis of the node's results. None unless each token's results follow from that token alone."""
+    name, dims, data = op(node), shapes[node.outputs[0]], shapes[operand(node, 0)]
+    if not dims or data is None or axis >= len(dims) or divide(shapes.unknowns.unless_one(dims[axis]), length) is None:
+        return None
+    if name in RESHAPES:
+        before = _same_stride(dims, axis, data, length)
+        return None if before is None else {0: before}
+    if name in _POINTWISE or (name in _ON_THE_LAST_AXIS and axis < len(dims) - 1):
+        return _broadcast(node, axis, dims, shapes)
+    if name == "Gather" and weight(node.inputs[0]) is not None and not attribute(node, "axis", 0):
+        return {1: axis} if axis < len(shapes[node.inputs[1]] or ()) else None
+    if name in _FROM_AN_AXIS_ON:
+        first = attribute(node, "axis", 1 if name == "Softmax" and shapes.model.opset_imports[""] < 13 else -1)
+        return _broadcast(node, axis, dims, shapes) if first % len(dims) > axis else None
+    if name == ROTARY:
+        start, tables = array(node.inputs[1]), [shapes[each] or (0,) for each in node.inputs[2:]]
+        has_row_each = start is not None and start.tolist() == [0] and all(each[0] == dims[axis] for each in tables)
+        return {0: axis, 2: 0, 3: 0} if has_row_each and axis == len(dims) - 2 else None
+    if data[: axis + 1] != dims[: axis + 1] or axis >= len(data) - 1 or not _keeps_first_axes(node, axis, shapes):
+        return None
+    return dict.fromkeys(range(len(node.inputs) if name == "Concat" else 1), axis)
+
+
+def token_axis_after(node: ir.Node, index: int, axis: int, length: Dim, shapes: Shapes) -> tuple[int, TokenAxes] | None:
+    """Given the token axis of one input: that of the results, and those of all inputs."""
+    for result_axis in range(len(shapes[node.outputs[0]] or ())):
+        if (found := token_inputs(node, result_axis, length, shapes)) is not None and found.get(index) == axis:
+            return result_axis, found
+    return None
+
+
+def _same_stride(dims: Dims, axis: int, other: Dims, length: Dim) -> int | None:
+    stride = product(dims[axis + 1 :])
+    for place, size in enumerate(other):
+        if size != 1 and divide(size, length) is not None and product(other[place + 1 :]) == stride:
+            return place
+    return None
+
+
+def _broadcast(node: ir.Node, axis: int, dims: Dims, shapes: Shapes) -> TokenAxes | None:
+    found = {}
+    for index, value in enumerate(node.inputs):
+        if (own := () if value is None else shapes[value]) is None:
+            return None
+        place = axis - len(dims) + len(own)
+        if place >= 0 and own[place] != 1:
+            if shapes.unknowns.unless_one(own[place]) != shapes.unknowns.unless_one(dims[axis]):
+                return None
+            found[index] = place
+    return found
+
+
+def _keeps_first_axes(node: ir.Node, axis: int, shapes: Shapes) -> bool:
+    """Whether the node works along later axes alone."""
+    data, dims, second = (shapes[each] or () for each in (node.inputs[0], node.outputs[0], operand(node, 1)))
+    match op(node):
+        case "MatMul":
+            return len(second) == 2
+        case layers.MATMUL_N_BITS:
+            return True
+        case "Gemm":
+            return not attribute(node, "transA") and len(shapes[operand(node, 2)] or ()) < 2
+        case "Concat" | "Gather" | "Split":
+            return attribute(node, "axis", 0) % len(data) > axis
+        case "Expand":
+            return len(data) == len(dims) and all(isinstance(each, int) for each in dims[axis + 1 :])
+        case "Slice":
+            bounds = slice_bounds(shapes, node)
+            return bounds is not None and all(each % len(data) > axis for each, *_ in bounds)
+        case name if name.startswith("Reduce"):
+            axes = shapes.integers(node, 1, "axes")
+            return bool(axes) and all(each % len(data) > axis for each in axes or ())
+    return False
 
 
 class TokenRegion:
@@ -54,7 +149,7 @@ class TokenRegion:
     def exits(self) -> list[ir.Value]:
         return [value for value in self.axes if self._is_exit(value)]
 
-    def resize(self, builder: Builder, resized: Callable[[Dims, int], Dims], enter: Change, leave: Change) -> None:
+    def resize(self, builder: ShapeBuilder, resized: Callable[[Dims, int], Dims], enter: Change, leave: Change) -> None:
         """Edits the nodes in place. `resized` gives a tensor's new shape from its old one and its token axis."""
         shapes, editor = self.shapes, builder.editor
         exits = {value: self.outside_uses(value) for value in self.exits}
@@ -63,7 +158,7 @@ class TokenRegion:
             for index, axis in self.inputs[node].items():
                 if (value := node.inputs[index]) is not None and self.axes.get(value) != axis:
                     if (value, axis) not in entered:
-                        entered[value, axis] = enter(value, axis, node)
+                        entered[value, axis] = enter(value, axis, builder.at(node))
                     node.replace_input_with(index, entered[value, axis])
             for value in (each for each in node.outputs if each in self.axes):
                 name, dims, declared = value.name, shapes[value] or (), value.shape
@@ -78,14 +173,14 @@ class TokenRegion:
                         reader.replace_input_with(index, back)
                     _hand_over_output(value, back)
 
-    def _retarget(self, node: ir.Node, builder: Builder) -> None:
+    def _retarget(self, node: ir.Node, builder: ShapeBuilder) -> None:
         before, after = (self.shapes[each] or () for each in (node.inputs[0], node.outputs[0]))
         target: list[Dim] = [1 if old == new else new for old, new in zip(before, after, strict=False)]
         if op(node) == "Reshape":
             short = reshape_target(before, after)
             target = [*(after if short.count(-1) > 1 else short)]
             node.attributes.pop("allowzero", None)
-        node.replace_input_with(1, builder.vector(target, node))
+        node.replace_input_with(1, builder.at(node).vector(target))
 
     def _add(self, node: ir.Node, axis: int | None, inputs: TokenAxes) -> None:
         self.inputs[node] = inputs

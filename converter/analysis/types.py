@@ -8,11 +8,9 @@ from amp_lists.signatures import Signature, signature
 from ..errors import one_line
 from ..files import protos
 from ..files.save import skeleton
-from ..graph.nodes import COMPOSITE_DOMAIN, attribute, bodies, op, walk
+from ..graph.nodes import attribute, bodies, op, opset_of, walk
 from ..graph.notes import INFERENCE_FAILURE
 from ..ops import has_disputed_size
-
-_UNIT_OPSET = 23
 
 
 def type_string(dtype: ir.DataType) -> str:
@@ -21,10 +19,6 @@ def type_string(dtype: ir.DataType) -> str:
 
 
 _TYPES = {type_string(dtype): dtype for dtype in ir.DataType}
-
-
-def opset_of(node: ir.Node, model: ir.Model) -> int:
-    return _UNIT_OPSET if node.domain == COMPOSITE_DOMAIN else model.opset_imports.get(node.domain, 1)
 
 
 def signature_of(node: ir.Node, model: ir.Model) -> Signature | None:

@@ -11,10 +11,11 @@ from ..errors import CannotRunError, InputError
 from ..files.save import Scratch, saved_size
 from ..graph.nodes import is_tensor
 from ..graph.shared_cache import SharedCache, marked_shared_cache
+from ..ops.base import STORED_AS
+from ..ops.standard import UNEMULATED
 from ..runtime.cpu import Feed, all_ran
 from ..runtime.emulation import MADE_BY
 from ..runtime.execute import MissingKernelError
-from ..runtime.inside import STORED_AS, UNEMULATED
 from ..runtime.pieces import PIECE_BYTES, largest_piece
 from ..runtime.providers import import_runtime
 from ..samples.memory import require_room

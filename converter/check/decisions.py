@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..analysis.flow import downstream, float_sources
+from ..graph.builder import Builder
 from ..graph.edit import Editor
 from ..graph.nodes import MASKING, attribute, attributes, is_tensor, key, op, operands, walk, weight
 from ..ops import HEAVY
@@ -67,12 +68,11 @@ def _name(decision: str, side: str, index: int) -> str:
 
 def expose(model: ir.Model, nodes: Mapping[str, ir.Node]) -> None:
     """Give the model outputs with what each node, named by its decision, reads and decides: in a loop, at each step."""
-    editor, loops = Editor(model), _loops(model)
+    builder, loops = Builder(Editor(model)), _loops(model)
     for decision, node in nodes.items():
         for side, values in (("read", operands(node)), ("decided", _decided(node))):
             for index, value in enumerate(values):
-                node.append(copy := editor.node("Identity", [value], name="decided"))
-                (result := copy.outputs[0]).type = value.type
+                result = builder.after(node.outputs[0]).add("Identity", value)
                 if node.graph is not None and (loop := loops.get(node.graph)) is not None:
                     node.graph.outputs.append(result)
                     loop.resize_outputs(len(loop.outputs) + 1)
@@ -85,14 +85,15 @@ def pin(model: ir.Model, nodes: Mapping[str, ir.Node]) -> None:
     """Let the model take each decision as an input. It still shows its own."""
     editor = Editor(model)
     for decision, node in nodes.items():
+        add = Builder(editor, node).add
         for index, value in enumerate(_decided(node)):
             model.graph.inputs.append(given := ir.Value(name=_name(decision, "given", index), type=value.type))
             if node.graph is not None and node.graph is not model.graph:
-                step = editor.add(node, "Reshape", node.graph.inputs[0], editor.integers([]))
-                given = editor.add(node, "Gather", given, step)
-            editor.replace(value, editor.add(node, "Identity", given))
+                step = add("Reshape", node.graph.inputs[0], [])
+                given = add("Gather", given, step)
+            editor.replace(value, add("Identity", given))
         if op(node) == "TopK" and editor.opset >= 11:
-            picked = editor.add(node, "GatherElements", node.inputs[0], given, axis=attribute(node, "axis", -1))
+            picked = add("GatherElements", node.inputs[0], given, axis=attribute(node, "axis", -1))
             editor.replace(node.outputs[0], picked)
     expose(model, nodes)
 

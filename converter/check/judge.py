@@ -7,8 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from ..errors import CannotRunError
+from ..graph.builder import Builder
 from ..graph.edit import Editor
-from ..graph.nodes import FLOAT, is_tensor, op, walk
+from ..graph.nodes import FLOAT, is_tensor, op, producer, walk
 from ..ops import HEAVY
 from ..runtime.cpu import Feed
 from .compare import Finding
@@ -87,14 +88,12 @@ class Judge:
     def _sensitivity(self) -> dict[str, float]:
         """The errors of the original itself, when each heavy op's result is changed in its last bits."""
         model = self._reference.original.clone()
-        editor = Editor(model)
-        nudge = editor.constant(np.array(_NUDGE, np.float32), "nudge")
+        builder = Builder(Editor(model))
         for node in [node for node in walk(model.graph) if op(node) in HEAVY]:
             for value in [value for value in node.outputs if value.name and is_tensor(value, FLOAT)]:
-                nudged = editor.node("Mul", [None, nudge], name="nudged")
-                editor.replace(value, nudged.outputs[0])
-                nudged.replace_input_with(0, value)
-                node.append(nudged)
+                nudged = builder.after(value).add("Mul", value, _NUDGE)
+                builder.editor.replace(value, nudged)
+                producer(nudged).replace_input_with(0, value)
         try:
             actual = self._rig.run(model, self._rig.prepare(model, pinned=True))
         except CannotRunError:  # That leaves a miss a miss.

@@ -5,16 +5,28 @@ moves each part's number in place of its values.
 """
 
 from collections.abc import Iterable
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
 from ..analysis.flow import float_sources, sources, upstream
-from ..analysis.shapes import Shapes
+from ..analysis.shapes import shapes_of
+from ..graph.builder import Builder
 from ..graph.edit import Editor
-from ..graph.nodes import FLOAT, SHAPE_READERS, attributes, is_tensor, op, operands, readers, scalar, walk, weight
+from ..graph.nodes import (
+    FLOAT,
+    SHAPE_READERS,
+    attributes,
+    is_tensor,
+    op,
+    operands,
+    producer,
+    readers,
+    scalar,
+    walk,
+    weight,
+)
 from ..ops import BIAS_INPUT, MOVEMENT, RANDOM
 
 _MOST_PARTS = 32
@@ -42,6 +54,7 @@ class Parts:
     def __init__(self, model: ir.Model, cut: Iterable[ir.Value] = ()) -> None:
         """The values in `cut` count as given, whatever they were computed from."""
         self._model, cut = model, set(cut)
+        self._shapes = cache(partial(shapes_of, model))
         varying = {value for graph in model.graphs() for value in graph.inputs if weight(value) is None}
         self._computed: set[ir.Value] = set()
         for node in walk(model.graph):
@@ -56,16 +69,12 @@ class Parts:
             if not self._computed.isdisjoint(read) or (has_floats and op(node) not in MOVEMENT | {"Cast", "If"}):
                 self._computed.update(results)
 
-    @cached_property
-    def _shapes(self) -> Shapes:
-        return Shapes(self._model)
-
     def _moves(self, node: ir.Node) -> bool:
         """A Slice that is always empty brings no part in."""
         return op(node) in _MOVES and not self._is_empty(node.outputs[0])
 
     def _is_empty(self, value: ir.Value) -> bool:
-        return op(value.producer()) == "Slice" and 0 in (self._shapes[value] or ())
+        return op(value.producer()) == "Slice" and 0 in (self._shapes()[value] or ())
 
     def part(self, value: ir.Value) -> Part:
         carriers = upstream([value], lambda node: op(node) in _KEEP_PROBABILITIES)
@@ -83,20 +92,14 @@ class Parts:
         leaves = list(dict.fromkeys(each for node in moves for each in _data(node) if each.producer() not in moves))
         if not is_tensor(output, FLOAT) or not 1 < len(leaves) <= _MOST_PARTS or editor.opset < 8:
             return Layout((self.part(output),), is_mask=is_mask)
-        graph, shadows = self._model.graph, {}
-
-        def add(kind: str, inputs: list[ir.Value | None], count: int = 1, **given: Any) -> Any:
-            graph.append(node := editor.node(kind, inputs, name="part", outputs=count, **given))
-            return node.outputs
-
+        graph, builder, shadows = self._model.graph, Builder(editor), {}
         for number, leaf in enumerate(leaves):
-            label = editor.constant(np.array(number, np.float32), "part")
-            shadows[leaf] = add("Expand", [label, add("Shape", [leaf])[0]])[0]
+            shadows[leaf] = builder.add("Expand", builder.constant(number, FLOAT), builder.add("Shape", leaf))
         for node in [node for node in graph if node in moves]:
             inputs = [shadows[each] if each in _data(node) else each for each in node.inputs]
-            shadows |= zip(node.outputs, add(op(node), inputs, len(node.outputs), **attributes(node)), strict=True)
-        graph.outputs.append(labels := add("Cast", [shadows[output]], to=ir.DataType.UINT8)[0])
-        labels.type = ir.TensorType(ir.DataType.UINT8)
+            first = builder.add(op(node), *inputs, outputs=len(node.outputs), **attributes(node))
+            shadows |= zip(node.outputs, producer(first).outputs, strict=True)
+        graph.outputs.append(labels := builder.add("Cast", shadows[output], name="part", to=ir.DataType.UINT8))
         parts = (Part(is_computed=False) if self._is_empty(each) else self.part(each) for each in leaves)
         return Layout(tuple(parts), str(labels.name), is_mask)
 

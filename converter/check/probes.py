@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from ..graph.builder import Builder
 from ..graph.edit import Editor
 from ..graph.nodes import FLOAT, attribute, bodies, is_tensor, op
 from ..precision.plan import Range
 
-INT64 = ir.DataType.INT64
 _SAMPLED = 4096
 _AXES = 6  # A row is the least value negated, the largest, and this many sizes.
 
@@ -65,7 +65,7 @@ class RangeProbes:
     """Gives the model outputs from which `read` tells the range of these `observable` tensors."""
 
     def __init__(self, model: ir.Model, values: Iterable[ir.Value]) -> None:
-        self._editor, self._model = Editor(model), model
+        self._builder, self._model = Builder(Editor(model)), model
         self._wanted: dict[ir.Graph | None, list[ir.Value]] = defaultdict(list)
         for value in values:
             self._wanted[value.graph].append(value)
@@ -93,28 +93,25 @@ class RangeProbes:
         return {name: each for name, each in self.made(run).items() if each.low <= each.high}
 
     def _summary(self, value: ir.Value) -> list[ir.Value]:
-        after = _After(self._editor, value)
-        return [
-            after("ReduceMin", value, keepdims=0),
-            after("ReduceMax", value, keepdims=0),
-            after("Shape", value, dtype=INT64),
-        ]
+        add = self._builder.after(value).add  # So that the tensor can be freed soon.
+        return [add("ReduceMin", value, keepdims=0), add("ReduceMax", value, keepdims=0), add("Shape", value)]
 
     def _constant(self, contents: Any) -> ir.Value:
-        return self._editor.constant(np.asarray(contents, np.float32), "probe")
+        return self._builder.constant(contents, FLOAT)
 
     def _table(self, body: ir.Graph) -> tuple[list[ir.Value], list[str]]:
         """The vectors that make up a body's table, and the tensor of each row."""
         parts, names = [], []
         lifted = [each for node in list(body) if (each := self._lift(node))]
-        if values := self._wanted.get(body, []):
-            one, first = self._editor.integers([1]), self._editor.integers(range(_AXES))
-            none = self._constant([-1] * _AXES)
-        for value in values:
+        add = self._builder.at_end(body).add
+        for value in self._wanted.get(body, []):
             low, high, shape = self._summary(value)
-            add = _After(self._editor, None, body)
-            sizes = add("Gather", add("Concat", add("Cast", shape, to=FLOAT), none, axis=0), first)
-            parts += [add("Reshape", add("Neg", low), one), add("Reshape", high, one), sizes]
+            sizes = add("Concat", add("Cast", shape, to=FLOAT), self._constant([-1] * _AXES), axis=0)
+            parts += [
+                add("Reshape", add("Neg", low), [1]),
+                add("Reshape", high, [1]),
+                add("Gather", sizes, range(_AXES)),
+            ]
             names.append(str(value.name))
         return [*parts, *(table for table, _ in lifted)], [*names, *(name for _, each in lifted for name in each)]
 
@@ -133,19 +130,17 @@ class RangeProbes:
                 for other, (own, rows) in tables.items()
                 for part in (own if other is body else [self._constant(blank(len(rows)))] * bool(rows))
             ]
-            body.outputs.append(table := _After(self._editor, None, body)("Concat", *parts, axis=0))
+            body.outputs.append(table := self._builder.at_end(body).add("Concat", *parts, axis=0))
             table.shape = ir.Shape(blank(len(names)).shape)
         node.resize_outputs(len(node.outputs) + 1)
         result = node.outputs[-1]
-        result.name, result.type = self._editor.name("probe"), ir.TensorType(FLOAT)
+        result.name, result.type = self._builder.editor.name("probe"), ir.TensorType(FLOAT)
         if op(node) == "If":
             return result, names
         for name in (name for name in ("scan_output_axes", "scan_output_directions") if name in node.attributes):
             node.attributes.add(ir.AttrInt64s(name, [*attribute(node, name), 0]))
-        add = _After(self._editor, result)
+        add = self._builder.after(result).add
         steps = add("Concat", result, self._constant([blank(len(names))]), axis=0)
-        if self._editor.opset >= 18:
-            return add("ReduceMax", steps, self._editor.integers([0]), keepdims=0), names
         return add("ReduceMax", steps, axes=[0], keepdims=0), names
 
 
@@ -153,18 +148,15 @@ class GlimpseProbes:
     """Gives the model outputs from which `read` tells a `Glimpse` of these tensors of its main graph."""
 
     def __init__(self, model: ir.Model, values: Sequence[ir.Value]) -> None:
-        editor, self._outputs = Editor(model), {}
-        flatten, step, zero, one, two, end = (editor.integers([each]) for each in (-1, 2 * _SAMPLED, 0, 1, 2, 2**62))
+        builder, self._outputs = Builder(Editor(model)), {}
         for value in values:
-            add = _After(editor, value)
+            add = builder.after(value).add
             ends = [add(kind, value, keepdims=0) for kind in ("ReduceMin", "ReduceMax")]
-            some = add("Reshape", value, flatten)
-            if editor.opset >= 10:  # Before that, Slice has no step.
+            some = add("Reshape", value, [-1])
+            if builder.opset >= 10:  # Before that, Slice has no step.
                 # An odd step does not keep hitting the same channel.
-                count = add("Div", add("Shape", some, dtype=INT64), step, dtype=INT64)
-                some = add(
-                    "Slice", some, zero, end, zero, add("Add", add("Mul", count, two, dtype=INT64), one, dtype=INT64)
-                )
+                step = add("Add", add("Mul", add("Div", add("Shape", some), 2 * _SAMPLED), 2), 1)
+                some = add("Slice", some, [0], [2**62], [0], step)
             self._outputs[str(value.name)] = [_expose(model, each) for each in (*ends, some)]
 
     def read(self, run: Mapping[str, Any]) -> dict[str, Glimpse]:
@@ -173,25 +165,6 @@ class GlimpseProbes:
             for name, (low, high, some) in self._outputs.items()
             if run[some].size
         }
-
-
-class _After:
-    """Adds nodes right after a value is made, so that it can be freed soon. With no value, at the end of a graph."""
-
-    def __init__(self, editor: Editor, value: ir.Value | None, graph: ir.Graph | None = None) -> None:
-        self._editor, self._last = editor, None if value is None else value.producer()
-        self._graph = graph if value is None else value.graph
-
-    def __call__(self, op: str, *inputs: ir.Value, dtype: ir.DataType = FLOAT, **attributes: Any) -> ir.Value:
-        node = self._editor.node(op, inputs, name="probe", **attributes)
-        node.outputs[0].type = ir.TensorType(dtype)
-        assert self._graph is not None
-        if self._last is None:
-            self._graph.append(node)
-        else:
-            self._last.append(node)
-            self._last = node
-        return node.outputs[0]
 
 
 def _expose(model: ir.Model, value: ir.Value) -> str:

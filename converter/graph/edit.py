@@ -1,18 +1,21 @@
-"""Adding to a graph and replacing parts of it, with unique names and lazy weights."""
+"""Changing a model: unique names, lazy weights, and replacing results. `Builder` adds the nodes."""
 
+import os
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
-from .chunks import as_type
-from .nodes import FLOAT, bodies, op, operands, producer, stands_for, walk
-from .notes import ORIGINS
+from .nodes import bodies, walk
 
 Shape = ir.Shape | Sequence[int] | None
+T = TypeVar("T")
+_CHUNK = 1 << 18
+_MOST_THREADS = 8
 
 
 class Editor:
@@ -23,20 +26,20 @@ class Editor:
         self.opset = model.opset_imports.get("", 0)
         self._taken: set[str | None] = set()
         self._repeats: Counter[str] = Counter()
-        self._drafted: dict[ir.Node, None] = {}
+        self.drafted: dict[ir.Node, None] = {}
         for graph in model.graphs():
             self._taken.update(graph.initializers, (value.name for value in graph.inputs))
             for node in graph:
                 self._taken.update([node.name], (value.name for value in node.outputs))
 
     @contextmanager
-    def draft(self) -> Iterator[Container[ir.Node | None]]:
-        """Yields the nodes that `add` makes from now on. If the block raises, they are taken out again."""
-        self._drafted, imports = {}, dict(self.model.opset_imports)
+    def draft(self) -> Iterator[Collection[ir.Node]]:
+        """Yields the nodes that builders make from now on. If the block raises, they are taken out again."""
+        self.drafted, imports = {}, dict(self.model.opset_imports)
         try:
-            yield self._drafted
+            yield self.drafted
         except Exception:
-            for node in reversed(self._drafted):
+            for node in reversed(self.drafted):
                 assert node.graph is not None
                 node.graph.remove(node, safe=True)
             for domain in self.model.opset_imports.keys() - imports.keys():
@@ -58,19 +61,6 @@ class Editor:
         value = ir.val(self.name(name), tensor.dtype, ir.Shape(tensor.shape.numpy()), const_value=tensor)
         self.model.graph.register_initializer(value)
         return value
-
-    def integers(self, numbers: int | Sequence[int], name: str = "ints") -> ir.Value:
-        return self.constant(np.array(numbers, np.int64), name)
-
-    def axes(self, op: str, axes: Sequence[int]) -> tuple[list[ir.Value], dict[str, Any]]:
-        """A reduction's axes, as further inputs and as attributes: the opset decides which."""
-        if self.opset >= (13 if op == "ReduceSum" else 18):
-            return [self.integers(axes, "axes")], {}
-        return [], {"axes": list(axes)}
-
-    def reduce(self, before: ir.Node, op: str, value: ir.Value, axes: Sequence[int], **attributes: Any) -> ir.Value:
-        inputs, given = self.axes(op, axes)
-        return self.add(before, op, value, *inputs, **given, **attributes)
 
     def derive(
         self,
@@ -95,73 +85,13 @@ class Editor:
         result_shape = ir.Shape(tensors[0].shape.numpy() if shape is None else shape)
         return self.constant(ir.LazyTensor(compute, result_type, result_shape), name)
 
-    def node(
-        self, op: str, inputs: Sequence[ir.Value | None], *, name: str, outputs: int = 1, **attributes: Any
-    ) -> ir.Node:
-        """A new node that is in no graph yet. `op` may have a domain, as in `com.microsoft.Gelu`."""
-        domain, _, op_type = op.rpartition(".")
-        if domain:
-            self.model.opset_imports.setdefault(domain, 1)
-        values = [ir.Value(name=self.name(name)) for _ in range(outputs)]
-        return ir.node(op_type, inputs, attributes, domain=domain, outputs=values, name=self.name(f"{name}_node"))
-
-    def add(
-        self,
-        before: ir.Node,
-        op: str,
-        *inputs: ir.Value | None,
-        name: str | None = None,
-        dtype: ir.DataType | None = None,
-        shape: Shape = None,
-        outputs: int = 1,
-        **attributes: Any,
-    ) -> ir.Value:
-        """Put a node in front of `before`, and return its first result, whose type defaults to its first input's."""
-        name = name or f"{before.outputs[0].name}_{op.rpartition('.')[2]}"
-        node = self.node(op, inputs, name=name, outputs=outputs, **attributes)
-        ORIGINS.set(node, stands_for(before))
-        self._drafted[node] = None
-        before.prepend(node)
-        result = node.outputs[0]
-        dtype = dtype or operands(node)[0].dtype
-        result.type = ir.TensorType(dtype) if dtype else None
-        result.shape = None if shape is None else ir.Shape(shape)
-        return result
-
-    def copy(self, node: ir.Node, *inputs: ir.Value | None, **changed: Any) -> ir.Value:
-        """A one-output node again, with other inputs or attributes, to take the place of the first."""
-        settings: dict[str, Any] = {**node.attributes, **changed}
-        result = self.add(node, op(node), *inputs, dtype=node.outputs[0].dtype, **settings)
-        twin = producer(result)
-        twin.name, twin.doc_string = node.name, node.doc_string
-        twin.meta.update(node.meta)
-        twin.metadata_props.update(node.metadata_props)
-        return result
-
-    def widened(self, node: ir.Node) -> ir.Value:
-        """A one-output node again, in fp32 between Casts, to take the place of the 16-bit one."""
-        low = node.outputs[0].dtype
-        casts = {
-            value: self.add(node, "Cast", value, dtype=FLOAT, shape=value.shape, to=FLOAT)
-            for value in dict.fromkeys(operands(node))
-            if value.dtype == low
-        }
-        wide = self.copy(node, *(value and casts.get(value, value) for value in node.inputs))
-        wide.type, wide.shape = ir.TensorType(FLOAT), node.outputs[0].shape
-        return self.add(node, "Cast", wide, dtype=low, to=low)
-
-    def replace(self, old: ir.Value, new: ir.Value, covers: Iterable[ir.Node] = ()) -> None:
-        """Let the result of a new node take over an old result's readers, name, type and shape.
-
-        `covers` are the nodes that the new one stands for. They stay in the graph until `sweep`.
-        """
-        name, maker = old.name, new.producer()
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """Let the result of a new node take over an old result's readers, name, type and shape."""
+        name = old.name
         old.name = self.name(f"{name}_replaced")
         new.name, new.type, new.shape, new.doc_string = name, old.type, old.shape, old.doc_string
         new.metadata_props.update(old.metadata_props)
         old.replace_all_uses_with(new, replace_graph_outputs=True)
-        if maker is not None and (covered := stands_for(*covers)):
-            ORIGINS.set(maker, covered)
 
 
 def sweep(model: ir.Model) -> None:
@@ -175,3 +105,22 @@ def sweep(model: ir.Model) -> None:
         for name, value in list(graph.initializers.items()):
             if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
                 del graph.initializers[name]
+
+
+def in_chunks(work: Callable[[slice], T], size: int) -> list[T]:
+    """Work through a large array in pieces that fit the cache, on several cores."""
+    chunks = [slice(start, start + _CHUNK) for start in range(0, size, _CHUNK)]
+    if len(chunks) < 2:
+        return list(map(work, chunks))
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        return list(pool.map(work, chunks))
+
+
+def as_type(contents: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A contiguous array of that type. Rounding to 16 bits is the slowest part of writing a model."""
+    if contents.dtype == dtype or not contents.flags.c_contiguous:
+        return np.asarray(contents, dtype, order="C")
+    result = np.empty(contents.shape, dtype)
+    source, target = contents.reshape(-1), result.reshape(-1)
+    in_chunks(lambda chunk: np.copyto(target[chunk], source[chunk], casting="unsafe"), contents.size)
+    return result

@@ -10,12 +10,14 @@ import onnx_ir as ir
 from ..options import LOW_TYPES
 from .notes import ORIGINS, Origin
 
-FLOAT = ir.DataType.FLOAT
+FLOAT, FLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
+BOOL, INT32, INT64 = ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64
 TYPE_NAMES = {FLOAT: "fp32"} | {dtype: name for name, dtype in LOW_TYPES.items()}
 
-# A folded norm or GELU is a "unit": a node of this domain with the name, inputs and attributes of the standard op,
-# whatever the model's opset. The last stage writes each in a form that the opset and the target have.
-COMPOSITE_DOMAIN = "amp_convert"
+COMPOSITE_DOMAIN = "amp_convert"  # See ops/composites.py.
+_COMPOSITE_OPSET = 23
+COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+TO_LAST, TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]  # The Transposes that move an image's channels.
 
 SHAPE_READERS = frozenset({"Shape", "Size"})
 MASKING = -1e4  # A score set this low or lower has no weight beside one that is not.
@@ -26,6 +28,10 @@ def op(node: ir.Node | None) -> str:
     if node is None:
         return ""
     return node.op_type if node.domain in ("", COMPOSITE_DOMAIN) else f"{node.domain}.{node.op_type}"
+
+
+def opset_of(node: ir.Node, model: ir.Model) -> int:
+    return _COMPOSITE_OPSET if node.domain == COMPOSITE_DOMAIN else model.opset_imports.get(node.domain, 1)
 
 
 def key(node: ir.Node) -> str:
@@ -67,6 +73,17 @@ def operands(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None]
 
 
+def operand_orders(node: ir.Node) -> list[tuple[ir.Value, ir.Value]]:
+    """The two operands, and for an op that commutes, the two swapped as well."""
+    first, second = operands(node)
+    return [(first, second), (second, first)] if op(node) in ("Add", "Max", "Min", "Mul") else [(first, second)]
+
+
+def other_operand(node: ir.Node, value: ir.Value | None) -> ir.Value:
+    """Of a node that has two."""
+    return operands(node)[1 if node.inputs[0] is value else 0]
+
+
 def bodies(node: ir.Node) -> Iterator[ir.Graph]:
     for each in node.attributes.values():
         if each.type == ir.AttributeType.GRAPH:
@@ -88,6 +105,15 @@ def is_tensor(value: ir.Value | None, *dtypes: ir.DataType) -> bool:
     return value is not None and isinstance(value.type, ir.TensorType) and value.dtype in dtypes
 
 
+def is_low(value: ir.Value | None) -> bool:
+    """Whether it is an fp16 or bf16 tensor."""
+    return is_tensor(value, *LOW_TYPES.values())
+
+
+def is_transpose(node: ir.Node, order: list[int]) -> bool:
+    return op(node) == "Transpose" and list(attribute(node, "perm", ())) == order
+
+
 def weight(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The value's tensor, unread, if it is a constant. An initializer that the caller may override is not one."""
     return None if value is None or value.is_graph_input() else value.const_value
@@ -103,6 +129,11 @@ def scalar(value: ir.Value | None) -> float | None:
     """The number in a one-element constant."""
     contents = array(value, limit=1)
     return float(contents.item()) if contents is not None and contents.size == 1 else None
+
+
+def scalar_beside(value: ir.Value | None, other: ir.Value) -> float | None:
+    """Like `scalar`, but not for a constant of higher rank, which would broadcast the other operand to that rank."""
+    return scalar(value) if (rank(value) or 0) <= (rank(other) or 1) else None
 
 
 def rank(value: ir.Value | None) -> int | None:

@@ -11,11 +11,10 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from .. import progress
-from ..analysis.types import opset_of
 from ..check.verdict import Verdict
 from ..errors import CannotRunError
 from ..files.save import Scratch
-from ..graph.nodes import op, origins, stands_for, walk
+from ..graph.nodes import op, opset_of, origins, stands_for, walk
 from ..precision.plan import Refusal
 from ..runtime.engine import Build, Sizes, build_engine, is_installed
 from ..runtime.worker import CrashError, TimeLimitError, Worker

@@ -14,6 +14,8 @@ from ..graph.marks import mark
 from ..graph.nodes import COMPOSITE_DOMAIN, FLOAT, is_tensor, op, operands, walk
 from ..graph.notes import EXCLUDED, PINNED
 from ..ops import DEQUANTISERS
+from ..ops.composites import STANDARD_SINCE
+from ..ops.layers import BLOCKS_SINCE, MATMUL_N_BITS
 from ..precision import selection
 from ..precision.cast import rewrite
 from ..precision.planner import Planner
@@ -21,19 +23,17 @@ from ..precision.quantised import is_weight_only
 from ..precision.rescale import apply_scales, choose_scales
 from ..precision.rules import RULES
 from ..transforms import canonicalize as canonicalization
-from ..transforms import decompose as decomposition
 from ..transforms import finalize as finalization
 from ..transforms import fuse as fusions
 from ..transforms import legalize as legalization
 from ..transforms import opset
 from ..transforms import simplify as simplifications
-from ..transforms.decompose.quantised import BLOCKS_SINCE, MATMUL_N_BITS
 from ..transforms.driver import Instance, NearMiss
-from ..transforms.finalize.composites import STANDARD_SINCE
 from ..transforms.finalize.shared_weights import share_weights
 from ..transforms.fuse.activation import hard_swish_gate
 from ..transforms.fuse.attention.alignment import FIRST_OPSET
 from ..transforms.fuse.attention.kernels import ANY_SIZE
+from ..transforms.legalize import decompose as decomposition
 from .job import Job
 
 # As a constraint: the fusions keep to the model's own opset, since the runtime at hand does not load a later one.
@@ -71,13 +71,8 @@ def simplify(job: Job) -> None:
 def canonicalize(job: Job) -> None:
     if not job.options.lists_only:
         model, plan = job.model, job.constraints
-        canonicalization.canonicalize(
-            model,
-            plan.scales,
-            plan.held,
-            lambda: {node for rule in RULES for node, _ in rule(model)},
-            job.target.canonicalizations,
-        )
+        guarded = lambda: {node for rule in RULES for node, _ in rule(model)}  # noqa: E731
+        canonicalization.canonicalize(model, job.target, plan.scales, plan.held, guarded)
 
 
 def legalize(job: Job) -> None:
@@ -156,7 +151,7 @@ def fuse(job: Job) -> None:
     if options.fuse and not options.lists_only:
         if options.cache == "shared":
             try:
-                decomposition.take_attention_apart(trial := job.model.clone(), job.target)
+                decomposition.decompose_attention(trial := job.model.clone(), job.target)
                 _fuse(job, trial, share=True)
                 return
             except NearMiss as miss:

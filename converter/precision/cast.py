@@ -8,9 +8,9 @@ all of a widest-type op's inputs to one type, the multicast, is just this.
 import numpy as np
 import onnx_ir as ir
 
+from ..graph.builder import Builder
 from ..graph.edit import Editor, sweep
-from ..graph.nodes import FLOAT, attribute, bodies, is_tensor, key, op, operands, stands_for, walk, weight
-from ..graph.notes import ORIGINS
+from ..graph.nodes import FLOAT, attribute, bodies, is_tensor, key, op, operands, walk, weight
 from ..options import Options
 from .plan import Decision, Plan
 from .slots import ANY_INPUT
@@ -24,6 +24,7 @@ def rewrite(model: ir.Model, plan: Plan) -> None:
 class _Rewriter:
     def __init__(self, model: ir.Model, plan: Plan) -> None:
         self.model, self.plan, self.editor, self.low = model, plan, Editor(model), plan.options.low
+        self.builder = Builder(self.editor)
         self.lowered: set[ir.Value] = set()
         self.copies: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
         self.stored: dict[ir.Value, ir.Value] = {}
@@ -97,27 +98,11 @@ class _Rewriter:
 
     def _cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         suffix = "fp32" if dtype == FLOAT else self.plan.options.dtype
-        return self._after(value, self.editor.node("Cast", [value], name=f"{value.name}_{suffix}", to=dtype), dtype)
+        return self.builder.after(value).add("Cast", value, name=f"{value.name}_{suffix}", shape=value.shape, to=dtype)
 
     def _clip(self, value: ir.Value, limit: float) -> ir.Value:
-        name = f"{value.name}_cut"
-        if self.editor.opset < 11:
-            return self._after(value, self.editor.node("Clip", [value], name=name, min=-limit, max=limit), FLOAT)
-        bounds = [self.editor.constant(np.array(bound, np.float32), f"{name}_at") for bound in (-limit, limit)]
-        return self._after(value, self.editor.node("Clip", [value, *bounds], name=name), FLOAT)
-
-    def _after(self, value: ir.Value, node: ir.Node, dtype: ir.DataType) -> ir.Value:
-        producer, graph = value.producer(), value.graph or self.model.graph
-        if producer is not None:
-            producer.append(node)
-            ORIGINS.set(node, stands_for(producer))
-        elif (first := next(iter(graph), None)) is not None:
-            first.prepend(node)
-        else:
-            graph.append(node)
-        result = node.outputs[0]
-        result.type, result.shape = ir.TensorType(dtype), value.shape
-        return result
+        builder = self.builder.after(value)
+        return builder.add("Clip", value, name=f"{value.name}_cut", shape=value.shape, min=-limit, max=limit)
 
     def _return(self, graph: ir.Graph, lows: list[bool]) -> None:
         """Give a graph's outputs their types. Each keeps its name."""
@@ -131,9 +116,7 @@ class _Rewriter:
         if (typed := self._as(value, low)) is value:
             return value
         if typed.producer() is None or typed.graph is not graph or typed.is_graph_output():
-            node = self.editor.node("Identity", [typed], name=f"{value.name}_returned")
-            graph.append(node)
-            node.outputs[0].type, typed = typed.type, node.outputs[0]
+            typed = self.builder.at_end(graph).add("Identity", typed, name=f"{value.name}_returned")
         typed.shape, typed.doc_string = value.shape, value.doc_string
         typed.metadata_props.update(value.metadata_props)
         name, value.name = value.name, self.editor.name(f"{value.name}_{'fp32' if low else self.plan.options.dtype}")

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from ..graph.chunks import in_chunks
+from ..graph.edit import in_chunks
 from ..graph.nodes import op
 
 # Up to this size a constant is taken to be written by hand, so that each of its entries matters.

@@ -14,7 +14,6 @@ import onnx_ir as ir
 
 from ..analysis.caches import caches_of
 from ..analysis.flow import float_sources
-from ..analysis.types import opset_of
 from ..graph.nodes import (
     COMPOSITE_DOMAIN,
     FLOAT,
@@ -25,6 +24,7 @@ from ..graph.nodes import (
     key,
     op,
     operands,
+    opset_of,
     origins,
     rank,
     stands_for,

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ..analysis.types import opset_of, signature_of, type_string
-from ..graph.nodes import COMPOSITE_DOMAIN, FLOAT, SHAPE_READERS, bodies, is_tensor, op, operands
+from ..analysis.types import signature_of, type_string
+from ..graph.nodes import COMPOSITE_DOMAIN, FLOAT, SHAPE_READERS, bodies, is_tensor, op, operands, opset_of
 from ..graph.notes import PARAMETERS_FOLDED
 from ..ops import DEQUANTISERS, FUSED, RANDOM
 from ..options import Options

@@ -5,8 +5,7 @@ from collections import Counter
 import onnx_ir as ir
 
 from ..analysis.flow import downstream
-from ..analysis.types import opset_of
-from ..graph.nodes import bodies, op, operand, operands, weight
+from ..graph.nodes import bodies, op, operand, operands, opset_of, weight
 from ..ops import RANDOM
 from ..targets import Target
 

@@ -3,14 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from ..analysis.attention import OFFSETS_INPUT
 from ..analysis.caches import caches_of
 from ..graph.limits import describe
 from ..graph.marks import marked_dtype
 from ..graph.nodes import FLOAT, is_tensor, key, op, operand, size, walk
 from ..graph.notes import INFERENCE_FAILURE
 from ..graph.shared_cache import marked_shared_cache
-from ..ops import DEQUANTISERS, HEAVY, without_cpu_kernel
+from ..ops import DEQUANTISERS, HEAVY, OFFSETS_INPUT, without_cpu_kernel
 from ..options import LOW_TYPES
 from ..pipeline.record import Record
 from ..precision.payoff import CASTS_COST_MORE

@@ -4,48 +4,59 @@ The graph is retyped to fp32 and each 16-bit result is rounded by a pair of Cast
 fp32 inside a kernel and rounds what the kernel stores. Run the result with graph optimisation off.
 """
 
-import os
-from collections.abc import Mapping
-
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from ..analysis.types import signature_of
-from ..files.load import load
-from ..files.save import Scratch
+from ..graph.builder import Builder
 from ..graph.edit import Editor, sweep
-from ..graph.nodes import FLOAT, attribute, bodies, is_tensor, op, operands, walk
+from ..graph.nodes import FLOAT, attribute, bodies, is_tensor, op, operands, producer, walk
 from ..graph.notes import Note
 from ..ops import HEAVY, MOVEMENT, without_cpu_kernel
+from ..ops.activations import SWIGLU
+from ..ops.base import OPS, STORED_AS, Decomposer
 from ..options import LOW_TYPES
-from ..transforms.normalise import normalise
-from .cpu import Runner
-from .inside import STORED_AS, round_inside
-from .plain import spell_plainly
+from ..transforms.normalise import normalised_copy
 
 _LOW = tuple(LOW_TYPES.values())
 _TYPE_ATTRIBUTES = ("dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type")
 MADE_BY: Note[str] = Note("made_by", "")  # On a rounded tensor: the op that made it.
 
 
-def run_emulated(
-    model: str | os.PathLike[str] | onnx.ModelProto | ir.Model, feed: Mapping[str, np.ndarray]
-) -> dict[str, np.ndarray]:
-    """Run a model once. Its 16-bit inputs and outputs are float32 arrays here."""
-    with Scratch() as scratch:
-        return Runner(scratch).run(emulate(load(model)), [feed])[0]
-
-
 def emulate(model: ir.Model) -> ir.Model:
     """An fp32 copy that rounds as the model would. Each rounded tensor keeps its name and notes `STORED_AS`."""
-    model.graph.sort()  # Cloning needs it, and it changes no meaning.
-    model = model.clone()
-    normalise(model)
+    model = normalised_copy(model)
     model.ir_version = max(model.ir_version, 4)
     _Emulator(model).run()
     sweep(model)
     return model
+
+
+def lacks_only_activations(model: ir.Model) -> bool:
+    """Whether all that keeps the CPU provider from the model is cheap to decompose, with no need to emulate it."""
+    return set(map(op, without_cpu_kernel(model))) == {SWIGLU}
+
+
+def with_plain_activations(model: ir.Model) -> ir.Model:
+    """A copy that has them in fp32 between Casts, as the CPU provider runs any op that has no 16-bit kernel."""
+    model = normalised_copy(model)
+    builder = Builder(Editor(model))
+    for node in without_cpu_kernel(model):
+        result = builder.widened(node)
+        _as_its_kernel(producer(operands(producer(result))[0]), None, builder.editor)
+        builder.editor.replace(node.outputs[0], result)
+    sweep(model)
+    return model
+
+
+def _as_its_kernel(node: ir.Node, stores: ir.DataType | None, editor: Editor) -> None:
+    """Let an fp32 node compute as the GPU kernel does that has tensors of the type `stores`."""
+    write = OPS[op(node)].emulate or OPS[op(node)].decompose
+    assert write is not None
+    for old, new in zip(node.outputs, write(Decomposer(editor, node, stores=stores)), strict=False):
+        if old.name and new is not None:
+            new.meta.update(old.meta)
+            editor.replace(old, new)
 
 
 def _widened(kind: ir.TypeProtocol) -> ir.TypeProtocol:
@@ -57,6 +68,7 @@ def _widened(kind: ir.TypeProtocol) -> ir.TypeProtocol:
 class _Emulator:
     def __init__(self, model: ir.Model) -> None:
         self.model, self.editor = model, Editor(model)
+        self.builder = Builder(self.editor)
         self.stored: dict[ir.Value, ir.DataType] = {}
         self.weights: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
 
@@ -76,30 +88,24 @@ class _Emulator:
             else:
                 self._widen(node)
         for node in without_cpu_kernel(self.model):
-            spell_plainly(node, self.stored.get(node.outputs[0]), self.editor)
-
-    def _pair(self, value: ir.Value, dtype: ir.DataType) -> list[ir.Node]:
-        down = self.editor.node("Cast", [value], name=f"{value.name}_stored", to=dtype)
-        return [down, self.editor.node("Cast", down.outputs, name=f"{value.name}_rounded", to=FLOAT)]
+            _as_its_kernel(node, self.stored.get(node.outputs[0]), self.editor)
 
     def _round_input(self, value: ir.Value) -> None:
         if (default := value.const_value) is not None:
             value.const_value = ir.tensor(default.numpy().astype(np.float32))
-        uses, pair = list(value.uses()), self._pair(value, self.stored[value])
-        if uses:
-            self.model.graph.insert_before(self.model.graph[0], pair)
-        self.stored[pair[1].outputs[0]] = self.stored[value]
-        for node, index in uses:
-            node.replace_input_with(index, pair[1].outputs[0])
+        if uses := value.uses():
+            builder = self.builder.after(value)
+            rounded = builder.add("Cast", builder.add("Cast", value, to=self.stored[value]), to=FLOAT)
+            self.stored[rounded] = self.stored[value]
+            for node, index in uses:
+                node.replace_input_with(index, rounded)
 
     def _widen(self, node: ir.Node) -> None:
         for index, value in enumerate(node.inputs):
             if value is not None and value.is_initializer() and is_tensor(value, *_LOW):
                 # Widened as it is used, so that no fp32 copy of the weights is written or held.
                 if (value, node.graph) not in self.weights:
-                    self.weights[value, node.graph] = self.editor.add(
-                        node, "Cast", value, dtype=FLOAT, shape=value.shape, to=FLOAT
-                    )
+                    self.weights[value, node.graph] = self.builder.at(node).cast(value, FLOAT)
                 node.replace_input_with(index, self.weights[value, node.graph])
         for name in _TYPE_ATTRIBUTES:
             if attribute(node, name) in _LOW:
@@ -116,8 +122,9 @@ class _Emulator:
                 node.op_type = "Identity"
                 node.attributes.clear()
             return
-        if node.outputs[0] in self.stored:
-            round_inside(node, self.stored[node.outputs[0]], self.editor)
+        known = OPS.get(op(node))
+        if known and known.emulate and known.runs_on_cpu and node.outputs[0] in self.stored and self.editor.opset >= 10:
+            _as_its_kernel(node, self.stored[node.outputs[0]], self.editor)
         for value in node.outputs:
             if value.name and value in self.stored and is_tensor(value, FLOAT) and op(node) not in MOVEMENT:
                 self._take_over(value, stays_low=False)
@@ -125,28 +132,31 @@ class _Emulator:
     def _keep_types(self, node: ir.Node) -> None:
         for index, value in enumerate(node.inputs):
             if value is not None and value in self.stored:
-                node.replace_input_with(
-                    index, self.editor.add(node, "Cast", value, dtype=self.stored[value], to=self.stored[value])
-                )
+                node.replace_input_with(index, self.builder.at(node).add("Cast", value, to=self.stored[value]))
         for value in node.outputs:
             if value in self.stored:
                 self._take_over(value, stays_low=True)
 
     def _take_over(self, value: ir.Value, *, stays_low: bool) -> None:
         """Give the value's readers and name to its rounded fp32 copy."""
-        dtype, producer = self.stored[value], value.producer()
-        assert producer is not None
-        rounded = self.editor.node("Cast", [None], name="rounded", to=FLOAT)
-        self.editor.replace(value, rounded.outputs[0], [producer])
+        dtype, maker, builder = self.stored[value], producer(value), self.builder.after(value)
+        low = value if stays_low else builder.add("Cast", value, name="stored", to=dtype)
+        rounded = builder.add("Cast", low, name="rounded", to=FLOAT)
+        self.editor.replace(value, rounded)
+        producer(rounded if stays_low else low).replace_input_with(0, value)
         if stays_low:
             value.type = ir.TensorType(dtype)
-            chain = [rounded]
-        else:
-            chain = [self.editor.node("Cast", [value], name="stored", to=dtype), rounded]
-        rounded.replace_input_with(0, value if stays_low else chain[0].outputs[0])
-        producer.append(chain)
-        self.stored[rounded.outputs[0]] = dtype
-        STORED_AS.set(rounded.outputs[0], dtype)
+        self.stored[rounded] = dtype
+        STORED_AS.set(rounded, dtype)
         # A heavy op between Casts is how some targets are asked for a 16-bit one.
-        source = op(operands(producer)[0].producer()) if op(producer) == "Cast" else ""
-        MADE_BY.set(rounded.outputs[0], source if source in HEAVY else op(producer))
+        source = op(operands(maker)[0].producer()) if op(maker) == "Cast" else ""
+        MADE_BY.set(rounded, source if source in HEAVY else op(maker))
+
+
+def run_emulated(model, feed):  # type: ignore
+    from ..files.load import load
+    from ..files.save import Scratch
+    from .cpu import Runner
+
+    with Scratch() as scratch:
+        return Runner(scratch).run(emulate(load(model)), [feed])[0]

@@ -15,8 +15,7 @@ from ..files.save import Scratch
 from ..runtime import traits
 from ..runtime.capture_lock import GPU
 from ..runtime.device import Device
-from ..runtime.emulation import emulate
-from ..runtime.plain import lacks_only_activations, with_plain_activations
+from ..runtime.emulation import emulate, lacks_only_activations, with_plain_activations
 from ..runtime.providers import import_runtime, open_session
 from ..runtime.settings import Settings
 from ..targets import CPU

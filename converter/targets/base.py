@@ -117,7 +117,7 @@ class Target:
     legalizations: tuple[str, ...] = ()
     """The kinds of `patterns/legalize` that it needs, before the plan is made."""
     fusions: tuple[str, ...] = ()
-    """Its kinds of `patterns/fuse`."""
+    """Its kinds of `transforms/fuse`. Of two in one phase that match a node, the earlier has it."""
     attention: tuple[AttentionForm, ...] = ()
     """Best first."""
     steps: tuple[str, ...] = ()

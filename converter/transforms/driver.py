@@ -1,28 +1,24 @@
-"""Applying patterns: match, then check, then rewrite.
+"""Applying patterns to a model.
 
 1. A pattern is offered each node of its root ops, in the main graph and in bodies, in order.
-2. Until the check has passed, it only reads the graph.
-3. Its rewrite drafts new nodes, and edits no old one. If that finds a near miss after all, the draft is taken back.
-4. The driver alone hands the old results' readers to the new ones, and sweeps up.
+2. It drafts new nodes and edits no old one. If it then raises NearMiss, the draft is taken back.
+3. The driver alone hands the old results' readers to the new ones, and sweeps up.
 """
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple
 
 import onnx_ir as ir
 
-from ..graph.edit import Editor, sweep
+from ..analysis.shapes import Shapes
+from ..graph.builder import Builder, NearMiss
+from ..graph.edit import sweep
 from ..graph.nodes import SHAPE_READERS, key, op, origins, stands_for, walk
-
-Match = TypeVar("Match")
+from ..targets import Target
 
 LEFT_OUT = "with it the model did not pass its check"
-
-
-class NearMiss(Exception):
-    """The pattern is there, but must be left alone. The message says why."""
 
 
 class Rewrite(NamedTuple):
@@ -60,71 +56,100 @@ class Outcome:
         return self.instance.kind
 
 
-class Pattern(Generic[Match]):
+class Context:
+    """What the patterns of one pass over a model share."""
+
+    def __init__(self, builder: Builder, target: Target, shapes: Shapes | None = None) -> None:
+        self.builder, self.target, self._shapes = builder, target, shapes
+        self._graph: ir.Graph | None = builder.editor.model.graph
+
+    @property
+    def shapes(self) -> Shapes:
+        """What is known in the graph of the node at hand. They are worked out only if a pattern asks."""
+        if self._shapes is None:
+            self._shapes = Shapes(self.builder.editor.model)
+            self.enter(self._graph)
+        return self._shapes
+
+    def enter(self, graph: ir.Graph | None) -> None:
+        self._graph = graph
+        if self._shapes is not None:
+            self._shapes.unknowns.enter(graph)
+
+    def replaced(self, old: ir.Value, new: ir.Value) -> None:
+        if self._shapes is not None:
+            self._shapes[new] = self._shapes[old]
+
+
+class Pattern:
     """One object serves one pass over a model."""
 
     kind: ClassVar[str]
+    """What targets, plans and reports call it."""
     roots: ClassVar[Iterable[str]]
     is_reported: ClassVar[bool] = True
+
+    def __init__(self, context: Context) -> None:
+        self.context, self.target, self.editor = context, context.target, context.builder.editor
+        self.builder = context.builder
+        """The driver moves it in front of each root."""
+
+    @property
+    def shapes(self) -> Shapes:
+        return self.context.shapes
 
     def visit(self, node: ir.Node) -> None:
         """Gets every node, before any pattern is offered it."""
 
-    def match(self, node: ir.Node) -> Match | None:
-        """None if the pattern is not there. It may raise NearMiss."""
-        raise NotImplementedError
-
-    def check(self, match: Match) -> None:
-        """Raise NearMiss if the match must be left alone."""
-
-    def rewrite(self, match: Match) -> Rewrite:
+    def rewrite(self, node: ir.Node) -> Rewrite | ir.Value | None:
+        """None if the pattern is not there. A bare value takes the place of the node's result, and is not reported."""
         raise NotImplementedError
 
     def replaced(self, old: ir.Value, new: ir.Value) -> None:
         """Gets each result once it has been replaced."""
 
 
-def apply(
-    patterns: Sequence[Pattern[Any]],
-    editor: Editor,
-    nodes: Iterable[ir.Node] | None = None,
-    left_out: Container[Instance] = (),
-) -> list[Outcome]:
-    """One pass over `nodes`, by default all of them. The first pattern to rewrite a node has it."""
-    by_root, outcomes = defaultdict(list), []
+def apply(patterns: Sequence[Pattern], left_out: Container[Instance] = ()) -> list[Outcome]:
+    """One pass, of patterns with one context. The first of them to rewrite a node has it."""
+    context, by_root, outcomes = patterns[0].context, defaultdict(list), []
     for pattern in patterns:
         for root in pattern.roots:
             by_root[root].append(pattern)
-    for node in list(walk(editor.model.graph)) if nodes is None else nodes:
+    model = context.builder.editor.model
+    for node in list(walk(model.graph)):
+        context.enter(node.graph)
         for pattern in patterns:
             pattern.visit(node)
         for pattern in by_root.get(op(node), ()):
-            if (outcome := _attempt(pattern, node, editor, left_out)) is not None:
-                outcomes += [outcome] * (pattern.is_reported and bool(outcome.op or outcome.why))
-                if not outcome.why:
-                    break
-    sweep(editor.model)
+            if (outcome := _attempt(pattern, node, left_out)) is None:
+                continue
+            if pattern.is_reported and (outcome.op or outcome.why):
+                outcomes.append(outcome)
+            if not outcome.why:
+                break
+    sweep(model)
     return outcomes
 
 
-def _attempt(pattern: Pattern[Any], root: ir.Node, editor: Editor, left_out: Container[Instance]) -> Outcome | None:
+def _attempt(pattern: Pattern, root: ir.Node, left_out: Container[Instance]) -> Outcome | None:
+    pattern.builder = pattern.context.builder.at(root)
     try:
-        if (match := pattern.match(root)) is None:
-            return None
-        pattern.check(match)
-        if any(each in left_out for each in (Instance(pattern.kind), *_instances(pattern, root))):
-            raise NearMiss(LEFT_OUT)
-        with editor.draft() as drafted:
-            rewrite = pattern.rewrite(match)
+        with pattern.editor.draft() as drafted:
+            if (made := pattern.rewrite(root)) is None:
+                return None
+            if any(each in left_out for each in (Instance(pattern.kind), *_instances(pattern, root))):
+                raise NearMiss(LEFT_OUT)
     except NearMiss as miss:
         return Outcome(_instances(pattern, root)[0], key(root), why=str(miss), nodes=origins(root))
+    rewrite = made if isinstance(made, Rewrite) else Rewrite({root.outputs[0]: made})
     covered = origins(*rewrite.covers)
     outcome = Outcome(_instances(pattern, root)[0], key(root), rewrite.op, nodes=covered, unfused=rewrite.unfused)
     for old, new in rewrite.results.items():
         if new.producer() in drafted:
-            editor.replace(old, new)
+            pattern.editor.replace(old, new)
         else:  # It was there already, and keeps its own name.
             old.replace_all_uses_with(new)
+        pattern.context.replaced(old, new)
         pattern.replaced(old, new)
     for old, new in rewrite.alike:
         for reader in (each for each in old.consumers() if op(each) in SHAPE_READERS):
@@ -132,5 +157,5 @@ def _attempt(pattern: Pattern[Any], root: ir.Node, editor: Editor, left_out: Con
     return outcome
 
 
-def _instances(pattern: Pattern[Any], root: ir.Node) -> list[Instance]:
+def _instances(pattern: Pattern, root: ir.Node) -> list[Instance]:
     return [Instance(pattern.kind, origin.output) for origin in stands_for(root)]

@@ -3,14 +3,15 @@
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from ..analysis.shapes import Shapes
+from ..analysis.shapes import shapes_of
 from ..analysis.types import infer_types
 from ..errors import InputError
 from ..files.blame import blaming
 from ..files.save import skeleton
 from ..files.schemas import check_nodes
+from ..graph.builder import Builder
 from ..graph.edit import Editor, sweep
-from ..graph.nodes import COMPOSITE_DOMAIN, attribute, bodies, key, label, op, origins, rank, walk
+from ..graph.nodes import COMPOSITE_DOMAIN, attribute, bodies, key, label, op, origins, producer, rank, walk
 from ..graph.notes import ALIASES, DECLARED_SHAPES, DROPPED, ORIGINS, Dropped, Origin
 
 _CALLER = "amp_convert.caller."
@@ -28,6 +29,12 @@ def normalise(model: ir.Model) -> None:
         _normalise_inlined(model)
 
 
+def normalised_copy(model: ir.Model) -> ir.Model:
+    model.graph.sort()  # Cloning needs it, and it changes no meaning.
+    normalise(model := model.clone())
+    return model
+
+
 def _normalise_inlined(model: ir.Model) -> None:
     editor = Editor(model)
     _make_names_unique(model, editor)
@@ -42,7 +49,7 @@ def _normalise_inlined(model: ir.Model) -> None:
     _forget_negative_sizes(model)
     infer_types(model)
     for node in list(walk(model.graph)):
-        _respell(node, editor)
+        _plainest_form(node, editor)
     _forget_traced_state_sizes(model)
     _check_axes(model.graph)
 
@@ -83,7 +90,7 @@ def _forget_traced_state_sizes(model: ir.Model) -> None:
     loops = [body for node in walk(model.graph) if op(node) == "Loop" for body in bodies(node)]
     if not loops:
         return
-    shapes = Shapes(model)
+    shapes = shapes_of(model)
     for body in loops:
         for value in (*body.inputs[2:], *body.outputs[1 : len(body.inputs) - 1]):
             if value.shape is not None and isinstance(value.type, ir.TensorType):
@@ -92,7 +99,7 @@ def _forget_traced_state_sizes(model: ir.Model) -> None:
     infer_types(model)
 
 
-def _respell(node: ir.Node, editor: Editor) -> None:
+def _plainest_form(node: ir.Node, editor: Editor) -> None:
     # ONNX Runtime crashes on some nodes whose last input is an empty name.
     while node.inputs and node.inputs[-1] is None and not node.domain and op(node) != "Loop":
         node.resize_inputs(len(node.inputs) - 1)
@@ -103,7 +110,7 @@ def _respell(node: ir.Node, editor: Editor) -> None:
     for index, value in enumerate(node.inputs if op(node) == "Range" else ()):
         # The runtime takes a vector of one here only until it learns the shape, as it does once constants are folded.
         if rank(value) == 1:
-            node.replace_input_with(index, editor.add(node, "Reshape", value, editor.integers([]), shape=[]))
+            node.replace_input_with(index, Builder(editor, node).add("Reshape", value, [], shape=[]))
 
 
 def _inline_functions(model: ir.Model) -> None:
@@ -181,10 +188,8 @@ def _return_through_identity(graph: ir.Graph, value: ir.Value, editor: Editor) -
     """A body must return values of its own, so one that is about to move out is returned through an Identity."""
     for index, output in enumerate(graph.outputs if value.is_graph_output() else ()):
         if output is value:
-            node = editor.node("Identity", [value], name=f"{value.name}_returned")
-            ORIGINS.set(node, (Origin(str(value.name), key(node)),))
-            graph.append(node)
-            result = graph.outputs[index] = node.outputs[0]
-            result.type, result.shape = value.type, value.shape
+            result = Builder(editor).at_end(graph).add("Identity", value, name=f"{value.name}_returned")
+            ORIGINS.set(producer(result), (Origin(str(value.name), str(result.name)),))
+            graph.outputs[index], result.type, result.shape = result, value.type, value.shape
             if graph is editor.model.graph:
                 result.name, value.name = value.name, result.name

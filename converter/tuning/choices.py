@@ -10,7 +10,7 @@ from ..pipeline.record import Record
 from ..serve.session import Session
 from ..serve.tuned import hazard
 from ..targets import TARGETS
-from ..transforms.fuse import PASSES
+from ..transforms.fuse import FUSIONS
 from ..transforms.fuse.attention.kernels import ANY_SIZE
 from .search import Choice
 
@@ -63,7 +63,7 @@ def _attention_forms(record: Record) -> Iterator[Choice]:
 def _fusions(record: Record) -> Iterator[Choice]:
     # Of a kind that is not reported, only a trial tells whether there is any.
     kinds = {each.kind for each in record.fusions.outcomes if not each.why} | {
-        each.kind for patterns in PASSES for each in patterns if not each.is_reported
+        each.kind for each in FUSIONS if not each.is_reported
     }
     fusions = TARGETS[record.plan.options.target].fusions
     yield from (Choice(f"without {kind}", without=kind) for kind in fusions if kind in kinds)

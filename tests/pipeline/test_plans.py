@@ -11,7 +11,7 @@ from transforms.test_attention import PADDED, attention
 from amp_convert import InputError, ToleranceError, convert_model
 from amp_convert.graph.nodes import op, operands, weight
 from amp_convert.transforms import canonicalize
-from amp_convert.transforms.canonicalize.base import Fold, Region
+from amp_convert.transforms.canonicalize.base import Canonicalization
 from helpers import ROOT, convert, in_fp32, op_counts, parse, standard_feed, worst_error
 
 PLANS = ROOT / "tests" / "stored" / "plans"
@@ -162,28 +162,26 @@ def test_another_graph_is_refused(old, new, cause, start, saved):
         convert_model(other, plan=plan)
 
 
-class FactorIntoProduct(Fold):
+class FactorIntoProduct(Canonicalization):
     """A fold that a later release might add: a Mul or a Div by a constant, into the MatMul or the Conv beside it."""
 
     kind, roots = "factor", ("Mul", "Conv")
 
-    def match(self, node):
+    def rewrite(self, node):
         earlier = operands(node)[0].producer()
         is_pair = (op(earlier), op(node)) in (("MatMul", "Mul"), ("Div", "Conv"))
-        return (
-            Region([earlier, node], node) if is_pair and weight(earlier.inputs[1]) and weight(node.inputs[1]) else None
-        )
-
-    def rewrite(self, match):
-        earlier, node = match.nodes
+        if not (is_pair and weight(earlier.inputs[1]) and weight(node.inputs[1])):
+            return None
         layer, factor, function = (earlier, node, np.multiply) if op(node) == "Mul" else (node, earlier, np.divide)
         weights = self.editor.derive(function, [layer.inputs[1], factor.inputs[1]], "folded")
-        return self.folded(match, self.editor.add(node, op(layer), earlier.inputs[0], weights, **layer.attributes))
+        return self.folded(
+            [earlier, node], node, self.builder.add(op(layer), earlier.inputs[0], weights, **layer.attributes)
+        )
 
 
 @pytest.fixture
 def later_release(monkeypatch):
-    return lambda: monkeypatch.setattr(canonicalize, "FOLDS", (*canonicalize.FOLDS, FactorIntoProduct))
+    return lambda: monkeypatch.setattr(canonicalize, "PATTERNS", (*canonicalize.PATTERNS, FactorIntoProduct))
 
 
 def test_a_later_fold_swallows_no_scaled_tensor(later_release):

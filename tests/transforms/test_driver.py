@@ -5,10 +5,11 @@ import onnx_ir as ir
 import pytest
 
 from amp_convert import convert_model
+from amp_convert.graph.builder import Builder
 from amp_convert.graph.edit import Editor
 from amp_convert.graph.nodes import key, producer
 from amp_convert.targets import TARGETS
-from amp_convert.transforms.driver import LEFT_OUT, Instance, NearMiss, Pattern, Rewrite, apply
+from amp_convert.transforms.driver import LEFT_OUT, Context, Instance, NearMiss, Pattern, apply
 from amp_convert.transforms.fuse import fuse
 from amp_convert.transforms.fuse.activation import Swish
 from graphs import assert_same, finished, prepared
@@ -37,25 +38,22 @@ def test_a_kind_or_one_instance_can_be_left_out(left_out, silus):
 
 def test_a_draft_that_misses_is_taken_back_before_the_next_match():
     model = prepared(layers(2))
-    editor, readers = Editor(model), []
+    readers = []
 
     class Hesitant(Pattern):
         kind, roots = "hesitant", ("Sigmoid", "Mul")
 
-        def match(self, node):
+        def rewrite(self, node):
             readers.append(len(node.inputs[0].uses()))
-            return node
-
-        def rewrite(self, match):
-            editor.add(match, "com.microsoft.Gelu", editor.add(match, "Neg", match.inputs[0]))
+            self.builder.add("com.microsoft.Gelu", self.builder.add("Neg", node.inputs[0]))
             raise NearMiss("after all")
 
-    assert {each.why for each in apply([Hesitant()], editor)} == {"after all"}
+    assert {each.why for each in apply([Hesitant(Context(Builder(Editor(model)), TARGETS["cuda"]))])} == {"after all"}
     assert readers == [2] * 4 and list(model.opset_imports) == [""]
 
 
 def test_a_bug_in_a_pattern_raises(monkeypatch):
-    monkeypatch.setattr(Swish, "check", lambda self, match: [][0])
+    monkeypatch.setattr(Swish, "rewrite", lambda self, node: [][0])
     with pytest.raises(IndexError):
         convert_model(layers(1), check=False)
 
@@ -67,9 +65,9 @@ def spoil(monkeypatch):
     def patch(*outputs):
         sound = Swish.rewrite
 
-        def rewrite(self, match) -> Rewrite:
-            made = sound(self, match)
-            if key(match.covers[-1]) in outputs:
+        def rewrite(self, node):
+            made = sound(self, node)
+            if made and key(node) in outputs:
                 producer(*made.results.values()).attributes.add(ir.AttrFloat32("alpha", -1.0))
             return made
 

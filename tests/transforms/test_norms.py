@@ -62,7 +62,7 @@ def feeds(model):
 def exactly_folded(model):
     """The ops after CUDA's folds. Written out in fp32, they must equal the original."""
     graph = prepared(model)
-    canonicalize(graph, optional=CUDA.canonicalizations)
+    canonicalize(graph, CUDA)
     ops = [node.op_type for node in graph.graph]
     assert_equal(graph, model)
     return ops
@@ -71,7 +71,7 @@ def exactly_folded(model):
 def exactly_fused(model):
     """The kinds of fusion that are made in fp32, where the result must equal the original."""
     graph = prepared(model)
-    canonicalize(graph, optional=CUDA.canonicalizations)
+    canonicalize(graph, CUDA)
     kinds = {each.kind for each in fuse(graph, CUDA, ir.DataType.FLOAT).outcomes if each.op}
     assert_equal(graph, model)
     return kinds
@@ -221,7 +221,7 @@ def test_a_variance_may_be_expanded_to_the_batch_that_the_style_brings_anyway(sc
     body = centred([2, 3]).partition("e = Add")[0]
     model = parse(f"g (float[{OPEN}] h, float[N,20,1,1] z) => (float[?,20,H,W] y) {{ {body} {tail} }}", **WEIGHTS)
     graph = prepared(model)
-    canonicalize(graph, optional=CUDA.canonicalizations)
+    canonicalize(graph, CUDA)
     assert ("LayerNormalization" in [node.op_type for node in graph.graph]) == is_folded
     finalize(graph, CUDA)
     feed = standard_feed(model)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ...graph.nodes import attribute, attributes, bodies, op, operands, producer, weight
 from ...ops import FUSED, has_disputed_size
+from ..cache import cached
 from . import contents, rules
 from .control_flow import ControlFlow
 from .dims import Dim, product
@@ -178,6 +179,16 @@ class Shapes(Known):
             else None
             for tensor in tensors
         ]
+
+
+_infer = cached(Shapes)
+
+
+def shapes_of(model: ir.Model) -> Shapes:
+    """Those of the model as it is now, for a reader. A pass that changes the model makes its own `Shapes`."""
+    shapes = _infer(model)
+    shapes.unknowns.enter(model.graph)
+    return shapes
 
 
 def _is_convolved(value: ir.Value) -> bool:

@@ -1,14 +1,16 @@
-"""Folds: exact in fp32, and made before the plan, so that it sees a norm or a GELU as one node."""
+"""Rewrites that are exact in fp32 and come before the plan, so that it sees a norm or a GELU as one node."""
 
 from collections.abc import Container
 from functools import cache
 
 import onnx_ir as ir
 
+from ...graph.builder import Builder
 from ...graph.edit import Editor
-from ..driver import apply
+from ...targets import Target
+from ..driver import Context, apply
 from .affine import AffineAfterLayer, AffineBeforeLayer
-from .base import Guarded, LazyShapes
+from .base import Guarded
 from .batch_norm import BatchNormIntoLayer, BatchNormStatistics
 from .divisor import GuardedDivision
 from .gelu import Gelu
@@ -17,7 +19,8 @@ from .norm import AnyNorm, Norm
 from .snake import SnakeSquare
 from .unit_length import UnitLength
 
-FOLDS = (
+# Of two in one phase that match a node, the earlier has it.
+PATTERNS = (
     *(UnitLength, AnyNorm, Norm, Gelu, SnakeSquare, HardSigmoid),
     *(AffineAfterLayer, BatchNormIntoLayer, BatchNormStatistics, AffineBeforeLayer, GuardedDivision),
 )
@@ -25,17 +28,14 @@ FOLDS = (
 
 def canonicalize(
     model: ir.Model,
+    target: Target,
     scaled: Container[str] = (),
     held: Container[str] = (),
     guarded: Guarded = frozenset,
-    optional: Container[str] = (),
 ) -> None:
-    """`scaled` are the tensors that a plan scales, which must remain, and `held` the nodes that it keeps in fp32.
-
-    `optional` are the kinds that the target asks for, beside those that every target gets.
-    """
+    """`scaled` are the tensors that a plan scales, which must remain, and `held` the nodes that it keeps in fp32."""
     editor, guarded = Editor(model), cache(guarded)
-    folds = [pattern for pattern in FOLDS if not pattern.is_optional or pattern.kind in optional]
-    for turn in sorted({pattern.turn for pattern in folds}):
-        shapes = LazyShapes(model)
-        apply([pattern(editor, scaled, held, guarded, shapes) for pattern in folds if pattern.turn == turn], editor)
+    chosen = [each for each in PATTERNS if not each.is_optional or each.kind in target.canonicalizations]
+    for phase in sorted({each.phase for each in chosen}):
+        context = Context(Builder(editor), target)
+        apply([each(context, scaled, held, guarded) for each in chosen if each.phase == phase])

@@ -1,18 +1,17 @@
 """A constant scale or shift, one number or one for each channel, goes into the weights of the layer beside it."""
 
 from collections import Counter
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from ...analysis.flow import Readers, downstream
-from ...graph.nodes import attribute, op, operands, producer, readers, sole_reader, stands_for, weight
-from ...graph.notes import EXCLUDED, ORIGINS, PINNED
+from ...graph.nodes import attribute, op, operands, producer, readers, sole_reader, weight
+from ...graph.notes import EXCLUDED, PINNED
 from ...ops import MOVEMENT
 from ..driver import NearMiss, Rewrite
-from .base import Fold, Region
+from .base import Canonicalization, made_from
 from .layer import LAYERS, Layer, layer_at, layer_behind, per_channel
 
 _ARITHMETIC = ("Add", "Div", "Mul", "Sub")
@@ -26,15 +25,7 @@ _SMALLEST_NORMAL = 2.0**-14
 _LONGEST = 4
 
 
-@dataclass(frozen=True)
-class _Found(Region):
-    layer: Layer
-    x: ir.Value
-    scale: np.ndarray
-    shift: np.ndarray
-
-
-class _Affine(Fold[_Found]):
+class _Affine(Canonicalization):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._readers = Readers()
@@ -44,24 +35,22 @@ class _Affine(Fold[_Found]):
         """The layer stays the op that it was, so a choice about that op still holds."""
         return bool(EXCLUDED.of(node)) if op(node) in LAYERS else PINNED.of(node)
 
-    def check(self, match: _Found) -> None:
-        super().check(match)
-        if any(node in self.guarded() for node in match.nodes if node not in match.layer.nodes):
+    def require_safe(self, nodes: list[ir.Node], layer: Layer, scale: np.ndarray, shift: np.ndarray) -> None:
+        if any(node in self.guarded() for node in nodes if node not in layer.nodes):
             raise NearMiss("a safety rule keeps its arithmetic in fp32")
-        if np.abs(match.scale).max() > _LARGEST_SCALE or np.abs(match.shift).max() > _LARGEST_SHIFT:
+        if np.abs(scale).max() > _LARGEST_SCALE or np.abs(shift).max() > _LARGEST_SHIFT:
             raise NearMiss("its scale or shift is large")
-        kernel = match.layer.kernel
-        if (match.scale != 1).any() and len(self._readers.few(kernel) or ()) != 1 + self._left[kernel]:
+        if (scale != 1).any() and len(self._readers.few(layer.kernel) or ()) != 1 + self._left[layer.kernel]:
             raise NearMiss("its weights would be stored twice")
-        typical = _rms(match.scale)
-        if typical < _SMALL_SCALE and typical * _rms(match.layer.tensor.numpy()) < _SMALLEST_NORMAL:
+        typical = _rms(scale)
+        if typical < _SMALL_SCALE and typical * _rms(layer.tensor.numpy()) < _SMALLEST_NORMAL:
             raise NearMiss("the scaled weights would lose digits in 16 bits")
 
 
 class AffineAfterLayer(_Affine):
-    kind, roots, turn = "scale after a layer", _ARITHMETIC, 2
+    kind, roots, phase = "scale after a layer", _ARITHMETIC, 2
 
-    def match(self, node: ir.Node) -> _Found | None:
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
         x = _variable(node)
         if x is None or (layer := layer_behind(x, node)) is None:
             return None
@@ -72,24 +61,23 @@ class AffineAfterLayer(_Affine):
             return None  # It is the bias.
         if op(node) in ("Div", "Mul") and np.ptp(scale) == 0 and _feeds_attention(node):
             return None  # Its kernel takes the scale for nothing, and some kernels take only the usual one.
-        return _Found([*layer.nodes, node], node, layer, operands(layer.node)[0], scale, shift)
-
-    def rewrite(self, match: _Found) -> Rewrite:
-        layer = match.layer
-        self._left[layer.kernel] += 1
-        bias = layer.offsets() * match.scale + match.shift
-        result = layer.rebuilt(self.editor, match.x, match.scale, bias, of_result=True)
+        nodes = [*layer.nodes, node]
+        self.require_safe(nodes, layer, scale, shift)
+        bias = layer.offsets() * scale + shift
+        result = layer.rebuilt(self.builder, operands(layer.node)[0], scale, bias, of_result=True)
         if op(producer(result)) == "Add":  # The product holds the scale, so what holds for the scale holds for it.
-            ORIGINS.set(producer(producer(result).inputs[0]), stands_for(layer.node, *match.nodes[-1:]))
-        return self.folded(match, result, layer.nodes)
+            made_from([layer.node, node], operands(producer(result))[0])
+        rewrite = self.folded(nodes, node, result, layer.nodes)
+        self._left[layer.kernel] += 1
+        return rewrite
 
 
 class AffineBeforeLayer(_Affine):
     """Only after an activation or a Log. An input or a sum may need the scale to fit 16 bits."""
 
-    kind, roots, turn = "scale before a layer", ("Conv", "Gemm", "MatMul"), 3
+    kind, roots, phase = "scale before a layer", ("Conv", "Gemm", "MatMul"), 3
 
-    def match(self, node: ir.Node) -> _Found | None:
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
         if (layer := layer_at(node)) is None or attribute(node, "transA"):
             return None
         x, nodes, scale, shift = operands(node)[0], [node], np.ones(layer.widths[0]), np.zeros(layer.widths[0])
@@ -106,21 +94,17 @@ class AffineBeforeLayer(_Affine):
             return None
         if keeps_shift and (np.abs(shift) > np.abs(scale) * _LARGEST_SHIFT).any():
             return None
-        return _Found(nodes, node, layer, x, scale, shift)
-
-    def rewrite(self, match: _Found) -> Rewrite:
-        editor, layer, x, shift, bias = self.editor, match.layer, match.x, match.shift, match.layer.offsets()
-        if shift.any() and _takes_shift(layer.node):
-            bias = bias + layer.response(shift)
-        elif shift.any():
-            early = np.divide(shift, match.scale, out=np.zeros_like(shift), where=shift != 0)
+        self.require_safe(nodes, layer, scale, shift)
+        bias = layer.offsets()
+        if keeps_shift:
+            early = np.divide(shift, scale, out=np.zeros_like(shift), where=shift != 0)
             early = early[:1].reshape(()) if np.ptp(early) == 0 else early.reshape(-1, *[1] * layer.trailing)
-            x = editor.add(match.last, "Add", x, editor.constant(early.astype(np.float32), "shift"), shape=x.shape)
-            ORIGINS.set(producer(x), stands_for(*match.nodes[:-1]))
-        result = layer.rebuilt(editor, x, match.scale, bias, of_result=False)
-        rewrite = self.folded(match, result)
-        ORIGINS.set(producer(result), stands_for(layer.node, *match.nodes))  # It goes by the layer's name.
-        return rewrite
+            addend = self.editor.constant(early.astype(np.float32), "shift")
+            x = made_from(nodes[:-1], self.builder.add("Add", x, addend, shape=x.shape))
+        elif shift.any():
+            bias = bias + layer.response(shift)
+        result = layer.rebuilt(self.builder, x, scale, bias, of_result=False)
+        return self.folded([node, *nodes[:-1]], node, result)  # It goes by the layer's name.
 
 
 def _rms(numbers: np.ndarray) -> float:

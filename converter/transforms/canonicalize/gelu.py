@@ -2,13 +2,12 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ...graph.nodes import COMPOSITE_DOMAIN, FLOAT, is_tensor, op, operands, rank, readers, scalar
+from ...graph.nodes import COMPOSITE_DOMAIN, FLOAT, is_tensor, op, operands, readers, scalar, scalar_beside
 from ..driver import Rewrite
-from .base import Fold, Region
+from .base import Canonicalization
 
 # (power of x, power of the Erf or Tanh) -> coefficient
 Polynomial = dict[tuple[int, int], float]
@@ -20,16 +19,10 @@ _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow")
 _REACH = 6
 
 
-@dataclass(frozen=True)
-class _Found(Region):
-    x: ir.Value
-    approximate: str
-
-
-class Gelu(Fold[_Found]):
+class Gelu(Canonicalization):
     kind, roots = "GELU", tuple(_ARGUMENTS)
 
-    def match(self, node: ir.Node) -> _Found | None:
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
         argument, squashed = operands(node)[0], node.outputs[0]
         for x in _before(argument) if is_tensor(squashed, FLOAT) else ():
             algebra = _Algebra(x, squashed)
@@ -38,14 +31,10 @@ class Gelu(Fold[_Found]):
             for last in _after(squashed):
                 whole = _Algebra(x, squashed)
                 if _same(whole.of(last.outputs[0]), _RESULT):
-                    return _Found(
-                        [*algebra.nodes, node, *whole.nodes], last, x, "tanh" if op(node) == "Tanh" else "none"
-                    )
+                    approximate = "tanh" if op(node) == "Tanh" else "none"
+                    result = self.builder.at(last).add(f"{COMPOSITE_DOMAIN}.Gelu", x, approximate=approximate)
+                    return self.folded([*algebra.nodes, node, *whole.nodes], last, result)
         return None
-
-    def rewrite(self, match: _Found) -> Rewrite:
-        unit = self.editor.add(match.last, f"{COMPOSITE_DOMAIN}.Gelu", match.x, approximate=match.approximate)
-        return self.folded(match, unit)
 
 
 def _before(value: ir.Value) -> list[ir.Value]:
@@ -91,9 +80,8 @@ class _Algebra:
     def of(self, value: ir.Value, depth: int = _REACH) -> Polynomial | None:
         if value is self.x or value is self.squashed:
             return {(1, 0) if value is self.x else (0, 1): 1.0}
-        if (number := scalar(value)) is not None:
-            # A constant of higher rank would broadcast x to that rank.
-            return {(0, 0): number} if (rank(value) or 0) <= (rank(self.x) or 1) else None
+        if (number := scalar_beside(value, self.x)) is not None:
+            return {(0, 0): number}
         node = value.producer()
         if node is None or op(node) not in _ARITHMETIC or not depth:
             return None

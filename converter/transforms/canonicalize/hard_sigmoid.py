@@ -1,7 +1,6 @@
-"""A ramp that is cut to [0, 1], however it is spelled: `Clip(x + 3, 0, 6) / 6`, alone or as hard-swish's gate."""
+"""A ramp that is cut to [0, 1], however it is written: `Clip(x + 3, 0, 6) / 6`, alone or as hard-swish's gate."""
 
 import math
-from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -11,32 +10,24 @@ from ...graph.nodes import (
     is_tensor,
     op,
     operand,
+    operand_orders,
     operands,
     producer,
-    rank,
     scalar,
+    scalar_beside,
     sole_reader,
     stands_for,
 )
-from ...graph.notes import ORIGINS
 from ..driver import NearMiss, Rewrite
-from .base import Fold, Region
+from .base import Canonicalization, made_from
 
 _REACH = 3
 
 
-@dataclass(frozen=True)
-class _Found(Region):
-    x: ir.Value
-    alpha: float
-    beta: float
-    gated: ir.Value | None
+class HardSigmoid(Canonicalization):
+    kind, roots, phase = "hard sigmoid", ("Clip", "Max", "Min", "Relu"), 1
 
-
-class HardSigmoid(Fold[_Found]):
-    kind, roots, turn = "hard sigmoid", ("Clip", "Max", "Min", "Relu"), 1
-
-    def match(self, node: ir.Node) -> _Found | None:
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
         if not is_tensor(node.outputs[0], FLOAT) or (cut := clipped(node)) is None:
             return None
         (x, low, high), nodes = cut, [node]
@@ -54,25 +45,14 @@ class HardSigmoid(Fold[_Found]):
             x, slope, offset = step[0], slope * step[1], offset + slope * step[2]
         if not offset or (rest := _to_unit_height(node.outputs[0], high, x)) is None:
             return None
-        nodes += rest[0]
-        is_whole = all(each.graph is node.graph for each in nodes)
-        return _Found(nodes, nodes[-1], x, slope / high, offset / high, rest[1]) if is_whole else None
-
-    def check(self, match: _Found) -> None:
-        super().check(match)
-        if len({origin.output in self.held for origin in stands_for(*match.nodes)}) > 1:
+        nodes, gated = [*nodes, *rest[0]], rest[1]
+        if any(each.graph is not node.graph for each in nodes):
+            return None
+        if len({origin.output in self.held for origin in stands_for(*nodes)}) > 1:
             raise NearMiss("the plan keeps only a part of it in fp32")
-
-    def rewrite(self, match: _Found) -> Rewrite:
-        add, last = self.editor.add, match.last
-        gate = add(last, "HardSigmoid", match.x, shape=match.x.shape, alpha=match.alpha, beta=match.beta)
-        ORIGINS.set(producer(gate), stands_for(*match.nodes))
-        return self.folded(match, gate if match.gated is None else add(last, "Mul", match.gated, gate))
-
-
-def _number(value: ir.Value | None, beside: ir.Value) -> float | None:
-    """A constant of higher rank would broadcast the other operand to that rank."""
-    return scalar(value) if (rank(value) or 0) <= (rank(beside) or 1) else None
+        add = self.builder.at(nodes[-1]).add
+        gate = made_from(nodes, add("HardSigmoid", x, shape=x.shape, alpha=slope / high, beta=offset / high))
+        return self.folded(nodes, nodes[-1], gate if gated is None else add("Mul", gated, gate))
 
 
 def clipped(node: ir.Node) -> tuple[ir.Value, float, float] | None:
@@ -86,8 +66,8 @@ def clipped(node: ir.Node) -> tuple[ir.Value, float, float] | None:
             for index, name, default in ((1, "min", -math.inf), (2, "max", math.inf))
         )
         return None if low is None or high is None else (x, low, high)
-    for data, bound in ((x, others[0]), (others[0], x)) if op(node) in ("Max", "Min") and len(others) == 1 else ():
-        if (number := _number(bound, data)) is not None:
+    for data, bound in operand_orders(node) if op(node) in ("Max", "Min") and len(others) == 1 else ():
+        if (number := scalar_beside(bound, data)) is not None:
             return (data, number, math.inf) if op(node) == "Max" else (data, -math.inf, number)
     return None
 
@@ -96,8 +76,8 @@ def _line(node: ir.Node | None) -> tuple[ir.Value, float, float] | None:
     """The operand, slope and offset of arithmetic with one number."""
     if node is None or op(node) not in ("Add", "Div", "Mul", "Sub"):
         return None
-    for data, constant in [operands(node)] + [operands(node)[::-1]] * (op(node) in ("Add", "Mul")):
-        if (n := _number(constant, data)) and math.isfinite(n):
+    for data, constant in operand_orders(node):
+        if (n := scalar_beside(constant, data)) and math.isfinite(n):
             return data, *{"Add": (1, n), "Div": (1 / n, 0), "Mul": (n, 0), "Sub": (1, -n)}[op(node)]
     return None
 

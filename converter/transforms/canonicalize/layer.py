@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ...graph.edit import Editor
+from ...graph.builder import Builder
 from ...graph.nodes import (
     FLOAT,
     array,
@@ -74,9 +74,12 @@ class Layer:
         stored = 0 if (tensor := weight(self.bias)) is None else tensor.numpy().astype(np.float64)
         return np.zeros(self.widths[1]) + np.ravel(stored) * attribute(self.node, "beta", 1.0)
 
-    def rebuilt(self, editor: Editor, x: ir.Value, scale: np.ndarray, bias: np.ndarray, *, of_result: bool) -> ir.Value:
+    def rebuilt(
+        self, builder: Builder, x: ir.Value, scale: np.ndarray, bias: np.ndarray, *, of_result: bool
+    ) -> ir.Value:
         """The layer on `x`, with the channels of its input or its result scaled, and this bias."""
         node, kernel, name = self.node, self.kernel, self.kernel.name
+        builder, editor = builder.at(node), builder.editor
         if (scale != 1).any():
             kernel = editor.derive(
                 lambda each: self.scaled(each, scale, of_result=of_result), [kernel], f"{name}_folded"
@@ -84,10 +87,10 @@ class Layer:
         has_bias = self.bias is not None or bias.any()
         biases = [editor.constant(bias.astype(np.float32), f"{name}_bias")] if has_bias else []
         settings: dict[str, Any] = {name: each for name, each in node.attributes.items() if name != "beta"}
-        inside = biases * (op(node) != "MatMul")
-        result = editor.add(node, op(node), x, kernel, *inside, shape=node.outputs[0].shape, **settings)
+        inside = [] if op(node) == "MatMul" else biases
+        result = builder.add(op(node), x, kernel, *inside, shape=node.outputs[0].shape, **settings)
         producer(result).name = node.name
-        return result if inside == biases else editor.add(node, "Add", result, *biases)
+        return result if inside == biases else builder.add("Add", result, *biases)
 
 
 def layer_at(node: ir.Node | None) -> Layer | None:

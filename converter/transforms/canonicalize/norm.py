@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm, however they are spelled.
+"""LayerNorm and RMSNorm, however they are written.
 
 The match starts at the node that divides by the root. The root may be taken with Sqrt, Pow, Reciprocal or 1 / x; the
 mean with ReduceMean, or ReduceSum and a factor; the variance as the mean of squared deviations, or as the mean square
@@ -13,28 +13,31 @@ from itertools import permutations
 import numpy as np
 import onnx_ir as ir
 
+from ...graph.builder import Builder
 from ...graph.edit import Editor
 from ...graph.nodes import (
     COMPOSITE_DOMAIN,
     FLOAT,
     is_tensor,
     op,
+    operand_orders,
     operands,
     producer,
     rank,
     size,
     sole_reader,
-    stands_for,
     weight,
 )
-from ...graph.notes import NEAR_ONE, ORIGINS, PINNED
-from ..driver import Rewrite
-from .base import Fold, LazyShapes, Region
+from ...graph.notes import NEAR_ONE, PINNED
+from ..driver import Context, Rewrite
+from .base import Canonicalization, made_from, require_private
 from .statistics import Axes, Mean, Reader, is_trailing, static_dims
 
 
 @dataclass(frozen=True)
-class _Found(Region):
+class _Found:
+    nodes: list[ir.Node]
+    last: ir.Node
     mean: Mean
     is_centred: bool
     dims: tuple[int, ...] | None
@@ -48,121 +51,106 @@ class _Found(Region):
     """How many entries it runs over, if that is open and the variance is unbiased."""
 
 
-class Norm(Fold[_Found]):
+class Norm(Canonicalization):
     """Over the last axes, of fixed sizes."""
 
     kind, roots = "norm", ("Div", "Mul")
 
-    def match(self, node: ir.Node) -> _Found | None:
-        found = _find(node, None)
-        if found is None or not is_trailing(found.mean.axes):
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
+        norm = _find(node, None)
+        if norm is None or not is_trailing(norm.mean.axes) or (norm.dims is None and not _groups(norm)):
             return None
-        return found if found.dims is not None or _groups(found) else None
+        mean, builder = norm.mean, self.builder.at(norm.last)
+        if norm.dims is not None:
+            return self._with_factor(norm, _composite(norm, mean.of, norm.dims, builder))
+        ones = np.ones(_groups(norm), np.float32)
+        parameters = (self.editor.constant(ones * each, "norm_parameter") for each in (mean.factor**-0.5, 0))
+        result = builder.add("InstanceNormalization", mean.of, *parameters, epsilon=norm.epsilon / mean.factor)
+        return self._with_factor(norm, result)
 
-    def rewrite(self, match: _Found) -> Rewrite:
-        mean, editor = match.mean, self.editor
-        if match.dims is not None:
-            return self.folded(match, _times_factor(match, _unit(match, mean.of, match.dims, editor), editor))
-        ones = np.ones(_groups(match), np.float32)
-        parameters = (editor.constant(ones * each, "norm_parameter") for each in (mean.factor**-0.5, 0))
-        result = editor.add(
-            match.last, "InstanceNormalization", mean.of, *parameters, epsilon=match.epsilon / mean.factor
-        )
-        return self.folded(match, _times_factor(match, result, editor))
+    def _with_factor(self, norm: _Found, result: ir.Value) -> Rewrite:
+        if norm.factor is not None:
+            result.shape = norm.mean.of.shape
+            result = self.builder.at(norm.last).add("Mul", made_from(norm.nodes, result), norm.factor)
+        return self.folded(norm.nodes, norm.last, result)
 
 
-class AnyNorm(Fold[_Found]):
-    """Over any axes, of any size. Transposes bring them last, and `finish/norm_rows.py` gives the kernel its form."""
+class AnyNorm(Norm):
+    """Over any axes, of any size. Transposes bring them last, and `NormRows` gives the kernel its form."""
 
     kind, roots, is_optional = "norm over any axes", ("Div", "Mul"), True
 
-    def match(self, node: ir.Node) -> _Found | None:
-        found = _find(node, self.shapes)
-        if found is None or weight(found.mean.of) is not None or self.editor.opset < 8:  # Its scale may take an Expand.
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
+        norm = _find(node, self.context)
+        if norm is None or weight(norm.mean.of) is not None or self.editor.opset < 8:  # Its scale may take an Expand.
             return None
-        if found.dims is None and not rank(found.mean.of):
+        x, builder = norm.mean.of, self.builder.at(norm.last)
+        is_trivial = norm.dims is not None and math.prod(norm.dims) == 1
+        if is_trivial or (norm.dims is None and not rank(x)):
             return None
-        return None if found.dims is not None and math.prod(found.dims) == 1 else found
-
-    def check(self, match: _Found) -> None:
-        super().check(match)
-        if match.dims is None or not is_trailing(match.mean.axes):
-            self.require_private(match)
-
-    def rewrite(self, match: _Found) -> Rewrite:
-        editor, x = self.editor, match.mean.of
-        if match.count is None:
-            return self.folded(match, _times_factor(match, self._normalised(match, x), editor))
+        if norm.dims is None or not is_trailing(norm.mean.axes):
+            require_private(norm.nodes, norm.last)
+        if norm.count is None:
+            return self._with_factor(norm, _over_any_axes(norm, x, builder))
         # The unbiased variance of x is the plain one of c * x, so the epsilon keeps its weight.
-        correction = _bessel_root(match.count, match.last, editor)
-        normalised = self._normalised(match, editor.add(match.last, "Mul", x, correction, shape=x.shape))
+        correction = _bessel_root(norm.count, builder)
+        normalised = _over_any_axes(norm, builder.add("Mul", x, correction, shape=x.shape), builder)
         normalised.shape = x.shape
-        result = editor.add(match.last, "Div", normalised, correction)
-        return self.folded(match, _times_factor(match, result, editor))
-
-    def _normalised(self, match: _Found, x: ir.Value) -> ir.Value:
-        editor, axes = self.editor, match.mean.axes
-        # A scale for each pixel would be as large as the image.
-        is_bare = match.scale is None and match.bias is None and len(axes) > 1
-        dims = () if is_bare or match.dims is None else match.dims
-        if is_trailing(axes):
-            result = unit = _unit(match, x, dims, editor)
-        else:
-            sizes = list(x.shape or ())
-            order = sorted(range(len(sizes)), key=lambda axis: axis - len(sizes) in axes)
-            moved = editor.add(match.last, "Transpose", x, perm=order, shape=ir.Shape([sizes[axis] for axis in order]))
-            unit = _unit(match, moved, dims, editor)
-            unit.shape = moved.shape
-            result = editor.add(match.last, "Transpose", unit, perm=np.argsort(order).tolist())
-        ORIGINS.set(producer(unit), stands_for(*match.nodes))
-        return result
+        return self._with_factor(norm, builder.add("Div", normalised, correction))
 
 
-def _bessel_root(count: ir.Value, before: ir.Node, editor: Editor) -> ir.Value:
+def _over_any_axes(norm: _Found, x: ir.Value, builder: Builder) -> ir.Value:
+    axes = norm.mean.axes
+    # A scale for each pixel would be as large as the image.
+    is_bare = norm.scale is None and norm.bias is None and len(axes) > 1
+    dims = () if is_bare or norm.dims is None else norm.dims
+    if is_trailing(axes):
+        return _composite(norm, x, dims, builder)
+    sizes = list(x.shape or ())
+    order = sorted(range(len(sizes)), key=lambda axis: axis - len(sizes) in axes)
+    moved = builder.add("Transpose", x, perm=order, shape=ir.Shape([sizes[axis] for axis in order]))
+    normalised = _composite(norm, moved, dims, builder)
+    normalised.shape = moved.shape
+    return builder.add("Transpose", normalised, perm=np.argsort(order).tolist())
+
+
+def _bessel_root(count: ir.Value, builder: Builder) -> ir.Value:
     """`sqrt(n / (n - 1))`. It is at most 1.42, and from 1,025 entries on fp16 rounds it to 1."""
-    add = partial(editor.add, before, shape=())
-    ends = (count, add("Sub", count, editor.integers(1)))
-    root = add("Sqrt", add("Div", *(add("Cast", each, dtype=FLOAT, to=FLOAT) for each in ends)))
+    add = partial(builder.add, shape=())
+    ends = (count, add("Sub", count, 1))
+    root = add("Sqrt", add("Div", *(add("Cast", each, to=FLOAT) for each in ends)))
     NEAR_ONE.set(producer(root), True)
     return root
 
 
-def _times_factor(match: _Found, normalised: ir.Value, editor: Editor) -> ir.Value:
-    if match.factor is None:
-        return normalised
-    normalised.shape = match.mean.of.shape
-    ORIGINS.set(producer(normalised), stands_for(*match.nodes))
-    return editor.add(match.last, "Mul", normalised, match.factor)
-
-
-def _unit(match: _Found, x: ir.Value, dims: tuple[int, ...], editor: Editor) -> ir.Value:
+def _composite(norm: _Found, x: ir.Value, dims: tuple[int, ...], builder: Builder) -> ir.Value:
     """The norm over the last axes of x, with parameters of the shape `dims`."""
-    mean = match.mean
-    inputs = [x, _parameter(match.scale, dims, mean.factor**-0.5, editor)]
-    inputs += [_parameter(match.bias, dims, 1, editor)] if match.bias is not None else []
-    name = f"{COMPOSITE_DOMAIN}.{'LayerNormalization' if match.is_centred else 'RMSNormalization'}"
-    return editor.add(match.last, name, *inputs, axis=-len(mean.axes), epsilon=match.epsilon / mean.factor)
+    mean, editor = norm.mean, builder.editor
+    inputs = [x, _parameter(norm.scale, dims, mean.factor**-0.5, editor)]
+    inputs += [_parameter(norm.bias, dims, 1, editor)] if norm.bias is not None else []
+    name = f"{COMPOSITE_DOMAIN}.{'LayerNormalization' if norm.is_centred else 'RMSNormalization'}"
+    return made_from(norm.nodes, builder.add(name, *inputs, axis=-len(mean.axes), epsilon=norm.epsilon / mean.factor))
 
 
 def _groups(match: _Found) -> int:
-    """Their number, if this is a GroupNorm that is spelled with means. Otherwise 0."""
+    """Their number, if this is a GroupNorm that is written with means. Otherwise 0."""
     x = match.mean.of
     if not match.is_centred or x.shape is None or len(x.shape) != len(match.mean.axes) + 2:
         return 0
     return groups if isinstance(groups := x.shape[1], int) and op(x.producer()) == "Reshape" else 0
 
 
-def _find(last: ir.Node, shapes: LazyShapes | None) -> _Found | None:
+def _find(last: ir.Node, context: Context | None) -> _Found | None:
     if not is_tensor(last.outputs[0], FLOAT):
         return None
-    for data, root in (operands(last), operands(last)[::-1])[: 2 if op(last) == "Mul" else 1]:
-        if (found := _read(Reader(shapes, [last]), last, data, root, None)) is not None:
+    for data, root in operand_orders(last):
+        if (found := _read(Reader(context, [last]), last, data, root, None)) is not None:
             return found
         for inner, factor in permutations(Reader().split(data, "Mul"), 2):
-            if (found := _read(Reader(shapes, [last, producer(data)]), last, inner, root, factor)) is not None:
+            if (found := _read(Reader(context, [last, producer(data)]), last, inner, root, factor)) is not None:
                 return found
         for inner, factor in permutations(Reader().split(root, "Mul") if op(last) == "Mul" else (), 2):
-            if (found := _read(Reader(shapes, [last, producer(root)]), last, data, inner, factor)) is not None:
+            if (found := _read(Reader(context, [last, producer(root)]), last, data, inner, factor)) is not None:
                 return found
     return None
 

@@ -6,26 +6,24 @@ Rounding the angle moves the result by at most `|a * b * x|` times the rounding 
 import numpy as np
 import onnx_ir as ir
 
-from ...graph.nodes import FLOAT, array, is_tensor, op, operands, scalar, sole_reader
+from ...graph.nodes import FLOAT, array, is_tensor, op, operands, producer, scalar, sole_reader
 from ..driver import Rewrite
-from .base import Fold, Region
+from .base import Canonicalization
 
 _STEEPEST = 16  # The largest a * b.
 _HIGHEST = 1024  # The largest b: it magnifies a square that has underflowed.
 
 
-class SnakeSquare(Fold[Region]):
+class SnakeSquare(Canonicalization):
     """The square as a product, since Pow is an fp32 op."""
 
     kind, roots = "Snake", ("Pow",)
 
-    def match(self, node: ir.Node) -> Region | None:
-        sine = operands(node)[0].producer()
-        return Region([node], node) if sine is not None and is_snake(sine) else None
-
-    def rewrite(self, match: Region) -> Rewrite:
-        sine = match.last.inputs[0]
-        return self.folded(match, self.editor.add(match.last, "Mul", sine, sine))
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
+        sine = operands(node)[0]
+        if sine.producer() is None or not is_snake(producer(sine)):
+            return None
+        return self.folded([node], node, self.builder.add("Mul", sine, sine))
 
 
 def is_snake(sine: ir.Node) -> bool:

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from ...analysis.shapes import product
+from ...analysis.shapes import Shapes, product
 from ...analysis.shapes.rules import broadcast
-from ...graph.nodes import attribute, op, operands, rank, reduced_axes, scalar
+from ...graph.nodes import attribute, op, operand_orders, operands, rank, reduced_axes, scalar, scalar_beside
 from ...ops import RESHAPES
-from .base import LazyShapes
+from ..driver import Context
 
 Axes = tuple[int, ...]  # Sorted, and counted from the end.
 
@@ -27,11 +27,16 @@ class Mean:
 class Reader:
     """Reads parts of one norm, and remembers the nodes that it has read."""
 
-    shapes: LazyShapes | None = None
-    """Without them, it reads only statistics that keep their axes."""
+    context: Context | None = None
+    """For the shapes. Without it, it reads only statistics that keep their axes."""
     nodes: list[ir.Node] = field(default_factory=list)
     is_reshaped: bool = False
     """Whether a statistic has lost or changed its axes, so that `fits` must look at its shape."""
+
+    @property
+    def shapes(self) -> Shapes:
+        assert self.context is not None
+        return self.context.shapes
 
     def split(self, value: ir.Value, *ops: str) -> list[ir.Value]:
         """The inputs of the value's producer, if it is one of these ops."""
@@ -42,7 +47,7 @@ class Reader:
         return operands(node)
 
     def unmoved(self, value: ir.Value, ops: tuple[str, ...] = RESHAPES) -> ir.Value:
-        while self.shapes is not None and (parts := self.split(value, *ops)):
+        while self.context is not None and (parts := self.split(value, *ops)):
             value, self.is_reshaped = parts[0], True
         return value
 
@@ -51,7 +56,7 @@ class Reader:
 
     def fits(self, statistic: ir.Value, x: ir.Value, axes: Axes) -> bool:
         """Whether each element of x meets the statistic of its own row, and x does not grow."""
-        if self.shapes is None or not self.is_reshaped:
+        if self.context is None or not self.is_reshaped:
             return True
         if (dims := self.shapes[x]) is None:
             return False
@@ -66,9 +71,9 @@ class Reader:
 
     def expands_nothing(self, expanded: ir.Value, root: ir.Value, result: ir.Value, others: list[ir.Value]) -> bool:
         """Whether a statistic keeps its expanded shape up to its root, and the others alone give the result's shape."""
-        if self.shapes is None or self.shapes[root] is None or self.shapes[root] != self.shapes[expanded]:
+        if self.context is None or self.shapes[root] is None or self.shapes[root] != self.shapes[expanded]:
             return False
-        shapes = self.shapes.around(result)
+        shapes = self.shapes
         known = [dims for value in others if (dims := shapes[value]) is not None]
         return len(known) == len(others) and broadcast(shapes, *known) == shapes[result]
 
@@ -98,9 +103,8 @@ class Reader:
         node = value.producer()
         if node is None or op(node) != kind or len(node.inputs) != 2:
             return None
-        first, second = operands(node)
-        for rest, constant in [(first, second)] + [(second, first)] * (kind != "Div"):
-            if (number := scalar(constant)) is not None and (rank(constant) or 0) <= (rank(rest) or 1):
+        for rest, constant in operand_orders(node):
+            if (number := scalar_beside(constant, rest)) is not None:
                 self.nodes.append(node)
                 return rest, number
         return None
@@ -111,7 +115,7 @@ class Reader:
         if node is None or not parts:
             return None
         if not attribute(node, "keepdims", 1):
-            if self.shapes is None:
+            if self.context is None:
                 return None
             self.is_reshaped = True
         count = rank(parts[0]) or 0
@@ -131,7 +135,7 @@ class Reader:
                 value, factor = times[0], factor * times[1]
             elif (over := self.without_scalar(value, "Div")) and over[1]:
                 value, factor = over[0], factor / over[1]
-        pools = ("GlobalAveragePool",) if self.shapes is not None else ()
+        pools = ("GlobalAveragePool",) if self.context is not None else ()
         if (reduced := self.reduction(value, "ReduceMean", "ReduceSum", *pools)) is None:
             return None
         if op(value.producer()) == "ReduceSum":
@@ -147,7 +151,7 @@ class Reader:
         """The axes of x that the mean runs over. It may have been taken of x with its last axes flattened."""
         if mean.of is x:
             return mean.axes
-        if self.shapes is None or not is_trailing(mean.axes) or self.split(mean.of, *RESHAPES)[:1] != [x]:
+        if self.context is None or not is_trailing(mean.axes) or self.split(mean.of, *RESHAPES)[:1] != [x]:
             return None
         self.is_reshaped = True
         dims, flat = self.shapes[x], self.shapes[mean.of]
@@ -170,7 +174,7 @@ class Reader:
 
     def uncentred(self, value: ir.Value, axes: Axes) -> ir.Value | None:
         """The x in `x - mean(x)`."""
-        trial = Reader(self.shapes)
+        trial = Reader(self.context)
         parts = trial.split(value, "Sub")
         if not parts or not trial.is_mean_of(parts[1], parts[0], axes):
             return None
@@ -179,9 +183,9 @@ class Reader:
 
     def unbiased(self, value: ir.Value) -> tuple[ir.Value, ir.Value] | None:
         """The v and the integer n in `v * n / (n - 1)`, as an unbiased variance over open axes is exported."""
-        trial = Reader(self.shapes)
+        trial = Reader(self.context)
         quotient = trial.split(trial.unmoved(value), "Div")
-        if self.shapes is None or not quotient:
+        if self.context is None or not quotient:
             return None
         less, factors = Reader().split(quotient[1], "Sub"), trial.split(quotient[0], "Mul")
         if not less or scalar(less[1]) != 1 or rank(quotient[1]) != 0 or less[0] not in factors:
@@ -195,9 +199,9 @@ class Reader:
 
     def is_count(self, count: ir.Value, x: ir.Value, axes: Axes) -> bool:
         """Whether it is the number of entries along these axes."""
-        if self.shapes is None or (dims := self.shapes[x]) is None:
+        if self.context is None or (dims := self.shapes[x]) is None:
             return False
-        known = self.shapes.around(x).contents(count)
+        known = self.shapes.contents(count)
         return known is not None and known.item() == product(dims[axis] for axis in axes)
 
     def spread(self, value: ir.Value) -> tuple[Mean, bool] | None:

@@ -5,40 +5,37 @@ added under the root makes it an RMSNorm, which is `norm.py`'s.
 """
 
 import math
-from dataclasses import dataclass
 from functools import partial
 
 import onnx_ir as ir
 
-from ...graph.nodes import COMPOSITE_DOMAIN, FLOAT, is_tensor, op, operands, producer, rank, stands_for, weight
-from ...graph.notes import ORIGINS
+from ...graph.nodes import (
+    COMPOSITE_DOMAIN,
+    FLOAT,
+    is_tensor,
+    op,
+    operand_orders,
+    rank,
+    weight,
+)
 from ..driver import Rewrite
-from .base import Fold, Region
+from .base import Canonicalization, made_from, require_private
 from .hard_sigmoid import clipped
 from .statistics import Axes, Reader, is_trailing, static_dims
 
 _NO_CEILING = 3e38  # Exporters write the largest float.
 
 
-@dataclass(frozen=True)
-class _Found(Region):
-    x: ir.Value
-    axes: Axes
-    floor: float
-    offset: float
-
-
-class UnitLength(Fold[_Found]):
+class UnitLength(Canonicalization):
     kind, roots, is_optional = "unit length", ("Div", "Mul"), True
 
-    def match(self, node: ir.Node) -> _Found | None:
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
         if not is_tensor(node.outputs[0], FLOAT) or self.editor.opset < 8:  # Max broadcasts from then on.
             return None
-        first, second = operands(node)
-        return self._find(node, first, second) or (self._find(node, second, first) if op(node) == "Mul" else None)
+        return next(filter(None, (self._rewrite(node, x, factor) for x, factor in operand_orders(node))), None)
 
-    def _find(self, last: ir.Node, x: ir.Value, factor: ir.Value) -> _Found | None:
-        reader = Reader(self.shapes, [last])
+    def _rewrite(self, last: ir.Node, x: ir.Value, factor: ir.Value) -> Rewrite | None:
+        reader = Reader(self.context, [last])
         guarded, outer = reader.power(reader.unexpanded(factor))
         outer *= 1 if op(last) == "Div" else -1
         # The guard is on the length itself (an outer power of 1), or on its square.
@@ -56,23 +53,16 @@ class UnitLength(Fold[_Found]):
             return None
         if not rank(x) or (len(axes) > 1 and not is_trailing(axes)):
             return None
-        return _Found(reader.nodes[::-1], last, x, axes, floor**outer, offset)
-
-    def check(self, match: _Found) -> None:
-        super().check(match)
-        self.require_private(match)
-
-    def rewrite(self, match: _Found) -> Rewrite:
-        add, x = partial(self.editor.add, match.last), match.x
-        normalise = partial(add, f"{COMPOSITE_DOMAIN}.LpNormalization", floor=match.floor, offset=match.offset)
-        axis = match.axes[0] + (rank(x) or 0)  # Before opset 11, an axis is not counted from the end.
-        if len(match.axes) == 1:
-            return self.folded(match, normalise(x, axis=axis))
-        dims = static_dims(x, match.axes)
+        nodes, add = reader.nodes[::-1], self.builder.add
+        require_private(nodes, last)
+        normalise = partial(add, f"{COMPOSITE_DOMAIN}.LpNormalization", floor=floor**outer, offset=offset)
+        axis = axes[0] + (rank(x) or 0)  # Before opset 11, an axis is not counted from the end.
+        if len(axes) == 1:
+            return self.folded(nodes, last, normalise(x, axis=axis))
+        dims = static_dims(x, axes)
         rows = add("Flatten", x, axis=axis, shape=ir.Shape([None, math.prod(dims) if dims else None]))
-        unit = normalise(rows, axis=1, shape=rows.shape)
-        ORIGINS.set(producer(unit), stands_for(*match.nodes))
-        return self.folded(match, add("Reshape", unit, add("Shape", x, dtype=ir.DataType.INT64)))
+        normalised = made_from(nodes, normalise(rows, axis=1, shape=rows.shape))
+        return self.folded(nodes, last, add("Reshape", normalised, add("Shape", x)))
 
 
 def _without_floor(reader: Reader, value: ir.Value) -> tuple[ir.Value, float]:

@@ -4,15 +4,13 @@ import math
 
 import onnx_ir as ir
 
-from ...graph.edit import Editor
-from ...graph.nodes import FLOAT, attribute, is_tensor, op
-from ...options import LOW_TYPES
-from ..driver import Pattern, Rewrite
+from ...graph.nodes import FLOAT, attribute, is_low, op
+from ..driver import Pattern
 
 _FEW_TERMS = 16
 
 
-class Fp32Inside(Pattern[ir.Node]):
+class Fp32Inside(Pattern):
     kind = "fp32 inside"
     roots = (
         "AveragePool",
@@ -25,18 +23,14 @@ class Fp32Inside(Pattern[ir.Node]):
         "Softmax",
     )
 
-    def __init__(self, editor: Editor) -> None:
-        self.editor = editor
-
-    def match(self, node: ir.Node) -> ir.Node | None:
+    def rewrite(self, node: ir.Node) -> ir.Value | None:
         is_summed_low = {
             "AveragePool": math.prod(attribute(node, "kernel_shape", ())) > _FEW_TERMS,
             "Einsum": len(node.inputs) != 2,  # A product of two is a fusion's matter.
             "RMSNormalization": attribute(node, "stash_type", FLOAT) != FLOAT,
         }.get(op(node), True)
-        return node if is_summed_low and is_tensor(node.outputs[0], *LOW_TYPES.values()) else None
-
-    def rewrite(self, match: ir.Node) -> Rewrite:
-        if op(match) == "RMSNormalization":
-            return Rewrite({match.outputs[0]: self.editor.copy(match, *match.inputs, stash_type=FLOAT)})
-        return Rewrite({match.outputs[0]: self.editor.widened(match)})
+        if not is_summed_low or not is_low(node.outputs[0]):
+            return None
+        if op(node) == "RMSNormalization":
+            return self.builder.copy(node, *node.inputs, stash_type=FLOAT)
+        return self.builder.widened(node)

@@ -6,6 +6,7 @@ from collections import defaultdict
 import numpy as np
 import onnx_ir as ir
 
+from ...graph.builder import Builder
 from ...graph.edit import Editor, sweep
 from ...graph.nodes import FLOAT, weight
 
@@ -16,15 +17,10 @@ def share_weights(model: ir.Model) -> None:
     """Equal weights become one. One that is the rounding of another becomes a Cast, which a runtime makes at load."""
     if not any(model.graph.subgraphs()):
         return
-    by_shape, editor = defaultdict(list), Editor(model)
+    by_shape, builder = defaultdict(list), Builder(Editor(model))
     for value in model.graph.initializers.values():
-        is_in_body = any(node.graph is not model.graph for node in value.consumers())
-        if (
-            (tensor := weight(value)) is not None
-            and tensor.size > _SMALL
-            and tensor.dtype.is_floating_point()
-            and is_in_body
-        ):
+        tensor, is_in_body = weight(value), any(node.graph is not model.graph for node in value.consumers())
+        if tensor is not None and tensor.size > _SMALL and tensor.dtype.is_floating_point() and is_in_body:
             by_shape[tensor.shape.numpy()].append(value)
     for values in (each for each in by_shape.values() if len(each) > 1):
         narrow = {value.dtype for value in values if value.dtype and value.dtype.bitwidth == 16}
@@ -36,7 +32,7 @@ def share_weights(model: ir.Model) -> None:
                 with np.errstate(over="ignore"):
                     first.setdefault(_key(contents.astype(dtype.numpy())), value)
             if (kept := first.setdefault(key := _key(contents), value)).dtype != value.dtype:
-                kept = first[key] = editor.add(model.graph[0], "Cast", kept, dtype=value.dtype, to=value.dtype)
+                kept = first[key] = builder.at(model.graph[0]).add("Cast", kept, to=value.dtype)
             if kept is not value:
                 value.replace_all_uses_with(kept)
     sweep(model)

@@ -1,7 +1,9 @@
 """The target's big ops, made last and only where the whole region already has the 16-bit type."""
 
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from importlib import import_module
+from pkgutil import iter_modules
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -13,49 +15,15 @@ from ...graph.limits import SizeLimit, Term
 from ...graph.marks import mark_padding
 from ...graph.nodes import op, walk
 from ...targets import Target
-from ..driver import Instance, NearMiss, Outcome, apply
-from .activation import BiasGelu, BiasSplitGelu, HardSwish, Swish
-from .adaptive_norm import AdaptiveInstanceNorm
-from .attention import AttentionFusion
+from ..driver import Context, Instance, NearMiss, Outcome, apply
 from .attention.kernels import suit_kernels
-from .attention.narrow_masks import NarrowMask
-from .attention.scores import mask_steps
-from .attention.sliding_window import SlidingWindow
-from .base import Fusion, FusionBuilder
-from .batch_norm import BatchNormArithmetic
-from .biases import BiasAdd, CancelledBias, SharedBias
-from .channels_last import ChannelsLast
-from .early_shapes import EarlyShape, LastShape
-from .gemm import FlattenedGemm
-from .group_norm import GroupNorm, SkipGroupNorm
-from .head_order import HeadOrder
-from .horizontal import HorizontalFusion
-from .host_sizes import GatheredRange, HostSizes
-from .inverse_root import InverseRoot
-from .packed_weights import PackedWeights
-from .padding import PaddedMatrix
-from .rotary import Rotary
+from .attention.match import mask_steps
+from .base import FUSIONS, FusionBuilder
 from .shared_cache import SharedAttention, require_possible, shared_form
-from .skip_norm import SkipNorm
-from .sums import Fp32Sums
-from .swiglu import SwiGlu
-from .tied import TiedWeight
+from .sizes import EarlyShape
 
-# Each pass matches what the one before it has left.
-PASSES: tuple[tuple[type[Fusion[Any]], ...], ...] = (
-    (EarlyShape, FlattenedGemm, Rotary, SharedBias, HardSwish, PackedWeights, TiedWeight),
-    (SharedAttention,),
-    (NarrowMask,),
-    (AttentionFusion, GroupNorm),
-    (HeadOrder, SlidingWindow),
-    (CancelledBias, AdaptiveInstanceNorm, BatchNormArithmetic),
-    (ChannelsLast,),
-    (SkipNorm, SkipGroupNorm, BiasSplitGelu, BiasGelu, Swish, PaddedMatrix, HostSizes),
-    (BiasAdd, HorizontalFusion, SwiGlu, InverseRoot),
-    (LastShape, GatheredRange, Fp32Sums),
-)
-# SwiGLU needs ONNX Runtime 1.32, as a shared cache does anyway. Other models keep running on older releases.
-_SHARED_ONLY = {SharedAttention.kind, SwiGlu.kind}
+for _module in iter_modules(__path__):  # Importing a fusion registers it.
+    import_module(f".{_module.name}", __name__)
 
 
 class Fusions(NamedTuple):
@@ -78,23 +46,22 @@ def fuse(
         if SharedAttention.kind not in target.fusions:
             raise NearMiss(f"the {target.name} target has no attention op that appends to a cache")
         require_possible(model, caches_of(model))
-    chosen, sharing = set(kinds(target)) - (set() if share else _SHARED_ONLY), []
     softmaxes = [node for node in walk(model.graph) if op(node) == "Softmax"]
     editor, shapes = Editor(model), Shapes(model, dict(step for node in softmaxes for step in mask_steps(node)))
-    outcomes = []
-    for patterns in PASSES:
-        if wanted := [pattern for pattern in patterns if pattern.kind in chosen]:
-            builder = FusionBuilder(editor, shapes, target, dtype)
-            made = [pattern(builder) for pattern in wanted]
-            sharing += [each for each in made if isinstance(each, SharedAttention)]
-            outcomes += apply(made, editor, shapes.nodes(), left_out)
+    chosen = [each for kind in kinds(target) for each in FUSIONS if each.kind == kind]
+    chosen = [each for each in chosen if share or not each.needs_shared_cache]
+    outcomes, sharing = [], []
+    for phase in sorted({each.phase for each in chosen}):
+        context = Context(FusionBuilder(editor, shapes, target, dtype), target, shapes)
+        patterns = [each(context) for each in chosen if each.phase == phase]
+        sharing += [each for each in patterns if isinstance(each, SharedAttention)]
+        outcomes += apply(patterns, left_out)
     mark_padding(model, suit_kernels(FusionBuilder(editor, shapes, target, dtype)))
     for fusion in sharing:
         shared_form(model, fusion, outcomes).mark(model)
-    # A fusion that a later one took in is not reported.
-    for inner, outer in ((GroupNorm, SkipGroupNorm), (Rotary, SharedAttention), (Swish, SwiGlu)):
+    for outer in (each for each in chosen if each.absorbs):
         inside = {name for each in outcomes if each.kind == outer.kind and each.op for name in each.nodes}
-        outcomes = [each for each in outcomes if each.kind != inner.kind or inside.isdisjoint(each.nodes)]
+        outcomes = [each for each in outcomes if each.kind != outer.absorbs or inside.isdisjoint(each.nodes)]
     return Fusions(tuple(outcomes), batch_limits(shapes, target))
 
 

@@ -7,44 +7,29 @@ import numpy as np
 import onnx_ir as ir
 
 from ...analysis.shapes import divide, product
-from ...graph.nodes import attribute, op, operands, producer, sole_reader
+from ...graph.nodes import attribute, op, operand_orders, operands, other_operand, producer, sole_reader
+from ...ops.activations import BIAS_GELU, BIAS_SPLIT_GELU, FAST_GELU, QUICK_GELU, SWIGLU
 from ..driver import NearMiss, Rewrite
-from .base import Fusion, FusionBuilder, source
+from .base import Fusion, FusionBuilder, Linear, Phase, linear, source, split_bias
 from .layout import part, scaling
-from .linear import split_bias
 
-SWISH, SPLIT_GELU = "com.microsoft.QuickGelu", "com.microsoft.BiasSplitGelu"
 SPLIT_GELU_WIDTHS = (2560, 5120, 6144, 10240, 12288)  # The kernel is compiled for these alone.
 
 
-class _Biased(NamedTuple):
-    name: str
-    biased: ir.Value
-    parts: tuple[ir.Value, ir.Value]
-    covers: list[ir.Node]
-
-
-class BiasGelu(Fusion[_Biased]):
+class BiasGelu(Fusion):
     kind, roots = "bias and GELU", ("Gelu",)
 
-    def match(self, node: ir.Node) -> _Biased | None:
-        name = "com.microsoft.FastGelu" if attribute(node, "approximate") == "tanh" else "com.microsoft.BiasGelu"
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
+        name = FAST_GELU if attribute(node, "approximate") == "tanh" else BIAS_GELU
         cast = source(node.inputs[0], node, "Cast")
         biased = operands(cast or node)[0]
-        parts = split_bias(biased, node, self.builder)
-        if parts is None or not self.builder.has(name):
+        if (parts := split_bias(biased, node, self.builder)) is None:
             return None
-        return _Biased(name, biased, parts, [producer(biased), *([cast] if cast else []), node])
-
-    def check(self, match: _Biased) -> None:
-        self.builder.require_type(match.covers)
-        if self.builder.readers.only(match.biased) is not match.covers[-1]:
+        is_private = self.builder.readers.only(biased) is node
+        rewrite = self.as_one_op([producer(biased), *filter(None, [cast]), node], name, *parts)
+        if rewrite is not None and not is_private:
             raise NearMiss("the sum with the bias is also read elsewhere")
-
-    def rewrite(self, match: _Biased) -> Rewrite:
-        last = match.covers[-1]
-        result = self.builder.fused(last, match.name, match.parts, self.shapes[match.biased], match.covers)
-        return Rewrite({last.outputs[0]: result}, match.name, match.covers)
+        return rewrite
 
 
 class _Gated(NamedTuple):
@@ -53,21 +38,14 @@ class _Gated(NamedTuple):
     covers: list[ir.Node]
 
 
-class Swish(Fusion[_Gated]):
+class Swish(Fusion):
     """`x * Sigmoid(alpha * x)`: the SiLU of a gated feed-forward, or CLIP's GELU."""
 
     kind, roots = "SiLU", ("Mul",)
 
-    def match(self, node: ir.Node) -> _Gated | None:
-        return swish(node, self.builder) if self.builder.has(SWISH) else None
-
-    def check(self, match: _Gated) -> None:
-        self.builder.require_type(match.covers)
-
-    def rewrite(self, match: _Gated) -> Rewrite:
-        last, dims = match.covers[-1], self.shapes[match.data]
-        result = self.builder.fused(last, SWISH, [match.data], dims, match.covers, alpha=match.alpha)
-        return Rewrite({last.outputs[0]: result}, SWISH, match.covers)
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
+        found = swish(node, self.builder)
+        return found and self.as_one_op(found.covers, QUICK_GELU, found.data, alpha=found.alpha)
 
 
 def swish(node: ir.Node, builder: FusionBuilder) -> _Gated | None:
@@ -82,20 +60,13 @@ def swish(node: ir.Node, builder: FusionBuilder) -> _Gated | None:
     return None
 
 
-class HardSwish(Fusion[list[ir.Node]]):
+class HardSwish(Fusion):
     kind, roots = "hard swish", ("Mul",)
+    phase = Phase.FIRST
 
-    def match(self, node: ir.Node) -> list[ir.Node] | None:
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
         gate = hard_swish_gate(node)
-        return [gate, node] if gate is not None and self.builder.has("HardSwish") else None
-
-    def check(self, match: list[ir.Node]) -> None:
-        self.builder.require_type(match)
-
-    def rewrite(self, match: list[ir.Node]) -> Rewrite:
-        gate, last = match
-        result = self.builder.fused(last, "HardSwish", gate.inputs, self.shapes[last.outputs[0]], match)
-        return Rewrite({last.outputs[0]: result}, "HardSwish", match)
+        return None if gate is None else self.as_one_op([gate, node], "HardSwish", *operands(gate))
 
 
 def hard_swish_gate(node: ir.Node) -> ir.Node | None:
@@ -108,43 +79,66 @@ def hard_swish_gate(node: ir.Node) -> ir.Node | None:
     return None
 
 
-class _Halves(NamedTuple):
-    biased: ir.Value
-    parts: tuple[ir.Value, ir.Value]
-    covers: list[ir.Node]
-
-
-class BiasSplitGelu(Fusion[_Halves]):
+class BiasSplitGelu(Fusion):
     """The gated feed-forward of a diffusion model: the first half of a layer's result times the GELU of the second."""
 
     kind, roots = "bias and gated GELU", ("Gelu",)
 
-    def match(self, node: ir.Node) -> _Halves | None:
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
         builder, shapes, gate = self.builder, self.shapes, operands(node)[0]
         last, second = builder.readers.only(node.outputs[0]), part(gate, shapes)
         if last is None or op(last) != "Mul" or second is None or attribute(node, "approximate") == "tanh":
             return None
-        both, data = second[0], operands(last)[last.inputs[0] is node.outputs[0]]
+        both, data = second[0], other_operand(last, node.outputs[0])
         dims, parts = builder.dims(both), split_bias(both, node, builder)
-        if parts is None or dims[-1] not in SPLIT_GELU_WIDTHS or len(dims) < 3 or not builder.has(SPLIT_GELU):
+        if parts is None or dims[-1] not in SPLIT_GELU_WIDTHS or len(dims) < 3 or not builder.has(BIAS_SPLIT_GELU):
             return None
         half, axis = divide(dims[-1], 2), len(dims) - 1
         if (part(data, shapes), second) != ((both, axis, 0, 1), (both, axis, half, 1)):
             return None
         if any(shapes[each] != (*dims[:-1], half) for each in (data, gate)):
             return None
-        return _Halves(both, parts, [*dict.fromkeys(map(producer, (both, data, gate))), node, last])
+        covers = [*dict.fromkeys(map(producer, (both, data, gate))), node, last]
+        builder.require_type(covers)
+        builder.require_read_by((value for each in covers[:-1] for value in each.outputs), covers)
+        builder, rows, result_dims = builder.at(last), (dims[0], product(dims[1:-1])), builder.dims(last.outputs[0])
+        inputs = [builder.reshape(parts[0], (*rows, dims[-1])), parts[1]]
+        result = builder.fused(BIAS_SPLIT_GELU, inputs, (*rows, result_dims[-1]), covers)
+        return Rewrite({last.outputs[0]: builder.reshape(result, result_dims)}, BIAS_SPLIT_GELU, covers)
 
-    def check(self, match: _Halves) -> None:
-        self.builder.require_type(match.covers)
-        for value in (value for node in match.covers[:-1] for value in node.outputs):
-            if not {*match.covers}.issuperset(self.builder.readers.few(value) or [None]):
+
+class SwiGlu(Fusion):
+    """`SiLU(x @ gate) * (x @ up)` as one product, whose halves one kernel gates."""
+
+    kind, roots, absorbs = "gated feed-forward", ("Mul",), Swish.kind
+    phase = Phase.AFTER_EPILOGUES
+    needs_shared_cache = True  # The op needs ONNX Runtime 1.32, as a shared cache does anyway.
+
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
+        for activated, other in operand_orders(node) if self.builder.has(SWIGLU) else ():
+            if (activation := source(activated, node, QUICK_GELU)) is None:
+                continue
+            gate, up = (linear(value, node, self.builder) for value in (operands(activation)[0], other))
+            if gate is not None and up is not None and gate.data is up.data and gate.matrix is not up.matrix:
+                return self._gated(gate, up, activation)
+        return None
+
+    def _gated(self, gate: Linear, up: Linear, activation: ir.Node) -> Rewrite | None:
+        builder = self.builder
+        covers = [*gate.nodes, *up.nodes, activation, builder.node]
+        builder.require_type(covers)
+        if builder.dims(gate.matrix) != builder.dims(up.matrix) or (gate.bias is None) != (up.bias is None):
+            raise NearMiss("its two projections differ in their width or their bias")
+        for value in (gate.matrix, up.matrix, *(node.outputs[0] for node in covers[:-1])):
+            if builder.readers.only(value) is None or not builder.readers.is_private(value):
                 raise NearMiss(f"{value.name} is also read elsewhere")
+        both = builder.add("MatMul", gate.data, self._joined(gate.matrix, up.matrix))
+        if gate.bias is not None and up.bias is not None:
+            both = builder.add("Add", both, self._joined(gate.bias, up.bias))
+        return self.as_one_op(covers, SWIGLU, both, activation_alpha=attribute(activation, "alpha", 1.702))
 
-    def rewrite(self, match: _Halves) -> Rewrite:
-        builder, last, (data, bias) = self.builder, match.covers[-1], match.parts
-        dims, result_dims = builder.dims(match.biased), builder.dims(last.outputs[0])
-        rows = dims[0], product(dims[1:-1])
-        inputs = [builder.reshape(data, (*rows, dims[-1]), last), bias]
-        result = builder.fused(last, SPLIT_GELU, inputs, (*rows, result_dims[-1]), match.covers)
-        return Rewrite({last.outputs[0]: builder.reshape(result, result_dims, last)}, SPLIT_GELU, match.covers)
+    def _joined(self, gate: ir.Value, up: ir.Value) -> ir.Value:
+        *depth, width = (size for size in self.builder.dims(gate) if isinstance(size, int))
+        return self.editor.derive(
+            lambda *arrays: np.concatenate(arrays, -1), [gate, up], f"{gate.name}_gate_up", shape=[*depth, 2 * width]
+        )

@@ -3,28 +3,22 @@
 The batch becomes one image of N * C channels. That is also the one form in which CUDA's kernel is fp32 inside.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 import onnx_ir as ir
 
 from ...analysis.shapes import product
-from ...graph.nodes import array, attribute, op, operands
+from ...graph.nodes import array, attribute, op, operands, other_operand
 from ..driver import Rewrite
-from .base import Fusion, uncast
+from .base import Fusion, Phase, uncast
 
 INSTANCE_NORM = "InstanceNormalization"
 
 
-class _Styled(NamedTuple):
-    covers: list[ir.Node]
-    parameters: list[ir.Value]
-
-
-class AdaptiveInstanceNorm(Fusion[_Styled]):
+class AdaptiveInstanceNorm(Fusion):
     kind, roots = "adaptive instance norm", (INSTANCE_NORM,)
+    phase = Phase.BEFORE_LAYOUT
 
-    def match(self, node: ir.Node) -> _Styled | None:
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
         x, scale, bias = operands(node)
         if (dims := self.shapes[x]) is None or (uniform(scale), uniform(bias)) != (1, 0):
             return None
@@ -35,22 +29,15 @@ class AdaptiveInstanceNorm(Fusion[_Styled]):
             if reader is None or op(reader) != kind or not self.builder.readers.is_private(result):
                 return None
             covers.append(reader)
-            parameters.append(operands(reader)[reader.inputs[0] is result])
+            parameters.append(other_operand(reader, result))
         each_channel = (*dims[:2], *[1] * (len(dims) - 2))
-        return _Styled(covers, parameters) if all(self.shapes[each] == each_channel for each in parameters) else None
-
-    def check(self, match: _Styled) -> None:
-        self.builder.require_type(match.covers)
-
-    def rewrite(self, match: _Styled) -> Rewrite:
-        builder, (norm, _, last), x = self.builder, match.covers, operands(match.covers[0])[0]
-        dims = builder.dims(x)
-        one_image = (1, product(dims[:2]), *dims[2:])
-        inputs = [builder.reshape(x, one_image, last)]
-        inputs += [builder.reshape(each, one_image[1:2], last) for each in match.parameters]
-        epsilon = attribute(norm, "epsilon", 1e-5)
-        result = builder.fused(last, INSTANCE_NORM, inputs, one_image, match.covers, epsilon=epsilon)
-        return Rewrite({last.outputs[0]: builder.reshape(result, dims, last)}, INSTANCE_NORM, match.covers)
+        if any(self.shapes[each] != each_channel for each in parameters):
+            return None
+        builder, one_image = self.builder.at(covers[-1]), (1, product(dims[:2]), *dims[2:])
+        builder.require_type(covers)
+        inputs = [builder.reshape(x, one_image), *(builder.reshape(each, one_image[1:2]) for each in parameters)]
+        result = builder.fused(INSTANCE_NORM, inputs, one_image, covers, epsilon=attribute(node, "epsilon", 1e-5))
+        return Rewrite({covers[-1].outputs[0]: builder.reshape(result, dims)}, INSTANCE_NORM, covers)
 
 
 def uniform(value: ir.Value) -> float | None:

@@ -3,49 +3,37 @@
 In 16 bits, CUDA's kernel casts its four parameters in every run, which makes five launches.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 import onnx_ir as ir
 
-from ...graph.nodes import array, attribute, operands, rank
+from ...graph.nodes import array, attribute, operand_orders, operands, rank
 from ...graph.notes import PARAMETERS_FOLDED
 from ..canonicalize.layer import per_channel
 from ..driver import NearMiss, Rewrite
-from .base import Fusion, source
+from .base import Fusion, Phase, source
 
 
-class _Line(NamedTuple):
-    x: ir.Value
-    scale: np.ndarray
-    covers: list[ir.Node]
-
-
-class BatchNormArithmetic(Fusion[_Line]):
+class BatchNormArithmetic(Fusion):
     kind, roots = "BatchNorm as arithmetic", ("BatchNormalization",)
+    phase = Phase.BEFORE_LAYOUT
 
-    def match(self, node: ir.Node) -> _Line | None:
-        x, gamma = operands(node)[:2]
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
+        builder, covers, (x, gamma, bias, *_) = self.builder, [node], operands(node)
+        trailing = (rank(x) or 0) - 2
         # Its mean is then 0, and its variance 1.
-        if not PARAMETERS_FOLDED.of(node) or (numbers := array(gamma)) is None or (rank(x) or 0) < 2:
+        if not PARAMETERS_FOLDED.of(node) or (numbers := array(gamma)) is None or trailing < 0:
             return None
         scale = numbers.astype(np.float64) / np.sqrt(1 + attribute(node, "epsilon"))
-        earlier = source(x, node, "Mul") if self.builder.readers.is_private(x) else None
-        for data, factor in (operands(earlier), operands(earlier)[::-1]) if earlier else ():
-            factors = per_channel(factor, len(scale), (rank(x) or 0) - 2, x)
+        earlier = source(x, node, "Mul") if builder.readers.is_private(x) else None
+        for data, factor in operand_orders(earlier) if earlier else ():
+            factors = per_channel(factor, len(scale), trailing, x)
             if earlier and factors is not None and data.shape == x.shape:
-                return _Line(data, scale * factors, [earlier, node])
-        return _Line(x, scale, [node])
-
-    def check(self, match: _Line) -> None:
-        self.builder.require_type(match.covers)
-        if np.abs(match.scale).max() > np.finfo(np.float16).max:
+                x, scale, covers = data, scale * factors, [earlier, node]
+                break
+        builder.require_type(covers)
+        if np.abs(scale).max() > np.finfo(np.float16).max:
             raise NearMiss("its scale is too large")
-
-    def rewrite(self, match: _Line) -> Rewrite:
-        builder, norm = self.builder, match.covers[-1]
-        shape, bias = (len(match.scale), *[1] * ((rank(match.x) or 0) - 2)), operands(norm)[2]
-        scale = builder.editor.constant(match.scale.reshape(shape).astype(builder.dtype.numpy()), "norm_scale")
+        shape = (len(scale), *[1] * trailing)
+        factor = self.editor.constant(scale.reshape(shape).astype(builder.dtype.numpy()), "norm_scale")
         shift = builder.derived(bias, "by_channel", lambda numbers: numbers.reshape(shape), shape)
-        result = builder.add(norm, "Add", builder.add(norm, "Mul", match.x, scale), shift)
-        return Rewrite({norm.outputs[0]: result}, "Mul", match.covers)
+        return Rewrite({node.outputs[0]: builder.add("Add", builder.add("Mul", x, factor), shift)}, "Mul", covers)

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ...analysis.shapes import Dims, product
-from ...graph.nodes import attribute, attributes, op, operand, operands, rank, weight
+from ...analysis.shapes import product
+from ...graph.nodes import attribute, attributes, op, operand, operands, other_operand, rank, weight
 from ...ops import RESHAPES, without_cpu_kernel
-from ..driver import Rewrite
-from .base import Fusion, FusionBuilder, is_vector, source
-from .linear import split_bias
+from ...ops.activations import BIAS_ADD
+from ...ops.layers import NHWC_CONV
+from ..driver import Context, Rewrite
+from .base import Fusion, FusionBuilder, Phase, is_vector, source, split_bias
 
-BIAS_ADD, NHWC_CONV = "com.microsoft.BiasAdd", "com.microsoft.NhwcConv"
 BIAS_ADD_WIDTHS = (320, 640, 1280)  # The kernel is compiled for these alone.
 
 
@@ -25,15 +25,15 @@ class Biased(NamedTuple):
     maker: ir.Node | None = None
     """The Add or the layer that adds it."""
 
-    def bare(self, before: ir.Node, builder: FusionBuilder) -> ir.Value:
+    def bare(self, builder: FusionBuilder) -> ir.Value:
         if (maker := self.maker) is None:
             return self.value
         if op(maker) == "Add":
-            result = operands(maker)[maker.inputs[0] is self.bias]
+            result = other_operand(maker, self.bias)
         else:
             dims = builder.dims(maker.outputs[0])  # In the old layer's place, so that its sizes can be read as early.
-            result = builder.fused(maker, op(maker), maker.inputs[:2], dims, [maker], **attributes(maker))
-        return builder.reshape(result, builder.dims(self.value), before)
+            result = builder.at(maker).fused(op(maker), maker.inputs[:2], dims, [maker], **attributes(maker))
+        return builder.reshape(result, builder.dims(self.value))
 
 
 def biased(value: ir.Value, reader: ir.Node, builder: FusionBuilder, *, may_be_shared: bool = False) -> Biased:
@@ -46,7 +46,7 @@ def biased(value: ir.Value, reader: ir.Node, builder: FusionBuilder, *, may_be_s
     else:
         return Biased(value)
     if (layer := source(inner, reader, "Gemm", NHWC_CONV)) is not None:
-        bias = operand(layer, 2) if attribute(layer, "beta", 1) == 1 and builder.editor.opset >= 11 else None
+        bias = operand(layer, 2) if attribute(layer, "beta", 1) == 1 and builder.opset >= 11 else None
     else:
         _, bias = split_bias(inner, reader, builder) or (None, None)
     is_whole = weight(bias) is not None and is_vector(bias, width) and (builder.shapes[inner] or (0,))[-1] == width
@@ -60,83 +60,67 @@ def total_bias(parts: Sequence[Biased], builder: FusionBuilder) -> ir.Value | No
     return builder.editor.derive(lambda a, b: a.astype(np.float32) + b, biases, f"{biases[0].name}_sum")
 
 
-class _Residual(NamedTuple):
-    add: ir.Node
-    parts: list[Biased]
-    dims: Dims
-
-
-class BiasAdd(Fusion[_Residual]):
+class BiasAdd(Fusion):
     kind, roots = "bias and residual", ("Add",)
+    phase = Phase.AFTER_EPILOGUES
 
-    def __init__(self, builder: FusionBuilder) -> None:
-        super().__init__(builder)
-        self._is_gpu_only = bool(without_cpu_kernel(builder.editor.model))
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._is_gpu_only = bool(without_cpu_kernel(self.editor.model))
 
-    def match(self, node: ir.Node) -> _Residual | None:
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
         dims, sides = self.shapes[node.outputs[0]], operands(node)
         if not dims or len(dims) < 3 or dims[-1] not in BIAS_ADD_WIDTHS or not self.builder.has(BIAS_ADD):
             return None
         # The op does not run on the CPU, so it comes only into a model that has others of that kind.
         if not self._is_gpu_only or any(weight(each) or self.shapes[each] != dims for each in sides):
             return None
-        parts = [biased(each, node, self.builder) for each in sides]
-        return _Residual(node, parts, dims) if any(each.bias for each in parts) else None
-
-    def check(self, match: _Residual) -> None:
-        self.builder.require_type([match.add])
-
-    def rewrite(self, match: _Residual) -> Rewrite:
-        (add, parts, dims), builder = match, self.builder
+        builder, parts = self.builder, [biased(each, node, self.builder) for each in sides]
+        if not any(each.bias for each in parts):
+            return None
+        builder.require_type([node])
         flat = (dims[0], product(dims[1:-1]), dims[-1])
-        data, skip = (builder.reshape(each.bare(add, builder), flat, add) for each in parts)
-        covers = [*(each.maker for each in parts if each.maker and op(each.maker) == "Add"), add]
-        result = builder.fused(add, BIAS_ADD, [data, total_bias(parts, builder), skip], flat, covers)
-        return Rewrite({add.outputs[0]: builder.reshape(result, dims, add)}, BIAS_ADD, covers)
+        data, skip = (builder.reshape(each.bare(builder), flat) for each in parts)
+        covers = [*(each.maker for each in parts if each.maker and op(each.maker) == "Add"), node]
+        result = builder.fused(BIAS_ADD, [data, total_bias(parts, builder), skip], flat, covers)
+        return Rewrite({node.outputs[0]: builder.reshape(result, dims)}, BIAS_ADD, covers)
 
 
-class SharedBias(Fusion[list[ir.Node]]):
+class SharedBias(Fusion):
     """Two convolutions whose results are added need one bias between them."""
 
     kind, roots, is_reported = "shared bias", ("Add",), False
+    phase = Phase.FIRST
 
-    def match(self, node: ir.Node) -> list[ir.Node] | None:
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
         sides = (source(each, node, "Conv") for each in operands(node) if self.builder.readers.only(each) is node)
         layers = [each for each in sides if each is not None and weight(operand(each, 2))]
         forms = {(rank(each.inputs[1]), self.shapes[each.inputs[2]]) for each in layers}
-        return [*layers, node] if len({*layers}) == 2 and len(forms) == 1 else None
-
-    def check(self, match: list[ir.Node]) -> None:
-        self.builder.require_type(match)
-
-    def rewrite(self, match: list[ir.Node]) -> Rewrite:
-        (first, second, add), builder = match, self.builder
-        bias = total_bias([Biased(each.outputs[0], each.inputs[2]) for each in (first, second)], builder)
-        sides = (
-            builder.fused(
-                each, "Conv", [*each.inputs[:2], own], self.shapes[each.outputs[0]], [each], **attributes(each)
-            )
-            for each, own in ((first, None), (second, bias))
-        )
-        return Rewrite({add.outputs[0]: builder.fused(add, "Add", list(sides), self.shapes[add.outputs[0]], [add])})
+        if len({*layers}) != 2 or len(forms) != 1:
+            return None
+        builder, results = self.builder, []
+        builder.require_type([*layers, node])
+        total = total_bias([Biased(each.outputs[0], each.inputs[2]) for each in layers], builder)
+        for layer, bias in zip(layers, (None, total), strict=True):
+            inputs, dims = [*layer.inputs[:2], bias], self.shapes[layer.outputs[0]]
+            results.append(builder.at(layer).fused("Conv", inputs, dims, [layer], **attributes(layer)))
+        return Rewrite({node.outputs[0]: builder.fused("Add", results, self.shapes[node.outputs[0]], [node])})
 
 
-class CancelledBias(Fusion[ir.Node]):
+class CancelledBias(Fusion):
     """An instance norm subtracts each channel's mean, and with it the bias of the convolution before it."""
 
     kind, roots = "bias before a norm", ("Conv", "ConvTranspose")
+    phase = Phase.BEFORE_LAYOUT
 
-    def match(self, node: ir.Node) -> ir.Node | None:
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
         result = node.outputs[0]
         norm = self.builder.readers.only(result) if operand(node, 2) is not None else None
         if norm is None or result in norm.inputs[1:] or any(value.name for value in norm.outputs[1:]):
             return None
         count = rank(result) or 0
         is_over_pixels = op(norm) == "LayerNormalization" and count and attribute(norm, "axis", -1) % count >= 2
-        return node if is_over_pixels or op(norm) == "InstanceNormalization" else None
-
-    def check(self, match: ir.Node) -> None:
-        self.builder.require_type([match])
-
-    def rewrite(self, match: ir.Node) -> Rewrite:
-        return Rewrite({match.outputs[0]: self.builder.editor.copy(match, *match.inputs[:2])}, op(match), [match])
+        if not is_over_pixels and op(norm) != "InstanceNormalization":
+            return None
+        self.builder.require_type([node])
+        return Rewrite({result: self.builder.copy(node, *node.inputs[:2])}, op(node), [node])

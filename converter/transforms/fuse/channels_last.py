@@ -8,42 +8,58 @@
 The result no longer loads on the CPU. So a model with no GroupNorm changes only if it saves several Transposes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from ...analysis.flow import components
-from ...analysis.shapes.rules import slice_bounds
-from ...graph.nodes import FLOAT, array, attribute, attributes, op, operand, operands, producer, readers, walk, weight
+from ...analysis.shapes import Shapes
+from ...analysis.shapes.rules import BROADCASTING, slice_bounds
+from ...graph.nodes import (
+    FLOAT,
+    TO_FIRST,
+    TO_LAST,
+    array,
+    attribute,
+    attributes,
+    is_transpose,
+    op,
+    operand,
+    operands,
+    producer,
+    readers,
+    walk,
+    weight,
+)
 from ...ops import ELEMENTWISE
-from ..driver import Rewrite
-from .base import Fusion, FusionBuilder, uncast
-from .biases import NHWC_CONV
-from .detours import detours
-from .group_norm import GROUP_NORM
-from .images import TO_FIRST, TO_LAST, in_order, moved, stored_last, to_first, to_last
-from .layout import View, fresh_axes, leaves, trace_back, whole
+from ...ops.layers import NHWC_CONV
+from ...ops.norms import GROUP_NORM
+from ..driver import Context, Rewrite
+from .base import Fusion, Phase, uncast
+from .layout import View, fresh_axes, in_order, leaves, moved, stored_last, to_last, trace_back, whole
 
 _ARITHMETIC = ("Add", "Div", "Max", "Min", "Mul", "PRelu", "Sub", "Sum")
 _WITH_AXES = ("Concat", "Pad", "Resize", "Slice", "Split")
+_ANY_LAYOUT = ELEMENTWISE | BROADCASTING | {"Cast", "Concat", "Exp", "Log", "Pad", "Slice", "Split", "Sqrt", "Where"}
 _WORTH_IT = 4  # Transposes.
 
 
-class ChannelsLast(Fusion[ir.Node]):
+class ChannelsLast(Fusion):
     kind, roots = "channels last", (*ELEMENTWISE, *_ARITHMETIC, *_WITH_AXES, "Conv", "Transpose")
+    phase = Phase.LAYOUT
 
-    def __init__(self, builder: FusionBuilder) -> None:
-        super().__init__(builder)
-        self._chosen = self._choose() if builder.has(NHWC_CONV) else set()
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._chosen = self._choose() if self.builder.has(NHWC_CONV) else set()
 
     def _choose(self) -> set[ir.Node]:
         nodes = list(walk(self.builder.editor.model.graph))
         has_norm = any(op(node) == GROUP_NORM for node in nodes)
         if not any(op(node) == "Conv" for node in nodes) or not (has_norm or "Transpose" in map(op, nodes)):
             return set()
-        dropped = detours(nodes, self.shapes)
+        dropped = _detours(nodes, self.shapes)
         able = dict.fromkeys(node for node in self.shapes.nodes() if node in dropped or self._is_able(node))
         cancelled = {each for node in self.shapes.nodes() if op(node) == "Transpose" for each in self._undone(node)}
         links = ((node, value.producer()) for node in able for value in self._images(node))
@@ -104,43 +120,37 @@ class ChannelsLast(Fusion[ir.Node]):
                 return len(node.inputs) > 1 and slice_bounds(shapes, node) is not None
         return True
 
-    def match(self, node: ir.Node) -> ir.Node | None:
-        if not self._chosen:
-            return None
-        if node in self._chosen:
-            return node
-        return node if op(node) == "Transpose" and self._before_transposes(node) is not None else None
+    def rewrite(self, node: ir.Node) -> Rewrite | ir.Value | None:
+        if node not in self._chosen:
+            return self._without_transposes(node) if self._chosen and op(node) == "Transpose" else None
+        builder, is_conv, (inputs, settings) = self.builder, op(node) == "Conv", self._arguments(node)
+        shapes = [moved(builder.dims(value), TO_LAST) for value in node.outputs]
+        first = builder.fused(
+            NHWC_CONV if is_conv else op(node), inputs, shapes[0], [node], outputs=len(shapes), **settings
+        )
+        twin = producer(first)
+        twin.domain = twin.domain or node.domain  # A composite stays one.
+        results = {
+            old: builder.add("Transpose", builder.declare(new, dims), perm=TO_FIRST)
+            for old, new, dims in zip(node.outputs, twin.outputs, shapes, strict=True)
+        }
+        return Rewrite(results, NHWC_CONV if is_conv else "", [node])
 
-    def _before_transposes(self, node: ir.Node) -> ir.Value | None:
-        """An earlier tensor that holds the node's result in the same order."""
-        if (dims := self.shapes[node.outputs[0]]) is None or self.builder.sources(dims, node) is None:
+    def _without_transposes(self, node: ir.Node) -> ir.Value | None:
+        """The node's result from an earlier tensor that holds it in the same order."""
+        builder, result = self.builder, node.outputs[0]
+        if (dims := self.shapes[result]) is None or builder.sources(dims) is None:
             return None
         axes = fresh_axes(dims)
-        found = in_order(trace_back(View(node.outputs[0], axes), node, self.shapes)[2:], axes)
-        return None if found is None else found.value
-
-    def rewrite(self, match: ir.Node) -> Rewrite:
-        builder, result = self.builder, match.outputs[0]
-        if op(match) == "Transpose":
-            earlier = self._before_transposes(match)
-            assert earlier is not None
-            same = builder.reshape(earlier, builder.dims(result), match)
-            return Rewrite({result: builder.add(match, "Identity", same) if result.is_graph_output() else same})
-        name, (inputs, settings) = NHWC_CONV if op(match) == "Conv" else op(match), self._arguments(match)
-        first = builder.fused(match, name, inputs, moved(builder.dims(result), TO_LAST), [match], **settings)
-        twin = producer(first)
-        twin.domain = twin.domain or match.domain  # A unit stays one.
-        twin.resize_outputs(len(match.outputs))
-        for old, new in zip(match.outputs[1:], twin.outputs[1:], strict=True):
-            new.name, new.dtype = builder.editor.name(f"{old.name}_last"), builder.dtype
-            builder.declare(new, moved(builder.dims(old), TO_LAST))
-        results = {old: to_first(new, match, builder) for old, new in zip(match.outputs, twin.outputs, strict=True)}
-        return Rewrite(results, name * (op(match) == "Conv"), [match])
+        if (earlier := in_order(trace_back(View(result, axes), node, self.shapes)[2:], axes)) is None:
+            return None
+        same = builder.reshape(earlier.value, dims)
+        return builder.add("Identity", same) if result.is_graph_output() else same
 
     def _arguments(self, node: ir.Node) -> tuple[list[ir.Value | None], dict[str, Any]]:
         builder, name, settings = self.builder, op(node), attributes(node)
         count = len(node.inputs) if name in (*_ARITHMETIC, "Concat") else 2 if name == "Conv" else 1
-        inputs = [*(to_last(value, node, builder) for value in operands(node)[:count]), *node.inputs[count:]]
+        inputs = [*(to_last(value, builder) for value in operands(node)[:count]), *node.inputs[count:]]
         if name == "Conv":  # Left out, the runtime's inference would read it off the weight in the old layout.
             settings["kernel_shape"] = list(builder.dims(node.inputs[1])[2:])
         elif name in ("Concat", "Split"):
@@ -155,8 +165,32 @@ class ChannelsLast(Fusion[ir.Node]):
             if (scales := array(node.inputs[2])) is not None and scales.size:
                 inputs[2] = builder.constant(scales[TO_LAST].tolist(), FLOAT)
             if (sizes := operand(node, 3)) is not None:
-                inputs[3] = builder.add(node, "Gather", sizes, builder.constant(TO_LAST))
+                inputs[3] = builder.add("Gather", sizes, TO_LAST)
         elif name == "Slice":
             axes = [TO_FIRST[axis] for axis, *_ in slice_bounds(self.shapes, node) or ()]
             inputs[3:4] = [builder.constant(axes, operands(node)[1].dtype or ir.DataType.INT64)]
         return inputs, settings
+
+
+def _detours(nodes: Sequence[ir.Node], shapes: Shapes) -> set[ir.Node]:
+    """The stretches that put an image's channels last, and first again, around ops that work in either layout.
+
+    Exports from channels-last frameworks have one between any two convolutions.
+    """
+
+    def images(node: ir.Node) -> list[ir.Value]:
+        return [each for each in operands(node) if weight(uncast(each)) is None and len(shapes[each] or ()) == 4]
+
+    starts = {node for node in nodes if is_transpose(node, TO_LAST)}
+    ends = {node for node in nodes if is_transpose(node, TO_FIRST)}
+    steps = [node for node in nodes if (op(node) in _ANY_LAYOUT and images(node)) or node in ends]
+    links = ((node, value.producer()) for node in steps for value in images(node) if value.producer() not in ends)
+    found = set[ir.Node]()
+    for stretch in components([*starts, *steps], links):
+        inside = set(stretch)
+        sources = (value.producer() for node in inside - starts for value in images(node))
+        results = [value for node in inside - ends for value in node.outputs]
+        is_closed = all(inside.issuperset(readers(value)) and not value.is_graph_output() for value in results)
+        if is_closed and inside.issuperset(sources):
+            found |= inside
+    return found

@@ -8,15 +8,14 @@ import onnx_ir as ir
 
 from ...graph.nodes import attribute, op, operand, operands, weight
 from ..driver import NearMiss, Rewrite
-from .base import Fusion, is_vector
-
-_Found = tuple[ir.Node, ir.Value]  # The Gemm, and its result in the shape that it is given again.
+from .base import Fusion, Phase, is_vector
 
 
-class FlattenedGemm(Fusion[_Found]):
+class FlattenedGemm(Fusion):
     kind, roots, is_reported = "flattened Gemm", ("Gemm",), False
+    phase = Phase.FIRST
 
-    def match(self, node: ir.Node) -> _Found | None:
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
         tensor, reshape = weight(node.inputs[1]), self.builder.readers.only(node.outputs[0])
         if tensor is None or len(tensor.shape) != 2 or reshape is None or op(reshape) != "Reshape":
             return None
@@ -24,23 +23,19 @@ class FlattenedGemm(Fusion[_Found]):
             return None
         width = tensor.shape.numpy()[0 if attribute(node, "transB") else 1]
         dims, bias = self.shapes[reshape.outputs[0]], operand(node, 2)
-        fits = dims and dims[-1] == width and (bias is None or is_vector(bias, width))
-        return (node, reshape.outputs[0]) if fits else None
-
-    def check(self, match: _Found) -> None:
-        node, builder = match[0], self.builder
+        if not dims or dims[-1] != width or (bias is not None and not is_vector(bias, width)):
+            return None
+        builder, (data, matrix) = self.builder, operands(node)[:2]
         builder.require_type([node])
         if not (builder.has("MatMul") and builder.has("Add")):
             raise NearMiss("the target has no MatMul or Add of its type")
-        if attribute(node, "transB") and builder.readers.only(operands(node)[1]) is not node:
-            raise NearMiss("its weight would be stored twice")
-
-    def rewrite(self, match: _Found) -> Rewrite:
-        (node, old), builder = match, self.builder
-        (data, matrix), bias, dims = operands(node)[:2], operand(node, 2), builder.dims(old)
         if attribute(node, "transB"):
+            if builder.readers.only(matrix) is not node:
+                raise NearMiss("its weight would be stored twice")
             shape = ir.Shape(list(matrix.shape or ())[::-1])
             matrix = builder.editor.derive(np.transpose, [matrix], f"{matrix.name}_transposed", shape=shape)
-        data = builder.reshape(data, (*dims[:-1], builder.dims(matrix)[0]), node)
-        result = builder.fused(node, "MatMul", [data, matrix], dims, [node])
-        return Rewrite({old: result if bias is None else builder.fused(node, "Add", [result, bias], dims, [node])})
+        data = builder.reshape(data, (*dims[:-1], builder.dims(matrix)[0]))
+        result = builder.fused("MatMul", [data, matrix], dims, [node])
+        return Rewrite(
+            {reshape.outputs[0]: result if bias is None else builder.fused("Add", [result, bias], dims, [node])}
+        )

@@ -2,42 +2,43 @@
 
 import math
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from ...analysis.shapes import Dim, Dims, product
-from ...graph.nodes import array, attribute, attributes, op, operand, operands, producer
+from ...graph.nodes import (
+    TO_FIRST,
+    array,
+    attribute,
+    attributes,
+    op,
+    operand,
+    operand_orders,
+    operands,
+    other_operand,
+)
 from ...ops import RESHAPES
+from ...ops.activations import QUICK_GELU
+from ...ops.norms import GROUP_NORM, SKIP_GROUP_NORM
 from ..driver import NearMiss, Rewrite
-from .activation import SWISH, swish
-from .base import Fusion, source, uncast
+from .activation import swish
+from .base import Fusion, FusionBuilder, Phase, source, uncast
 from .biases import Biased, biased, total_bias
-from .images import to_first, to_last
+from .layout import to_last
 
-GROUP_NORM, SKIP_GROUP_NORM = "com.microsoft.GroupNorm", "com.microsoft.SkipGroupNorm"
 WIDEST_GROUP = 512  # The kernel gives each group to one block of threads, and two channels to each thread.
 # It deals an image's pixels out evenly among up to 1023 blocks, so one block gets all of a prime number.
 _MOST_BLOCKS, _MOST_PIXELS_A_BLOCK, _ENOUGH_BLOCKS = 1023, 4096, 16
 
 
-class _Norm(NamedTuple):
-    x: ir.Value
-    groups: int
-    gamma: np.ndarray
-    beta: np.ndarray
-    epsilon: float
-    has_silu: bool
-    covers: list[ir.Node]
-
-
-class GroupNorm(Fusion[_Norm]):
+class GroupNorm(Fusion):
     """GroupNormalization, or a norm over all that a Reshape has put behind the batch and the groups."""
 
     kind, roots = "GroupNorm", ("GroupNormalization", "InstanceNormalization", "LayerNormalization")
+    phase = Phase.ATTENTION
 
-    def match(self, node: ir.Node) -> _Norm | None:
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
         if not self.builder.has(GROUP_NORM) or (found := self._core(node)) is None:
             return None
         x, groups, covers = found
@@ -47,13 +48,25 @@ class GroupNorm(Fusion[_Norm]):
             return None
         gamma, beta = (self._parameter(node, index, groups, channels) for index in (1, 2))
         while (reader := self.builder.readers.only(result := covers[-1].outputs[0])) and op(reader) in ("Add", "Mul"):
-            numbers = _per_channel(operands(reader)[reader.inputs[0] is result], dims)
+            numbers = _per_channel(other_operand(reader, result), dims)
             if numbers is None or reader.outputs[0].dtype != result.dtype:
                 break
             gamma, beta = (gamma, beta + numbers) if op(reader) == "Add" else (gamma * numbers, beta * numbers)
             covers.append(reader)
         silu = self._silu(covers[-1].outputs[0])
-        return _Norm(x, groups, gamma, beta, attribute(node, "epsilon", 1e-5), bool(silu), [*covers, *silu])
+        covers += silu
+        builder, width = self.builder.at(covers[-1]), channels // groups
+        builder.require_type(covers)
+        if width % 2 or width > WIDEST_GROUP:
+            raise NearMiss(f"its groups have {width} channels, and the kernel takes an even number to {WIDEST_GROUP}")
+        if not _is_spread(*_as_image(x, builder)[2:]):
+            raise NearMiss("its length may have no divisor by which the kernel can spread it over the GPU")
+        data = to_last(builder.reshape(x, _as_image(x, builder)), builder)
+        parameters = (self.editor.constant(each.astype(np.float32), f"{x.name}_norm") for each in (gamma, beta))
+        settings = {"groups": groups, "epsilon": attribute(node, "epsilon", 1e-5), "activation": int(bool(silu))}
+        result = builder.fused(GROUP_NORM, [data, *parameters], builder.dims(data), covers, **settings)
+        result = builder.reshape(builder.add("Transpose", result, perm=TO_FIRST), builder.dims(x))
+        return Rewrite({covers[-1].outputs[0]: result}, GROUP_NORM, covers)
 
     def _core(self, node: ir.Node) -> tuple[ir.Value, int, list[ir.Node]] | None:
         """The input, the number of groups, and the nodes up to where the result has its channels again."""
@@ -86,7 +99,7 @@ class GroupNorm(Fusion[_Norm]):
     def _silu(self, value: ir.Value) -> list[ir.Node]:
         nodes = self.builder.readers.few(value) or []
         for node in nodes:
-            if op(node) == SWISH and attribute(node, "alpha") == 1:
+            if op(node) == QUICK_GELU and attribute(node, "alpha") == 1:
                 covers = [node]
             elif op(node) == "Mul" and (gated := swish(node, self.builder)) and gated[:2] == (value, 1):
                 covers = gated.covers
@@ -96,29 +109,12 @@ class GroupNorm(Fusion[_Norm]):
                 return covers if node.graph is value.graph else []
         return []
 
-    def check(self, match: _Norm) -> None:
-        self.builder.require_type(match.covers)
-        if (width := len(match.gamma) // match.groups) % 2 or width > WIDEST_GROUP:
-            raise NearMiss(f"its groups have {width} channels, and the kernel takes an even number to {WIDEST_GROUP}")
-        if not _is_spread(*self._image(match)[2:]):
-            raise NearMiss("its length may have no divisor by which the kernel can spread it over the GPU")
 
-    def _image(self, match: _Norm) -> Dims:
-        """Where it was flattened from an image, the norm of that image needs no Transpose of its own."""
-        dims, flatten = self.builder.dims(match.x), source(match.x, match.covers[-1], *RESHAPES)
-        if flatten and len(earlier := self.shapes[flatten.inputs[0]] or ()) == 4 and earlier[:2] == dims[:2]:
-            return earlier
-        return (*dims[:2], product(dims[2:-1]), dims[-1])
-
-    def rewrite(self, match: _Norm) -> Rewrite:
-        builder, last, x = self.builder, match.covers[-1], match.x
-        dims = builder.dims(x)
-        data = to_last(builder.reshape(x, self._image(match), last), last, builder)
-        gamma, beta = (builder.editor.constant(each.astype(np.float32), f"{x.name}_norm") for each in match[2:4])
-        settings = {"groups": match.groups, "epsilon": match.epsilon, "activation": int(match.has_silu)}
-        result = builder.fused(last, GROUP_NORM, [data, gamma, beta], builder.dims(data), match.covers, **settings)
-        result = builder.reshape(to_first(result, last, builder), dims, last)
-        return Rewrite({last.outputs[0]: result}, GROUP_NORM, match.covers)
+def _as_image(x: ir.Value, builder: FusionBuilder) -> Dims:
+    """Where it was flattened from an image, the norm of that image needs no Transpose of its own."""
+    dims, flatten = builder.dims(x), source(x, builder.node, *RESHAPES)
+    earlier = builder.shapes[None if flatten is None else flatten.inputs[0]] or ()
+    return earlier if len(earlier) == 4 and earlier[:2] == dims[:2] else (*dims[:2], product(dims[2:-1]), dims[-1])
 
 
 def _is_spread(*sizes: Dim) -> bool:
@@ -145,20 +141,12 @@ def _per_channel(value: ir.Value, dims: Dims) -> np.ndarray | None:
     return contents.astype(np.float64).ravel() if contents.size == sizes[1] and sizes[1] in (1, dims[1]) else None
 
 
-class _Sum(NamedTuple):
-    norm: ir.Node
-    maker: ir.Node
-    """The Add, or a layer whose bias is all that there is to add."""
-    data: Biased
-    skip: Biased | None
-
-
-class SkipGroupNorm(Fusion[_Sum]):
+class SkipGroupNorm(Fusion):
     """A residual or a time embedding, and the layers' biases, each of which would be a kernel."""
 
-    kind, roots = "residual and GroupNorm", (GROUP_NORM,)
+    kind, roots, absorbs = "residual and GroupNorm", (GROUP_NORM,), GroupNorm.kind
 
-    def match(self, node: ir.Node) -> _Sum | None:
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
         builder, total = self.builder, operands(node)[0]
         maker, dims = total.producer(), self.shapes[total]
         if maker is None or maker.graph is not node.graph or not builder.has(SKIP_GROUP_NORM):
@@ -168,38 +156,29 @@ class SkipGroupNorm(Fusion[_Sum]):
         if not all(each.is_initializer() for each in operands(node)[1:]):
             return None
         if (whole := biased(total, node, builder, may_be_shared=True)).bias is not None:
-            return _Sum(node, maker, whole, None) if builder.sources(dims[:1], maker) is not None else None
-        for data, skip in (operands(maker), operands(maker)[::-1]) if op(maker) == "Add" else ():
+            return self._with_sum(node, maker, whole) if builder.at(maker).sources(dims[:1]) is not None else None
+        for data, skip in operand_orders(maker) if op(maker) == "Add" else ():
             if self.shapes[data] == dims and self.shapes[skip] in (dims, (dims[0], 1, 1, dims[3])):
-                return _Sum(node, maker, biased(data, maker, builder), biased(skip, maker, builder))
+                return self._with_sum(node, maker, biased(data, maker, builder), biased(skip, maker, builder))
         return None
 
-    def check(self, match: _Sum) -> None:
-        self.builder.require_type([match.maker, match.norm])
-
-    def rewrite(self, match: _Sum) -> Rewrite:
-        (norm, maker, data, skip), builder = match, self.builder
-        total, *parameters = operands(norm)
-        dims, parts = builder.dims(total), [data, *filter(None, [skip])]
+    def _with_sum(self, norm: ir.Node, maker: ir.Node, data: Biased, skip: Biased | None = None) -> Rewrite:
+        """`maker` is the Add, or a layer whose bias is all that there is to add."""
+        # The op goes where the sum is made, since others may read that before the norm does.
+        builder, (total, *parameters) = self.builder.at(maker), operands(norm)
+        builder.require_type([maker, norm])
+        dims, is_private = builder.dims(total), builder.readers.is_private(total)
         if skip is None:
-            zero = builder.constant(0, builder.dtype)
-            second = builder.add(maker, "Expand", zero, builder.vector([dims[0], dims[3]], maker))
+            second = builder.add("Expand", builder.constant(0, builder.dtype), builder.vector([dims[0], dims[3]]))
         else:
-            second = skip.bare(maker, builder)
-        bias, is_private = total_bias(parts, builder), builder.readers.is_private(total)
+            second = skip.bare(builder)
+        bias = total_bias([data, *filter(None, [skip])], builder)
         if bias is not None and is_private:
-            bias = builder.editor.derive(partial(_centred, attribute(norm, "groups")), [bias], f"{bias.name}_centred")
-        inputs = [data.bare(maker, builder), *parameters, second, bias]
-        covers = [maker, norm] if skip else [norm]
-        # It goes where the sum is made, since others may read that before the norm does.
-        result = builder.fused(maker, SKIP_GROUP_NORM, inputs, dims, covers, **attributes(norm))
-        results = {norm.outputs[0]: result}
-        if not is_private:
-            producer(result).resize_outputs(2)
-            kept = results[total] = producer(result).outputs[1]
-            kept.name, kept.dtype = builder.editor.name("sum"), builder.dtype
-            builder.declare(kept, dims)
-        return Rewrite(results, SKIP_GROUP_NORM, covers)
+            bias = self.editor.derive(partial(_centred, attribute(norm, "groups")), [bias], f"{bias.name}_centred")
+        inputs, covers = [data.bare(builder), *parameters, second, bias], [maker, norm] if skip else [norm]
+        result = builder.fused(SKIP_GROUP_NORM, inputs, dims, covers, **attributes(norm))
+        sums = {} if is_private else {total: builder.sum_output(result, 1)}
+        return Rewrite({norm.outputs[0]: result, **sums}, SKIP_GROUP_NORM, covers)
 
 
 def _centred(groups: int, bias: np.ndarray) -> np.ndarray:

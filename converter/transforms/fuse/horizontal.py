@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from ...analysis.shapes import divide
 from ...graph.nodes import attribute, op, operands, producer, readers, weight
-from ..driver import Rewrite
-from .base import Fusion, FusionBuilder
+from ..driver import Context, Rewrite
+from .base import Fusion, Phase
 
 # The Split is one more pass over the results. It pays on a matrix of few rows, or where it stands for many launches.
 _FEWEST = {"Gemm": 4, "MatMul": 6}
@@ -16,13 +16,14 @@ _MOST = 32  # The outputs that Split's kernel takes as arguments. For more, it c
 _ALIGNED = 8
 
 
-class HorizontalFusion(Fusion[list[ir.Node]]):
+class HorizontalFusion(Fusion):
     kind, roots = "sibling layers", tuple(_FEWEST)
+    phase = Phase.AFTER_EPILOGUES
 
-    def __init__(self, builder: FusionBuilder) -> None:
-        super().__init__(builder)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         families = defaultdict(list)
-        for node in builder.shapes.nodes():
+        for node in self.shapes.nodes():
             if self._is_plain(node):
                 families[node.graph, op(node), node.inputs[0]].append(node)
         groups = (nodes[start : start + _MOST] for nodes in families.values() for start in range(0, len(nodes), _MOST))
@@ -40,13 +41,12 @@ class HorizontalFusion(Fusion[list[ir.Node]]):
         has_bias = any(op(each) == "Add" and any(map(weight, each.inputs)) for each in readers(node.outputs[0]))
         return not (is_scaled or has_bias) and self.builder.readers.is_private(operands(node)[1])
 
-    def match(self, node: ir.Node) -> list[ir.Node] | None:
-        return self._by_first.get(node) if self.builder.has("MatMul") and self.builder.has("Split") else None
-
-    def rewrite(self, match: list[ir.Node]) -> Rewrite:
-        builder, first = self.builder, match[0]
-        data, turned = operands(first)[0], [attribute(node, "transB") for node in match]
-        matrices = [operands(node)[1] for node in match]
+    def rewrite(self, first: ir.Node) -> Rewrite | None:
+        builder, layers = self.builder, self._by_first.get(first)
+        if layers is None or not (builder.has("MatMul") and builder.has("Split")):
+            return None
+        data, turned = operands(first)[0], [attribute(node, "transB") for node in layers]
+        matrices = [operands(node)[1] for node in layers]
         sizes = [
             tensor.shape.numpy()[:: -1 if each else 1]
             for tensor, each in zip(filter(None, map(weight, matrices)), turned, strict=True)
@@ -58,10 +58,7 @@ class HorizontalFusion(Fusion[list[ir.Node]]):
 
         matrix = builder.editor.derive(joined, matrices, f"{matrices[0].name}_joined", shape=[sizes[0][0], sum(widths)])
         rows = builder.dims(first.outputs[0])[:-1]
-        whole = builder.fused(first, "MatMul", [data, matrix], (*rows, sum(widths)), match)
-        if builder.editor.opset < 13:
-            part = builder.fused(first, "Split", [whole], None, match, axis=len(rows), split=widths)
-        else:
-            part = builder.fused(first, "Split", [whole, builder.constant(widths)], None, match, axis=len(rows))
-        (split := producer(part)).resize_outputs(len(match))
-        return Rewrite({node.outputs[0]: new for node, new in zip(match, split.outputs, strict=True)}, "MatMul", match)
+        whole = builder.fused("MatMul", [data, matrix], (*rows, sum(widths)), layers)
+        part = builder.fused("Split", [whole], None, layers, axis=len(rows), split=widths, outputs=len(layers))
+        results = {node.outputs[0]: new for node, new in zip(layers, producer(part).outputs, strict=True)}
+        return Rewrite(results, "MatMul", layers)

@@ -4,22 +4,18 @@ import onnx_ir as ir
 
 from ...graph.nodes import FLOAT, is_tensor, op, operands, producer, rank, scalar, sole_reader
 from ...graph.notes import PINNED
-from ..driver import Rewrite
-from .base import Fusion
+from .base import Fusion, Phase
 
 
-class InverseRoot(Fusion[ir.Node]):
+class InverseRoot(Fusion):
     kind, roots, is_reported = "inverse root", ("Div", "Reciprocal"), False
+    phase = Phase.AFTER_EPILOGUES
 
-    def match(self, node: ir.Node) -> ir.Node | None:
+    def rewrite(self, node: ir.Node) -> ir.Value | None:
         *dividend, root = operands(node)
         if op(root.producer()) != "Sqrt" or not is_tensor(root, FLOAT) or sole_reader(root) is not node:
             return None
-        if PINNED.of(node) or PINNED.of(producer(root)):
+        is_inverse = all(scalar(each) == 1 and rank(each) == 0 for each in dividend)
+        if not is_inverse or PINNED.of(node) or PINNED.of(producer(root)):
             return None
-        return node if all(scalar(each) == 1 and rank(each) == 0 for each in dividend) else None
-
-    def rewrite(self, match: ir.Node) -> Rewrite:
-        base = operands(producer(match.inputs[-1]))[0]
-        exponent = self.builder.constant(-0.5, FLOAT)
-        return Rewrite({match.outputs[0]: self.builder.editor.add(match, "Pow", base, exponent)})
+        return self.builder.new("Pow", operands(producer(root))[0], -0.5)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ...analysis.shapes import Dim, Dims, Shapes, divide, product
 from ...analysis.shapes.rules import slice_bounds
-from ...graph.nodes import attribute, op, operands, scalar
+from ...graph.nodes import TO_LAST, attribute, op, operands, scalar, weight
 from ...ops import RESHAPES
 from ..driver import NearMiss
 from .base import FusionBuilder, number
@@ -182,23 +182,23 @@ def cost(view: View, axes: Sequence[Axis]) -> int:
     return (present != [factor for factor in wanted if factor in present]) + (len(present) != len(wanted))
 
 
-def arrange(view: View, axes: Sequence[Axis], builder: FusionBuilder, before: ir.Node) -> ir.Value:
+def arrange(view: View, axes: Sequence[Axis], builder: FusionBuilder) -> ir.Value:
     """The view's data with these axes, repeated along the factors that it lacks."""
     value, present, wanted = view.value, view.factors, leaves(*axes)
     order = [present.index(factor) for factor in wanted if factor in present]
     if len(order) != len(present):
         raise NearMiss("its operands do not agree on their axes")
     if order != sorted(order):
-        value = builder.reshape(value, [factor.size for factor in present], before)
-        value = builder.add(before, "Transpose", value, perm=order)
+        value = builder.reshape(value, [factor.size for factor in present])
+        value = builder.add("Transpose", value, perm=order)
     if len(wanted) != len(present):
-        value = builder.reshape(value, [factor.size if factor in present else 1 for factor in wanted], before)
-        repeats = builder.vector([1 if factor in present else factor.size for factor in wanted], before)
-        value = builder.add(before, "Expand", value, repeats)
-    return builder.reshape(value, [extent(axis) for axis in axes], before)
+        value = builder.reshape(value, [factor.size if factor in present else 1 for factor in wanted])
+        repeats = builder.vector([1 if factor in present else factor.size for factor in wanted])
+        value = builder.add("Expand", value, repeats)
+    return builder.reshape(value, [extent(axis) for axis in axes])
 
 
-def operand_view(value: ir.Value, axes: list[Axis], builder: FusionBuilder, before: ir.Node) -> View:
+def operand_view(value: ir.Value, axes: list[Axis], builder: FusionBuilder) -> View:
     """The view of an operand that is broadcast to `axes`. Where it may or may not have size 1, it is expanded."""
     dims = builder.dims(value)
     if (own := broadcast_axes(axes, dims, builder.shapes)) is not None:
@@ -206,7 +206,40 @@ def operand_view(value: ir.Value, axes: list[Axis], builder: FusionBuilder, befo
     if len(dims) > len(axes):
         raise NearMiss("its operands do not agree on their axes")
     own = [[] if dim == 1 else axis for dim, axis in zip(dims, axes[len(axes) - len(dims) :], strict=True)]
-    full = [extent(axis) for axis in own]
-    value = builder.add(before, "Expand", value, builder.vector(full, before))
-    builder.declare(value, full)
-    return View(value, own)
+    return View(builder.expand(value, [extent(axis) for axis in own]), own)
+
+
+def moved(dims: Dims, order: list[int]) -> Dims:
+    return tuple(dims[axis] for axis in order)
+
+
+def in_order(views: list[View], axes: list[Axis]) -> View | None:
+    """The earliest of the views that holds its data in the order of these axes."""
+    return next((view for view in reversed(whole(views)) if not cost(view, axes)), None)
+
+
+def padded(dims: Dims) -> Dims:
+    """As it is broadcast against an image."""
+    return (1,) * (4 - len(dims)) + dims
+
+
+def stored_last(value: ir.Value, near: ir.Node, builder: FusionBuilder) -> ir.Value | None:
+    """A tensor that already holds the image's data with its channels last, whatever its shape."""
+    axes = fresh_axes(padded(dims := builder.dims(value)))
+    views = trace_back(View(value, axes[4 - len(dims) :]), near, builder.shapes)
+    found = in_order(views, [axes[axis] for axis in TO_LAST])
+    return None if found is None else found.value
+
+
+def to_last(value: ir.Value, builder: FusionBuilder) -> ir.Value:
+    """An image, or what is broadcast against one, with its channels last. A Transpose before it cancels."""
+    dims = padded(builder.dims(value))
+    if set(dims) == {1}:
+        return value
+    if (tensor := weight(value)) is not None:
+        sizes = (1,) * (4 - len(tensor.shape)) + tuple(tensor.shape.numpy())
+        shape = [sizes[axis] for axis in TO_LAST]
+        return builder.derived(value, "last", lambda contents: contents.reshape(sizes).transpose(TO_LAST), shape)
+    if (found := stored_last(value, builder.node, builder)) is not None:
+        return builder.reshape(found, moved(dims, TO_LAST))
+    return builder.add("Transpose", builder.reshape(value, dims), perm=TO_LAST)

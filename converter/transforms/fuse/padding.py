@@ -1,7 +1,5 @@
 """Zero columns for a large matrix whose width keeps it off the tensor cores' fast kernels."""
 
-from typing import NamedTuple
-
 import numpy as np
 import onnx_ir as ir
 
@@ -14,38 +12,30 @@ FOLDED = (1 << 30) - (1 << 24)  # Bytes. The runtime computes no larger constant
 LARGE = 1 << 20  # Elements. Below this, the Slice afterwards would cost more than is gained.
 
 
-class _Odd(NamedTuple):
-    node: ir.Node
-    depth: int
-    width: int
-
-
-class PaddedMatrix(Fusion[_Odd]):
+class PaddedMatrix(Fusion):
     kind, roots = "padded matrix", ("MatMul",)
 
-    def match(self, node: ir.Node) -> _Odd | None:
-        matrix = operands(node)[1]
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
+        builder, (data, matrix) = self.builder, operands(node)
         transpose = source(matrix, node, "Transpose")
         tensor = weight(transpose.inputs[0] if transpose else matrix)
         if tensor is None or len(tensor.shape) != 2 or tensor.size < LARGE:
             return None
-        if node.outputs[0].dtype != self.builder.dtype or not self.shapes[node.outputs[0]]:
+        if node.outputs[0].dtype != builder.dtype or not self.shapes[node.outputs[0]]:
             return None
-        if tensor.nbytes > FOLDED and (transpose or self.builder.readers.only(matrix) is not node):
+        if tensor.nbytes > FOLDED and (transpose or builder.readers.only(matrix) is not node):
             return None
-        depth, width = self.builder.dims(matrix)
+        depth, width = builder.dims(matrix)
         assert isinstance(depth, int) and isinstance(width, int)
-        return _Odd(node, depth, width) if width % ALIGNED and not depth % ALIGNED else None
-
-    def rewrite(self, match: _Odd) -> Rewrite:
-        (node, depth, width), builder = match, self.builder
-        (data, matrix), dims, extra = operands(node), builder.dims(node.outputs[0]), -width % PADDED
+        if not width % ALIGNED or depth % ALIGNED:
+            return None
+        dims, extra = builder.dims(node.outputs[0]), -width % PADDED
         if weight(matrix) is not None and builder.readers.only(matrix) is node:
             pad, name = ((0, 0), (0, extra)), f"{matrix.name}_padded"
             wide = builder.editor.derive(lambda each: np.pad(each, pad), [matrix], name, shape=[depth, width + extra])
         else:
             # A shared weight stays stored once. The runtime builds the padded copy when it loads the model.
             zeros = builder.editor.constant(np.zeros((depth, extra), builder.dtype.numpy()), "padding")
-            wide = builder.add(node, "Concat", matrix, zeros, axis=1)
-        result = builder.fused(node, "MatMul", [data, wide], (*dims[:-1], width + extra), [node])
-        return Rewrite({node.outputs[0]: builder.slice(result, {len(dims) - 1: width}, node)}, "MatMul", [node])
+            wide = builder.add("Concat", matrix, zeros, axis=1)
+        result = builder.fused("MatMul", [data, wide], (*dims[:-1], width + extra), [node])
+        return Rewrite({node.outputs[0]: builder.slice(result, {len(dims) - 1: width})}, "MatMul", [node])

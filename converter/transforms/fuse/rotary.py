@@ -1,8 +1,8 @@
 """Rotary position embedding, `x * cos + rotated(x) * sin`, as one kernel."""
 
+from collections.abc import Sequence
 from functools import cache
 from itertools import permutations, takewhile
-from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -10,10 +10,11 @@ import onnx_ir as ir
 from ...analysis.shapes import Shapes
 from ...analysis.shapes.grids import TABLE_LIMIT
 from ...analysis.shapes.rules import slice_bounds
-from ...graph.nodes import array, attribute, op, operand, operands, producer
+from ...graph.nodes import array, attribute, op, operand, operands, other_operand, producer
 from ...ops import RESHAPES
-from ..driver import NearMiss, Rewrite
-from .base import Fusion, FusionBuilder, source
+from ...ops.attention import ROTARY
+from ..driver import Context, NearMiss, Rewrite
+from .base import Fusion, FusionBuilder, Phase, source
 from .layout import (
     LONGEST_CHAIN,
     Axis,
@@ -30,27 +31,20 @@ from .layout import (
     whole,
 )
 
-CONTRIB, STANDARD = "com.microsoft.RotaryEmbedding", "RotaryEmbedding"
+STANDARD_ROTARY = "RotaryEmbedding"
 
 
-class _Rotation(NamedTuple):
-    name: str
-    data: ir.Value
-    cos: ir.Value
-    sin: ir.Value
-    interleaved: bool
-    covers: list[ir.Node]
-
-
-class Rotary(Fusion[_Rotation]):
+class Rotary(Fusion):
     kind, roots = "rotary embedding", ("Add",)
+    phase = Phase.FIRST
 
-    def __init__(self, builder: FusionBuilder) -> None:
-        super().__init__(builder)
-        self._name = next(filter(builder.has, (CONTRIB, STANDARD)), None)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        builder = self.builder
+        self._name = next(filter(builder.has, (ROTARY, STANDARD_ROTARY)), None)
         self._repeats = cache(lambda value, interleaved: _repeats(value, interleaved, builder.shapes))
 
-    def match(self, node: ir.Node) -> _Rotation | None:
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
         products = [each for value in node.inputs if (each := source(value, node, "Mul")) is not None]
         if self._name is None or len(products) != 2:
             return None
@@ -59,50 +53,42 @@ class Rotary(Fusion[_Rotation]):
                 found = _rotation(rotated, node, self.shapes)
                 if found is not None and found[0] in plain.inputs:
                     data, interleaved, nodes = found
-                    cos = operands(plain)[plain.inputs[0] is data]
-                    return _Rotation(self._name, data, cos, sin, interleaved, [plain, *nodes, turned, node])
+                    tables = other_operand(plain, data), sin
+                    return self._fused(self._name, data, tables, interleaved, [plain, *nodes, turned, node])
         return None
 
-    def check(self, match: _Rotation) -> None:
-        builder, tables = self.builder, (match.cos, match.sin)
-        builder.require_type(match.covers)
-        dims = builder.dims(match.data)
-        if dims != builder.dims(match.covers[-1].outputs[0]) or any(builder.dims(t)[-1:] != dims[-1:] for t in tables):
+    def _fused(
+        self, name: str, data: ir.Value, cos_sin: Sequence[ir.Value], interleaved: bool, covers: list[ir.Node]
+    ) -> Rewrite:
+        builder, last = self.builder, covers[-1]
+        builder.require_type(covers)
+        dims = builder.dims(data)
+        if dims != builder.dims(last.outputs[0]) or any(builder.dims(each)[-1:] != dims[-1:] for each in cos_sin):
             raise NearMiss("its cosines and sines do not fit its input")
-        if not all(self._repeats(table, match.interleaved) for table in tables):
+        if not all(self._repeats(each, interleaved) for each in cos_sin):
             raise NearMiss("the two elements of a pair cannot be shown to turn by the same angle")
-        size = builder.dims(_whole_head(match.data, match.covers[-1].outputs[0], builder)[0])[-1]
-        if not isinstance(size, int) or size > 1024:
-            raise NearMiss("its head size is not a fixed number up to 1024")
-
-    def rewrite(self, match: _Rotation) -> Rewrite:
-        (name, data, cos, sin, interleaved, covers), builder = match, self.builder
-        last, turned = covers[-1], builder.dims(data)[-1]
-        assert isinstance(turned, int)
         data, old = _whole_head(data, last.outputs[0], builder)
-        dims, covers = builder.dims(data), [*covers, producer(old)]
+        turned, dims, covers = dims[-1], builder.dims(data), [*covers, producer(old)]
+        if not isinstance(turned, int) or not isinstance(dims[-1], int) or dims[-1] > 1024:
+            raise NearMiss("its head size is not a fixed number up to 1024")
         axes, pairs = fresh_axes(dims), fresh_axes((turned // 2,))
         views = whole(trace_back(View(data, axes), last, builder.shapes))
-        size = len(leaves(axes[-1]))
-        view = [
-            each
-            for each in views
-            if len(each.factors) == len(leaves(*axes)) and each.factors[-size:] == leaves(axes[-1])
-        ][-1]
+        size, count = len(leaves(axes[-1])), len(leaves(*axes))
+        view = [each for each in views if len(each.factors) == count and each.factors[-size:] == leaves(axes[-1])][-1]
         step, end = (2, turned) if interleaved else (1, turned // 2)
-        halves = (builder.slice(table, {len(builder.dims(table)) - 1: end}, last, step) for table in (cos, sin))
-        tables = [operand_view(half, axes[:-1] + pairs, builder, last) for half in halves]
+        halves = (builder.slice(table, {len(builder.dims(table)) - 1: end}, step) for table in cos_sin)
+        tables = [operand_view(half, axes[:-1] + pairs, builder) for half in halves]
         batch, rows, heads = _roles(view.factors[:-size], {*tables[0].factors, *tables[1].factors})
 
         layout = [batch, rows, [*heads, *axes[-1]]]
         attributes = {"interleaved": int(interleaved), "num_heads": extent(heads), "rotary_embedding_dim": turned}
-        arguments = [arrange(view, layout, builder, last)]
+        arguments = [arrange(view, layout, builder)]
         # The tables have a row for each token, so the positions simply count from zero.
-        arguments += [builder.constant([0])] if name == CONTRIB else []
-        table_layout = [rows, *pairs] if name == CONTRIB else [batch, rows, *pairs]
-        arguments += [arrange(table, table_layout, builder, last) for table in tables]
-        result = builder.fused(last, name, arguments, [extent(axis) for axis in layout], covers, **attributes)
-        return Rewrite({old: arrange(View(result, layout), axes, builder, last)}, name, covers)
+        arguments += [builder.constant([0])] if name == ROTARY else []
+        table_layout = [rows, *pairs] if name == ROTARY else [batch, rows, *pairs]
+        arguments += [arrange(table, table_layout, builder) for table in tables]
+        result = builder.fused(name, arguments, [extent(axis) for axis in layout], covers, **attributes)
+        return Rewrite({old: arrange(View(result, layout), axes, builder)}, name, covers)
 
 
 def _roles(factors: Axis, varying: set[Factor]) -> tuple[Axis, Axis, Axis]:

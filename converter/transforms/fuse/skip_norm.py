@@ -1,41 +1,28 @@
 """A residual Add, the bias before it and the norm after it, as one kernel."""
 
-from typing import NamedTuple
-
 import onnx_ir as ir
 
 from ...analysis.shapes import product
-from ...graph.nodes import FLOAT, attribute, op, operand, operands, producer, weight
+from ...graph.nodes import FLOAT, attribute, op, operand_orders, operands, producer, weight
+from ...ops.norms import SKIP_LAYER_NORM, SKIP_RMS_NORM
 from ..driver import NearMiss, Rewrite
-from .base import Fusion, FusionBuilder, is_vector, source, uncast
-from .linear import split_bias
+from .base import Fusion, FusionBuilder, is_vector, source, split_bias, uncast
 
-OPS = {
-    "LayerNormalization": "com.microsoft.SkipLayerNormalization",
-    "RMSNormalization": "com.microsoft.SkipSimplifiedLayerNormalization",
-}
+OPS = {"LayerNormalization": SKIP_LAYER_NORM, "RMSNormalization": SKIP_RMS_NORM}
 
 
-class _Residual(NamedTuple):
-    add: ir.Node
-    between: list[ir.Node]
-    norm: ir.Node
-
-
-class SkipNorm(Fusion[_Residual]):
+class SkipNorm(Fusion):
     kind, roots = "residual and norm", tuple(OPS)
 
-    def match(self, node: ir.Node) -> _Residual | None:
-        between = source(node.inputs[0], node, "Cast", "Reshape")
-        add = source((between or node).inputs[0], node, "Add")
-        if add is None or any(weight(uncast(value)) for value in add.inputs) or not self.builder.has(OPS[op(node)]):
+    def rewrite(self, norm: ir.Node) -> Rewrite | None:
+        name, between = OPS[op(norm)], source(norm.inputs[0], norm, "Cast", "Reshape")
+        add = source((between or norm).inputs[0], norm, "Add")
+        if add is None or any(weight(uncast(value)) for value in add.inputs) or not self.builder.has(name):
             return None
-        return _Residual(add, [between] if between else [], node)
-
-    def check(self, match: _Residual) -> None:
-        (add, between, norm), builder = match, self.builder
-        builder.require_type([add, norm, *between])
-        if builder.dtype != FLOAT and not builder.target.kernels.computes_in_fp32(OPS[op(norm)]):
+        # The op goes where the Add is, since others may read the sum before the norm does.
+        builder, total = self.builder.at(add), add.outputs[0]
+        builder.require_type([add, norm, *filter(None, [between])])
+        if builder.dtype != FLOAT and not builder.target.kernels.computes_in_fp32(name):
             raise NearMiss("the target's kernel would sum the squares in 16 bits")
         normed, *parameters = operands(norm)
         dims, norm_dims = builder.dims(add.outputs[0]), builder.dims(normed)
@@ -45,39 +32,20 @@ class SkipNorm(Fusion[_Residual]):
             raise NearMiss("the norm's statistics are read")
         if not all(is_vector(value, dims[-1]) and value.dtype == builder.dtype for value in parameters):
             raise NearMiss("the norm's scale and bias are not constant vectors of its type")
-        if not _orders(add, builder):
-            raise NearMiss("the two sides of the Add cannot be shown to have one shape")
-
-    def rewrite(self, match: _Residual) -> Rewrite:
-        (add, _, norm), builder = match, self.builder
-        name, total, (normed, scale, *_) = OPS[op(norm)], add.outputs[0], operands(norm)
         data, skip, bias, covers = _operands(add, builder)
-        dims, covers = builder.dims(total), [*covers, norm]
-        flat = dims if len(dims) in (2, 3) else (product(dims[:-1]), dims[-1])
+        covers, flat = [*covers, norm], dims if len(dims) in (2, 3) else (product(dims[:-1]), dims[-1])
         if flat != dims:
-            data, skip = (builder.reshape(value, flat, add) for value in (data, skip))
-        parameters = [scale, operand(norm, 2)] if op(norm) == "LayerNormalization" else [scale]
-        inputs = [data, skip, *(_in_front(value, add, builder) for value in parameters), bias]
-        # It goes where the Add is, since others may read the sum before the norm does.
-        result = builder.fused(add, name, inputs, flat, covers, epsilon=attribute(norm, "epsilon", 1e-5))
-        results = {norm.outputs[0]: builder.reshape(result, builder.dims(normed), add)}
+            data, skip = (builder.reshape(value, flat) for value in (data, skip))
+        # A parameter that is cast at run time may be cast only after the Add.
+        vectors: list[ir.Value | None] = [builder.cast(uncast(each) or each, builder.dtype) for each in parameters]
+        if name == SKIP_LAYER_NORM and len(vectors) == 1:
+            vectors.append(None)
+        epsilon = attribute(norm, "epsilon", 1e-5)
+        result = builder.fused(name, [data, skip, *vectors, bias], flat, covers, epsilon=epsilon)
+        results = {norm.outputs[0]: builder.reshape(result, norm_dims)}
         if not all(builder.readers.only(value) and builder.readers.is_private(value) for value in (total, normed)):
-            producer(result).resize_outputs(4)
-            *_, mean, deviation, kept = producer(result).outputs
-            mean.name, deviation.name, kept.name, kept.dtype = "", "", builder.editor.name("sum"), builder.dtype
-            builder.declare(kept, flat)
-            results[total] = builder.reshape(kept, dims, add)
+            results[total] = builder.reshape(builder.sum_output(result, 3), dims)
         return Rewrite(results, name, covers)
-
-
-def _in_front(value: ir.Value | None, add: ir.Node, builder: FusionBuilder) -> ir.Value | None:
-    """A parameter that is cast at run time may be cast only after the Add."""
-    stored = uncast(value)
-    return (
-        value
-        if stored is value or stored is None
-        else builder.add(add, "Cast", stored, dtype=builder.dtype, to=builder.dtype)
-    )
 
 
 def _orders(add: ir.Node, builder: FusionBuilder) -> list[tuple[ir.Value, ir.Value]]:
@@ -87,19 +55,17 @@ def _orders(add: ir.Node, builder: FusionBuilder) -> list[tuple[ir.Value, ir.Val
     skips = (dims, (1, *dims[1:]), dims[1:]) if len(dims) == 3 and builder.target.skip_broadcasts else (dims,)
     return [
         (data, skip)
-        for data, skip in (operands(add), operands(add)[::-1])
+        for data, skip in operand_orders(add)
         if builder.dims(data) == dims and tuple(map(unknowns.unless_one, builder.dims(skip))) in skips
     ]
 
 
 def _operands(add: ir.Node, builder: FusionBuilder) -> tuple[ir.Value, ir.Value, ir.Value | None, list[ir.Node]]:
     """The input, the skip, the bias, and the nodes that add them up."""
-    orders = _orders(add, builder)
+    if not (orders := _orders(add, builder)):
+        raise NearMiss("the two sides of the Add cannot be shown to have one shape")
     for data, skip in orders:
-        if (
-            builder.readers.only(data) is add
-            and data is not skip
-            and (split := split_bias(data, add, builder)) is not None
-        ):
+        split = split_bias(data, add, builder)
+        if split is not None and builder.readers.only(data) is add and data is not skip:
             return split[0], skip, split[1], [producer(data), add]
     return *orders[0], None, [add]

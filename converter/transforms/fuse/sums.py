@@ -3,45 +3,35 @@
 Left bare, the product may sum in fp16, which the check does not emulate. Tensor cores sum bf16 in fp32 only.
 """
 
-from functools import partial
-
 import numpy as np
 import onnx_ir as ir
 
-from ...graph.nodes import attribute, is_tensor, op, operand, operands, producer
-from ..driver import Rewrite
-from .base import Fusion
+from ...graph.nodes import attribute, is_tensor, op, producer
+from ...ops.base import Decomposer
+from .base import Fusion, Phase
 
 
-class Fp32Sums(Fusion[ir.Node]):
+class Fp32Sums(Fusion):
     kind, roots, is_reported = "fp32 sums", ("Einsum", "Gemm", "MatMul"), False
+    phase = Phase.LAST
 
-    def match(self, node: ir.Node) -> ir.Node | None:
+    def rewrite(self, node: ir.Node) -> ir.Value | None:
         if op(node) == "Gemm" and not all(_is_normal(attribute(node, name, 1)) for name in ("alpha", "beta")):
             return None
-        is_product = op(node) != "Einsum" or len(node.inputs) == 2
-        return node if is_product and is_tensor(node.outputs[0], ir.DataType.FLOAT16) else None
+        if (op(node) == "Einsum" and len(node.inputs) != 2) or not is_tensor(node.outputs[0], ir.DataType.FLOAT16):
+            return None
+        return self._gemm(Decomposer(self.editor, node)) if op(node) == "Gemm" else self.builder.widened(node)
 
-    def rewrite(self, match: ir.Node) -> Rewrite:
-        return Rewrite(
-            {match.outputs[0]: self._gemm(match) if op(match) == "Gemm" else self.builder.editor.widened(match)}
-        )
-
-    def _gemm(self, node: ir.Node) -> ir.Value:
+    def _gemm(self, g: Decomposer) -> ir.Value:
         """With a factor or a bias between the Casts, TensorRT would store the weights in fp32."""
-        editor = self.builder.editor
-        add = partial(editor.add, node)
-
-        def times(value: ir.Value, name: str) -> ir.Value:
-            factor = attribute(node, name, 1)
-            return value if factor == 1 else add("Mul", value, self.builder.constant(factor, self.builder.dtype))
-
-        sides = zip(operands(node), ("transA", "transB"), strict=False)
-        product = add(
-            "MatMul", *(add("Transpose", each, perm=[1, 0]) if attribute(node, flag) else each for each, flag in sides)
+        *sides, bias = g.inputs(3)
+        flagged = zip(sides, ("transA", "transB"), strict=True)
+        product = g.add(
+            "MatMul", *(g.add("Transpose", each, perm=[1, 0]) if g.setting(flag) else each for each, flag in flagged)
         )
-        result, bias = times(editor.widened(producer(product)), "alpha"), operand(node, 2)
-        return result if bias is None else add("Add", result, times(bias, "beta"))
+        return g.plus(
+            g.times(g.widened(producer(product)), g.setting("alpha")), bias and g.times(bias, g.setting("beta"))
+        )
 
 
 def _is_normal(factor: float) -> bool:

@@ -2,15 +2,14 @@
 
 from collections import defaultdict
 from functools import cache
-from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
 from ...graph.nodes import op, operands, walk, weight
-from ..driver import Rewrite
-from .base import Fusion, FusionBuilder
+from ..driver import Context, Rewrite
+from .base import Fusion, Phase
 from .padding import ALIGNED, FOLDED
 
 _SMALL = 1 << 10  # Elements.
@@ -18,31 +17,21 @@ _ROWS = 1 << 10  # That are compared at a time.
 _FACTORS = [2.0**power for power in sorted(range(-12, 13), key=abs)]
 
 
-class _Tie(NamedTuple):
-    node: ir.Node
-    table: ir.Value
-    factor: float
-    """Of the matrix over the table. Rescaling may have divided either by a power of two."""
-
-
-class TiedWeight(Fusion[_Tie]):
+class TiedWeight(Fusion):
     kind, roots = "tied weight", ("MatMul",)
+    phase = Phase.FIRST
 
-    def __init__(self, builder: FusionBuilder) -> None:
-        super().__init__(builder)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._tables: dict[object, dict[ir.Value, None]] = defaultdict(dict)
-        for table in (operands(node)[0] for node in walk(builder.editor.model.graph) if op(node) == "Gather"):
+        for table in (operands(node)[0] for node in walk(self.editor.model.graph) if op(node) == "Gather"):
             tensor = weight(table)
-            if (
-                tensor is not None
-                and tensor.dtype.is_floating_point()
-                and len(tensor.shape) == 2
-                and tensor.size > _SMALL
-            ):
+            if tensor and tensor.dtype.is_floating_point() and len(tensor.shape) == 2 and tensor.size > _SMALL:
                 self._tables[tensor.dtype, tensor.shape.numpy()[::-1]][table] = None
         self._twin = cache(self._find)
 
     def _find(self, matrix: ir.Value) -> tuple[ir.Value, float] | None:
+        """The table, and the matrix over the table: rescaling may have divided either by a power of two."""
         tensor = weight(matrix)
         if tensor is None or (tensor.nbytes > FOLDED and tensor.shape.numpy()[-1] % ALIGNED):
             return None
@@ -52,22 +41,21 @@ class TiedWeight(Fusion[_Tie]):
                 return table, factor
         return None
 
-    def match(self, node: ir.Node) -> _Tie | None:
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
         twin = self._twin(operands(node)[1]) if self.shapes[node.outputs[0]] else None
-        return None if twin is None or twin[0].graph is not self.builder.editor.model.graph else _Tie(node, *twin)
-
-    def rewrite(self, match: _Tie) -> Rewrite:
-        (node, table, factor), builder = match, self.builder
+        if twin is None or twin[0].graph is not self.editor.model.graph:
+            return None
+        (table, factor), builder = twin, self.builder
         data, (width, depth) = operands(node)[0], builder.dims(table)
         if isinstance(width, int) and width % ALIGNED:
             # The runtime transposes it when it loads the model, and then it can be padded.
-            result = builder.editor.copy(node, data, builder.add(node, "Transpose", table, perm=[1, 0]))
+            result = builder.copy(node, data, builder.add("Transpose", table, perm=[1, 0]))
         else:
-            rows = builder.add(node, "Reshape", data, builder.constant([-1, depth]))
+            rows = builder.add("Reshape", data, builder.constant([-1, depth]))
             # Before opset 11, Gemm needs a bias.
-            zero = [builder.constant([0], table.dtype or builder.dtype)] * (builder.editor.opset < 11)
-            product = builder.add(node, "Gemm", rows, table, *zero, transB=1, alpha=factor)
-            result = builder.add(node, "Reshape", product, builder.vector(builder.dims(node.outputs[0]), node))
+            zero = [builder.constant([0], table.dtype or builder.dtype)] if builder.opset < 11 else []
+            product = builder.add("Gemm", rows, table, *zero, transB=1, alpha=factor)
+            result = builder.add("Reshape", product, builder.vector(builder.dims(node.outputs[0])))
         return Rewrite({node.outputs[0]: result}, "tied weight", [node])
 
 

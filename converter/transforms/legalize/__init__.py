@@ -2,14 +2,13 @@
 
 import onnx_ir as ir
 
+from ...graph.builder import Builder
 from ...graph.edit import Editor
 from ...targets import Target
-from ..driver import apply
-from .channel_mean import ChannelMean
-from .forms import InfiniteTriangle, SkippedAxes
-from .missing_ops import MissingOp
-from .nan_guard import LateNanGuard, NanGuard
-from .pooled_mean import PooledMean
+from ..driver import Context, apply
+from .decompose import MissingOp
+from .forms import InfiniteTriangle, LateNanGuard, NanGuard, SkippedAxes
+from .means import ChannelMean, PooledMean
 
 LEGALIZATIONS = {
     pattern.kind: pattern
@@ -19,5 +18,4 @@ LEGALIZATIONS = {
 
 def legalize(model: ir.Model, target: Target) -> None:
     for kind in target.legalizations:
-        editor = Editor(model)
-        apply([LEGALIZATIONS[kind](editor, target.kernels)], editor)
+        apply([LEGALIZATIONS[kind](Context(Builder(Editor(model)), target))])

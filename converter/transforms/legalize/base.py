@@ -1,55 +1,42 @@
-"""What all respellings share."""
+"""What all legalizations share: they leave the user's choices alone, and write only ops that the target has."""
 
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
 import onnx_ir as ir
 
-from amp_lists.targets import KernelTable
-
-from ...graph.edit import Editor
-from ...graph.nodes import FLOAT, label, producer
+from ...graph.nodes import COMPOSITE_DOMAIN, label, op
 from ...graph.notes import EXCLUDED, PINNED
+from ...ops.base import Decomposer
 from ..driver import NearMiss, Pattern, Rewrite
 
-BOOL = ir.DataType.BOOL
 
-
-class Respelling(Pattern[ir.Node]):
-    """The match is the node that is replaced."""
-
-    def __init__(self, editor: Editor, kernels: KernelTable) -> None:
-        self.editor, self.kernels = editor, kernels
-
-    def check(self, match: ir.Node) -> None:
-        if PINNED.of(match) and not EXCLUDED.of(match):
-            raise NearMiss(f"you put {label(match)} in a list")
-
-    def rewrite(self, match: ir.Node) -> Rewrite:
-        return Rewrite({match.outputs[0]: self.spell(Speller(match, self.editor, self.kernels))})
-
-    def spell(self, speller: "Speller") -> ir.Value:
+class Legalization(Pattern):
+    def applies(self, node: ir.Node) -> bool:
         raise NotImplementedError
 
+    def write(self, g: Decomposer) -> Sequence[ir.Value | None]:
+        """The results of `g.node`, in order. None is one that is not made."""
+        raise NotImplementedError
 
-class Speller:
-    """Adds nodes in front of one, of ops that the target has at the model's opset. They share its exclusion."""
+    def check(self, node: ir.Node) -> None:
+        if PINNED.of(node) and not EXCLUDED.of(node):
+            raise NearMiss(f"you put {label(node)} in a list")
 
-    def __init__(self, node: ir.Node, editor: Editor, kernels: KernelTable) -> None:
-        self.node, self.editor, self.kernels = node, editor, kernels
-        assert node.inputs[0] is not None
-        self.x = node.inputs[0]
-
-    def __call__(self, op: str, *inputs: ir.Value | None, dtype: ir.DataType | None = None, **given: Any) -> ir.Value:
-        if not self.kernels.has_kernel(op, self.editor.opset, {}):
-            raise NearMiss(f"the target has no {op} at opset {self.editor.opset}")
-        result = self.editor.add(self.node, op, *inputs, dtype=dtype, **given)
-        producer(result).meta.update(self.node.meta)
-        return result
-
-    def number(self, number: float) -> ir.Value:
-        return self.editor.constant(np.array(number, (self.x.dtype or FLOAT).numpy()), "number")
-
-    def reduce(self, op: str, value: ir.Value, axes: list[int], *, keepdims: int = 1) -> ir.Value:
-        inputs, given = self.editor.axes(op, axes)
-        return self(op, value, *inputs, **given, keepdims=keepdims)
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
+        if not self.applies(node):
+            return None
+        self.check(node)
+        g, kernels = (
+            Decomposer(self.editor, node, self.target.kernels, lambda each: self.shapes[each]),
+            self.target.kernels,
+        )
+        # A result may be one of the node's inputs, and an output of the graph needs a node of its own.
+        made = [g.add("Identity", each) if each and each in node.inputs else each for each in self.write(g)]
+        for new in self.editor.drafted:
+            if new.domain != COMPOSITE_DOMAIN and not kernels.has_kernel(op(new), g.opset, {}):
+                raise NearMiss(f"the target has no {op(new)} at opset {g.opset}")
+        results = {old: new for old, new in zip(node.outputs, made, strict=False) if new is not None and old.name}
+        for value in node.outputs:
+            if value not in results and (value.uses() or value.is_graph_output()):
+                raise NearMiss(f"its output {value.name!r} is read")
+        return Rewrite(results, op(node), [node])

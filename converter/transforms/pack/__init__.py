@@ -1,28 +1,72 @@
 """An encoder that computes only the real tokens of a padded batch.
 
 Its layers get the tokens as one flat sequence. Attention sees that as a few rows, each with several texts side by
-side, and a bias that keeps the texts apart. The host chooses each token's place: see `runtime/packing.py`.
+side, and a bias that keeps the texts apart. The host chooses each token's place: see `serve/packing.py`.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from ...analysis.attention import ABSENT, OFFSETS_INPUT, AttentionSite
+from ...analysis.attention import ABSENT, AttentionSite
 from ...analysis.flow import sources, upstream
-from ...analysis.shapes import Builder, Dims, Shapes, product
+from ...analysis.shapes import Dims, ShapeBuilder, Shapes, product
 from ...analysis.shapes.grids import Grid
 from ...graph.edit import Editor, sweep
 from ...graph.marks import marked_padding
 from ...graph.nodes import op, operands, producer, walk
+from ...ops import OFFSETS_INPUT
 from ..driver import NearMiss
 from ..simplify import simplify
-from .layout import INDICES, Packed, PerToken
 from .proofs import Encoder, Exit, PackedRegion
 
-__all__ = ["Packed", "pack"]
+# The inputs that say where the tokens are. The first three are [rows, width], with an entry for each place.
+INDICES = {
+    "texts": ir.DataType.INT32,  # The token's row in the batch, or -1 in a place that no text needs.
+    "tokens": ir.DataType.INT64,  # Its index in the flattened batch.
+    "positions": ir.DataType.INT64,  # Its index in its own row.
+    "slots": ir.DataType.INT64,  # [batch, length]: each token's flat place. For padding, the one past the last.
+    "offsets": ir.DataType.INT32,  # Each row's width, then where each row begins and ends, twice.
+}
+
+
+class PerToken(NamedTuple):
+    """An output that comes packed, as [places, ...]."""
+
+    source: str
+    """The output of the layers that has it."""
+    dims: tuple[int | str, ...]
+    """Its usual shape, with `batch` and `length` by name, and -1 for their product."""
+    fill: float | None
+    """What the original gives for padding, if that is one number."""
+
+
+class Packed(NamedTuple):
+    """What the host must know to feed a packed model, and to read its results."""
+
+    layers: ir.Model
+    head: ir.Model | None
+    """It makes the outputs that are not per token, as by pooling."""
+    carried: Mapping[str, str]
+    """By input of the head: the output of the layers that it takes."""
+    mask: str
+    padding: int
+    """The value that marks padding in the mask."""
+    indices: Mapping[str, str]
+    """By input: which of INDICES it is."""
+    inputs: Mapping[str, str]
+    """By input: the original input whose tokens it takes, as [rows, width, ...]."""
+    outputs: Mapping[str, PerToken]
+    picked: tuple[str, ...]
+    """Further outputs of the head. One is NaN if the model has taken a padded token."""
+    longest: int | None
+    """The length of a table of positions."""
+
+    def is_exact(self, output: str) -> bool:
+        """Whether it is the original's for padded tokens too."""
+        return output not in self.outputs or self.outputs[output].fill is not None
 
 
 def pack(model: ir.Model) -> Packed:
@@ -33,7 +77,7 @@ def pack(model: ir.Model) -> Packed:
 
 def _drop_alignment(model: ir.Model) -> None:
     """The packed rows are aligned as they are."""
-    names, zero = set(marked_padding(model)), Editor(model).integers([0])
+    names, zero = set(marked_padding(model)), Editor(model).constant(np.zeros(1, np.int64), "zero")
     for value in [value for node in walk(model.graph) for value in node.outputs if value.name in names]:
         value.replace_all_uses_with(zero)
     simplify(model, trusts_names=True)
@@ -47,7 +91,7 @@ class _Packer:
         grid, self.count = (self.rows, self.width), self.rows * self.width
         dims = {"slots": (encoder.batch, encoder.length), "offsets": (3 * self.rows + 2,)}
         self.indices = {name: self._input(name, INDICES[name], dims.get(name, grid)) for name in INDICES}
-        self.builder = Builder(self.editor, self.shapes)
+        self.builder = ShapeBuilder(self.editor, self.shapes)
         self.packed_inputs: dict[str, str] = {}
         self.longest: list[int] = []
         self.exits: dict[ir.Value, Exit] = {}
@@ -88,37 +132,34 @@ class _Packer:
 
     def _bias(self, site: AttentionSite) -> ir.Value:
         assert site.bias is not None and site.bias.dtype is not None
-        builder, node, dtype = self.builder, site.node, site.bias.dtype
+        builder, dtype = self.builder.at(site.node), site.bias.dtype
         batch, heads, length, _ = self.shapes[site.bias] or ()
         assert isinstance(heads, int)
         as_queries, as_keys = (self.rows, 1, self.width, 1), (self.rows, 1, 1, self.width)
 
         def spread(name: str, dims: Dims) -> ir.Value:
-            return builder.reshape(self.indices[name], dims, node)
+            return builder.reshape(self.indices[name], dims)
 
         if self.encoder.masks_only_padding(site):
             within = builder.constant([[[0.0]]] * heads, dtype)
         else:  # Each pair of tokens gets the entry that it had.
-            queries = builder.add(node, "Mul", spread("tokens", as_queries), builder.vector([length], node))
-            pairs = builder.add(node, "Add", queries, spread("positions", as_keys))
-            table = site.bias if heads == 1 else builder.add(node, "Transpose", site.bias, perm=[1, 0, 2, 3])
-            table = builder.reshape(table, (heads, batch * length * length), node)
-            within = builder.add(node, "Gather", table, pairs, axis=1)
-            within = builder.reshape(within, (heads, self.rows, self.width, self.width), node)
-            within = builder.add(node, "Transpose", within, perm=[1, 0, 2, 3])
-        is_same_text = builder.add(
-            node, "Equal", spread("texts", as_queries), spread("texts", as_keys), dtype=ir.DataType.BOOL
-        )
-        bias = builder.add(node, "Where", is_same_text, within, builder.constant(ABSENT, dtype), dtype=dtype)
-        builder.declare(bias, (self.rows, heads, self.width, self.width))
-        return bias
+            queries = builder.add("Mul", spread("tokens", as_queries), builder.vector([length]))
+            pairs = builder.add("Add", queries, spread("positions", as_keys))
+            table = site.bias if heads == 1 else builder.add("Transpose", site.bias, perm=[1, 0, 2, 3])
+            table = builder.reshape(table, (heads, batch * length * length))
+            within = builder.add("Gather", table, pairs, axis=1)
+            within = builder.reshape(within, (heads, self.rows, self.width, self.width))
+            within = builder.add("Transpose", within, perm=[1, 0, 2, 3])
+        is_same_text = builder.add("Equal", spread("texts", as_queries), spread("texts", as_keys))
+        bias = builder.add("Where", is_same_text, within, ABSENT)
+        return builder.declare(bias, (self.rows, heads, self.width, self.width))
 
     def _resized(self, dims: Dims, axis: int) -> Dims:
         return (*(1,) * axis, self.count, *dims[axis + 1 :])
 
-    def _enter(self, value: ir.Value, axis: int, before: ir.Node) -> ir.Value:
+    def _enter(self, value: ir.Value, axis: int, builder: ShapeBuilder) -> ir.Value:
         """Where the host can give the tokens themselves, the model no longer depends on the batch's shape."""
-        builder, dims = self.builder, self.shapes[value] or ()
+        dims = self.shapes[value] or ()
         rest, positions = dims[axis + 1 :], self.indices["positions"]
         ramp = self.encoder.grids[value]
         has_batch = product(dims[: axis + 1]) != self.encoder.length
@@ -126,47 +167,47 @@ class _Packer:
             tokens = self._input(f"{value.name}_packed", value.dtype, (self.rows, self.width, *rest))
             self.packed_inputs[str(tokens.name)] = str(value.name)
         elif (number := self.encoder.constant_at(value, is_real=True)) is not None and value.dtype is not None:
-            shape = builder.vector((self.count, *rest), before)
-            tokens = builder.add(before, "Expand", builder.constant(number, value.dtype), shape)
+            shape = builder.vector((self.count, *rest))
+            tokens = builder.add("Expand", builder.constant(number, value.dtype), shape)
         elif (table := self.encoder.sliced_table(value, axis)) is not None:
             length = (self.shapes[table] or ())[axis]
             assert isinstance(length, int)
             self.longest.append(length)
-            tokens = builder.add(before, "Gather", builder.reshape(table, (length, *rest), before), positions)
+            tokens = builder.add("Gather", builder.reshape(table, (length, *rest)), positions)
         elif (
             ramp == Grid(0, (*(0,) * axis, 1)) and dims[axis] == self.encoder.length and value.dtype == positions.dtype
         ):
             tokens = positions
         else:
-            flat = builder.reshape(value, (product(dims[: axis + 1]), *rest), before)
-            tokens = builder.add(before, "Gather", flat, self.indices["tokens"] if has_batch else positions)
-        return builder.reshape(tokens, self._resized(dims, axis), before)
+            flat = builder.reshape(value, (product(dims[: axis + 1]), *rest))
+            tokens = builder.add("Gather", flat, self.indices["tokens"] if has_batch else positions)
+        return builder.reshape(tokens, self._resized(dims, axis))
 
-    def _leave(self, value: ir.Value, axis: int, before: ir.Node) -> ir.Value:
-        builder, found, rest = self.builder, self.exits[value], (self.shapes[value] or ())[axis + 1 :]
+    def _leave(self, value: ir.Value, axis: int, builder: ShapeBuilder) -> ir.Value:
+        found, rest = self.exits[value], (self.shapes[value] or ())[axis + 1 :]
         assert value.dtype is not None
-        flat = builder.reshape(value, (self.count, *rest), before)
+        flat = builder.reshape(value, (self.count, *rest))
         filler = self.editor.constant(
             np.full(np.array([1, *rest]), np.nan if found.picked else found.fill or 0, value.dtype.numpy()), "filler"
         )
-        filled = builder.add(before, "Concat", flat, filler, axis=0)
-        result = builder.reshape(builder.add(before, "Gather", filled, self.indices["slots"]), found.dims, before)
+        filled = builder.add("Concat", flat, filler, axis=0)
+        result = builder.reshape(builder.add("Gather", filled, self.indices["slots"]), found.dims)
         self.unpacked[result] = _Unpacked(flat, producer(filled), found)
         return result
 
     def _in_rows(self, site: AttentionSite) -> None:
-        builder, node, result = self.builder, site.node, site.node.outputs[0]
+        builder, node, result = self.builder.at(site.node), site.node, site.node.outputs[0]
         for index in {0, *site.key_axes}:
             value = operands(node)[index]
-            site.set_input(index, builder.reshape(value, (self.rows, self.width, (self.shapes[value] or ())[2]), node))
+            site.set_input(index, builder.reshape(value, (self.rows, self.width, (self.shapes[value] or ())[2])))
         uses, flat = result.uses(), self.shapes[result] or ()
         builder.declare(result, (self.rows, self.width, flat[2]))
-        tokens = builder.reshape(result, flat, builder.after(result))
+        tokens = builder.after(result).reshape(result, flat)
         for reader, index in uses:
             reader.replace_input_with(index, tokens)
 
     def _as_output(self, value: ir.Value) -> str:
-        copy = self.editor.add(self.builder.after(value), "Identity", value, name="picked")
+        copy = self.builder.after(value).new("Identity", value, name="picked")
         self.graph.outputs.append(copy)
         return str(copy.name)
 
@@ -176,7 +217,7 @@ class _Packer:
         layers = upstream([each.flat for each in self.unpacked.values()], lambda _: True, sources)
         rest, outputs, carried = [each for each in self.graph.outputs if each not in self.unpacked], {}, {}
         for value, (flat, reader, found) in self.unpacked.items():
-            tokens = self.editor.add(reader, "Identity", flat, name="tokens", shape=flat.shape)
+            tokens = self.builder.at(reader).new("Identity", flat, name="tokens", shape=flat.shape)
             self.graph.outputs.append(tokens)
             if value.is_graph_output():
                 dims = tuple(dim if isinstance(dim, int) else sizes.get(dim, -1) for dim in found.dims)

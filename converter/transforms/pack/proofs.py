@@ -17,8 +17,7 @@ from ...analysis.shapes import Dims, Shapes, Symbolic, product
 from ...analysis.shapes.dims import unknowns
 from ...analysis.shapes.grids import Grids
 from ...analysis.shapes.rules import slice_bounds
-from ...analysis.token_region import TokenRegion
-from ...analysis.tokenwise import TokenAxes
+from ...analysis.token_region import TokenAxes, TokenRegion
 from ...graph.nodes import SHAPE_READERS, label, op, operands, producer, weight
 from ...ops import BIAS_INPUT, RANDOM
 from ..driver import NearMiss

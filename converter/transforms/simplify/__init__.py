@@ -2,18 +2,15 @@
 
 import onnx_ir as ir
 
-from ...analysis.shapes import Builder, Shapes
+from ...analysis.shapes import ShapeBuilder, Shapes
 from ...analysis.shapes.grids import Grids
 from ...graph.edit import Editor, sweep
 from ...graph.nodes import op, operands, walk
 from .constants import ConstantPool
-from .duplicates import Duplicates
-from .flat_softmax import softmax_in_place
 from .index_grids import gather_in_place
-from .no_ops import passed_through
+from .redundancy import Duplicates, passed_through, softmax_in_place
 from .shape_arithmetic import constant_target, earlier_shape, record_shape
-from .tables import resized_table
-from .weights import LAYERS, computed_weight
+from .weights import LAYERS, computed_weight, resized_table
 
 __all__ = ["simplify"]
 
@@ -23,7 +20,7 @@ WIDEST = 256  # onnx-ir copies all of a node's inputs to change one, so a wider 
 def simplify(model: ir.Model, *, trusts_names: bool = False) -> None:
     """Simplify a normalised model in place. The values that remain keep their names."""
     editor, shapes = Editor(model), Shapes(model, trusts_names=trusts_names)
-    builder, grids = Builder(editor, shapes), Grids(shapes)
+    builder, grids = ShapeBuilder(editor, shapes), Grids(shapes)
     constants, duplicates = ConstantPool(editor, shapes), Duplicates(shapes, builder)
     for node in shapes.nodes():
         if len(node.inputs) <= WIDEST:
@@ -34,6 +31,7 @@ def simplify(model: ir.Model, *, trusts_names: bool = False) -> None:
             record_shape(value, shapes)
         if not node.outputs or any(value.is_graph_output() for value in node.outputs):
             continue
+        builder = builder.at(node)
         better = (
             constants.fold(node)
             or passed_through(node, shapes)

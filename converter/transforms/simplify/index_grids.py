@@ -2,25 +2,25 @@
 
 import onnx_ir as ir
 
-from ...analysis.shapes import Builder, Dim, product
+from ...analysis.shapes import Dim, ShapeBuilder, product
 from ...analysis.shapes.grids import Grids
 from ...graph.nodes import attribute, op
 
 
-def gather_in_place(node: ir.Node, grids: Grids, builder: Builder) -> ir.Value | None:
+def gather_in_place(node: ir.Node, grids: Grids, builder: ShapeBuilder) -> ir.Value | None:
     """The same as a Reshape. Its indices cost a dozen kernels, and a copy from the CPU that bars CUDA graphs."""
-    if op(node) not in ("Gather", "GatherND") or builder.editor.opset < 10:
+    if op(node) not in ("Gather", "GatherND") or builder.opset < 10:
         return None
     found = (_flat_lengths if op(node) == "Gather" else _lengths)(node, grids)
     dims = grids.shapes[node.outputs[0]]
-    if found is None or dims is None or builder.sources(dims, node) is None:
+    if found is None or dims is None or builder.sources(dims) is None:
         return None
     data, lengths = found
     if [dim for dim in dims if dim != 1] != [dim for dim in lengths if dim != 1]:
         return None
     whole = grids.shapes[data] or ()
     ends = {axis: length for axis, length in enumerate(lengths) if length != whole[axis]}
-    return builder.reshape(builder.slice(data, ends, node) if ends else data, dims, node)
+    return builder.reshape(builder.slice(data, ends) if ends else data, dims)
 
 
 def _lengths(node: ir.Node, grids: Grids) -> tuple[ir.Value, list[Dim]] | None:

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from ...analysis.shapes import Builder, Dims, Shapes
+from ...analysis.shapes import ShapeBuilder, Shapes
 from ...analysis.shapes.build import reshape_target
 from ...analysis.shapes.rules import shape_part
 from ...graph.nodes import attribute, op, weight
@@ -37,16 +37,10 @@ def constant_target(node: ir.Node, shapes: Shapes, constants: ConstantPool) -> N
         del node.attributes["allowzero"]
 
 
-def earlier_sizes(node: ir.Node, builder: Builder) -> Dims | None:
-    """What a Shape returns, if that can be read from an earlier tensor."""
-    dims = builder.shapes[node.inputs[0]] if op(node) == "Shape" else None
-    if dims is None:
-        return None
-    sources = builder.sources(shape_part(node, dims), node)
-    return None if sources is None or all(value is node.inputs[0] for value in sources) else shape_part(node, dims)
-
-
-def earlier_shape(node: ir.Node, builder: Builder) -> ir.Value | None:
+def earlier_shape(node: ir.Node, builder: ShapeBuilder) -> ir.Value | None:
     """Read a Shape from where its sizes first appear, so that it keeps no tensor alive that a fold removes."""
-    dims = earlier_sizes(node, builder)
-    return None if dims is None else builder.vector(dims, node)
+    dims = builder.shapes[node.inputs[0]] if op(node) == "Shape" else None
+    sources = None if dims is None else builder.sources(shape_part(node, dims))
+    if dims is None or sources is None or all(value is node.inputs[0] for value in sources):
+        return None
+    return builder.vector(shape_part(node, dims))

@@ -1,4 +1,4 @@
-"""Attention as the fastest op that the target has for it. Each op has a file: `packed`, `separate`, `standard`."""
+"""Attention as the fastest op that the target has for it."""
 
 from collections.abc import Callable
 
@@ -9,17 +9,15 @@ from ....analysis.shapes.grids import Grids
 from ....graph.nodes import TYPE_NAMES, label, op, operands
 from ....graph.notes import PINNED
 from ....ops import RESHAPES
-from ...driver import NearMiss, Rewrite
-from ..base import Fusion, FusionBuilder, source
+from ...driver import Context, NearMiss, Rewrite
+from ..base import Fusion, FusionBuilder, Phase, source
 from ..layout import extent
+from . import narrow_masks, sliding_window  # noqa: F401 (each registers its fusion)
 from .bias import has_window
 from .call import Call
 from .kernels import ANY_SIZE, can_take_offsets, is_dynamic
-from .match import match_attention
-from .packed import Packed
-from .scores import PRODUCTS, feeds_product
-from .separate import Separate
-from .standard import Standard
+from .match import PRODUCTS, feeds_product, match_attention
+from .ops import Packed, Separate, Standard
 
 CALLS: dict[str, Callable[..., Call]] = {each.op: each for each in (Packed, Separate, Standard)}
 _PROJECTION = (*PRODUCTS, *RESHAPES, "Add", "Cast", "Div", "Gather", "Gemm", "Mul", "Slice", "Split", "Transpose")
@@ -27,31 +25,37 @@ _SHORT = 512
 LARGEST = 1024  # The kernels give a thread to each head, or to each element of one.
 
 
-class AttentionFusion(Fusion[Call]):
+class AttentionFusion(Fusion):
     kind, roots = "attention", ("Softmax",)
+    phase = Phase.ATTENTION
 
-    def __init__(self, builder: FusionBuilder) -> None:
-        super().__init__(builder)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        builder = self.builder
         self._grids = Grids(builder.shapes)
         self._forms = [form for form in builder.target.attention if builder.has(form.op, form.raises_opset_to)]
 
     def visit(self, node: ir.Node) -> None:
         self._grids.learn(node)
 
-    def match(self, node: ir.Node) -> Call | None:
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
         if not feeds_product(node):
             return None
         builder = self.builder
         if not self._forms:
-            dtype, opset = TYPE_NAMES[builder.dtype], builder.editor.opset
+            dtype, opset = TYPE_NAMES[builder.dtype], builder.opset
             raise NearMiss(f"the target has no {dtype} attention op at opset {opset}")
         attention = match_attention(node, builder)
         for views in (attention.q, attention.k, attention.v):
             _require_low_source(views[-1].value, attention.last, builder)
-        calls = [CALLS[form.op](attention, form, self._grids, builder) for form in self._forms]
+        calls = [CALLS[form.op](attention, form, self._grids, builder.at(attention.last)) for form in self._forms]
         if not (calls := [call for call in calls if call.fits()]):
             raise NearMiss("the target fuses only self-attention, with Q, K and V projected straight from one tensor")
-        return next((call for call in calls if self._is_always_fast(call)), calls[0])
+        call = next((call for call in calls if self._is_always_fast(call)), calls[0])
+        sizes = map(extent, (call.heads, attention.depth, attention.value_depth))
+        if not all(isinstance(size, int) and size <= LARGEST for size in sizes):
+            raise NearMiss(f"its head size is not a fixed number up to {LARGEST}")
+        return call.write()
 
     def _is_always_fast(self, call: Call) -> bool:
         """Whether this op has a good kernel at each of the attention's sizes, and builds no plan for a new one."""
@@ -67,15 +71,6 @@ class AttentionFusion(Fusion[Call]):
             return False
         # Offsets rule out the flash kernel, which takes no bias, and is the faster one on a long sequence.
         return isinstance(call, Packed) and (call.has_bias or (isinstance(rows, int) and rows <= _SHORT))
-
-    def check(self, match: Call) -> None:
-        axes = (match.heads, match.attention.depth, match.attention.value_depth)
-        if not all(isinstance(size := extent(axis), int) and size <= LARGEST for axis in axes):
-            raise NearMiss(f"its head size is not a fixed number up to {LARGEST}")
-        match.check()
-
-    def rewrite(self, match: Call) -> Rewrite:
-        return match.write()
 
 
 def _require_low_source(value: ir.Value, near: ir.Node, builder: FusionBuilder) -> None:

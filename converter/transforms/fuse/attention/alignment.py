@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from ....analysis.attention import ABSENT, AttentionSite
-from ....analysis.shapes import Dim, Dims, divide
+from ....analysis.shapes import Dim, Dims, ShapeBuilder, divide
 from ....analysis.token_region import Seed, TokenRegion
 from ....graph.nodes import op, operands, producer
 from ..base import FusionBuilder
@@ -42,54 +42,49 @@ def _is_short(length: Dim, in_buckets: bool) -> bool:
 class _Padding:
     """Of one length, in one graph."""
 
-    def __init__(self, length: Dim, builder: FusionBuilder, before: ir.Node, *, in_buckets: bool) -> None:
-        self.length, self.builder = length, builder
+    def __init__(self, length: Dim, builder: FusionBuilder, *, in_buckets: bool) -> None:
+        self.length = length
         self.padded: Dim
         if isinstance(length, int):
             self.extra, self.padded = builder.constant([-length % MULTIPLE]), length + -length % MULTIPLE
             return
-        size = builder.vector([length], before)
+        size = builder.vector([length])
         if in_buckets:  # A bucket that is too small is 2^40 away.
-            gaps = builder.add(before, "Sub", builder.constant(list(BUCKETS)), size)
-            self.extra = builder.add(before, "ReduceMin", builder.add(before, "Mod", gaps, builder.constant([1 << 40])))
+            gaps = builder.add("Sub", BUCKETS, size)
+            self.extra = builder.add("ReduceMin", builder.add("Mod", gaps, [1 << 40]))
         else:
-            self.extra = builder.add(before, "Mod", builder.add(before, "Neg", size), builder.constant([MULTIPLE]))
-        self.padded = builder.size_in(builder.add(before, "Add", size, self.extra))
+            self.extra = builder.add("Mod", builder.add("Neg", size), [MULTIPLE])
+        self.padded = builder.size_in(builder.add("Add", size, self.extra))
 
     def resized(self, dims: Dims, axis: int) -> Dims:
         return (*dims[:axis], (divide(dims[axis], self.length) or 1) * self.padded, *dims[axis + 1 :])
 
-    def enter(self, value: ir.Value, axis: int, before: ir.Node) -> ir.Value:
-        builder, dims = self.builder, self.builder.dims(value)
+    def enter(self, value: ir.Value, axis: int, builder: ShapeBuilder) -> ir.Value:
+        dims = builder.shapes[value] or ()
         if (outer := divide(dims[axis], self.length) or 1) == 1:
-            return self.pad(value, axis, before)
-        apart = builder.reshape(value, (*dims[:axis], outer, self.length, *dims[axis + 1 :]), before)
-        return builder.reshape(self.pad(apart, axis + 1, before), self.resized(dims, axis), before)
+            return self.pad(value, axis, builder)
+        apart = builder.reshape(value, (*dims[:axis], outer, self.length, *dims[axis + 1 :]))
+        return builder.reshape(self.pad(apart, axis + 1, builder), self.resized(dims, axis))
 
-    def leave(self, value: ir.Value, axis: int, before: ir.Node) -> ir.Value:
-        builder, dims = self.builder, self.builder.dims(value)
+    def leave(self, value: ir.Value, axis: int, builder: ShapeBuilder) -> ir.Value:
+        dims = builder.shapes[value] or ()
         if (outer := divide(dims[axis], self.padded) or 1) == 1:
-            return builder.slice(value, {axis: self.length}, before)
-        apart = builder.reshape(value, (*dims[:axis], outer, self.padded, *dims[axis + 1 :]), before)
-        cut = builder.slice(apart, {axis + 1: self.length}, before)
+            return builder.slice(value, {axis: self.length})
+        apart = builder.reshape(value, (*dims[:axis], outer, self.padded, *dims[axis + 1 :]))
+        cut = builder.slice(apart, {axis + 1: self.length})
         builder.declare(cut, (*dims[:axis], outer, self.length, *dims[axis + 1 :]))
-        return builder.reshape(cut, (*dims[:axis], outer * self.length, *dims[axis + 1 :]), before)
+        return builder.reshape(cut, (*dims[:axis], outer * self.length, *dims[axis + 1 :]))
 
-    def pad(self, value: ir.Value, axis: int, before: ir.Node, fill: float | None = None) -> ir.Value:
+    def pad(self, value: ir.Value, axis: int, builder: ShapeBuilder, fill: float | None = None) -> ir.Value:
         """With no fill, the last entry is repeated."""
-        builder, dims = self.builder, self.builder.dims(value)
+        dims = builder.shapes[value] or ()
         front, back = [0] * (len(dims) + axis), [0] * (len(dims) - axis - 1)
         if isinstance(self.length, int):
             pads = builder.constant([*front, -self.length % MULTIPLE, *back])
         else:
-            parts = (builder.constant(front), self.extra, *([builder.constant(back)] if back else []))
-            pads = builder.add(before, "Concat", *parts, axis=0)
-        if fill is None:
-            padded = builder.add(before, "Pad", value, pads, mode="edge")
-        else:
-            padded = builder.add(before, "Pad", value, pads, builder.constant(fill, value.dtype or builder.dtype))
-        builder.declare(padded, (*dims[:axis], self.padded, *dims[axis + 1 :]))
-        return padded
+            pads = builder.add("Concat", front, self.extra, *([back] if back else []), axis=0)
+        padded = builder.add("Pad", value, pads, mode="edge") if fill is None else builder.add("Pad", value, pads, fill)
+        return builder.declare(padded, (*dims[:axis], self.padded, *dims[axis + 1 :]))
 
 
 def align(needs: Sequence[Need], builder: FusionBuilder) -> list[ir.Value]:
@@ -104,7 +99,7 @@ def align(needs: Sequence[Need], builder: FusionBuilder) -> list[ir.Value]:
     for length, own in by_length.items():
         seeds = {need.site.node: seed for need in needs if (seed := _seed(need, length)) is not None}
         region = TokenRegion(seeds, length, builder.shapes)
-        padding = _Padding(length, builder, region.nodes[0], in_buckets=any(need.in_buckets for need in own))
+        padding = _Padding(length, builder.at(region.nodes[0]), in_buckets=any(need.in_buckets for need in own))
         region.resize(builder, padding.resized, padding.enter, padding.leave)
         rows |= {node: padding for node, (axis, _) in seeds.items() if axis is not None}
         keys |= {need.site.node: padding for need in own if need.keys and need.site.keys == length}
@@ -125,7 +120,7 @@ def _seed(need: Need, length: Dim) -> Seed | None:
 
 def _padded_bias(site: AttentionSite, rows: _Padding | None, keys: _Padding | None, builder: FusionBuilder) -> ir.Value:
     """One that was spread over the rows or the keys is padded before that, while it is small."""
-    before, bias = site.node, site.bias
+    builder, bias = builder.at(site.node), site.bias
     if bias is None:
         bias = builder.constant([[[[0.0]]]], builder.dtype)
         full: Dims = (1, 1, site.rows, site.keys)
@@ -136,14 +131,12 @@ def _padded_bias(site: AttentionSite, rows: _Padding | None, keys: _Padding | No
     last = len(full) - 1
     if keys is not None:
         if builder.dims(bias)[last] != site.keys:
-            bias = builder.add(before, "Expand", bias, builder.vector([site.keys], before))
-        bias = keys.pad(bias, last, before, 0 if bias.dtype == ir.DataType.BOOL else ABSENT)
+            bias = builder.add("Expand", bias, builder.vector([site.keys]))
+        bias = keys.pad(bias, last, builder, 0 if bias.dtype == ir.DataType.BOOL else ABSENT)
     if rows is not None and (builder.dims(bias)[-2] != 1 or site.rows == 1):
-        bias = rows.pad(bias, last - 1, before)
+        bias = rows.pad(bias, last - 1, builder)
     full = (*full[:-2], rows.padded if rows else site.rows, keys.padded if keys else site.keys)
     if (dims := builder.dims(bias)) == full:
         return bias
     repeats = [1 if own == size else size for own, size in zip(dims, full, strict=True)]
-    bias = builder.add(before, "Expand", bias, builder.vector(repeats, before))
-    builder.declare(bias, full)
-    return bias
+    return builder.declare(builder.add("Expand", bias, builder.vector(repeats)), full)

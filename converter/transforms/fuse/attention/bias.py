@@ -56,11 +56,11 @@ def has_window(attention: Attention, grids: Grids) -> bool:
     return False
 
 
-def mask_views(masks: list[Mask], builder: FusionBuilder, before: ir.Node) -> list[View | None]:
+def mask_views(masks: list[Mask], builder: FusionBuilder) -> list[View | None]:
     """Each mask before it was spread over axes that it does not depend on. None if it may or may not be broadcast."""
     axes = (broadcast_axes(mask.axes, builder.dims(mask.value), builder.shapes) for mask in masks)
     return [
-        None if own is None else whole(trace_back(View(mask.value, own), before, builder.shapes))[-1]
+        None if own is None else whole(trace_back(View(mask.value, own), builder.node, builder.shapes))[-1]
         for mask, own in zip(masks, axes, strict=True)
     ]
 
@@ -74,43 +74,40 @@ def build_bias(
     builder: FusionBuilder,
 ) -> ir.Value | None:
     """`axes` are the batch, the heads, the rows and the keys."""
-    before, floor = attention.last, builder.constant(FLOOR, builder.dtype)
     # In fp16, one finite mask is as safe in the op as it was in the model.
     may_sink = attention.core.guarded or builder.dtype != ir.DataType.FLOAT16 or len(masks) > 1
     bias, bounded = None, False
     for mask, spread in zip(masks, views, strict=True):
-        view = spread or operand_view(mask.value, mask.axes, builder, before)
-        floored = _floored(view.value, builder, before) if may_sink and mask.scale == 1 and mask.keeps is None else None
+        view = spread or operand_view(mask.value, mask.axes, builder)
+        floored = _floored(view.value, builder) if may_sink and mask.scale == 1 and mask.keeps is None else None
         own = [axis if any(factor in view.factors for factor in leaves(axis)) else [] for axis in axes]
-        term = arrange(replace(view, value=floored or view.value), own, builder, before)
+        term = arrange(replace(view, value=floored or view.value), own, builder)
         if mask.keeps is not None:
-            kept = bias or builder.constant(0.0, builder.dtype)
-            bounded = bounded or bias is None
-            bias = builder.add(before, "Where", term, *(kept, floor)[:: 1 if mask.keeps else -1], dtype=builder.dtype)
+            bounded, kept = bounded or bias is None, bias or 0
+            bias = builder.add("Where", term, kept, FLOOR) if mask.keeps else builder.add("Where", term, FLOOR, kept)
             continue
         if mask.scale != 1:
-            term = builder.add(before, "Mul", term, builder.constant(mask.scale, builder.dtype))
+            term = builder.add("Mul", term, mask.scale)
         bounded = bias is None and floored is not None
-        bias = term if bias is None else builder.add(before, "Add", bias, term)
+        bias = term if bias is None else builder.add("Add", bias, term)
     if bias is None:
         return None
     if may_sink and not bounded:
-        bias = builder.add(before, "Max", bias, floor)
+        bias = builder.add("Max", bias, FLOOR)
     # No kernel broadcasts the rows or the keys.
     first = 2 if form.broadcasts_bias else 0
     full = tuple(extent(axis) if place >= first else 1 for place, axis in enumerate(axes))
     if builder.dims(bias)[first:] != full[first:]:
-        bias = builder.add(before, "Expand", bias, builder.vector(full, before))
+        bias = builder.add("Expand", bias, builder.vector(full))
     return bias
 
 
-def _floored(value: ir.Value, builder: FusionBuilder, before: ir.Node) -> ir.Value | None:
+def _floored(value: ir.Value, builder: FusionBuilder) -> ir.Value | None:
     """A choice between two constants, with neither below the floor. That saves a pass over the result."""
-    node = source(value, before, "Where")
+    node = source(value, builder.node, "Where")
     numbers = [] if node is None else [fill for fill in map(number, node.inputs[1:]) if fill is not None]
     if node is None or len(numbers) != 2 or builder.shapes[node.inputs[0]] != builder.shapes[value]:
         return None
     if min(numbers) >= FLOOR:
         return value
-    choices = (builder.constant(max(fill, FLOOR), builder.dtype) for fill in numbers)
-    return builder.add(before, "Where", operands(node)[0], *choices, dtype=builder.dtype)
+    return builder.add("Where", operands(node)[0], *(max(fill, FLOOR) for fill in numbers))

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import ml_dtypes
 import onnx_ir as ir
 
-from ....analysis.attention import PACKED
 from ....analysis.shapes import divide
 from ....analysis.shapes.grids import Grids
 from ....graph.nodes import TYPE_NAMES, op
 from ....ops import RESHAPES
+from ....ops.attention import PACKED_ATTENTION
 from ....targets import AttentionForm
 from ...driver import Rewrite
 from ..base import FusionBuilder
@@ -23,7 +23,7 @@ from .projections import Packing
 
 
 class Call:
-    """One attention as one op. Only `write`, and what it calls, adds to the graph."""
+    """One attention as one op, built in front of its last node. Only `write`, and what it calls, adds to the graph."""
 
     op: ClassVar[str]
 
@@ -32,7 +32,7 @@ class Call:
         takes_flag = form.takes_causal_flag(*map(extent, (attention.rows, attention.depth, attention.value_depth)))
         self.is_causal, self._masks = plain_masks(attention, grids, takes_flag=takes_flag)
         # Following the masks back may split the factors that the heads are found among.
-        self._spread = mask_views(self._masks, builder, attention.last)
+        self._spread = mask_views(self._masks, builder)
         self.batch, self.heads = _batch_and_heads(attention)
         # Grouped heads share their K and V.
         shared = {*whole(attention.k)[-1].factors, *whole(attention.v)[-1].factors}
@@ -46,9 +46,6 @@ class Call:
     def fits(self) -> bool:
         """Whether the op can express this attention. If not, the target's next one is tried."""
         return True
-
-    def check(self) -> None:
-        """Raise NearMiss if it must be left alone."""
 
     def write(self) -> Rewrite:
         raise NotImplementedError
@@ -79,7 +76,7 @@ class Call:
     def projected_from(self, found: Packing) -> ir.Value:
         attention, axes = self.attention, [self.batch, self.attention.rows, found.source.axes[-1]]
         views = whole(trace_back(found.source, attention.last, self.builder.shapes))
-        return arrange(self.cheapest(views, axes), axes, self.builder, attention.last)
+        return arrange(self.cheapest(views, axes), axes, self.builder)
 
     def with_fast_heads(self, found: Packing) -> tuple[Packing, int]:
         """The projections with a head size that the fused kernels take, and that size."""
@@ -91,13 +88,13 @@ class Call:
     def made_from_projections(
         self, inputs: Sequence[ir.Value | None], found: Packing, depth: int, **attributes: Any
     ) -> Rewrite:
-        attention, builder, before = self.attention, self.builder, self.attention.last
+        attention, builder = self.attention, self.builder
         axes = self.layout(self.heads, attention.rows, attention.value_depth, head_major=False)
         if depth == extent(attention.depth):
             return self.made(inputs, axes, found.nodes, **attributes)
         covers, dims = [*found.nodes, *attention.core.nodes], (*map(extent, axes[:2]), extent(self.heads), depth)
-        result = builder.fused(before, self.op, inputs, (*dims[:2], dims[2] * depth), covers, **attributes)
-        cut = builder.slice(builder.reshape(result, dims, before), {3: extent(attention.depth)}, before)
+        result = builder.fused(self.op, inputs, (*dims[:2], dims[2] * depth), covers, **attributes)
+        cut = builder.slice(builder.reshape(result, dims), {3: extent(attention.depth)})
         return self.placed(cut, [*axes[:2], self.heads, attention.value_depth], covers)
 
     def prefers_head_major(self, heads: Axis) -> bool:
@@ -129,7 +126,7 @@ class Call:
     def operands(self, q_axes: list[Axis], kv_heads: Axis, head_major: bool) -> tuple[list[ir.Value], list[View]]:
         """Q, K and V as three tensors, and where each was made from."""
         chosen = self.sources(q_axes, kv_heads, head_major)
-        return [arrange(*each, self.builder, self.attention.last) for each in chosen], [view for view, _ in chosen]
+        return [arrange(*each, self.builder) for each in chosen], [view for view, _ in chosen]
 
     def made(
         self, inputs: Sequence[ir.Value | None], axes: list[Axis], covers: Sequence[ir.Node], **attributes: Any
@@ -137,11 +134,11 @@ class Call:
         """The op, whose result has these axes, in the place of the attention and of `covers`."""
         attention, builder = self.attention, self.builder
         covers, dims = [*covers, *attention.core.nodes], [extent(axis) for axis in axes]
-        return self.placed(builder.fused(attention.last, self.op, inputs, dims, covers, **attributes), axes, covers)
+        return self.placed(builder.fused(self.op, inputs, dims, covers, **attributes), axes, covers)
 
     def placed(self, result: ir.Value, axes: list[Axis], covers: Sequence[ir.Node]) -> Rewrite:
         attention = self.attention
-        result = arrange(View(result, axes), attention.result.axes, self.builder, attention.last)
+        result = arrange(View(result, axes), attention.result.axes, self.builder)
         return Rewrite({attention.result.value: result}, self.op, covers, unfused=self._why_unfused())
 
     def _why_unfused(self) -> str:
@@ -151,10 +148,10 @@ class Call:
             return ""
         if not self._has_fast_heads:
             return f"the head size is no multiple of {MULTIPLE}"
-        if dtype in form.unfused_types and (self.has_bias or self.op == PACKED):
+        if dtype in form.unfused_types and (self.has_bias or self.op == PACKED_ATTENTION):
             return f"in {dtype} only the standard Attention is always fused, and that needs opset 23"
         is_aligned = all(divide(extent(each), MULTIPLE) for each in (self.attention.rows, self.attention.core.keys))
-        if self.has_bias and not is_aligned and self.builder.editor.opset < FIRST_OPSET:
+        if self.has_bias and not is_aligned and self.builder.opset < FIRST_OPSET:
             return f"its tokens cannot be padded below --opset {FIRST_OPSET}"
         return ""
 

@@ -8,41 +8,43 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
-from ....analysis.attention import OFFSETS_INPUT, STANDARD, AttentionSite, attention_site
+from ....analysis.attention import AttentionSite, attention_site
 from ....analysis.shapes import Dim, divide
 from ....graph.edit import sweep
-from ....graph.nodes import TYPE_NAMES, attribute, op, operands, walk, weight
+from ....graph.nodes import INT32, TYPE_NAMES, attribute, op, operands, walk, weight
 from ....graph.notes import PINNED
+from ....ops import OFFSETS_INPUT
+from ....ops.attention import ATTENTION
 from ....targets import AttentionForm
 from ..base import FusionBuilder
 from .alignment import FIRST_OPSET, MULTIPLE, Need, align
 
 ANY_SIZE = "attention at any size"
-INT32 = ir.DataType.INT32
 
 
 def suit_kernels(builder: FusionBuilder) -> list[ir.Value]:
     """Returns the tensors that say how many tokens are added to a dynamic length."""
     forms = {form.op: form for form in builder.target.attention if form.needs_alignment}
     needs, with_offsets, extras = defaultdict(list), [], []
-    for node in builder.shapes.nodes() if builder.editor.opset >= FIRST_OPSET else ():
+    for node in builder.shapes.nodes() if builder.opset >= FIRST_OPSET else ():
         site = attention_site(node, builder.shapes) if op(node) in forms and not PINNED.of(node) else None
         if site is None or site.mask is not None or node.outputs[0].dtype != builder.dtype:
             continue
         form, sizes = forms[op(node)], (site.batch, site.rows, site.keys)
-        if builder.sources(sizes, node) is None or not _has_fast_heads(site, builder):
+        if builder.at(node).sources(sizes) is None or not _has_fast_heads(site, builder):
             continue
         avoids_plans = form.builds_plans and ANY_SIZE in builder.target.fusions and is_dynamic(*sizes)
         takes_offsets = avoids_plans and can_take_offsets(form, builder) and _is_self_attention(site)
-        with_offsets += [site] * takes_offsets
+        if takes_offsets:
+            with_offsets.append(site)
         needs[node.graph].append(_need(site, form, in_buckets=avoids_plans and not takes_offsets))
     for graph, each in needs.items():
         builder.shapes.unknowns.enter(graph)
         extras += align(each, builder)
     for site in with_offsets:
         builder.shapes.unknowns.enter(site.node.graph)
-        _give_offsets(site, builder)
-    for node in [node for node in walk(builder.editor.model.graph) if op(node) == STANDARD]:
+        _give_offsets(site, builder.at(site.node))
+    for node in [node for node in walk(builder.editor.model.graph) if op(node) == ATTENTION]:
         _state_width(node, builder)
     sweep(builder.editor.model)
     return extras
@@ -53,7 +55,7 @@ def is_dynamic(*sizes: Dim) -> bool:
 
 
 def can_take_offsets(form: AttentionForm, builder: FusionBuilder) -> bool:
-    return TYPE_NAMES[builder.dtype] not in form.unfused_types and builder.editor.opset >= FIRST_OPSET
+    return TYPE_NAMES[builder.dtype] not in form.unfused_types and builder.opset >= FIRST_OPSET
 
 
 def _is_self_attention(site: AttentionSite) -> bool:
@@ -80,20 +82,20 @@ def _give_offsets(site: AttentionSite, builder: FusionBuilder) -> None:
     batch, length = builder.dims(node.inputs[0])[:2]  # They may have been padded since the site was found.
 
     sizes = [length, length + 1, (batch + 1) * length]
-    narrow = builder.add(node, "Cast", builder.vector(sizes, node), dtype=INT32, to=INT32)
+    narrow = builder.add("Cast", builder.vector(sizes), to=INT32)
 
     def number(size: Dim) -> ir.Value:
         if isinstance(size, int):
             return builder.constant(size, INT32)
-        return builder.add(node, "Gather", narrow, builder.constant(sizes.index(size)))
+        return builder.add("Gather", narrow, sizes.index(size))
 
     # A Range reads its bounds on the host and writes on the GPU, so no copy node bars CUDA graphs.
-    starts = builder.add(node, "Range", number(0), number(sizes[2]), number(length))
+    starts = builder.add("Range", number(0), number(sizes[2]), number(length))
     count = number(length)
     if not isinstance(length, int):
-        count = builder.add(node, "Range", count, number(length + 1), number(1))
-    counts = builder.add(node, "Expand", count, builder.vector([batch], node))
-    site.set_input(OFFSETS_INPUT[op(node)], builder.add(node, "Concat", counts, starts, starts, axis=0))
+        count = builder.add("Range", count, number(length + 1), number(1))
+    counts = builder.add("Expand", count, builder.vector([batch]))
+    site.set_input(OFFSETS_INPUT[op(node)], builder.add("Concat", counts, starts, starts, axis=0))
 
 
 def _state_width(node: ir.Node, builder: FusionBuilder) -> None:
@@ -102,4 +104,4 @@ def _state_width(node: ir.Node, builder: FusionBuilder) -> None:
     maker = values.producer()
     is_evident = maker is None or (op(maker) in ("Add", "MatMul", "Split") and any(map(weight, maker.inputs)))
     if len(dims) == 3 and isinstance(dims[2], int) and not is_evident:
-        node.replace_input_with(2, builder.editor.add(node, "Reshape", values, builder.constant([0, 0, dims[2]])))
+        node.replace_input_with(2, builder.at(node).new("Reshape", values, [0, 0, dims[2]]))

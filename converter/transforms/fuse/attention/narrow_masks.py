@@ -1,34 +1,26 @@
 """A mask is spread over the rows last, so that all the work on it is done while it is small."""
 
-from typing import NamedTuple
-
 import onnx_ir as ir
 
 from ....analysis.flow import upstream
-from ....analysis.shapes import Builder, Dims
 from ....analysis.shapes.grids import Grids
 from ....analysis.shapes.rules import BROADCASTING
-from ....graph.nodes import attributes, op, operand, operands, producer
+from ....graph.nodes import op, operand, operands, producer
 from ....ops import BIAS_INPUT, MOVEMENT
-from ...driver import Rewrite
-from ..base import Fusion, FusionBuilder, source
-from .scores import mask_steps
+from ...driver import Context
+from ..base import Fusion, Phase, source
+from .match import mask_steps
 
 POINTWISE = BROADCASTING | {"Abs", "Cast", "Clip", "Neg", "Not"}
 
 
-class _Spread(NamedTuple):
-    node: ir.Node
-    inputs: list[ir.Value]
-    """Each as it was before it was spread. One that is true throughout is left out of an And."""
-    dims: Dims
-
-
-class NarrowMask(Fusion[_Spread]):
+class NarrowMask(Fusion):
     kind, roots, is_reported = "narrow mask", POINTWISE, False
+    phase = Phase.MASKS
 
-    def __init__(self, builder: FusionBuilder) -> None:
-        super().__init__(builder)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        builder = self.builder
         self._grids, masks = Grids(builder.shapes), list[ir.Value | None]()
         for node in builder.shapes.nodes():
             if op(node) == "Softmax":
@@ -41,25 +33,26 @@ class NarrowMask(Fusion[_Spread]):
         self._grids.learn(node)
 
     def replaced(self, old: ir.Value, new: ir.Value) -> None:
-        super().replaced(old, new)
         self._grids.learn(producer(new))
 
-    def match(self, node: ir.Node) -> _Spread | None:
+    def rewrite(self, node: ir.Node) -> ir.Value | None:
         dims = self.shapes[node.outputs[0]]
-        if node not in self._makers or None in node.inputs or dims is None or self.builder.sources(dims, node) is None:
+        if node not in self._makers or None in node.inputs or dims is None or self.builder.sources(dims) is None:
             return None
-        inputs = [operands(found)[0] if (found := source(each, node, "Expand")) else each for each in operands(node)]
-        if op(node) == "And":
-            inputs = [each for each in inputs if not ((grid := self._grids[each]) and grid.fill == 1)] or inputs[:1]
-        is_known = all(self.shapes[each] is not None for each in inputs)
-        return _Spread(node, inputs, dims) if is_known and inputs != operands(node) else None
-
-    def rewrite(self, match: _Spread) -> Rewrite:
-        (node, inputs, dims), builder = match, self.builder
-        result = inputs[0]
+        inputs = [_before_expand(each, node) for each in operands(node)]
+        if op(node) == "And":  # One that is true throughout is left out.
+            inputs = [each for each in inputs if getattr(self._grids[each], "fill", None) != 1] or inputs[:1]
+        if inputs == operands(node) or any(self.shapes[each] is None for each in inputs):
+            return None
+        builder, result = self.builder, inputs[0]
         if len(inputs) == len(node.inputs):
-            result = Builder.add(builder, node, op(node), *inputs, dtype=node.outputs[0].dtype, **attributes(node))
+            result = builder.repeat(node, *inputs)
             self._grids.learn(producer(result))
         if self.shapes[result] != dims or result in inputs:
-            result = builder.add(node, "Expand", result, builder.vector(dims, node))
-        return Rewrite({node.outputs[0]: result})
+            result = builder.add("Expand", result, builder.vector(dims))
+        return result
+
+
+def _before_expand(value: ir.Value, near: ir.Node) -> ir.Value:
+    expand = source(value, near, "Expand")
+    return value if expand is None else operands(expand)[0]

@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from ..base import FusionBuilder
+from ..base import FusionBuilder, Linear, linear
 from ..layout import Axis, Factor, View, arrange, extent, leaves, part
-from ..linear import Linear, linear
 from .match import Attention
 
 
@@ -25,13 +24,13 @@ class Packing:
     def has_bias(self) -> bool:
         return any(each.bias is not None for each in self.layers)
 
-    def data(self, tokens: Sequence[Axis], builder: FusionBuilder, before: ir.Node) -> ir.Value:
-        return arrange(self.source, [*tokens, self.source.axes[-1]], builder, before)
+    def data(self, tokens: Sequence[Axis], builder: FusionBuilder) -> ir.Value:
+        return arrange(self.source, [*tokens, self.source.axes[-1]], builder)
 
-    def product(self, data: ir.Value, builder: FusionBuilder, before: ir.Node) -> ir.Value:
+    def product(self, data: ir.Value, builder: FusionBuilder) -> ir.Value:
         matrix, bias = self.weights(builder)
-        product = builder.add(before, "MatMul", data, matrix)
-        return builder.add(before, "Add", product, bias) if self.has_bias else product
+        product = builder.add("MatMul", data, matrix)
+        return builder.add("Add", product, bias) if self.has_bias else product
 
     def widened(self, depth: int, extra: int) -> "Packing":
         """With zeros behind each head, which change neither the scores nor the head's own columns of the result."""
@@ -88,11 +87,8 @@ def packing(
             nodes += filter(None, [value.producer()])
             value, start = cut[0], cut[2]
         layer, used = linear(value, near, builder), _columns(leaves(view.axes[-1]), leaves(width))
-        if (
-            layer is None
-            or used is None
-            or [(row_of or {}).get(each, each) for each in leaves(*view.axes[:-1])] != tokens
-        ):
+        rows = [(row_of or {}).get(each, each) for each in leaves(*view.axes[:-1])]
+        if layer is None or used is None or rows != tokens:
             return None
         layers.append(layer)
         columns.append(used + start)

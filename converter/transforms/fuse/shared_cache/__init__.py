@@ -5,12 +5,13 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from ....analysis.caches import Caches
-from ....analysis.shapes import Shapes
+from ....analysis.shapes import shapes_of
 from ....analysis.shapes.dims import unknowns
 from ....graph.nodes import label, op, operands, readers, walk
 from ....graph.shared_cache import SharedCache
+from ....ops.attention import GROUP_QUERY_ATTENTION
 from ...driver import NearMiss, Outcome
-from .grouped import GROUPED, SharedAttention
+from .grouped import SharedAttention
 
 __all__ = ["SharedAttention", "require_possible", "shared_form"]
 
@@ -20,7 +21,7 @@ _GRID_LIMIT = 65535
 def require_possible(model: ir.Model, caches: Caches) -> None:
     if not caches.growing:
         raise NearMiss("it has no past that it returns with the new tokens behind it")
-    if any(op(node) == GROUPED for node in walk(model.graph)):
+    if any(op(node) == GROUP_QUERY_ATTENTION for node in walk(model.graph)):
         raise NearMiss("its attention is GroupQueryAttention already, which is left as it is")
     if any(node.graph is not model.graph for value in caches.growing for node in readers(value)):
         raise NearMiss("its cache is read inside a branch, which no CUDA graph can hold")
@@ -35,9 +36,9 @@ def shared_form(model: ir.Model, fusion: SharedAttention, outcomes: Iterable[Out
     steps, pasts = fusion.steps, fusion.caches.growing
     for value in pasts:
         nodes = readers(value)
-        if [op(node) for node in nodes] != [GROUPED] or any(each.uses() for each in nodes[0].outputs[1:]):
+        if [op(node) for node in nodes] != [GROUP_QUERY_ATTENTION] or any(each.uses() for each in nodes[0].outputs[1:]):
             raise NearMiss(f"{value.name!r} is not the cache of one plain attention alone")
-    shapes = Shapes(model)
+    shapes = shapes_of(model)
     lengths = {
         number
         for value, axis in ((steps.mask, 1), *((each, 2) for each in pasts))

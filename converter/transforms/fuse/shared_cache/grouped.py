@@ -1,68 +1,53 @@
 """Attention on a growing cache, as com.microsoft.GroupQueryAttention, which appends to the cache itself."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
 
 from ....analysis.caches import caches_of
 from ....analysis.shapes.grids import Grids
-from ....graph.nodes import FLOAT, attribute, operands, producer
+from ....graph.nodes import FLOAT, INT32, attribute, operands, producer
+from ....ops.attention import GROUP_QUERY_ATTENTION, ROTARY
 from ....targets import AttentionForm
-from ...driver import NearMiss, Rewrite
+from ...driver import Context, NearMiss, Rewrite
 from ..attention.call import Call
-from ..attention.match import Attention, match_attention
+from ..attention.match import Attention, feeds_product, match_attention
 from ..attention.projections import packing
-from ..attention.scores import feeds_product
-from ..base import Fusion, FusionBuilder, source
+from ..base import Fusion, FusionBuilder, Phase, source
 from ..layout import Axis, View, arrange, extent, leaves, trace_back, whole
-from ..rotary import CONTRIB, STANDARD
+from ..rotary import STANDARD_ROTARY, Rotary
 from .rope_cache import RopeCache, rope_cache_of
-from .steps import LONGEST, Step, Steps
-from .window import window_of
+from .steps import LONGEST, Step, Steps, window_of
 
-GROUPED = "com.microsoft.GroupQueryAttention"
 _HEAD_SIZES = range(8, 257, 8)
 # Below sm80, K and V are repeated for their groups. Past this width, that kernel has the tokens on a short axis.
 _WIDE = 4096
 # From sm90 on, attention with no window goes to cuDNN, which builds a plan for each new length of a prompt or a cache.
 # A window that no text reaches changes no result, and picks the flash and XQA kernels, which need none.
 NO_WINDOW = 64 * LONGEST
-INT32 = ir.DataType.INT32
 
 
 class _Grouped(Call):
-    op = GROUPED
+    op = GROUP_QUERY_ATTENTION
 
 
-@dataclass(frozen=True)
-class _Layer:
-    call: Call
-    heads: Axis
-    """Those of a group are side by side."""
-    views: list[list[View]]
-    """The new tokens' Q, K and V."""
-    pasts: list[ir.Value]
-    presents: list[ir.Value]
-    window: int | None
-    turns: RopeCache | None
-    nodes: list[ir.Node]
+class SharedAttention(Fusion):
+    kind, roots, absorbs = "shared cache", ("Softmax",), Rotary.kind
+    phase, needs_shared_cache = Phase.SHARED_CACHE, True
 
-
-class SharedAttention(Fusion[_Layer]):
-    kind, roots = "shared cache", ("Softmax",)
-
-    def __init__(self, builder: FusionBuilder) -> None:
-        super().__init__(builder)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        builder = self.builder
         self.steps, self.caches = Steps(builder.editor.model, builder.shapes), caches_of(builder.editor.model)
         self.longest = [self.steps.longest()]
         self.takes_positions = self.is_wide = False
         self.totals: set[ir.Value] = set()  # The mask's length, as the new nodes read it.
         self._windows: dict[object, tuple[int | None, int]] = {}
-        self._turns: dict[object, RopeCache | None] = {}
+        self._ropes: dict[object, RopeCache | None] = {}
         self._tables: dict[RopeCache, list[ir.Value]] = {}
 
-    def match(self, node: ir.Node) -> _Layer | None:
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
         if not feeds_product(node):
             return None
         builder = self.builder
@@ -74,7 +59,9 @@ class SharedAttention(Fusion[_Layer]):
             raise NearMiss("it is inside a branch, which no CUDA graph can hold")
         if extent(attention.depth) != extent(attention.value_depth) or extent(attention.depth) not in _HEAD_SIZES:
             raise NearMiss(f"its head size is not one multiple of 8, up to {_HEAD_SIZES[-1]}, for both K and V")
-        call = _Grouped(attention, AttentionForm(GROUPED), Grids(builder.shapes), builder)
+        call = _Grouped(
+            attention, AttentionForm(GROUP_QUERY_ATTENTION), Grids(builder.shapes), builder.at(attention.last)
+        )
         step = self.steps.fitted(Step(2, 3, 5))
         sizes = [self.steps.size(extent(axis), step) for axis in (call.batch, attention.rows, attention.core.keys)]
         if sizes != [step.batch, step.new, step.past + step.new]:
@@ -83,15 +70,33 @@ class SharedAttention(Fusion[_Layer]):
             self._appended(views, depth, call)
             for views, depth in ((attention.k, attention.depth), (attention.v, attention.value_depth))
         )
-        views, turns = self._before_rope([whole(attention.q), k, v], attention)
+        views, rope = self._before_rope([whole(attention.q), k, v], attention)
         masks = tuple((mask.value, mask.scale, mask.keeps) for mask in attention.core.masks)
         if masks not in self._windows:
             self._windows[masks] = window_of(attention, self.steps)
         window, longest = self._windows[masks]
-        self.longest += [longest, *([turns.longest] if turns else [])]
-        heads = [*call.kv_heads, *(factor for factor in call.heads if factor not in call.kv_heads)]
-        nodes = [*filter(None, joins), *whole(attention.k)[-1].nodes, *whole(attention.v)[-1].nodes]
-        return _Layer(call, heads, views, [past_k, past_v], [present_k, present_v], window, turns, nodes)
+        self.longest += [longest, *([rope.longest] if rope else [])]
+        builder = call.builder
+        heads = [*call.kv_heads, *(factor for factor in call.heads if factor not in call.kv_heads)]  # By group.
+        inputs, chosen, covers = _new_tokens(call, heads, views)
+        covers += [
+            *filter(None, joins),
+            *whole(attention.k)[-1].nodes,
+            *whole(attention.v)[-1].nodes,
+            *attention.core.nodes,
+        ]
+        inputs += [past_k, past_v, *self._lengths(builder, rope)]
+        settings: dict[str, Any] = {"num_heads": extent(heads), "kv_num_heads": extent(call.kv_heads)}
+        settings |= {"scale": call.scale(chosen[0], whole(attention.k)[-1]), "local_window_size": window or NO_WINDOW}
+        if rope is not None:
+            settings |= {"do_rotary": 1, "rotary_interleaved": rope.interleaved}
+        axes = call.layout(heads, attention.rows, attention.value_depth)
+        dims = [extent(axis) for axis in axes]
+        result = builder.fused(GROUP_QUERY_ATTENTION, inputs, dims, covers, outputs=3, **settings)
+        self.is_wide |= heads != call.kv_heads and isinstance(dims[2], int) and dims[2] > _WIDE
+        self.takes_positions |= rope is not None
+        presents = dict(zip((present_k, present_v), producer(result).outputs[1:], strict=True))
+        return Rewrite({**call.placed(result, axes, covers).results, **presents}, GROUP_QUERY_ATTENTION, covers)
 
     def _appended(self, views: list[View], depth: Axis, call: Call) -> tuple[list[View], ir.Value, ir.Value]:
         """The new tokens, the past that they are put behind, and the output that this gives."""
@@ -112,81 +117,48 @@ class SharedAttention(Fusion[_Layer]):
     def _before_rope(self, views: list[list[View]], attention: Attention) -> tuple[list[list[View]], RopeCache | None]:
         """Q and K from before their rotary embedding, if the op can do that too."""
         ends = [each[-1] for each in views[:2]]
-        nodes = [node for end in ends if (node := source(end.value, attention.last, CONTRIB, STANDARD)) is not None]
+        nodes = [
+            node for end in ends if (node := source(end.value, attention.last, ROTARY, STANDARD_ROTARY)) is not None
+        ]
         if len(nodes) != 2:
             return views, None
         keys = [(*node.inputs[1:], attribute(node, "interleaved"), self.shapes[node.inputs[0]]) for node in nodes]
         for key, end in zip(keys, ends, strict=True):
-            if key not in self._turns:
-                self._turns[key] = rope_cache_of(end, attention.rows, attention.depth, self.steps)
-        if (turns := self._turns[keys[0]]) is None or turns != self._turns[keys[1]]:
+            if key not in self._ropes:
+                self._ropes[key] = rope_cache_of(end, attention.rows, attention.depth, self.steps)
+        if (rope := self._ropes[keys[0]]) is None or rope != self._ropes[keys[1]]:
             return views, None
         earlier = (
             replace(end, value=operands(node)[0], nodes=(*end.nodes, node))
             for end, node in zip(ends, nodes, strict=True)
         )
-        return [*(trace_back(each, attention.last, self.shapes) for each in earlier), views[2]], turns
+        return [*(trace_back(each, attention.last, self.shapes) for each in earlier), views[2]], rope
 
-    def rewrite(self, match: _Layer) -> Rewrite:
-        builder, call, attention = self.builder, match.call, match.call.attention
-        heads, depths = (
-            (match.heads, call.kv_heads, call.kv_heads),
-            (attention.depth, attention.depth, attention.value_depth),
-        )
-        layouts = [call.layout(each, attention.rows, depth) for each, depth in zip(heads, depths, strict=True)]
-        packed = packing([each[-1] for each in match.views], [each[2] for each in layouts], attention.last, builder)
-        if packed is not None:
-            data = packed.data(layouts[0][:2], builder, attention.last)
-            chosen = [each[-1] for each in match.views]
-            inputs = [packed.product(data, builder, attention.last), None, None]
-        else:
-            chosen = [call.cheapest(whole(views), axes) for views, axes in zip(match.views, layouts, strict=True)]
-            inputs = [arrange(*each, builder, attention.last) for each in zip(chosen, layouts, strict=True)]
-            if inputs[0] is not None and source(inputs[0], attention.last, CONTRIB, STANDARD):
-                # The runtime would move that rotary embedding inside, and take its tables to be by position.
-                inputs[0] = builder.add(attention.last, "Reshape", inputs[0], builder.constant([0, 0, -1]))
-        inputs += [*match.pasts, *self._lengths(attention.last, match.turns)]
-        settings: dict[str, Any] = {"local_window_size": match.window or NO_WINDOW}
-        if match.turns is not None:
-            settings |= {"do_rotary": 1, "rotary_interleaved": match.turns.interleaved}
-        axes = call.layout(match.heads, attention.rows, attention.value_depth)
-        covers = [
-            *(packed.nodes if packed else ()),
-            *(node for view in chosen for node in view.nodes),
-            *match.nodes,
-            *attention.core.nodes,
-        ]
-        result = builder.fused(
-            attention.last,
-            GROUPED,
-            inputs,
-            [extent(axis) for axis in axes],
-            covers,
-            outputs=3,
-            num_heads=extent(match.heads),
-            kv_num_heads=extent(call.kv_heads),
-            scale=call.scale(chosen[0], whole(attention.k)[-1]),
-            **settings,
-        )
-        self.is_wide |= match.heads != call.kv_heads and isinstance(width := extent(axes[2]), int) and width > _WIDE
-        self.takes_positions |= match.turns is not None
-        presents = dict(zip(match.presents, producer(result).outputs[1:], strict=True))
-        return Rewrite({**call.placed(result, axes, covers).results, **presents}, GROUPED, covers)
-
-    def _lengths(self, before: ir.Node, turns: RopeCache | None) -> list[ir.Value]:
+    def _lengths(self, builder: FusionBuilder, rope: RopeCache | None) -> list[ir.Value]:
         """Each row's tokens less one, the longest row's, and the rotary tables."""
-        builder, mask = self.builder, self.steps.mask
-        flags = builder.add(before, "Cast", mask, dtype=FLOAT, to=FLOAT)  # Integers are summed in three kernels.
-        if builder.editor.opset >= 13:
-            counts = builder.add(before, "ReduceSum", flags, builder.constant([1]), keepdims=0)
-        else:
-            counts = builder.add(before, "ReduceSum", flags, axes=[1], keepdims=0)
-        last = builder.add(before, "Sub", counts, builder.constant(1, FLOAT))
-        total = builder.add(
-            before, "Gather", builder.add(before, "Shape", mask, dtype=ir.DataType.INT64), builder.constant(1)
-        )
-        lengths = [builder.add(before, "Cast", each, dtype=INT32, to=INT32) for each in (last, total)]
+        flags = builder.add("Cast", self.steps.mask, to=FLOAT)  # Integers are summed in three kernels.
+        last = builder.add("Sub", builder.add("ReduceSum", flags, axes=[1], keepdims=0), 1)
+        total = builder.size(self.steps.mask, 1)
+        lengths = [builder.cast(each, INT32) for each in (last, total)]
         self.totals |= {total, lengths[1]}
-        if turns is not None and turns not in self._tables:
-            self._tables[turns] = turns.write(min(self.longest), builder, before)
-        return [*lengths, *(self._tables[turns] if turns else ())]
+        if rope is not None and rope not in self._tables:
+            self._tables[rope] = rope.write(min(self.longest), builder)
+        return [*lengths, *(self._tables[rope] if rope else ())]
+
+
+def _new_tokens(call: Call, heads: Axis, views: list[list[View]]) -> tuple[list[Any], list[View], list[ir.Node]]:
+    """The op's first three inputs, where Q, K and V were made from, and the nodes that are left behind."""
+    builder, attention = call.builder, call.attention
+    parts = ((heads, attention.depth), (call.kv_heads, attention.depth), (call.kv_heads, attention.value_depth))
+    layouts = [call.layout(each, attention.rows, depth) for each, depth in parts]
+    chosen = [each[-1] for each in views]
+    inputs: list[ir.Value | None]
+    if (packed := packing(chosen, [each[2] for each in layouts], attention.last, builder)) is not None:
+        inputs = [packed.product(packed.data(layouts[0][:2], builder), builder), None, None]
+    else:
+        chosen = [call.cheapest(whole(each), axes) for each, axes in zip(views, layouts, strict=True)]
+        inputs = [arrange(view, axes, builder) for view, axes in zip(chosen, layouts, strict=True)]
+        if source(inputs[0], attention.last, ROTARY, STANDARD_ROTARY):
+            # The runtime would move that rotary embedding inside, and take its tables to be by position.
+            inputs[0] = builder.add("Reshape", inputs[0], [0, 0, -1])
+    return inputs, chosen, [*(packed.nodes if packed else ()), *(node for view in chosen for node in view.nodes)]

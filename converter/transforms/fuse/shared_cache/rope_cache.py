@@ -6,10 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ....graph.nodes import FLOAT, attribute, op, operand, operands, producer, weight
+from ....ops.attention import ROTARY
 from ...driver import NearMiss
 from ..base import FusionBuilder
 from ..layout import Axis, View, extent, leaves
-from ..rotary import CONTRIB
 from .steps import LONGEST, Step, Steps
 
 _ALIGNED = 16  # Of the head size, and of the part of it that turns.
@@ -42,7 +42,7 @@ class RopeCache(NamedTuple):
         angles = positions.astype(np.float32)[:, None] * np.array(self.frequencies, np.float32)
         return [self.gain * np.cos(angles), self.gain * np.sin(angles)]
 
-    def write(self, length: int, builder: FusionBuilder, before: ir.Node) -> list[ir.Value]:
+    def write(self, length: int, builder: FusionBuilder) -> list[ir.Value]:
         """Computed tables are nodes on constants: the runtime folds them at load, and the file stays small."""
         if self.tables:
             shape, dtype = (self.longest, self.half), builder.dtype
@@ -50,20 +50,20 @@ class RopeCache(NamedTuple):
                 builder.editor.derive(self.columns, [each], f"{each.name}_half", shape=shape, dtype=dtype)
                 for each in self.tables
             ]
-        positions = builder.add(before, "Range", *map(builder.constant, (0, length, 1)))
-        column = builder.add(before, "Reshape", positions, builder.constant([-1, 1]))
-        numbers = builder.add(before, "Cast", column, dtype=FLOAT, to=FLOAT)
-        angles = builder.add(before, "Mul", numbers, builder.constant(list(self.frequencies), FLOAT))
-        tables = [builder.add(before, name, angles) for name in ("Cos", "Sin")]
+        positions = builder.add("Range", builder.constant(0), length, 1)
+        column = builder.add("Reshape", positions, [-1, 1])
+        numbers = builder.add("Cast", column, to=FLOAT)
+        angles = builder.add("Mul", numbers, builder.constant(list(self.frequencies), FLOAT))
+        tables = [builder.add(name, angles) for name in ("Cos", "Sin")]
         if self.gain != 1:
-            tables = [builder.add(before, "Mul", each, builder.constant(self.gain, FLOAT)) for each in tables]
-        return [builder.add(before, "Cast", each, dtype=builder.dtype, to=builder.dtype) for each in tables]
+            tables = [builder.add("Mul", each, self.gain) for each in tables]
+        return [builder.add("Cast", each, to=builder.dtype) for each in tables]
 
 
 def rope_cache_of(view: View, rows: Axis, depth: Axis, steps: Steps) -> RopeCache | None:
     """For the result of a RotaryEmbedding. None if the attention op cannot take it over."""
     node, size, axes = producer(view.value), extent(depth), view.axes
-    places, *tables = (operand(node, each) for each in ((1, 2, 3) if op(node) == CONTRIB else (3, 1, 2)))
+    places, *tables = (operand(node, each) for each in ((1, 2, 3) if op(node) == ROTARY else (3, 1, 2)))
     half, heads = (steps.shapes[tables[0]] or (0,))[-1], attribute(node, "num_heads", 0) if len(axes) == 3 else 1
     if len(axes) < 3 or extent(axes[-1]) != size * heads or leaves(axes[-1])[-len(leaves(depth)) :] != leaves(depth):
         return None
@@ -85,20 +85,20 @@ def rope_cache_of(view: View, rows: Axis, depth: Axis, steps: Steps) -> RopeCach
         return [table.reshape(-1, half)[index] for table in found]
 
     try:
-        turns = _guess([*filter(None, tables)], RopeCache(attribute(node, "interleaved", 0), half=half), steps)
-        if turns is None:
+        rope = _guess([*filter(None, tables)], RopeCache(attribute(node, "interleaved", 0), half=half), steps)
+        if rope is None:
             return None
-        last = turns.longest - steps.fitted(Step(1, 0, 1)).new
+        last = rope.longest - steps.fitted(Step(1, 0, 1)).new
         # Some models change their frequencies once a text is long.
         for step in map(steps.fitted, (Step(2, 0, 5), Step(1, last // 7, 3), Step(1, last, 1))):
-            pairs = zip(actual(step), turns.at(step.positions), strict=True)
+            pairs = zip(actual(step), rope.at(step.positions), strict=True)
             if not all(
                 np.allclose(found, wanted.astype(np.float32), rtol=0, atol=_ROUNDING) for found, wanted in pairs
             ):
                 return None
     except NearMiss:
         return None
-    return turns
+    return rope
 
 
 def _guess(given: list[ir.Value], blank: RopeCache, steps: Steps) -> RopeCache | None:
