@@ -33,8 +33,8 @@ from harness import DiedError, forked  # tracing puts it on the path.
 from amp_convert import Session
 from amp_convert.errors import one_line
 from amp_convert.serve.buckets import Buckets
-from amp_convert.serve.loaded import log
 from amp_convert.serve.padding_proof import prove
+from amp_convert.serve.validation import log
 
 ROW_SECONDS = 1800
 MIB = 2**20

@@ -24,10 +24,11 @@ import numpy as np
 from tracing import printed_to, taken_bytes
 
 from amp_convert import Session, convert_model
+from amp_convert.analysis.roles import roles_of
 from amp_convert.files.load import load
 from amp_convert.runtime import traits
 from amp_convert.runtime.providers import named, open_session
-from amp_convert.samples.synthetic import StandIns
+from amp_convert.samples.generate import synthetic_request
 
 Feed = dict[str, np.ndarray]
 ROUNDS = 3
@@ -77,7 +78,7 @@ def counts(converted: Path, feeds: Sequence[Feed], arguments: argparse.Namespace
             name: round(count / 2**20, 1)
             for name, count in (
                 ("weights", traits.weight_bytes(load(converted))),
-                ("weights of each graph's own", session._loaded.private_bytes),
+                ("weights of each graph's own", session._model.loaded.private_bytes),
                 ("loaded", loaded),
                 ("warmed up", warmed),
             )
@@ -97,9 +98,9 @@ def main(words: Sequence[str]) -> None:
     parser.add_argument("--count-only", action="store_true")
     arguments = parser.parse_args(words)
 
-    stand_ins = StandIns(traits.analysed(load(arguments.model)))
+    roles = roles_of(traits.analysed(load(arguments.model)))
     lengths = np.random.default_rng(0).integers(1, max(arguments.buckets) + 1, arguments.requests).tolist()
-    feeds = [stand_ins.feed({arguments.axis: length}, seed=length) for length in lengths]
+    feeds = [synthetic_request(roles, {arguments.axis: length}, seed=length) for length in lengths]
     with tempfile.TemporaryDirectory() as folder:
         converted = Path(folder) / "converted.onnx"
         convert_model(arguments.converted or arguments.model, check=False).save(converted)

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from amp_lists import ListError, OpLists, dtype_name, targets
 
 from . import pipeline
-from .check import verify as verification
+from .check.checker import verify
 from .check.compare import Metric
 from .check.reference import Criteria
 from .check.verdict import Verdict
@@ -181,7 +181,7 @@ def verify_model(
     dtype = marked_dtype(result) or ("bf16" if traits.uses(result, ir.DataType.BFLOAT16) else "fp16")
     criteria = _criteria(reference, dtype, data, shapes, tolerance, metric, ranges, time_limit, custom_ops)
     normalise(reference)
-    return verification.verify(reference, result, criteria, provider)
+    return verify(reference, result, criteria, provider)
 
 
 def tune_model(

@@ -1,4 +1,4 @@
-"""Holding converted models against the original, on one set of trials."""
+"""Holding converted models against the original, on one set of trials: a conversion's own, or any converter's."""
 
 from collections.abc import Container, Sequence
 from dataclasses import replace
@@ -15,17 +15,16 @@ from ..runtime.cpu import Feed, all_ran
 from ..runtime.emulation import MADE_BY
 from ..runtime.execute import MissingKernelError
 from ..runtime.inside import STORED_AS, UNEMULATED
-from ..runtime.pieces import PIECE_BYTES, largest_piece
+from ..runtime.memory import PIECE_BYTES, require_room
 from ..runtime.providers import import_runtime
-from ..samples.memory import require_room
+from ..serve.session import Session
 from . import edges
-from .coverage import Coverage
 from .judge import Judge
 from .probes import RangeProbes, merged, observable
 from .reference import Criteria
-from .runner import Rig, runnable
+from .runner import TrialRunner, runnable
 from .trace import TensorError, error_by_tensor, first_bad
-from .trials import Trial
+from .trials import Coverage, Trial
 from .verdict import Verdict
 
 _DISCRETE = [each for each in ir.DataType if each.is_integer() or each == ir.DataType.BOOL]
@@ -37,9 +36,9 @@ class Checker:
     def __init__(self, original: ir.Model, criteria: Criteria, scratch: Scratch, trials: Sequence[Trial] = ()) -> None:
         """With `trials`, it chooses none."""
         import_runtime()
-        require_room(largest_piece(original), saved_size(original), scratch.folder)
-        self._rig, self._tolerance = Rig(original, criteria, scratch, trials), criteria.tolerance
-        self.reference, self.judge = self._rig.reference, Judge(self._rig)
+        require_room(original, scratch.folder)
+        self._runner, self._tolerance = TrialRunner(original, criteria, scratch, trials), criteria.tolerance
+        self.reference, self.judge = self._runner.reference, Judge(self._runner)
         self._with_trials = partial(Checker, original, criteria, scratch)
         self._narrower: dict[SharedCache, Checker] = {}
 
@@ -65,17 +64,18 @@ class Checker:
         """The ranges of a model's tensors on the trials, and beyond them."""
         trials, roles, model = self.reference.trials, self.reference.roles, runnable(model)
         probes = RangeProbes(model, [value for value in observable(model) if only is None or value.name in only])
-        resized = {
-            index: each for index in self.reference.leading if (each := edges.resized(trials[index].feed, roles))
-        }
-        louder = {index: feed for index in self.reference.leading if (feed := edges.louder(trials[index].feed, roles))}
+        leading = {index: trials[index].feed for index in self.reference.leading}
+        resized = {index: each for index, feed in leading.items() if (each := edges.resized(feed, roles))}
+        louder = {index: made for index, feed in leading.items() if (made := edges.louder(feed, roles))}
         changed = [*((index, each.feed) for index, each in resized.items()), *louder.items()]
-        results = self._rig.attempt(model, [*trials, *(trials[index]._replace(feed=feed) for index, feed in changed)])
+        results = self._runner.attempt(
+            model, [*trials, *(trials[index]._replace(feed=feed) for index, feed in changed)]
+        )
         seen = list(map(probes.read, all_ran(results[: len(trials)])))
         # The model may well refuse a changed sample.
         beyond = (probes.read(each) if isinstance(each, dict) else {} for each in results[len(trials) :])
         grown = [edges.grown(model, seen[index], next(beyond), change) for index, change in resized.items()]
-        loud = [(edges.loudest(trials[index].feed, roles), seen[index], next(beyond)) for index in louder]
+        loud = [(edges.loudest(leading[index], roles), seen[index], next(beyond)) for index in louder]
         limits = {str(each.name): float(dtype.max) for each in observable(model) if (dtype := STORED_AS.of(each))}
         return edges.Edges(merged(seen), merged(grown), loud, edges.steepest(model), limits)
 
@@ -86,13 +86,13 @@ class Checker:
         verdict = self._emulated(model, pinned=False)
         # An index or a flag hides how near it came to flipping.
         is_discrete = any(is_tensor(each, *_DISCRETE) for each in self.reference.original.graph.outputs)
-        if (verdict.status != "passed" or is_discrete) and self._rig.decisions:
+        if (verdict.status != "passed" or is_discrete) and self._runner.decisions:
             own, verdict = verdict, self._emulated(model, pinned=True)
             if own.status == "failed" and own.error is not None:
                 verdict = replace(verdict, measured_on=f"{verdict.measured_on} ({own.error:.1e} with its own)")
         if verdict.status != "failed":
             try:
-                self._rig.runner.load(model, optimise=saved_size(model) < PIECE_BYTES)
+                self._runner.cpu.load(model, optimise=saved_size(model) < PIECE_BYTES)
             except MissingKernelError:
                 pass
             except CannotRunError as error:
@@ -102,7 +102,7 @@ class Checker:
     def _emulated(self, model: ir.Model, *, pinned: bool) -> Verdict:
         coverage = Coverage(emulated := runnable(model), MADE_BY.of)
         try:
-            actual = self._rig.run(emulated, self._rig.prepare(emulated, pinned=pinned))
+            actual = self._runner.run(emulated, self._runner.prepare(emulated, pinned=pinned))
         except MissingKernelError as error:
             return Verdict.unchecked(self._tolerance, f"the CPU cannot run the result ({error}); use verify --provider")
         except CannotRunError as error:
@@ -121,12 +121,12 @@ class Checker:
         """On the trial where the model does worst."""
         if (suited := self.suited_to(model)) is not self:
             return suited.trace(model)
-        rig, emulated = self._rig, runnable(model)
-        trials = rig.prepare(emulated, pinned=True)
-        findings = (self.reference.judge([run], [index]) for index, run in enumerate(rig.run(emulated, trials)))
+        runner, emulated = self._runner, runnable(model)
+        trials = runner.prepare(emulated, pinned=True)
+        findings = (self.reference.judge([run], [index]) for index, run in enumerate(runner.run(emulated, trials)))
         worst = trials[int(np.argmax([max((each.error for each in found.values()), default=0) for found in findings]))]
         original = self.reference.original.clone()
-        return error_by_tensor(original, emulated, lambda each: all_ran(rig.attempt(each, [worst]))[0])
+        return error_by_tensor(original, emulated, lambda each: all_ran(runner.attempt(each, [worst]))[0])
 
     def diagnose(self, model: ir.Model, verdict: Verdict) -> Verdict:
         """Add the first bad tensor to a failure."""
@@ -139,3 +139,34 @@ class Checker:
         reach = f" (it reaches {step.peak:.3g} in the original)" if step.peak else ""
         why = f"overflows{reach}" if step.overflows else f"is off by {step.error:.2g}"
         return replace(verdict, first_bad_tensor=step.tensor, why=why)
+
+
+def verify(original: ir.Model, converted: ir.Model, criteria: Criteria, provider: str | None = None) -> Verdict:
+    """Check any converter's output. It emulates the converted model, or runs it on `provider`."""
+    for side in ("inputs", "outputs"):
+        wanted, found = (_names(getattr(model.graph, side)) for model in (original, converted))
+        if odd := (wanted ^ found if side == "inputs" else wanted - found):
+            raise InputError(f"only one model has {min(odd)!r} among its {side}; give a model and its own conversion")
+    with Scratch() as scratch:
+        checker = Checker(original, criteria, scratch).suited_to(converted)
+        verdict = checker.check(converted) if provider is None else on_device(converted, checker, provider)
+        if verdict.status == "failed":
+            return checker.diagnose(converted, verdict)
+        try:
+            edges = checker.calibrate(converted)
+        except CannotRunError:  # Only the device runs it.
+            return verdict
+        return replace(verdict, holds_for=(*verdict.holds_for, *edges.statements(edges.limits)))
+
+
+def on_device(converted: ir.Model, checker: Checker, provider: str | None) -> Verdict:
+    """There no branch can be forced, and no decision pinned."""
+    session = Session(converted, provider, cuda_graphs=0, custom_ops=checker.reference.criteria.libraries)
+    trials = checker.reference.trials
+    plain = [index for index, each in enumerate(trials) if not each.forced]
+    actual = [session.run(trials[index].feed) for index in plain]
+    return checker.judge.verdict(actual, f"run on {session.provider}", checker.reference.gaps(plain), plain)
+
+
+def _names(values: list[ir.Value]) -> set[str]:
+    return {str(value.name) for value in values if not value.is_initializer()}

@@ -1,12 +1,20 @@
-"""How far one model's results are from another's, and whether they say anything. Each part has its own scale."""
+"""How far one model's results are from another's, and whether they say anything. Each part has its own scale.
+
+Rows of padding may be left out: a kernel may fill those as it likes, if all their keys are masked. An axis of the
+mask's length need not be one of tokens. It is if its rows change with what the padding holds.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
+from ..analysis.roles import Role
 from ..graph.nodes import MASKING
+from ..runtime.cpu import Feed
+from ..runtime.distance import relative_error, rms
 from .parts import Layout, Part
 
 Metric = Callable[[Mapping[str, Any], Mapping[str, Any]], float]
@@ -111,11 +119,7 @@ def _counted(pair: Pair, real: np.ndarray | None, is_mask: bool) -> tuple[np.nda
         return counted & ~is_lost, math.inf
     if not is_mask and not (counted & ~fills).any():
         return counted, 0.0
-    return counted & ~fills, _relative(expected[fills & ~excused], actual[fills & ~excused])
-
-
-def _relative(expected: np.ndarray, actual: np.ndarray, least_scale: float = 0.0) -> float:
-    return _rms(expected.astype(np.float64) - actual) / (max(_rms(expected), least_scale) or 1.0)
+    return counted & ~fills, relative_error(expected[fills & ~excused], actual[fills & ~excused])
 
 
 def _judge_part(pairs: Sequence[Pair], part: Part, tolerance: float, must_vary: bool) -> Finding:
@@ -129,16 +133,16 @@ def _judge_part(pairs: Sequence[Pair], part: Part, tolerance: float, must_vary: 
     silence = "is constant" if is_same or not expected.any() else ""
     if expected.dtype.kind != "f":
         return Finding(max(_lost_kind(expected, actual), *(float(np.mean(a != b)) / FLIPS for a, b in flat)), silence)
-    typical = _rms(expected)
+    typical = rms(expected)
     # A sample in which nothing was found has probabilities too small to be judged among themselves.
-    worst = max(_relative(*each, typical if part.is_probability or each[0].size < _FEW else 0) for each in flat)
+    worst = max(relative_error(*each, typical if part.is_probability or each[0].size < _FEW else 0) for each in flat)
     if part.is_probability and (peak := float(expected.max())) < _FAINT:
         if peak < _SUBNORMAL or tolerance < worst < _GROSS:
             return Finding(min(worst, tolerance), f"holds probabilities of at most {peak:.1g}")
     elif (
         worst <= tolerance
         and expected.size > 1
-        and _rms(expected.astype(np.float64) - actual) > float(expected.std(dtype=np.float64)) / 2
+        and rms(expected.astype(np.float64) - actual) > float(expected.std(dtype=np.float64)) / 2
     ):
         silence = silence or "varies by no more than rounding"
     return Finding(worst and max([worst, *_errors_by_axis(pairs, part, typical, tolerance)]), silence)
@@ -185,11 +189,6 @@ def _errors_by_axis(pairs: Sequence[Pair], part: Part, typical: float, tolerance
                 yield math.sqrt(off[small].sum() / energy[small].sum())
 
 
-def _rms(contents: np.ndarray) -> float:
-    flat = contents.astype(np.float64, copy=False).reshape(-1)
-    return math.sqrt(float(np.einsum("i,i", flat, flat)) / max(flat.size, 1))
-
-
 def real_rows(real: np.ndarray | None, shape: tuple[int, ...]) -> np.ndarray | None:
     """The real tokens of a [batch, tokens, features] or [batch, heads, tokens, features] output, to broadcast."""
     if real is None or len(shape) < 2 or shape[0] != len(real):
@@ -210,3 +209,34 @@ def _arrays(result: Any) -> list[np.ndarray]:
     if result is None or isinstance(result, list):
         return [each for item in result or () for each in _arrays(item)]
     return [result.astype(np.float32) if "float" in result.dtype.name and result.itemsize < 4 else result]
+
+
+def real_tokens(feed: Feed, roles: Mapping[ir.Value, Role]) -> np.ndarray | None:
+    """None if nothing is padded. With several masks, there is no telling which one an output follows."""
+    given = [(feed[str(value.name)], role.padding) for value, role in roles.items() if role.is_proven]
+    masks = [mask != padding for mask, padding in given if mask.ndim == 2 and np.isin(mask, (0, 1)).all()]
+    return masks[0] if len(masks) == 1 and masks[0].any() and not masks[0].all() else None
+
+
+def with_other_padding(feed: Feed, roles: Mapping[ir.Value, Role], real: np.ndarray) -> Feed:
+    changed = dict(feed)
+    for value, role in roles.items():
+        contents = feed[str(value.name)]
+        if role.kind in ("ids", "other") and isinstance(contents, np.ndarray) and contents.dtype.kind in "fi":
+            tokens = real[:, -contents.shape[1] :] if contents.ndim > 1 else real
+            if contents.shape[:2] == tokens.shape:
+                other = (contents + 1) % role.rows if role.rows else contents + np.sin(contents.cumsum(-1))
+                is_real = tokens.reshape(*tokens.shape, *[1] * (contents.ndim - 2))
+                changed[str(value.name)] = np.where(is_real, contents, other).astype(contents.dtype)
+    return changed
+
+
+def follows_padding(result: Any, changed: Any, real: np.ndarray) -> bool:
+    """Whether some of the rows that would be excused did change, and none of the others."""
+    if not isinstance(result, np.ndarray) or result.shape != changed.shape or result.dtype.kind not in "biuf":
+        return False
+    if (rows := real_rows(real, result.shape)) is None:
+        return False
+    moved = ~np.isclose(result, changed, rtol=1e-3, atol=1e-4, equal_nan=True)
+    rows = np.broadcast_to(rows, result.shape)
+    return bool(moved[~rows].any() and not moved[rows].any())

@@ -14,7 +14,7 @@ from ..graph.edit import Editor
 from ..graph.nodes import MASKING, attribute, attributes, is_tensor, key, op, operands, walk, weight
 from ..ops import HEAVY
 from ..runtime.cpu import Feed
-from ..runtime.pieces import PLAIN_TYPES
+from ..runtime.memory import PLAIN_TYPES
 from .compare import FLIPS, Finding, error, judge
 from .parts import Layout, Parts
 

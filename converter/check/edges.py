@@ -18,7 +18,7 @@ from ..samples.sizes import open_axes, symbol
 
 LOUDER = 4
 # The sizes that people use.
-_PIXELS, _TOKENS, _SOUND = 3840 * 2160, 32768, 300 * 16000
+_WIDTH, _PIXELS, _TOKENS, _SOUND = 3840, 3840 * 2160, 32768, 300 * 16000
 USUAL_SIZES = "4K images, 32k tokens and 5 minutes of sound"
 _LISTED = 8
 _LARGE = 1 << 20  # A sample with more elements is halved, not doubled.
@@ -36,9 +36,8 @@ _SUMMING = (
     "ReduceSumSquare",
     "Scan",
 )
-
-
 _SQUARING = ("Pow", "ReduceSumSquare")
+_POWERS = dict.fromkeys(("Cosh", "Exp", "Sinh"), math.inf)
 _WEIGHING = MOVEMENT | {"Cast", "Dropout", "Softmax"}
 
 
@@ -88,7 +87,8 @@ def resized(feed: Feed, roles: Mapping[ir.Value, Role]) -> Resized | None:
             (contents * factor).astype(contents.dtype) if roles[value].kind == "lengths" else contents
         )
     kind, is_flat = roles[main].kind, len(axes[main]) == 1
-    usual = _SOUND if kind == "audio" else (3840 if is_flat else _PIXELS) if kind == "image" or not is_flat else _TOKENS
+    by_kind = {"audio": _SOUND, "image": _WIDTH if is_flat else _PIXELS}
+    usual = by_kind.get(kind, _TOKENS if is_flat else _PIXELS)
     return Resized(changed, factor ** len(axes[main]), usual / extents[main])
 
 
@@ -117,7 +117,8 @@ def grown(model: ir.Model, before: Ranges, after: Ranges, change: Resized) -> di
             continue
         for value in node.outputs:
             if (name := str(value.name)) not in before or name not in after:
-                growing.update([value] * (value.dtype is None or value.dtype.is_floating_point()))
+                if value.dtype is None or value.dtype.is_floating_point():
+                    growing.add(value)
             elif before[name].peak and after[name].peak:
                 power = math.log(after[name].peak / before[name].peak) / math.log(change.ratio)
                 if power >= _LEAST_POWER:
@@ -169,7 +170,7 @@ def steepest(model: ir.Model) -> dict[str, float]:
     for node in (node for node in walk(model.graph) if op(node) not in (*NORMS, *SHAPE_READERS)):
         factors = [value for value in float_sources(node) if weight(value) is None]
         is_square = op(node) in _SQUARING or (op(node) in ("Einsum", "MatMul", "Mul") and len(factors) > 1)
-        own = math.inf if op(node) in ("Cosh", "Exp", "Sinh") else 2 if is_square else 1
+        own = 2 if is_square else _POWERS.get(op(node), 1)
         if (power := max([own, *(powers.get(str(value.name), 1) for value in sources(node))])) > 1:
             powers |= {str(value.name): power for value in node.outputs}
     return powers
@@ -205,7 +206,7 @@ def tried(feeds: Sequence[Feed], roles: Mapping[ir.Value, Role]) -> Iterator[str
                 values[str(value.name)].update(contents.ravel().tolist())
     for title, found in (("sizes", sizes), ("values", values)):
         if texts := [f"{name} {_listed(sorted(each))}" for name, each in found.items() if each]:
-            yield f"the {title} tried: {'; '.join(texts[:_LISTED])}" + "; ..." * (len(texts) > _LISTED)
+            yield f"the {title} tried: {'; '.join(texts[:_LISTED])}" + ("; ..." if len(texts) > _LISTED else "")
 
 
 def _listed(numbers: list[float]) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
@@ -11,9 +12,10 @@ from ..graph.edit import Editor
 from ..graph.nodes import FLOAT, is_tensor, op, walk
 from ..ops import HEAVY
 from ..runtime.cpu import Feed
+from ..runtime.distance import all_finite
 from .compare import Finding
 from .edges import tried
-from .runner import Rig
+from .runner import TrialRunner
 from .trials import Trial
 from .verdict import Verdict
 
@@ -25,8 +27,8 @@ _CHAOTIC = "is chaotic, past the tolerance in fp32 too; give --data on which it 
 
 
 class Judge:
-    def __init__(self, rig: Rig) -> None:
-        self._rig, self._reference, self._criteria = rig, rig.reference, rig.reference.criteria
+    def __init__(self, runner: TrialRunner) -> None:
+        self._runner, self._reference, self._criteria = runner, runner.reference, runner.reference.criteria
 
     def verdict(
         self, actual: Sequence[Feed], where: str, gaps: Sequence[str], only: Sequence[int] = (), *, pinned: bool = False
@@ -37,11 +39,11 @@ class Judge:
         errors = self._errors(findings, actual, only)
         missed = [name for name, error in errors.items() if error > tolerance]
         # A miss that a flipped decision may explain is no chaos, and nor is an overflow.
-        suspects = missed if missed and (pinned or not self._rig.decisions) else ()
+        suspects = missed if missed and (pinned or not self._runner.decisions) else ()
         chaotic = tuple(
             name
             for name in suspects
-            if _is_finite(actual, name) and self._sensitivity.get(name, 0) > max(tolerance, _CHAOS)
+            if all_finite(run.get(name) for run in actual) and self._sensitivity.get(name, 0) > max(tolerance, _CHAOS)
         )
         remedy = "give --data on which it varies" if self._criteria.samples is None else "give other --data"
         silent = [
@@ -51,11 +53,12 @@ class Judge:
         ]
         missing = (*(silent or reference.doubts), *(f"output {name!r} {_CHAOTIC}" for name in chaotic), *gaps)
         trials, has_failed = [reference.trials[index] for index in only] or reference.trials, len(missed) > len(chaotic)
+        unless_failed: Literal["unchecked", "passed"] = "unchecked" if missing else "passed"
         return Verdict(
-            "failed" if has_failed else "unchecked" if missing else "passed",
+            "failed" if has_failed else unless_failed,
             tolerance,
             errors,
-            f"{_counted(trials)}, {where}" + ", with the original's decisions" * pinned,
+            f"{_counted(trials)}, {where}" + (", with the original's decisions" if pinned else ""),
             chaotic,
             why="" if has_failed else next(iter(missing), ""),
             missing=missing,
@@ -64,7 +67,7 @@ class Judge:
 
     def _findings(self, actual: Sequence[Feed], only: Sequence[int], *, pinned: bool) -> dict[str, Finding]:
         findings = self._reference.judge(actual, only)
-        if not pinned or (decided := self._rig.decisions) is None:
+        if not pinned or (decided := self._runner.decisions) is None:
             return findings
         # What follows from the decisions alone is now given, so its evidence is in what they were made from.
         for value in self._reference.original.graph.outputs:
@@ -96,7 +99,7 @@ class Judge:
                 nudged.replace_input_with(0, value)
                 node.append(nudged)
         try:
-            actual = self._rig.run(model, self._rig.prepare(model, pinned=True))
+            actual = self._runner.run(model, self._runner.prepare(model, pinned=True))
         except CannotRunError:  # That leaves a miss a miss.
             return {}
         return self._errors(self._findings(actual, (), pinned=True), actual, ())
@@ -106,10 +109,5 @@ def _counted(trials: Sequence[Trial]) -> str:
     plain = [each for each in trials if not each.forced]
     given, forced = sum(each.is_given for each in plain), len(trials) - len(plain)
     kinds = [f"{count} {kind}" for count, kind in ((given, "given"), (len(plain) - given, "generated")) if count]
-    samples = f"{' and '.join(kinds)} sample{'s' * (len(plain) != 1)}"
+    samples = f"{' and '.join(kinds)} {'sample' if len(plain) == 1 else 'samples'}"
     return f"{samples} and {forced} with a branch forced" if forced else samples
-
-
-def _is_finite(runs: Sequence[Feed], name: str) -> bool:
-    results = (run.get(name) for run in runs)
-    return all(np.isfinite(each).all() for each in results if isinstance(each, np.ndarray) and each.dtype.kind == "f")

@@ -13,17 +13,14 @@ from ..errors import CannotRunError, InputError
 from ..graph.edit import Editor
 from ..graph.nodes import key, op, walk
 from ..runtime.cpu import Feed, Runner
-from ..samples.caches import Stepper
-from ..samples.feeder import Feeder, around
+from ..samples.feeder import Feeder, Stepper, around
 from ..samples.generate import Generator, InputRanges, most_steps
 from ..samples.given import Sample
 from ..samples.sizes import SIZES, SampleShapes, Sizes, affordable
-from .compare import Finding, Metric, finds_nothing, judge
-from .coverage import Coverage
+from .compare import Finding, Metric, finds_nothing, follows_padding, judge, real_tokens, with_other_padding
 from .edges import LOUDER, louder
-from .padding import follows_padding, real_tokens, with_other_padding
 from .parts import Parts
-from .trials import Trial, run_trials
+from .trials import Coverage, Trial, run_trials
 
 _MOST_FORCED = 8
 
@@ -70,9 +67,12 @@ class Reference:
             self._generate()
         self._enter_branches()
 
+    def _run(self, trials: Sequence[Trial]) -> list[Feed | CannotRunError]:
+        return run_trials(trials, self._model, self._branches, self.runner)
+
     def _try(self, trials: Sequence[Trial]) -> list[CannotRunError]:
         """Keeps those that the original runs, and returns its refusals."""
-        results = run_trials(trials, self._model, self._branches, self.runner)
+        results = self._run(trials)
         for trial, result in zip(trials, results, strict=True):
             if isinstance(result, dict):
                 self.trials.append(trial)
@@ -133,9 +133,8 @@ class Reference:
         """A state that explodes or dies out has run for more steps than the model is meant for."""
         if self._iterates and not self._generator.ranges:
             runs = list(zip(self.trials[start:], self.expected[start:], strict=True))
-            if sound := [
-                (trial, run) for trial, run in runs if not any(_has_run_away(run[name]) for name in self.layouts)
-            ]:
+            sound = [(trial, run) for trial, run in runs if not any(_has_run_away(run[name]) for name in self.layouts)]
+            if sound:
                 self.trials[start:], self.expected[start:] = zip(*sound, strict=True)
 
     def _is_silent(self) -> bool:
@@ -165,7 +164,7 @@ class Reference:
 
     def _keep_useful(self, trials: Sequence[Trial]) -> None:
         """Keeps those that reach something new, with finite results."""
-        for trial, result in zip(trials, run_trials(trials, self._model, self._branches, self.runner), strict=True):
+        for trial, result in zip(trials, self._run(trials), strict=True):
             if not isinstance(result, dict) or any(_has_nan(result[name]) for name in self.layouts):
                 continue
             if len(self._coverage.unseen([*self.expected, result])) < len(self._coverage.unseen(self.expected)):
@@ -233,13 +232,12 @@ class Reference:
     @cached_property
     def _real(self) -> dict[tuple[int, str], np.ndarray]:
         """By trial and output: the tokens that are no padding, where that output has rows for padding."""
-        tokens = {
-            i: real for i, each in enumerate(self.trials) if (real := real_tokens(each.feed, self.roles)) is not None
-        }
+        found = enumerate(real_tokens(each.feed, self.roles) for each in self.trials)
+        tokens = {index: real for index, real in found if real is not None}
         trials = [
             self.trials[i]._replace(feed=with_other_padding(self.trials[i].feed, self.roles, tokens[i])) for i in tokens
         ]
-        results = zip(tokens, run_trials(trials, self._model, self._branches, self.runner), strict=True)
+        results = zip(tokens, self._run(trials), strict=True)
         return {
             (index, name): tokens[index]
             for index, run in results

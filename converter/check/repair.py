@@ -1,18 +1,28 @@
-"""What to give up so that a model that missed its tolerance meets it: nodes in 16 bits, or fusions."""
+"""What to give up so that a model that missed its tolerance meets it: nodes in 16 bits, or fusions.
 
-from collections.abc import Callable, Mapping, Sequence
+The search starts with all of them held back, which passes, and lets groups go, dearest first. A group that breaks the
+model is halved. So one culprit is found in a few rounds, and many take a bounded number.
+"""
+
+import heapq
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from itertools import accumulate, count
+from typing import TypeVar
 
 import onnx_ir as ir
 
 from ..analysis.flow import float_sources, is_plain
 from ..graph.nodes import key, readers, walk
+from ..progress import stage
 from ..transforms.driver import Instance
-from .search import hold_back
 from .verdict import Verdict
 
 # The search spends the whole allowance, and other inputs will be a little worse than the samples.
 _MARGIN = 0.8
 _REACH = 8
+T = TypeVar("T", bound=Hashable)
+ROUNDS = 24
+_NOT_WORTH_A_ROUND = 0.002
 
 
 def nodes_to_widen(low: Mapping[str, int], suspects: set[str], check: Callable[[set[str]], Verdict]) -> set[str] | None:
@@ -50,3 +60,40 @@ def neighbours(model: ir.Model, tensor: str) -> set[str]:
         found |= nodes
         layer = [value for node in nodes if is_plain(node) for value in float_sources(node)]
     return set(map(key, found))
+
+
+def hold_back(
+    title: str, costs: Mapping[T, int], passes: Callable[[set[T]], bool], suspects: Collection[T] = ()
+) -> set[T]:
+    """Of the keys of `costs`, those to hold back: the last set that passed. All but the suspects are tried first."""
+    items, order = list(costs), count()
+    kept, total = set(items), sum(costs.values())
+    queue: list[tuple[bool, int, int, list[T]]] = []
+
+    def offer(group: list[T], first: bool = False) -> None:
+        if (cost := sum(costs[each] for each in group)) > total * _NOT_WORTH_A_ROUND:
+            heapq.heappush(queue, (not first, -cost, next(order), group))
+
+    def halve(group: list[T]) -> None:
+        if len(group) > 1:
+            sums = list(accumulate(costs[each] for each in group))
+            middle = min(range(1, len(group)), key=lambda index: abs(2 * sums[index - 1] - sums[-1]))
+            offer(group[:middle])
+            offer(group[middle:])
+
+    if 0 < len(kept.intersection(suspects)) < len(kept):
+        offer([each for each in items if each not in suspects], first=True)
+        offer([each for each in items if each in suspects])
+    else:
+        halve(items)
+    with stage(title, ROUNDS) as advance:
+        for _ in range(ROUNDS):
+            if not queue:
+                break
+            group = heapq.heappop(queue)[-1]
+            if passes(kept.difference(group)):
+                kept.difference_update(group)
+            else:
+                halve(group)
+            advance()
+    return kept

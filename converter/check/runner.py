@@ -34,14 +34,14 @@ def runnable(model: ir.Model) -> ir.Model:
     return model
 
 
-class Rig:
+class TrialRunner:
     def __init__(self, original: ir.Model, criteria: Criteria, scratch: Scratch, trials: Sequence[Trial]) -> None:
         # Only a Loop can go on for ever, and on made-up inputs it well may.
         loops = any(op(node) == "Loop" for node in walk(original.graph))
         seconds = (30 if criteria.samples is None else 300) + saved_size(original) / 1e7 if loops else LONG
-        self.runner = Runner(scratch, criteria.seconds or seconds, libraries=criteria.libraries)
+        self.cpu = Runner(scratch, criteria.seconds or seconds, libraries=criteria.libraries)
         try:
-            self.reference = Reference(runnable(original), criteria, self.runner, trials)
+            self.reference = Reference(runnable(original), criteria, self.cpu, trials)
         except LoadError as error:
             remedy = "check it with amp-convert verify, on a build of ONNX Runtime that has its ops"
             if has_custom_ops(original):
@@ -50,15 +50,13 @@ class Rig:
         except TimeLimitError as error:
             raise CannotRunError(f"the original was stopped: {error}; give --data, or a longer --time-limit") from error
         # A result that loops far longer than the original will not end.
-        self._impatient = replace(
-            self.runner, seconds=criteria.seconds or (15 + 30 * self.runner.slowest if loops else LONG)
-        )
+        self._impatient = replace(self.cpu, seconds=criteria.seconds or (15 + 30 * self.cpu.slowest if loops else LONG))
 
     def attempt(
         self, model: ir.Model, trials: Sequence[Trial], runner: Runner | None = None
     ) -> list[Feed | CannotRunError]:
         branches = twins(self.reference.ifs, self.reference.original, model)
-        return run_trials(trials, model, branches, runner or self.runner)
+        return run_trials(trials, model, branches, runner or self.cpu)
 
     def prepare(self, model: ir.Model, *, pinned: bool) -> list[Trial]:
         """The trials for this emulation, which is changed to take the decisions if they are pinned."""

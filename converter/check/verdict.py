@@ -59,6 +59,7 @@ class Verdict:
         )
         where = f"; the first bad tensor is {self.first_bad_tensor!r}, which" if self.first_bad_tensor else ";"
         where = f"{where} {self.why}" if self.why else ""
-        general = (*[GIVE_DATA] * ("given" not in self.measured_on), "give a larger --tolerance")
+        general = [] if "given" in self.measured_on else [GIVE_DATA]
+        general.append("give a larger --tolerance")
         remedy = "; or ".join((*(self.remedies or general), "keep the result with --force"))
         raise ToleranceError(f"output {name!r} {size} (tolerance {self.tolerance:g}){where}. To mend it, {remedy}")

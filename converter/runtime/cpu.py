@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,9 @@ from ..files.save import Scratch
 from ..graph.nodes import FLOAT, is_tensor, op, walk
 from ..ops import RANDOM
 from . import execute
-from .pieces import pieces
+from .memory import pieces
 from .providers import import_runtime
-from .worker import CrashError, TimeLimitError, Worker
+from .worker import TimeLimitError, Worker
 
 Feed = dict[str, Any]
 
@@ -24,7 +25,44 @@ LONG = 3600.0  # Seconds for what is sure to end.
 
 
 @dataclass
+class WorkerSession:
+    """A model file that is open in the worker, where a kernel's crash does not end this process."""
+
+    _worker: Worker
+    _path: str
+    _libraries: tuple[str, ...]
+    _was_loaded: bool = False
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._was_loaded and self._worker.is_alive
+
+    def load(self, *, optimise: bool = False) -> None:
+        self._worker.call(execute.load, self._path, optimise, self._libraries, seconds=LONG)
+        self._was_loaded = True
+
+    def run(self, feed: Feed, seconds: float = LONG) -> Feed:
+        if not self.is_loaded:
+            self.load()
+        return self._worker.call(execute.run, self._path, feed, seconds=seconds)
+
+
+@contextmanager
+def worker_session(path: Path, libraries: tuple[str, ...]) -> Iterator[WorkerSession]:
+    import_runtime()
+    with Worker() as worker:
+        try:
+            yield WorkerSession(worker, str(path), libraries)
+        finally:
+            with suppress(CannotRunError):  # So that it holds no weights while it waits.
+                if worker.is_alive:
+                    worker.call(execute.close, seconds=LONG)
+
+
+@dataclass
 class Runner:
+    """Runs models that are in memory, a piece at a time."""
+
     scratch: Scratch
     seconds: float = LONG
     """The limit on a run of one feed."""
@@ -40,35 +78,34 @@ class Runner:
     def attempt(self, model: ir.Model, feeds: Sequence[Mapping[str, Any]]) -> list[Feed | CannotRunError]:
         """For each feed, the outputs or why it was refused. One that cannot run or end here raises instead."""
         states: list[Feed | CannotRunError] = [dict(feed) for feed in feeds]
-        with _worker() as worker:
-            for piece in pieces(model):
-                self._advance(states, piece, worker)
+        for piece in pieces(model):
+            with worker_session(self.scratch.write(piece), self.libraries) as session:
+                self._advance(states, piece, session)
         names = [str(value.name) for value in model.graph.outputs]
         return [{name: each[name] for name in names} if isinstance(each, dict) else each for each in states]
 
     def load(self, model: ir.Model, *, optimise: bool) -> None:
         """Raise CannotRunError if the runtime does not take the model."""
-        with _worker() as worker:
-            worker.call(execute.load, str(self.scratch.write(model)), optimise, self.libraries, seconds=LONG)
+        with worker_session(self.scratch.write(model), self.libraries) as session:
+            session.load(optimise=optimise)
 
-    def _advance(self, states: list[Feed | CannotRunError], model: ir.Model, worker: Worker) -> None:
-        path, is_loaded = str(self.scratch.write(model)), False
+    def _advance(self, states: list[Feed | CannotRunError], model: ir.Model, session: WorkerSession) -> None:
         is_float = {value.name: is_tensor(value, FLOAT) for value in model.graph.inputs}
         # In a new session, seeded random ops start afresh. So no feed's draws depend on the feeds before it.
         is_random = any(op(node) in RANDOM or op(node) == "Dropout" for node in walk(model.graph))
         for index, state in enumerate(states):
             if not isinstance(state, dict):
                 continue
-            if not is_loaded:
-                worker.call(execute.load, path, False, self.libraries, seconds=LONG)
+            if is_random or not session.is_loaded:
+                session.load()
             feed = {k: np.asarray(v, np.float32) if is_float[k] else v for k, v in state.items() if k in is_float}
-            is_loaded, start = not is_random, time.monotonic()
+            start = time.monotonic()
             try:
-                state |= worker.call(execute.run, path, feed, seconds=self.seconds)
+                state |= session.run(feed, self.seconds)
             except (TimeLimitError, execute.MissingKernelError):
                 raise
             except CannotRunError as error:
-                states[index], is_loaded = error, is_loaded and not isinstance(error, CrashError)
+                states[index] = error
             self.slowest = max(self.slowest, time.monotonic() - start)
 
 
@@ -76,15 +113,3 @@ def all_ran(results: Sequence[Feed | CannotRunError]) -> list[Feed]:
     for refusal in (each for each in results if isinstance(each, CannotRunError)):
         raise refusal
     return [each for each in results if isinstance(each, dict)]
-
-
-@contextmanager
-def _worker() -> Iterator[Worker]:
-    import_runtime()
-    with Worker() as worker:
-        try:
-            yield worker
-        finally:
-            with suppress(CannotRunError):  # So that it holds no weights while it waits.
-                if worker.is_alive:
-                    worker.call(execute.close, seconds=LONG)

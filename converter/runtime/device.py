@@ -1,8 +1,10 @@
-"""The GPU that a session is on."""
+"""The GPU that a session is on, and the lock that keeps other GPU work away from a CUDA graph capture."""
 
 import ctypes
 import sys
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from ctypes.util import find_library
 from functools import cached_property
 from typing import Any
@@ -16,6 +18,37 @@ from .settings import NOTHING, Settings
 
 _MAJOR, _MINOR = 75, 76  # The driver's numbers for these attributes.
 _AMD = ("migraphx", "rocm")
+
+
+class CaptureLock:
+    """A lock that many may share or one may hold. A thread must not enter it twice."""
+
+    def __init__(self) -> None:
+        self._entrance = threading.Lock()
+        self._changed = threading.Condition()
+        self._inside = 0
+
+    @contextmanager
+    def shared(self) -> Iterator[None]:
+        with self._entrance, self._changed:
+            self._inside += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._inside -= 1
+                self._changed.notify()
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        with self._entrance:
+            with self._changed:
+                self._changed.wait_for(lambda: self._inside == 0)
+            yield
+
+
+# While ONNX Runtime captures a graph, CUDA fails every allocation and synchronisation in the process.
+GPU = CaptureLock()
 
 
 class Device:
@@ -37,38 +70,42 @@ class Device:
         """
         self._idle.run(None, {"x": np.empty(0, np.float32)})
 
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """For work on GPU tensors: select this GPU, and share the capture lock."""
+        has_gpu = self.provider.takes_gpu_tensors
+        with GPU.shared() if has_gpu else nullcontext():
+            if has_gpu:
+                self.select()
+            yield
+
     @cached_property
     def _idle(self) -> Any:
         return self.open(onnx.parser.parse_model(NOTHING).SerializeToString())
 
     @cached_property
     def capability(self) -> int:
-        """Of an NVIDIA card that a session is on, as in 86. It is 0 if the driver does not say."""
+        """Of an NVIDIA GPU that a session is on, as in 86. It is 0 if the driver does not say."""
         driver = _driver()
-        card, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
-        driver.cuDeviceGet(ctypes.byref(card), self.number)
-        driver.cuDeviceGetAttribute(ctypes.byref(major), _MAJOR, card)
-        driver.cuDeviceGetAttribute(ctypes.byref(minor), _MINOR, card)
+        gpu, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+        driver.cuDeviceGet(ctypes.byref(gpu), self.number)
+        driver.cuDeviceGetAttribute(ctypes.byref(major), _MAJOR, gpu)
+        driver.cuDeviceGetAttribute(ctypes.byref(minor), _MINOR, gpu)
         return 10 * major.value + minor.value
 
     @cached_property
     def name(self) -> str:
-        """What the driver calls the card, or else the provider's name."""
-        name, card = ctypes.create_string_buffer(256), ctypes.c_int()
+        """What the driver calls the GPU, or else the provider's name."""
+        name, gpu = ctypes.create_string_buffer(256), ctypes.c_int()
         with suppress(OSError, AttributeError):
             if self.provider.name in _AMD:
                 ctypes.CDLL(find_library("amdhip64") or "libamdhip64.so").hipDeviceGetName(name, 256, self.number)
-            elif self.provider is not CPU and not _driver().cuDeviceGet(ctypes.byref(card), self.number):
-                _driver().cuDeviceGetName(name, 256, card)
+            elif self.provider is not CPU and not _driver().cuDeviceGet(ctypes.byref(gpu), self.number):
+                _driver().cuDeviceGetName(name, 256, gpu)
         return name.value.decode(errors="replace") or self.provider.full_name
 
-    def free_share(self) -> float:
-        """Of an NVIDIA card's memory, or 0 if the driver does not say."""
-        free, total = self.memory()
-        return free / max(total, 1)
-
     def memory(self) -> tuple[int, int]:
-        """An NVIDIA card's free and total bytes."""
+        """An NVIDIA GPU's free and total bytes."""
         self.select()
         free, total = ctypes.c_size_t(), ctypes.c_size_t()
         _driver().cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))

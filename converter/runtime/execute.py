@@ -61,7 +61,10 @@ def require_distinct_domains(error: Exception) -> None:
 
 
 def run(path: str, feed: Mapping[str, Any]) -> dict[str, Any]:
-    session = _open[path]
+    return outputs_of(_open[path], path, feed)
+
+
+def outputs_of(session: Any, path: str, feed: Mapping[str, Any]) -> dict[str, Any]:
     with _refusals(path, CannotRunError):
         return dict(zip((each.name for each in session.get_outputs()), session.run(None, feed), strict=True))
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Mapping
 from contextlib import redirect_stdout
 from functools import cache
@@ -27,6 +28,11 @@ def import_runtime() -> Any:
             "install amp-convert with one of its extras [cpu], [gpu], [migraphx] or [rocm]"
         ) from error
     return onnxruntime
+
+
+def runtime_is_before(release: str) -> bool:
+    ours, theirs = ([*map(int, re.findall(r"\d+", each))] for each in (import_runtime().__version__, release))
+    return ours < theirs
 
 
 def named(provider: str) -> Provider:
@@ -72,7 +78,7 @@ def _ask_for(provider: Provider, options: dict[str, Any], settings: Any) -> list
         device = device_options(int(options.get("device_id", 0)))
         return [(provider.full_name, options), *([(provider.leaves_to, device)] if provider.leaves_to else [])]
     number = int(options.get("device_id", 0))
-    # The list leaves out the cards that are too old for it.
+    # The list leaves out the GPUs that are too old for it.
     numbered = ((each.ep_options.get("device_id", place), each) for place, each in enumerate(_plugin_devices(provider)))
     if not (devices := [each for place, each in numbered if int(place) == number]):
         raise LookupError("its plugin finds no such GPU")

@@ -11,7 +11,6 @@ import onnx
 import onnx_ir as ir
 
 from ..errors import InputError, one_line
-from .capture_lock import GPU
 from .device import Device
 from .providers import import_runtime
 
@@ -34,8 +33,7 @@ class GpuTensor:
     def numpy(self) -> np.ndarray:
         """A copy in host memory."""
         values = {"": self._value}
-        with GPU.shared():
-            self._device.select()
+        with self._device.in_use():
             return to_array(Copier(values, self._device).copy(values, None)[""])
 
     def __dlpack__(self, **options: Any) -> Any:

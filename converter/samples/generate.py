@@ -1,4 +1,4 @@
-"""Seeded inputs that make sense, for when the user gives none."""
+"""Seeded inputs that make sense: for the check, `run` and `bench` with no data, a warm-up and the padding proof."""
 
 import math
 from collections.abc import Mapping
@@ -22,6 +22,7 @@ InputRanges = Mapping[str, tuple[float, float]]
 _MOST = 16
 _STEP_BYTES = 4 << 30
 _SMALL = 1 << 18
+_LEAST_AUDIO, _LEAST_PIXELS = 16000, 64  # A shorter one has no whole frame, or does not outlast the strides.
 
 
 def check_ranges(model: ir.Model, ranges: InputRanges) -> None:
@@ -55,6 +56,8 @@ class Generator:
     shapes: SampleShapes
     ranges: InputRanges
     most_steps: int = 1000
+    is_bland: bool = False
+    """With no padding and no special token, and with noise for a picture or a sound, which has no blank stretch."""
 
     def samples(self, sizes: Sizes, first: int = 0, count: int | None = None) -> list[Feed]:
         """Samples differ by their number. By default there are enough to give each input each of its values."""
@@ -71,7 +74,9 @@ class Generator:
             for value, shape in dims.items()
             if len(shape) > 1 and self.roles[value].kind != "cache"
         )
-        maker = _Maker(np.random.default_rng(first), past, next(lengths, 1), min(sizes.steps, self.most_steps))
+        maker = _Maker(
+            np.random.default_rng(first), past, next(lengths, 1), min(sizes.steps, self.most_steps), self.is_bland
+        )
         flags = [value for value in self.roles if value.dtype == ir.DataType.BOOL and math.prod(dims[value]) == 1]
         # A small model gets one more, so that an output of one number is judged fairly.
         is_small = sum(map(math.prod, dims.values())) < _SMALL and all(
@@ -98,16 +103,17 @@ class _Maker:
     past: int
     length: int
     steps: int
+    is_bland: bool
 
     def fill(
         self, value: ir.Value, role: Role, shape: list[int], number: int, ends: tuple[float, float] | None
     ) -> np.ndarray:
         assert value.dtype is not None
         rng, is_float, count = self.rng, value.dtype.is_floating_point(), math.prod(shape)
-        if role.kind == "image":
+        if role.kind == "image" and not self.is_bland:
             low, high = ends or _pixel_range(value, number)
             return low + (high - low) * self._pictures(shape, role.channel_axis, number)
-        if role.kind == "audio":
+        if role.kind == "audio" and not self.is_bland:
             low, high = ends or ((-1, 1) if is_float else (-32767, 32767))
             return (high + low) / 2 + (high - low) / 2 * (0.9, 0.3, 0.02)[number % 3] * self._sounds(shape, number)
         if ends is not None:
@@ -119,18 +125,19 @@ class _Maker:
             return np.resize(np.roll(role.values, -number), shape)
         match role.kind:
             case "ids":
-                return _ids(role.rows, shape, rng)
+                return rng.integers(0, role.rows, shape) if self.is_bland else _ids(role.rows, shape, rng)
             case "positions" if shape:
                 positions = np.arange(shape[-1]) + self.past
                 return np.broadcast_to(positions % role.rows if role.rows else positions, shape)
             case "mask":  # Padded on the right and on the left in turn.
                 mask = np.full(shape, 1 - role.padding)
-                if padded := shape[-1] // 4:
+                if not self.is_bland and (padded := shape[-1] // 4):
                     mask[-1:, ..., slice(padded) if number % 2 else slice(-padded, None)] = role.padding
                 return mask
             case "lengths":
                 lengths = np.full(shape, self.length)
-                lengths[1:] -= self.length // 4 * (number % 2)
+                if not self.is_bland and number % 2:
+                    lengths[1:] -= self.length // 4
                 return lengths
             case "steps":
                 return np.full(shape, max(self.steps // (1, 10, 50)[number % 3] if self.steps > 20 else self.steps, 1))
@@ -192,3 +199,18 @@ def usual_sample(model: ir.Model, shapes: SampleShapes) -> Feed:
     sample = generate_samples(model, shapes, SIZES[0][0]._replace(tokens=1, signal=1, past=SIZES[0][0].tokens))[0]
     real = np.ones(sample[str(decoder.mask.name)].shape, bool)
     return sample | decoder.derived(real, sample[str(decoder.tokens[0].name)].shape[1])
+
+
+def synthetic_request(
+    roles: Mapping[ir.Value, Role], named: Mapping[str, int], batch: int = 1, other: int = 1, seed: int = 0
+) -> Feed:
+    """A Session's own input, of any size. A dynamic axis that is not `named` and is no batch gets `other`."""
+    for value in roles:
+        if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING or value.shape is None:
+            raise InputError(
+                f"input {value.name!r} is no tensor of numbers with a declared shape, so none can be made up: "
+                "leave out buckets, and give warm_up a request"
+            )
+    pixels = max(other, _LEAST_PIXELS) if any(role.kind == "image" for role in roles.values()) else other
+    sizes = Sizes(batch, other, other, pixels, max(other, _LEAST_AUDIO), steps=1, named=named)
+    return Generator(roles, {}, {}, is_bland=True).samples(sizes, seed, count=1)[0]

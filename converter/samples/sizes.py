@@ -12,7 +12,7 @@ from ..analysis.flow import downstream
 from ..analysis.roles import Role
 from ..analysis.shapes import Shapes, product
 from ..errors import InputError
-from .memory import available_memory
+from ..runtime.memory import available_memory
 
 SampleShapes = Mapping[str, int | Sequence[int]]
 
@@ -31,6 +31,8 @@ class Sizes(NamedTuple):
     steps: int
     past: int | None = None
     """The length of a cache, if it is not that of the tokens."""
+    named: Mapping[str, int] | None = None
+    """By the name of an axis. They win over the others."""
 
 
 # Tried in turn until the model accepts one, and gives values that say something. Each is a pair: the second is for one
@@ -50,7 +52,7 @@ def unknown_name(flag: str, name: str, what: str, known: Sequence[str]) -> Input
 
 def check_shapes(model: ir.Model, shapes: SampleShapes) -> None:
     inputs = {str(value.name): value for value in model.graph.inputs}
-    axes = {str(dim) for value in inputs.values() for dim in value.shape or () if symbol(dim)}
+    axes = {name for value in inputs.values() for name in axis_names(value) if name}
     for name, given in shapes.items():
         if name not in inputs and name not in axes:
             raise unknown_name("--shape", name, "input or dynamic axis", [*{*inputs, *axes}])
@@ -65,6 +67,10 @@ def check_shapes(model: ir.Model, shapes: SampleShapes) -> None:
 
 def symbol(dim: int | ir.SymbolicDim) -> str | None:
     return None if isinstance(dim, int) or dim.value in (None, "", "?") else str(dim.value)
+
+
+def axis_names(value: ir.Value) -> list[str | None]:
+    return [symbol(dim) for dim in value.shape or ()]
 
 
 def open_axes(value: ir.Value, role: Role) -> list[int]:
@@ -94,6 +100,7 @@ def choose_dims(
     """Each input's shape, and the length of the cache. Axes with one name get one size."""
     names = {value.name for value in roles}
     known = {name: int(np.ravel(size)[0]) for name, size in shapes.items() if name not in names}
+    known |= sizes.named or {}
     given = {
         value: [int(each) for each in np.ravel(shapes[str(value.name)])] for value in roles if value.name in shapes
     }
@@ -108,7 +115,9 @@ def choose_dims(
             name, size = symbol(dim) or "", _usual_size(value, role, axis, sizes)
             if role.kind == "mask" and past and axis == len(declared) - 1:
                 size = past + new
-            shape.append(dim if isinstance(dim, int) and dim >= 0 else known.setdefault(name, size) if name else size)
+            if isinstance(dim, int) and dim >= 0:
+                size = dim
+            shape.append(known.setdefault(name, size) if name else size)
         dims[value] = given.get(value, shape)
         _require_room(value, dims[value])
         if role.kind == "cache" and not past and len(shape) > 2:
@@ -123,8 +132,8 @@ def affordable(model: ir.Model, roles: Mapping[ir.Value, Role], shapes: SampleSh
     if not any(len(open_axes(value, role)) > 1 for value, role in roles.items() if role.kind not in ("cache", "mask")):
         return sizes
     while _largest_tensor(model, dims := choose_dims(roles, shapes, sizes)[0]) > _MOST_ELEMENTS:
-        lengths = {name: max(getattr(sizes, name) // 2, 1) for name in ("tokens", "signal")}
-        smaller = sizes._replace(pixels=max(sizes.pixels * 3 // 4 // 32 * 32, min(sizes.pixels, 32)), **lengths)
+        pixels = max(sizes.pixels * 3 // 4 // 32 * 32, min(sizes.pixels, 32))
+        smaller = sizes._replace(pixels=pixels, tokens=max(sizes.tokens // 2, 1), signal=max(sizes.signal // 2, 1))
         if choose_dims(roles, shapes, smaller)[0] == dims:
             break
         sizes = smaller

@@ -1,19 +1,25 @@
-"""Padding requests up to a few sizes, and cutting their results back. This is on every call's path."""
+"""Padding requests up to a few sizes, cutting their results back, and watching for a change. On every call's path."""
 
+import threading
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from itertools import product
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from ..errors import InputError
-from ..samples.synthetic import axis_names
-from .arguments import is_count
+from ..errors import AmpConvertError, InputError
+from ..options import DEFAULT_TOLERANCE, LOW_TYPES
+from ..runtime import traits
+from ..runtime.cpu import Feed
+from ..runtime.distance import agree
+from ..samples.sizes import axis_names
+from .validation import is_count, notify
 
-Feed = dict[str, Any]
 Place = tuple[str, int]  # A tensor's name, and one of its axes.
+FIRST_CALLS = 8  # Of each combination of buckets. After those, each call whose number is a power of two.
+_FP32_NOISE = 1e-4
 
 
 class Buckets:
@@ -122,3 +128,56 @@ def _sizes(name: str, given: Iterable[int]) -> tuple[int, ...]:
     if not sizes or not all(is_count(each) and each > 0 for each in sizes):
         raise InputError(f"buckets: {name!r} has {given!r}: give a list of whole numbers above 0, such as [32, 128]")
     return tuple(sorted(set(map(int, sizes))))
+
+
+class PaddingWatch:
+    """Pads real requests, and checks on some that it changes nothing: the proof saw only synthetic ones.
+
+    A call is now and then run again with other padding. That has the same shapes, and needs no new graph, kernel or
+    engine as a plain run would.
+    """
+
+    def __init__(self, buckets: Buckets, model: ir.Model) -> None:
+        self.buckets, self.is_trusted = buckets, True
+        # The same kernels run both times, but some add up in any order.
+        lows = (DEFAULT_TOLERANCE[name] / 5 for name, dtype in LOW_TYPES.items() if traits.uses(model, dtype))
+        self._noise = max(lows, default=_FP32_NOISE)
+        self._calls: Counter[Hashable] = Counter()
+        self._lock = threading.Lock()
+
+    def run(self, feed: Feed, run: Callable[[Feed], Feed]) -> Feed:
+        padded, had = self.buckets.pad(feed) if self.is_trusted else (feed, {})
+        if not had:
+            return run(feed)
+        # One entry can be repeated in only one way.
+        key = tuple((name, padded[tensor].shape[axis]) for name in had for tensor, axis in self.buckets.places[name])
+        is_due = max(had.values()) > 1 and self._is_due(key)
+        try:
+            results = self.buckets.cut(run(padded), had)
+            other = self.buckets.cut(run(self.buckets.pad(feed, cycles=True)[0]), had) if is_due else {}
+        except AmpConvertError:
+            return run(feed)  # If the request itself is at fault, the error is in its own sizes.
+        if changed := next((name for name in other if self._differs(name, feed, results[name], other[name])), None):
+            self.is_trusted = False
+            notify(
+                f"padding {' and '.join(map(repr, had))} changes output {changed!r} for this request, so it and all "
+                "later ones run unpadded. Earlier ones may have been changed: leave that out of buckets"
+            )
+            return run(feed)
+        with self._lock:
+            self._calls[key] += is_due and self._calls[key] < FIRST_CALLS
+        return results
+
+    def _is_due(self, key: Hashable) -> bool:
+        """Each of the first calls counts only once it has passed, so that none slips by on another thread."""
+        with self._lock:
+            if self._calls[key] < FIRST_CALLS:
+                return True
+            self._calls[key] += 1
+            return self._calls[key].bit_count() == 1
+
+    def _differs(self, name: str, feed: Feed, first: np.ndarray, second: np.ndarray) -> bool:
+        if first.shape != second.shape:
+            return True
+        kept = self.buckets.real_entries(name, feed, first.shape)
+        return not agree(first[kept], second[kept], self._noise)

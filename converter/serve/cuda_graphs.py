@@ -10,19 +10,21 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from ..errors import one_line
-from ..runtime.capture_lock import GPU
+from ..runtime.device import GPU
+from ..runtime.distance import agree
 from ..runtime.tensors import Copier, allocate, bind, run_bound, to_array, to_value
-from .loaded import Loaded, log
+from .loaded import Loaded
+from .validation import log
 
 DEFAULT_GRAPHS = 32
 PRIVATE_BYTES = 2 << 30  # By default, the most that the graphs together hold of weights that cannot be shared.
-# Each graph keeps the scratch memory of a run. Past this many, there is another only while so much of the card is free.
+# Each graph keeps the scratch memory of a run. Past this many, there is another only while so much of the GPU is free.
 SURE_GRAPHS, FREE_SHARE = 4, 0.5
 # A capture loads the model again, which a shape that comes back only by chance would never repay.
 CALLS_BEFORE_CAPTURE, RECENT_CALLS = 3, 100
@@ -31,42 +33,31 @@ SHAPES_COUNTED = 1024
 AGREEMENT = 0.05  # Relative L2. Two sessions may pick different bf16 kernels; a broken replay is much further off.
 
 Values = Mapping[str, Any]
-T = TypeVar("T")
-
-
-class Recorder:
-    """A session that records its first run and replays it ever after, and the thread that makes all its calls.
-
-    Make it under `GPU.shared()`. Record and close under `GPU.alone()`, and replay under `GPU.shared()`.
-    """
-
-    def __init__(self, loaded: Loaded) -> None:
-        loaded.device.select()
-        self.session = loaded.open_for_capture()
-        self._thread = ThreadPoolExecutor(1, "amp-convert-cuda-graph", initializer=loaded.device.select)
-
-    def call(self, work: Callable[[], T]) -> T:
-        """Calls queue on the thread, so none sees another's data."""
-        return self._thread.submit(work).result()
-
-    def close(self) -> None:
-        """Free the GPU's memory now, rather than whenever the last reference goes."""
-        self._thread.shutdown()
-        vars(self).clear()
 
 
 class Graph:
-    """One recorded run, with fixed buffers that callers never see."""
+    """One recorded run: its session, its thread, and fixed buffers that callers never see.
+
+    Replay it under `GPU.shared()`, and close it under `GPU.alone()`.
+    """
 
     def __init__(
         self, loaded: Loaded, inputs: Values, outputs: Values, in_place: tuple[Values, Values] = ({}, {})
     ) -> None:
-        """`in_place` are further inputs and outputs, which are on the GPU for good and are not copied."""
-        self._in_place = in_place
-        self._recorder, self._device = Recorder(loaded), loaded.device
-        self._inputs, self._outputs = allocate(inputs, self._device), allocate(outputs, self._device)
-        self._to_inputs = Copier(inputs, self._device)
-        self._binding = self._bind(self._recorder.session, self._inputs)
+        """Capture it. `in_place` are further inputs and outputs, which are on the GPU for good and are not copied."""
+        self._in_place, self._device = in_place, loaded.device
+        with self._device.in_use():
+            self._session = loaded.open_for_capture()
+            self._thread = ThreadPoolExecutor(1, "amp-convert-cuda-graph", initializer=self._device.select)
+            self._inputs, self._outputs = allocate(inputs, self._device), allocate(outputs, self._device)
+            self._to_inputs = Copier(inputs, self._device)
+            self._binding = self._bind(self._session, self._inputs)
+        with GPU.alone():
+            try:
+                self._record(loaded.plain, inputs)
+            except Exception:
+                self.close()
+                raise
 
     def _bind(self, session: Any, inputs: Values) -> Any:
         return bind(session, {**inputs, **self._in_place[0]}, {**self._outputs, **self._in_place[1]})
@@ -77,12 +68,12 @@ class Graph:
 
         def replay() -> dict[str, Any]:
             self._to_inputs.overwrite(self._inputs, inputs)
-            self._recorder.session.run_with_iobinding(self._binding)
+            self._session.run_with_iobinding(self._binding)
             return from_outputs.copy(outputs, device, waits=False)
 
-        return self._recorder.call(replay)
+        return self._thread.submit(replay).result()  # Calls queue on the thread, so none sees another's data.
 
-    def record(self, plain: Any, inputs: Values) -> None:
+    def _record(self, plain: Any, inputs: Values) -> None:
         """Raise unless a replay then agrees with a run of `plain`. Each starts from cleared outputs."""
         buffers, copier = self._outputs, Copier(self._outputs, self._device)
         types = {name: ir.DataType(each.element_type()).numpy() for name, each in buffers.items()}
@@ -93,21 +84,28 @@ class Graph:
         self.run(inputs, None)
         copier.overwrite(buffers, zeros)
         replayed = self.run(inputs, None)
-        if not all(agree(replayed[name], value) for name, value in expected.items()):
-            raise RuntimeError("a replay did not give the results of an ordinary run")
+        for name, value in expected.items():
+            # As floats, since two sessions may differ in a few indices too.
+            if not agree(to_array(value).astype(np.float64), to_array(replayed[name]), AGREEMENT):
+                raise RuntimeError("a replay did not give the results of an ordinary run")
 
     def close(self) -> None:
-        recorder = self._recorder
+        """Free the GPU's memory now, rather than whenever the last reference goes. The session goes last."""
+        thread, _session = self._thread, self._session
         vars(self).clear()
-        recorder.close()
+        thread.shutdown()
 
 
-def agree(actual: Any, expected: Any) -> bool:
-    first, second = (to_array(value).astype(np.float64) for value in (actual, expected))
-    finite = np.isfinite(second)
-    return np.array_equal(first[~finite], second[~finite], equal_nan=True) and bool(
-        np.linalg.norm(first[finite] - second[finite]) <= AGREEMENT * np.linalg.norm(second[finite])
-    )
+class RecentShapes:
+    """The input shapes of the last calls, from any number of threads."""
+
+    def __init__(self) -> None:
+        self._shapes: deque[Hashable] = deque(maxlen=RECENT_CALLS)
+
+    def add(self, shapes: Hashable) -> int:
+        """Note a call, and return how many of the recent ones had these shapes."""
+        self._shapes.append(shapes)
+        return self._shapes.copy().count(shapes)  # Other threads append.
 
 
 def placement_obstacle(session: Any, unread: Container[str] = ()) -> str | None:
@@ -133,7 +131,7 @@ class GraphCache:
         self._graphs: dict[Hashable, Graph] = {}
         self._pinned: set[Hashable] = set()
         self._calls: Counter[Hashable] = Counter()
-        self._recent: deque[Hashable] = deque(maxlen=RECENT_CALLS)
+        self._recent = RecentShapes()
         self._counting, self._capturing = threading.Lock(), threading.Lock()
         self._input_count = len(loaded.plain.get_inputs())
         self.failure = ""
@@ -181,11 +179,11 @@ class GraphCache:
             if len(self._calls) >= SHAPES_COUNTED:
                 self._calls = Counter(dict(self._calls.most_common(SHAPES_COUNTED // 2)))
             self._calls[shapes] += 1
-            self._recent.append(shapes)
+            recently = self._recent.add(shapes)
             if shapes in self._graphs:
                 return False
             if len(self._graphs) < self._capacity:
-                return self._recent.count(shapes) >= CALLS_BEFORE_CAPTURE
+                return recently >= CALLS_BEFORE_CAPTURE
             # A capture loads the model again, so shapes that take turns must not keep evicting each other.
             least = self._least_used()
             return least is not None and self._calls[shapes] >= CALLS_BEFORE_EVICTION + 2 * self._calls[least]
@@ -200,8 +198,9 @@ class GraphCache:
             return self._evict()
         if not self._is_limited and len(self._graphs) >= SURE_GRAPHS:
             with GPU.shared():
-                if self._loaded.device.free_share() < FREE_SHARE:
-                    self._capacity = len(self._graphs)
+                free, total = self._loaded.device.memory()
+            if free / max(total, 1) < FREE_SHARE:  # A driver that does not say gives zeros.
+                self._capacity = len(self._graphs)
         return len(self._graphs) < self._capacity
 
     def _evict(self) -> bool:
@@ -219,19 +218,12 @@ class GraphCache:
             log.info("no further CUDA graphs: %s", self.failure)
 
     def _capture(self, shapes: Hashable, inputs: Values) -> None:
-        with GPU.shared():
-            self._loaded.device.select()
+        with self._loaded.device.in_use():
             results = run_bound(self._loaded.plain, inputs, self._loaded.device.number)
-            steady = {new for old, new in self._caches.items() if results[new].shape() == inputs[old].shape()}
-            if growing := set(self._caches.values()) - steady:
-                raise RuntimeError(f"the cache {min(growing)!r} grows with each call, so a graph would serve one step")
-            graph = Graph(self._loaded, inputs, results)
-        with GPU.alone():
-            try:
-                graph.record(self._loaded.plain, inputs)
-            except Exception:
-                graph.close()
-                raise
+        steady = {new for old, new in self._caches.items() if results[new].shape() == inputs[old].shape()}
+        if growing := set(self._caches.values()) - steady:
+            raise RuntimeError(f"the cache {min(growing)!r} grows with each call, so a graph would serve one step")
+        graph = Graph(self._loaded, inputs, results)
         with self._counting:
             self._graphs[shapes] = graph
             if not self._is_limited:

@@ -1,30 +1,34 @@
-"""A model that is open on a provider, and can be opened again on the same weights."""
+"""A model that is open on a provider, and can be opened again on the same copy of its weights on the GPU."""
 
-import logging
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import onnx
 import onnx_ir as ir
 
 from ..errors import AmpConvertError, CannotRunError, one_line
 from ..files.load import source_of
 from ..files.save import Scratch
+from ..graph.nodes import bodies, op, sole_reader, weight
+from ..ops import FUSED, HEAVY
 from ..runtime import traits
-from ..runtime.capture_lock import GPU
-from ..runtime.device import Device
+from ..runtime.device import GPU, Device
 from ..runtime.emulation import emulate
 from ..runtime.plain import lacks_only_activations, with_plain_activations
 from ..runtime.providers import import_runtime, open_session
 from ..runtime.settings import Settings
+from ..runtime.tensors import Copier, borrowed, run_bound, to_value
 from ..targets import CPU
-from .engine_cache import with_cache
-from .layout import added_copies
-from .weights import shareable, upload_weights
+from .provider_options import added_copies, is_on, with_engine_cache
+from .validation import log, notify
 
-log = logging.getLogger("amp_convert")
+_SMALLEST = 4096  # Bytes.
+_TYPES = tuple(ir.DataType[name] for name in ("BFLOAT16", "FLOAT", "FLOAT16", "INT8", "UINT8"))
+_CONVOLUTIONS = ("Conv", "ConvTranspose")
+_LEFT_ALONE = (HEAVY | FUSED.keys()) - {"GRU", "LSTM", "RNN"}  # cuDNN's recurrences keep a packed copy.
 
 
 class Loaded:
@@ -44,19 +48,19 @@ class Loaded:
         self.private_bytes = traits.weight_bytes(graph)
         """The weights that each further session holds for itself."""
         self.load_bytes: int | None = None
-        """What the first of them took of the card's memory. Only this shows the weights that the runtime folds."""
+        """What the first of them took of the GPU's memory. Only this shows the weights that the runtime folds."""
         self._path, self._settings, self._options = path, settings, {**tuned, **options}
-        self._stamps = _stamps(source_of(graph).files)
+        self._stamps = {file: file.stat().st_mtime_ns for file in source_of(graph).files}
         if device.provider is CPU:
             self.plain = self._open_on_cpu(graph)
             """The InferenceSession for ordinary runs."""
             return
-        self._options = with_cache(self._options, device.provider, source_of(graph).files, import_runtime().__version__)
+        self._options = with_engine_cache(self._options, device.provider, source_of(graph).files)
         with GPU.shared():
             self.plain = self._open_on_gpu(graph, options, shares=shares and not settings.is_fixed)
 
     def open_for_capture(self) -> Any:
-        """Another InferenceSession, which records a CUDA graph in its first run. The caller holds the gate."""
+        """Another InferenceSession, to record a CUDA graph in its first run. The caller holds the capture lock."""
         self.require_unchanged()
         options, settings = self._options | {"enable_cuda_graph": 1}, replace(self._settings, has_threads=False)
         before = self.device.memory()[0]
@@ -97,12 +101,12 @@ class Loaded:
 
     def _open_on_gpu(self, graph: ir.Model, given: Mapping[str, Any], *, shares: bool) -> Any:
         provider, layout = self.device.provider, dict(self.device.provider.channels_last)
-        is_nhwc = any(str(self._options.get(name, 0)).lower() not in ("0", "false") for name in layout)
+        is_nhwc = any(is_on(self._options.get(name, 0)) for name in layout)
         is_wanted = is_nhwc or (self._options.keys().isdisjoint(layout) and traits.prefers_nhwc(graph))
         if layout and is_wanted and given.keys().isdisjoint(layout):
             plain = {name: each for name, each in self._options.items() if name not in layout}
             try:
-                if count := added_copies(graph, provider, plain, layout, self._settings.libraries):
+                if count := added_copies(graph, provider, plain, self._settings.libraries):
                     raise CannotRunError(f"it would add {count} copies to or from the host")
                 return self._open(graph, plain | layout, shares=shares, is_nhwc=True)
             except AmpConvertError as error:
@@ -127,9 +131,54 @@ class Loaded:
         return session
 
 
-def _stamps(files: tuple[Path, ...]) -> dict[Path, int]:
-    return {path: path.stat().st_mtime_ns for path in files}
+def shareable(model: ir.Model, *, is_nhwc: bool) -> dict[str, ir.TensorProtocol]:
+    """The weights that the runtime is known to leave alone.
+
+    It puts a shared value in an initializer's place by its name, after it has optimised the graph. And its optimiser
+    transposes some initializers and keeps their names.
+    """
+
+    def is_read_as_it_is(node: ir.Node, index: int) -> bool:
+        if op(node) in _CONVOLUTIONS and (is_nhwc or _absorbs_its_reader(node)):
+            return False  # Each session makes new weights of them.
+        return op(node) in _LEFT_ALONE or (op(node), index) == ("Gather", 0)
+
+    def is_left_alone(value: ir.Value) -> bool:
+        # A Transpose of it is folded into a new weight, as when a table is also the output matrix.
+        uses = [use for use in value.uses() if op(use.node) != "Transpose"]
+        return bool(uses) and not value.is_graph_output() and all(is_read_as_it_is(*use) for use in uses)
+
+    if any(any(bodies(node)) for node in model.graph):  # It has no graphs, and a body may reuse a name.
+        return {}
+    return {
+        name: tensor
+        for name, value in model.graph.initializers.items()
+        if (tensor := weight(value)) is not None and tensor.dtype in _TYPES and tensor.nbytes >= _SMALLEST
+        if is_left_alone(value)
+    }
 
 
-def notify(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=3)
+def _absorbs_its_reader(convolution: ir.Node) -> bool:
+    reader = sole_reader(convolution.outputs[0])
+    return reader is not None and op(reader) in ("BatchNormalization", "Mul") and weight(reader.inputs[1]) is not None
+
+
+def upload_weights(tensors: dict[str, ir.TensorProtocol], device: Device) -> dict[str, Any]:
+    """One is in host memory at a time. They pass through sessions of their own, whose pools are freed with them."""
+    staging, values = Device(device.provider, device.number), {}
+    staging.select()
+    pools = {dtype: _pool(dtype, device) for dtype in {each.dtype for each in tensors.values()}}
+    for name, tensor in tensors.items():
+        like = {"x": np.zeros((), tensor.dtype.numpy()), "shape": np.array(tensor.shape.numpy(), np.int64)}
+        target = run_bound(pools[tensor.dtype], {key: to_value(key, each) for key, each in like.items()}, device.number)
+        source = {"y": to_value(name, tensor.numpy())}
+        Copier(source, staging).overwrite(target, source)
+        values[name] = borrowed(target["y"])
+    return values
+
+
+def _pool(dtype: ir.DataType, device: Device) -> Any:
+    """A session that makes a tensor of any shape. OrtValue's own pool doubles as it grows, and is never freed."""
+    text = f"g ({dtype.name.lower()} x, int64[N] shape) => ({dtype.name.lower()}[] y) {{ y = Expand(x, shape) }}"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}')
+    return device.open(model.SerializeToString(), arena_extend_strategy="kSameAsRequested")

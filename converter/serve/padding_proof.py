@@ -10,31 +10,38 @@ An index, a flag or a squashed number hides how far it moved, so the floats that
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from itertools import pairwise, product
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from ..analysis.flow import downstream, upstream
+from ..analysis.flow import downstream, is_plain, upstream
+from ..analysis.roles import Role, roles_of
 from ..errors import CannotRunError, InputError
 from ..files.save import Scratch
-from ..graph.nodes import FLOAT, attribute, is_tensor, op, operands, walk
+from ..graph.nodes import FLOAT, array, attribute, is_tensor, op, operands, walk
 from ..ops import RANDOM
 from ..options import LOW_TYPES
+from ..runtime import execute
+from ..runtime.cpu import Feed, worker_session
 from ..runtime.emulation import emulate
+from ..runtime.providers import open_session
 from ..runtime.settings import Settings
 from ..runtime.traits import analysed
 from ..runtime.worker import CrashError
-from ..samples.synthetic import StandIns, landmarks
-from .buckets import Buckets, Feed
-from .trial_run import rehearsal
+from ..samples.generate import synthetic_request
+from ..targets import CPU
+from .buckets import Buckets
 
 _NOISE = 1e-3  # Of the difference between the results of two requests. fp32's own noise is near 1e-6.
 _OTHER_SIZES = ((3, 8), (1, 8), (1, 64), (1, 224))  # For first and other axes with no buckets, until the model runs.
 _STRUCTURE = ("lengths", "mask", "positions")
 _SQUASHES = ("Sigmoid", "Tanh")  # Near their limits, the kernels' own error is as large as the result's changes.
+_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_MOST_LANDMARKS = 16
 _MOST_OTHERS = 6  # Requests that make the scale. In a single entry, two may agree by chance.
 
 Landmark = tuple[str, float] | None  # An input, and the value that it ends with.
@@ -48,15 +55,43 @@ def prove(buckets: Buckets, model: ir.Model, settings: Settings) -> None:
     """Find the masks and where to cut the outputs, or raise an InputError with the reason."""
     name = next(iter(buckets.sizes))
     try:
-        proof = _Proof(buckets, StandIns(analysed(model)), unrounded := _unrounded(model))
-        with Scratch() as scratch, rehearsal(scratch.write(unrounded), settings) as loaded:
-            loaded.load_anywhere()
+        proof = _Proof(buckets, roles_of(analysed(model)), unrounded := _unrounded(model))
+        with Scratch() as scratch, _opened(scratch.write(unrounded), settings) as run:
             for name, sizes in buckets.sizes.items():
                 for below, size in pairwise((0, *sizes)):
                     if size - below > 1:
-                        proof.of_bucket(loaded.run, name, below, size)
+                        proof.of_bucket(run, name, below, size)
     except (_Unproven, CannotRunError) as error:
         raise InputError(f"buckets: {name!r} cannot be padded, since {error}: leave it out of buckets") from error
+
+
+@contextmanager
+def _opened(path: Path, settings: Settings) -> Iterator[Callable[[Feed], Feed]]:
+    """In the worker, since synthetic inputs may crash a kernel. But custom ops on SessionOptions cannot go there."""
+    with worker_session(path, settings.libraries) as session:
+        run: Callable[[Feed], Feed] = session.run
+        try:
+            session.load()
+        except execute.LoadError:
+            if not settings.is_fixed:
+                raise
+            run = partial(execute.outputs_of, open_session(path, CPU, optimise=False, settings=settings), str(path))
+        yield run
+
+
+def _landmarks(value: ir.Value, role: Role) -> list[float]:
+    """Values that the graph looks out for in an input, and that chance would miss: an end token, or a threshold."""
+    assert value.dtype is not None
+    found: list[float] = []
+    for node in (each for each in downstream([value], is_plain) if op(each) in _COMPARISONS):
+        constants = (each for each in (array(v, _MOST_LANDMARKS) for v in node.inputs) if each is not None)
+        for number in (float(each) for constant in constants if constant.dtype.kind != "O" for each in constant.flat):
+            step = 1 + abs(number) * value.dtype.is_floating_point()
+            found += [number] if op(node) == "Equal" else [number + step, number - step, number]
+    if value.dtype == ir.DataType.BOOL:
+        return []
+    low, high = (0, role.rows - 1) if role.rows else (value.dtype.min, value.dtype.max)
+    return [each for each in dict.fromkeys(found) if low <= each <= min(high, 2**62)][:_MOST_LANDMARKS]
 
 
 def _unrounded(model: ir.Model) -> ir.Model:
@@ -81,15 +116,14 @@ def _before_squashing(value: ir.Value) -> ir.Value | None:
 
 
 class _Proof:
-    def __init__(self, buckets: Buckets, stand_ins: StandIns, model: ir.Model) -> None:
+    def __init__(self, buckets: Buckets, roles: dict[ir.Value, Role], model: ir.Model) -> None:
         """The model gets the further outputs that are compared."""
-        graph, self.buckets, self.stand_ins = model.graph, buckets, stand_ins
+        graph, self.buckets, self.roles = model.graph, buckets, roles
         for node in walk(graph):
             if op(node) == "If" or op(node) in RANDOM:
                 raise _Unproven(f"the model has a node of type {op(node)}, so a few runs cannot speak for all")
         for value in (each for each in graph.outputs if not isinstance(each.type, ir.TensorType)):
             raise _Unproven(f"output {value.name!r} is not a tensor")
-        roles = self.stand_ins.roles
         padded = {place for places in buckets.places.values() for place in places}
         masks = (value for value, role in roles.items() if role.kind == "mask")
         buckets.masks = {str(m.name): roles[m].padding for m in masks if (m.name, len(m.shape or ()) - 1) in padded}
@@ -99,7 +133,7 @@ class _Proof:
         fed = {*data, *(each for node in downstream(data, lambda _: True) for each in node.outputs)}
 
         read = ((value, role) for value, role in roles.items() if value.name in names and value.shape)
-        self.landmarks = [(str(value.name), each) for value, role in read for each in landmarks(value, role)]
+        self.landmarks = [(str(value.name), each) for value, role in read for each in _landmarks(value, role)]
 
         self.labels = {str(value.name): f"output {value.name!r}" for value in graph.outputs}
         for output in [each for each in graph.outputs if not _is_float(each)]:
@@ -158,7 +192,7 @@ class _Proof:
                     if (result := seeded(seed)[tensor]).shape == plain[tensor].shape:
                         yield result
 
-        for cycles in (False, True)[: 1 + (size > 1)]:
+        for cycles in (False, True) if size > 1 else (False,):
             try:
                 results = run(self.buckets.resized(feed, name, bucket, cycles=cycles))
             except CannotRunError as error:
@@ -178,7 +212,7 @@ class _Proof:
         self, axis: str, rest: dict[str, int], first: int, other: int, landmark: Landmark, size: int, seed: int
     ) -> Feed:
         """As in a batch: the second row is padded on the right, and the third on the left."""
-        feed = self.stand_ins.feed(rest | {axis: size}, first, other, seed)
+        feed = synthetic_request(self.roles, rest | {axis: size}, first, other, seed)
         for name, padding in self.buckets.masks.items():
             if count := feed[name].shape[-1] // 4:
                 feed[name][1:2, ..., -count:] = feed[name][2:3, ..., :count] = padding

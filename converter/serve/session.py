@@ -1,7 +1,6 @@
 """Running a model on the best provider, with the settings that suit it."""
 
 import os
-import re
 import shutil
 import tempfile
 import weakref
@@ -21,34 +20,29 @@ from ..errors import AmpConvertError, CannotRunError, InputError, one_line
 from ..files.load import load
 from ..files.save import save
 from ..graph.limits import describe
-from ..graph.marks import PREFIX, marked_limits, marked_target
+from ..graph.marks import marked_limits
 from ..graph.nodes import readers
 from ..graph.shared_cache import SharedCache, marked_shared_cache
 from ..graph.tuned import GEMM_TUNING, GRAPHS
 from ..runtime import traits
-from ..runtime.capture_lock import GPU
-from ..runtime.device import Device
-from ..runtime.feeds import Interface
+from ..runtime.cpu import worker_session
+from ..runtime.device import GPU, Device
 from ..runtime.providers import choose, import_runtime
 from ..runtime.settings import Libraries, library_paths, settings_from
 from ..runtime.tensors import GpuTensor, is_on_gpu
-from ..samples.synthetic import StandIns
-from ..targets import CPU, Provider
+from ..runtime.worker import CrashError
+from ..samples.generate import synthetic_request
+from ..targets import CPU
 from ..transforms.pack import Packed
-from .arguments import device_id, provider_options_of
-from .buckets import Buckets
+from .buckets import Buckets, PaddingWatch
 from .cuda_graphs import placement_obstacle
-from .decoding import Decoding
-from .growing_cache import GrowingCache
-from .loaded import Loaded, log, notify
+from .decoding import Decoding, GrowingCache, SharedBuffers
+from .dispatch import Dispatcher
+from .loaded import Loaded
 from .packing import Packing, packed_form
 from .padding_proof import prove
-from .padding_watch import PaddingWatch
-from .placement import idle_provider
-from .runner import Runner
-from .shared_buffers import SharedBuffers
-from .trial_run import require_no_crash
-from .tuned import require_safe, tuned_settings
+from .provider_options import require_safe, tuned_settings
+from .validation import device_id, idle_provider, log, mismatches, notify, provider_options_of
 
 _LIFT = "Split the batch, or convert the model with --no-fuse"
 
@@ -88,13 +82,9 @@ class Session:
         self._device = Device(self._provider, number)
         self._path = self._as_file(model)
         graph = load(self._path)
-        for notice in notices:
+        for notice in (*notices, *mismatches(graph, self._provider)):
             notify(notice)
-        _check_version(graph)
-        if self._provider is not CPU:
-            _check_target(graph, self._provider)
 
-        self._interface = Interface(graph)
         self._limits = marked_limits(graph, self._provider)
         is_custom = traits.has_custom_ops(graph)
         settings = settings_from(session_options, libraries, import_runtime(), has_custom_ops=is_custom)
@@ -117,17 +107,16 @@ class Session:
         packed = self._packed_form(graph, skip_padding)
         shares = self._provider.has_graphs and (cuda_graphs != 0 or packed is not None)
         with settings.lost_ops_explained():
-            self._loaded = Loaded(self._path, graph, self._device, settings, options, tuned, shares=shares)
+            loaded = Loaded(self._path, graph, self._device, settings, options, tuned, shares=shares)
         self._shared = marked_shared_cache(graph)
         if self._shared and self._provider.has_graphs and self._device.capability < 80:
             self._shared = self._shared._replace(longest=self._shared.longest_below_sm80)
-        if self._provider is not CPU and (idle := idle_provider(self._loaded.plain, self._provider, graph)):
+        if self._provider is not CPU and (idle := idle_provider(loaded.plain, self._provider, graph)):
             if provider is not None:
                 raise CannotRunError(idle)
             notify(idle)
-        self._runner = Runner(self._loaded, graph, self._most_graphs)
-        self._graphs = self._runner.graphs
-        self._packing = packed and Packing(packed, graph, self._runner, self._most_graphs, may_zero=bool(skip_padding))
+        self._model = Dispatcher(loaded, graph, self._most_graphs)
+        self._packing = packed and Packing(packed, graph, self._model, self._most_graphs, may_zero=bool(skip_padding))
 
     def _packed_form(self, graph: ir.Model, skip_padding: bool | None) -> Packed | None:
         if not isinstance(skip_padding, bool | None):
@@ -156,7 +145,7 @@ class Session:
         They are DLPack tensors on the GPU if `on_gpu` is set, and else numpy arrays. By default, it is set if any input
         is on the GPU.
         """
-        names, feed = self._interface.select(outputs), self._interface.fit(feed)
+        names, feed = self._model.interface.select(outputs), self._model.interface.fit(feed)
         has_gpu_inputs = self._has_gpu_inputs(feed)
         if on_gpu and not self._provider.takes_gpu_tensors:
             raise InputError(f"{self.provider} returns host arrays: leave out on_gpu")
@@ -168,7 +157,7 @@ class Session:
         def run(feed: dict[str, Any]) -> dict[str, Any]:
             self._require_sizes(feed)
             with self._refusals():
-                return self._runner.run(feed, names, device, uses_gpu_tensors=uses_gpu_tensors)
+                return self._model.run(feed, names, device, uses_gpu_tensors=uses_gpu_tensors)
 
         if uses_gpu_tensors:
             return run(feed)
@@ -182,12 +171,12 @@ class Session:
         Args:
             feed: A request, whose sizes the axes with no buckets get. Padding is checked on it.
         """
-        if feed is None or self._graphs:
-            self._loaded.require_unchanged()
+        if feed is None or self._model.graphs:
+            self._model.loaded.require_unchanged()
         if self._packing:
             self._packing.open()
         if feed is not None:
-            fitted = self._interface.fit(feed)
+            fitted = self._model.interface.fit(feed)
             if self._has_gpu_inputs(fitted):
                 fitted = {name: self._on_host(name, each) for name, each in fitted.items()}
             self._warm_up(fitted)
@@ -195,20 +184,20 @@ class Session:
                 self.run(fitted)
             return
         sizes = self._padding.buckets.smallest if self._padding else {}
-        made_up = StandIns(traits.analysed(load(self._path))).feed(sizes)
+        synthetic = synthetic_request(roles_of(traits.analysed(load(self._path))), sizes)
         try:
-            require_no_crash(self._path, self._settings, made_up)
-            self._warm_up(made_up)
+            _require_no_crash(self._path, self._settings.libraries, synthetic)
+            self._warm_up(synthetic)
         except AmpConvertError as error:
             raise InputError(f"the warm-up's own inputs do not fit ({error}): give warm_up a request") from error
 
     def _warm_up(self, feed: dict[str, Any]) -> None:
         for each in self._padding.buckets.every_size(feed) if self._padding else [feed]:
-            if not (self._packing and self._packing.run(each, self._interface.select(None), pins=True)):
+            if not (self._packing and self._packing.run(each, self._model.interface.select(None), pins=True)):
                 self.run(each)
-                self._runner.pin(each)
-        if self._graphs and self._graphs.failure:
-            notify(f"the warm-up could not capture a CUDA graph, so calls run the ordinary way: {self._graphs.failure}")
+                self._model.pin(each)
+        if (graphs := self._model.graphs) and graphs.failure:
+            notify(f"the warm-up could not capture a CUDA graph, so calls run the ordinary way: {graphs.failure}")
 
     def decode(self, max_length: int) -> Decoding:
         """For a decoder with a cache: an object whose `step` takes only the new tokens, and keeps all else.
@@ -222,10 +211,9 @@ class Session:
         if max_length > (longest := (form and form.longest) or decoder.longest or max_length):
             raise InputError(f"max_length is {max_length}, and the model takes at most {longest} tokens")
         if form is None:
-            return Decoding(decoder, GrowingCache(decoder, self._device, self._interface.fit, self.run), max_length)
-        shared = SharedBuffers(
-            decoder, form, max_length, self._loaded, self._interface, self._refusals, captures=can_replay
-        )
+            growing = GrowingCache(decoder, self._device, self._model.interface.fit, self.run)
+            return Decoding(decoder, growing, max_length)
+        shared = SharedBuffers(decoder, form, max_length, self._model, self._refusals, captures=can_replay)
         return Decoding(decoder, shared, max_length)
 
     @cached_property
@@ -240,7 +228,7 @@ class Session:
         if self._shared is None or self._most_graphs == 0:
             return decoder, False
         unread = {str(value.name) for value in model.graph.inputs if not readers(value)}
-        if obstacle := traits.replay_obstacle(model) or placement_obstacle(self._loaded.plain, unread):
+        if obstacle := traits.replay_obstacle(model) or placement_obstacle(self._model.loaded.plain, unread):
             log.info("no CUDA graph for decoding: %s", obstacle)
         return decoder, not obstacle
 
@@ -251,14 +239,15 @@ class Session:
 
     def _close(self) -> None:
         """Free the GPU's memory now. No call may follow."""
-        self._runner.close()
+        self._model.close()
         if self._packing:
             self._packing.close()
-        del self._runner, self._packing, self._graphs, self._loaded
+        del self._model, self._packing
 
     def _on_host(self, name: str, tensor: Any) -> Any:
-        is_there = not is_on_gpu(tensor)
-        return tensor if is_there else GpuTensor(self._interface.values({name: tensor})[name], self._device).numpy()
+        if not is_on_gpu(tensor):
+            return tensor
+        return GpuTensor(self._model.interface.values({name: tensor})[name], self._device).numpy()
 
     def _has_gpu_inputs(self, feed: Mapping[str, Any]) -> bool:
         on_gpu = [name for name, tensor in feed.items() if is_on_gpu(tensor)]
@@ -280,8 +269,8 @@ class Session:
         except Exception as error:  # ONNX Runtime's errors have no narrower common base.
             kind = InputError if type(error).__name__ == "InvalidArgument" else CannotRunError
             untested = [limit for limit in self._limits if not limit.terms and kind is CannotRunError]
-            cause = one_line(error) + f". If the input is large: {describe(*untested)}. {_LIFT}" * bool(untested)
-            raise kind(f"{self.provider} cannot run the model on these inputs: {cause}") from error
+            hint = f". If the input is large: {describe(*untested)}. {_LIFT}" if untested else ""
+            raise kind(f"{self.provider} cannot run the model on these inputs: {one_line(error)}{hint}") from error
 
     def _require_sizes(self, feed: Mapping[str, Any]) -> None:
         for limit in self._limits:
@@ -302,15 +291,11 @@ class Session:
         return path
 
 
-def _check_version(model: ir.Model) -> None:
-    needed, installed = model.metadata_props.get(f"{PREFIX}oldest_runtime", ""), import_runtime().__version__
-    oldest, current = ([int(part) for part in re.findall(r"\d+", each)] for each in (needed, installed))
-    if current < oldest:
-        notify(f"the model needs ONNX Runtime {needed} or later, but this is {installed}: upgrade it")
-
-
-def _check_target(model: ir.Model, provider: Provider) -> None:
-    """Such a model has Casts around its matrix products, which only a compiler folds away."""
-    if (target := marked_target(model)) and target.builds_engine and provider not in target.providers:
-        names = " or ".join(each.name for each in target.providers)
-        notify(f"the model was converted for {target.name}, and is slow on {provider.full_name}: use provider {names}")
+def _require_no_crash(path: Path, libraries: tuple[str, ...], feed: dict[str, Any]) -> None:
+    """A trial run in the worker. Any other failure may be the CPU provider's alone, and is safe to meet again."""
+    try:
+        with worker_session(path, libraries) as session:
+            session.run(feed)
+    except CannotRunError as error:
+        if isinstance(error, CrashError):
+            raise

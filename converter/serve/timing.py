@@ -28,16 +28,14 @@ ROUNDS = 5
 def _placed(feed: Feed, device: Device) -> tuple[Mapping[str, Any], int | None]:
     """The inputs on the GPU and its number, where that is possible, so that copies over the bus are not timed."""
     is_numeric = all(isinstance(each, np.ndarray) and each.dtype.kind not in "OSU" for each in feed.values())
-    return (
-        (upload(feed, device), device.number)
-        if feed and is_numeric and device.provider.takes_gpu_tensors
-        else (feed, None)
-    )
+    if feed and is_numeric and device.provider.takes_gpu_tensors:
+        return upload(feed, device), device.number
+    return feed, None
 
 
 def session_call(session: Session, feed: Feed) -> Call:
     """One run through a Session."""
-    return partial(session.run, _placed(feed, session._loaded.device)[0])
+    return partial(session.run, _placed(feed, session._device)[0])
 
 
 def plain_call(path: str | os.PathLike[str], provider: Provider, feed: Feed, custom_ops: Libraries = ()) -> Call:

@@ -7,8 +7,8 @@ from ..graph.tuned import ATTENTION_KERNELS, GEMM_TUNING, GRAPHS
 from ..ops import BIAS_INPUT
 from ..options import LOW_TYPES
 from ..pipeline.record import Record
+from ..serve.provider_options import hazard
 from ..serve.session import Session
-from ..serve.tuned import hazard
 from ..targets import TARGETS
 from ..transforms.fuse import PASSES
 from ..transforms.fuse.attention.kernels import ANY_SIZE
@@ -20,14 +20,14 @@ _PRODUCTS = ("MatMul", "com.microsoft.FusedMatMul")  # The runtime tunes no Gemm
 
 def choices_for(record: Record, default: Session) -> list[Choice]:
     settings = _settings(record, default) if default._provider.has_graphs else ()
-    graphs = [Choice("no CUDA graphs", setting=f"{GRAPHS}=0")] if default._graphs else []
+    graphs = [Choice("no CUDA graphs", setting=f"{GRAPHS}=0")] if default._model.graphs else []
     safe = (each for each in settings if not hazard(each.setting, record.model, default._device))
     # The form of an attention decides which kernels can run it, so it is settled before they are tried.
     return [*_attention_forms(record), *safe, *_fusions(record), *graphs]
 
 
 def _settings(record: Record, default: Session) -> Iterator[Choice]:
-    now = default._loaded.plain.get_provider_options().get(default.provider, {})
+    now = default._model.loaded.plain.get_provider_options().get(default.provider, {})
 
     def flipped(name: str, values: tuple[str, str] = ("0", "1")) -> list[Choice]:
         setting = f"{name}={values[now.get(name) == values[0]]}"

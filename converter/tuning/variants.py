@@ -7,9 +7,8 @@ from typing import Any
 import onnx_ir as ir
 
 from .. import pipeline
-from ..check.checker import Checker
+from ..check.checker import Checker, on_device
 from ..check.verdict import Verdict
-from ..check.verify import on_device
 from ..errors import CannotRunError
 from ..files.save import Scratch
 from ..graph.nodes import op, walk, weight
@@ -19,9 +18,9 @@ from ..pipeline.job import Job
 from ..pipeline.plan_file import dump_plan, read_plan
 from ..pipeline.record import Record
 from ..runtime.device import Device
+from ..serve.provider_options import hazard
 from ..serve.session import Session
 from ..serve.timing import WARM_UP, session_call
-from ..serve.tuned import hazard
 from ..targets import TARGETS
 from .race import Call
 from .search import Candidate
@@ -67,7 +66,7 @@ class Variants:
 
     def warmed(self, session: Session) -> Call:
         """A run of each sample."""
-        calls = [session_call(session, session._interface.fit(feed)) for feed in self._feeds]
+        calls = [session_call(session, session._model.interface.fit(feed)) for feed in self._feeds]
 
         def call() -> None:
             for each in calls:

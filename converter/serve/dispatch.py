@@ -1,4 +1,4 @@
-"""One call of a model that is open: by a CUDA graph, through an IOBinding, or on plain arrays."""
+"""Sending each call of an open model down its path: a CUDA graph, an IOBinding, or plain arrays."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -7,15 +7,16 @@ from typing import Any
 import onnx_ir as ir
 
 from ..runtime import traits
-from ..runtime.capture_lock import GPU
+from ..runtime.device import GPU
 from ..runtime.feeds import Interface
 from ..runtime.tensors import GpuTensor, run_bound, to_array
 from ..targets import CPU
 from .cuda_graphs import GraphCache, placement_obstacle
-from .loaded import Loaded, log
+from .loaded import Loaded
+from .validation import log
 
 
-class Runner:
+class Dispatcher:
     def __init__(self, loaded: Loaded, model: ir.Model, cuda_graphs: int | None) -> None:
         """`cuda_graphs` is the most of them, or None for as many as memory allows."""
         self.loaded, self.interface = loaded, Interface(model)

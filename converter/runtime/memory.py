@@ -1,17 +1,25 @@
-"""A large model as several that run one after another, so that only one's weights are in memory at a time."""
+"""Fitting a model into memory: how much there is, and cutting a large model into pieces that run one at a time."""
 
+import shutil
 from collections.abc import Iterator
+from pathlib import Path
 
 import onnx_ir as ir
+import psutil
 
+from ..errors import CannotRunError
+from ..files.save import saved_size
 from ..graph.edit import sweep
 from ..graph.nodes import bodies, is_tensor, operands, walk
+from .traits import weight_bytes
 
 PIECE_BYTES = 1 << 30
 # What can be handed on as a numpy array.
 PLAIN_TYPES = tuple(
     ir.DataType[name] for name in ("BOOL", "DOUBLE", "FLOAT", "INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16")
 )
+_GROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_WORKING_BYTES = 256 << 20
 
 
 def _reads(node: ir.Node) -> set[ir.Value]:
@@ -22,15 +30,15 @@ def _bytes(values: set[ir.Value]) -> int:
     return sum(value.const_value.nbytes for value in values if value.const_value is not None)
 
 
-def largest_piece(model: ir.Model) -> int:
+def _largest_piece(model: ir.Model) -> int:
     """About how many bytes of weights are in memory at once. An If or a Loop is never cut."""
-    whole = _bytes(set(model.graph.initializers.values()))
+    whole = weight_bytes(model)
     return whole if whole <= PIECE_BYTES else max(PIECE_BYTES, *(_bytes(_reads(node)) for node in model.graph))
 
 
 def pieces(model: ir.Model) -> Iterator[ir.Model]:
     """Each takes some of the model's inputs and of the earlier ones' outputs. Together they give its outputs."""
-    cuts = _cuts(model.graph) if _bytes(set(model.graph.initializers.values())) > PIECE_BYTES else []
+    cuts = _cuts(model.graph) if weight_bytes(model) > PIECE_BYTES else []
     if not cuts:
         yield model
         return
@@ -62,3 +70,21 @@ def _cuts(graph: ir.Graph) -> list[int]:
         awkward = (last_read.get(value, -1) for value in node.outputs if not is_tensor(value, *PLAIN_TYPES))
         blocked_until = max([blocked_until, *awkward])
     return cuts
+
+
+def available_memory() -> int:
+    """A container's limit may be far below what the host has free."""
+    texts = [path.read_text().strip() for path in map(Path, _GROUP_LIMITS) if path.exists()]
+    return min([psutil.virtual_memory().available, *(int(text) for text in texts if text.isdigit())])
+
+
+def require_room(model: ir.Model, folder: Path) -> None:
+    """The runtime maps the weights of one piece of the model. The scratch folder holds them all, and their copies."""
+    if (needed := _largest_piece(model) + _WORKING_BYTES) > (free := available_memory()):
+        raise CannotRunError(
+            f"the check needs about {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB are free; free some"
+        )
+    if (needed := 2 * saved_size(model)) > (free := shutil.disk_usage(folder).free):
+        raise CannotRunError(
+            f"the check needs {needed / 1e9:.1f} GB on disk, and {free / 1e9:.1f} GB are free; set TMPDIR"
+        )

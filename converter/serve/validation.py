@@ -1,0 +1,79 @@
+"""What a Session checks and warns of: its arguments, and whether the model suits the runtime and the provider."""
+
+import logging
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from numbers import Integral
+from typing import Any
+
+import onnx_ir as ir
+
+from ..errors import InputError
+from ..graph.marks import PREFIX, marked_target
+from ..ops import HEAVY
+from ..runtime.providers import import_runtime, runtime_is_before
+from ..targets import CPU, TARGETS, Provider
+
+log = logging.getLogger("amp_convert")
+# The runtime reports the ops that are left after its own fusions, without their domains.
+_HEAVY = {name.rpartition(".")[2] for name in HEAVY} | {"FusedConv", "FusedGemm"}
+
+
+def notify(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def is_count(number: Any) -> bool:
+    return isinstance(number, Integral) and not isinstance(number, bool) and int(number) >= 0
+
+
+def provider_options_of(given: Any, cuda_graphs: Any) -> dict[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise InputError(f'provider_options is a {type(given).__name__}: give a dict, such as {{"device_id": 1}}')
+    if cuda_graphs is not None and not is_count(cuda_graphs):
+        raise InputError(f"cuda_graphs is {cuda_graphs!r}: give a whole number of graphs, or 0 for none")
+    if "enable_cuda_graph" in (options := dict(given or {})):
+        raise InputError("Session captures CUDA graphs itself: set cuda_graphs to their number, or 0 for none")
+    return options
+
+
+def device_id(options: Mapping[str, Any]) -> int:
+    if not (text := str(options.get("device_id", 0))).isdecimal():
+        raise InputError(f"device_id is {text!r}: give the number of a GPU, such as 0")
+    return int(text)
+
+
+def mismatches(model: ir.Model, provider: Provider) -> Iterator[str]:
+    """Where the model's metadata asks for another runtime or provider."""
+    if runtime_is_before(needed := model.metadata_props.get(f"{PREFIX}oldest_runtime", "")):
+        yield f"the model needs ONNX Runtime {needed} or later, but this is {import_runtime().__version__}: upgrade it"
+    # A model for an engine has Casts around its matrix products, which only a compiler folds away.
+    target = None if provider is CPU else marked_target(model)
+    if target and target.builds_engine and provider not in target.providers:
+        names = " or ".join(each.name for each in target.providers)
+        yield f"the model was converted for {target.name}, and is slow on {provider.full_name}: use provider {names}"
+
+
+def idle_provider(session: Any, provider: Provider, model: ir.Model) -> str | None:
+    """A message, if every heavy op is on the CPU. Releases before 1.24 do not tell."""
+    if not hasattr(session, "get_provider_graph_assignment_info"):
+        return None
+    try:
+        parts = session.get_provider_graph_assignment_info()
+    except Exception:  # The caller's own SessionOptions did not ask for the record.
+        return None
+    left: Counter[str] = Counter()
+    for part in parts:
+        ops = [node.op_type for node in part.get_nodes() if node.op_type in _HEAVY]
+        if ops and part.ep_name == provider.full_name:
+            return None
+        left.update(ops)
+    if not left:
+        return None
+    counts = ", ".join(f"{count} {name}" for name, count in left.most_common())
+    untried = [each for each in TARGETS.values() if each.provider == provider and each is not marked_target(model)]
+    remedies = [f"convert the original with --target {each.name}" for each in untried if each.legalizations]
+    remedy = ", or ".join([*remedies, "export it with ops that the provider takes", "choose the cpu provider"])
+    where = provider.leaves_to or "the CPU"
+    return f"{provider.full_name} took none of the model's heavy ops ({counts}), which would run on {where}: {remedy}"
