@@ -1,18 +1,45 @@
+import inspect
 import os
 import platform
 import shutil
 import subprocess
+from contextlib import ExitStack
 from functools import cache
+from pathlib import Path
 
 import pytest
 
 from amp_convert.runtime.engine import is_installed
+from places import Worker
+
+# `-m quick` takes every test that has none of these marks, and is in none of these files and folders.
+NOT_QUICK_MARKS = ("dry_run", "gpu", "real", "slow", "tensorrt")
+NOT_QUICK = (
+    "analysis/test_shapes.py",
+    "benchmarks/",
+    "files/test_mutations.py",
+    "report/test_browsers.py",
+    "report/test_page.py",
+    "sweeps/",
+    "test_docs.py",
+    "tools/",
+    "transforms/test_exports.py",
+    "transforms/test_shared_cache.py",
+)
 
 
 @cache
 def has_gpu():
     tools = filter(shutil.which, ("nvidia-smi", "rocm-smi"))
     return any(subprocess.run([tool], capture_output=True).returncode == 0 for tool in tools)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        path = item.path.relative_to(Path(__file__).parent).as_posix()
+        if not path.startswith(NOT_QUICK) and not any(map(item.get_closest_marker, NOT_QUICK_MARKS)):
+            item.add_marker("quick")
 
 
 def pytest_runtest_setup(item):
@@ -23,3 +50,41 @@ def pytest_runtest_setup(item):
     can_dry_run = (platform.system(), platform.machine()) == ("Linux", "x86_64") and shutil.which("gcc")
     if item.get_closest_marker("dry_run") and not can_dry_run:
         pytest.skip("the dry run needs Linux x86-64 and gcc")
+
+
+def pytest_generate_tests(metafunc):
+    """A test that is marked `runs_on` becomes one for each place. See places.py."""
+    if mark := metafunc.definition.get_closest_marker("runs_on"):
+        places = []
+        for place in mark.args:
+            needs = pytest.mark.dry_run if place.command else pytest.mark.gpu
+            places.append(pytest.param(place, id=place.name, marks=[needs, pytest.mark.xdist_group(place.name)]))
+        metafunc.parametrize("worker", places, indirect=True)
+
+
+@pytest.fixture(scope="session")
+def workers():
+    started = {}
+    with ExitStack() as stack:
+        yield started
+        for each in started.values():
+            stack.callback(each.close)
+
+
+@pytest.fixture(autouse=True)
+def worker(request, workers, tmp_path_factory):
+    """The process that the test is to run in, or None for this one."""
+    if (place := getattr(request, "param", None)) is None:
+        return None
+    if place not in workers or not workers[place].is_alive:
+        workers[place] = Worker(place, tmp_path_factory.mktemp(place.name))
+    return workers[place]
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    if (worker := pyfuncitem.funcargs["worker"]) is None:
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.function).parameters}
+    filters = [each for mark in pyfuncitem.iter_markers("filterwarnings") for each in mark.args]
+    worker.run(pyfuncitem.path, pyfuncitem.originalname, arguments, filters)
+    return True

@@ -15,8 +15,10 @@ import pytest
 
 import amp_convert
 from amp_convert.files.load import load
+from amp_convert.files.save import Scratch
 from amp_convert.graph.nodes import walk
-from amp_convert.runtime.emulation import run_emulated
+from amp_convert.runtime.cpu import Runner
+from amp_convert.runtime.emulation import emulate
 from amp_convert.transforms.normalise import normalise
 
 ROOT = Path(__file__).parent.parent
@@ -116,15 +118,6 @@ def on_every_card(paths, feeds, folder, cards=CARDS):
     return results
 
 
-def pytest_command(path):
-    return [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", path]
-
-
-def succeeds(command, **environment):
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
 def convert(model, **options):
     """A conversion that passes the checker and keeps the model's interface. Static unless `check` is given."""
     result = amp_convert.convert_model(model, **{"check": False} | options)
@@ -167,6 +160,12 @@ def run_plain(model, feed):
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     return dict(zip((each.name for each in session.get_outputs()), session.run(None, feed), strict=True))
+
+
+def run_emulated(model, feed):
+    """Run a model once with true 16-bit storage. Its 16-bit inputs and outputs are float32 arrays here."""
+    with Scratch() as scratch:
+        return Runner(scratch).run(emulate(load(model)), [feed])[0]
 
 
 def worst_error(original, converted, feed=None):

@@ -10,8 +10,7 @@ from onnx_ir.passes.common import CheckerPass, CommonSubexpressionEliminationPas
 
 import amp_convert
 from amp_convert import InputError, OpLists, convert_model, passes
-from amp_convert.runtime.emulation import run_emulated
-from helpers import ROOT, op_counts, relative_error
+from helpers import ROOT, op_counts, relative_error, run_emulated
 
 TINY = ROOT / "models" / "tiny.onnx"
 FEED = dict(np.load(TINY.with_suffix(".npz")))

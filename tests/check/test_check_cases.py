@@ -8,8 +8,7 @@ import onnx
 import pytest
 
 from amp_convert.cli.main import main
-from amp_convert.runtime.emulation import run_emulated
-from helpers import CASES, all_nodes, relative_error, run_plain, standard_feed
+from helpers import CASES, all_nodes, relative_error, run_emulated, run_plain, standard_feed
 
 FOLDER = CASES / "check"
 EXPECT = tomllib.loads((FOLDER / "expect.toml").read_text())

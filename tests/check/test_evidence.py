@@ -10,7 +10,7 @@ import pytest
 from amp_convert import OpLists, ToleranceError, convert_model, verify_model
 from amp_convert.cli.main import main
 from amp_convert.pipeline import stages
-from amp_convert.runtime import pieces
+from amp_convert.runtime import memory
 from amp_convert.transforms.fuse.activation import Swish
 from helpers import CASES, convert, in_fp32, op_counts, parse, standard_feed, weights_of, worst_error
 
@@ -240,9 +240,9 @@ def test_a_large_model_runs_in_pieces_with_the_same_verdict(monkeypatch):
     text = """g (float[n,16] x) => (float[n,16] y, float[n,16] h) { h = MatMul(x, a)  g = MatMul(h, b)  k = MatMul(g, c)
         r = Add(k, h)  y = MatMul(r, a) }"""
     whole = convert(model := parse(text, **W), check=True)
-    counts, split = [], pieces._cuts
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 600)
-    monkeypatch.setattr(pieces, "_cuts", lambda graph: counts.append(len(cuts := split(graph))) or cuts)
+    counts, split = [], memory._cuts
+    monkeypatch.setattr(memory, "PIECE_BYTES", 600)
+    monkeypatch.setattr(memory, "_cuts", lambda graph: counts.append(len(cuts := split(graph))) or cuts)
     assert convert(model, check=True).check == whole.check and min(counts) >= 2
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from amp_convert import InputError, ToleranceError, verify_model
-from amp_convert.samples import memory
+from amp_convert.runtime import memory
 from helpers import convert, in_fp32, parse, worst_error
 
 W = dict.fromkeys("abcde", (16, 16))

@@ -4,7 +4,6 @@ import onnx
 import onnxruntime
 import pytest
 
-from amp_convert.runtime.emulation import run_emulated
 from helpers import (
     CASES,
     convert,
@@ -12,6 +11,7 @@ from helpers import (
     loads_on_cuda,
     low_heavy_ops,
     relative_error,
+    run_emulated,
     run_plain,
     standard_feed,
     worst_error,

@@ -4,8 +4,18 @@ import numpy as np
 import pytest
 
 from amp_convert import OpLists
-from amp_convert.runtime.emulation import run_emulated
-from helpers import casts, convert, in_fp32, op_counts, parse, precisions, run_plain, weights_of, worst_error
+from helpers import (
+    casts,
+    convert,
+    in_fp32,
+    op_counts,
+    parse,
+    precisions,
+    run_emulated,
+    run_plain,
+    weights_of,
+    worst_error,
+)
 
 NUMBERS = {
     name: np.float32(each) for name, each in dict(one=1, zero=0, half=0.5, two=2, ten=10, eps=1e-5, big=1e9).items()

@@ -9,8 +9,7 @@ import pytest
 
 from amp_convert import Session, convert_model
 from amp_convert.cli.main import main
-from amp_convert.runtime.emulation import run_emulated
-from helpers import all_nodes, fetched, on_every_card, relative_error
+from helpers import all_nodes, fetched, on_every_card, relative_error, run_emulated
 
 # The heavy ops and the layers; and by the form of the cache, the launches of a step as in docs/benchmarks.md.
 DECODERS = {

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from amp_convert import convert_model
-from amp_convert.runtime.emulation import run_emulated
-from helpers import fetched, relative_error, run_plain
+from helpers import fetched, relative_error, run_emulated, run_plain
 
 # The least count of heavy ops in 16 bits, and the status with no data.
 EXPECTED = {

@@ -7,7 +7,6 @@ import onnx
 import pytest
 
 from amp_convert import convert_model, verify_model
-from amp_convert.runtime.emulation import run_emulated
 from helpers import (
     REAL,
     dry_run,
@@ -17,6 +16,7 @@ from helpers import (
     on_every_card,
     op_counts,
     relative_error,
+    run_emulated,
     run_plain,
 )
 

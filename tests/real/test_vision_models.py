@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from amp_convert import convert_model, verify_model
-from amp_convert.runtime.emulation import run_emulated
-from helpers import fetched, gpu_session, on_every_card, op_counts, relative_error, run_plain
+from helpers import fetched, gpu_session, on_every_card, op_counts, relative_error, run_emulated, run_plain
 
 
 class Expected(NamedTuple):

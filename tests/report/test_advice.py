@@ -1,11 +1,6 @@
-"""Each flag under "To change" is applied as a user would, and must change the precision of its row.
-
-Each exclusion costs a conversion, so a case has two of them tried, folded nodes first. ALL=1 tries them all.
-"""
+"""Each flag under "To change" is applied as a user would, and must change the precision of its row."""
 
 import json
-import os
-import random
 import shlex
 
 import numpy as np
@@ -40,15 +35,10 @@ def followed(words, change):
     return shlex.split(text) + shlex.split(given.removesuffix(", and "))
 
 
-def ineffective(model, flags, most_exclusions=None):
+def ineffective(model, flags):
     """The rows whose advice leaves them as they are, and how many were tried."""
     words, results, failures = shlex.split(flags), {}, []
     rows = [row for row in converted(model, words).explain() if row["change"]]
-    if most_exclusions:
-        low = [row for row in rows if row["precision"] in LOW]
-        random.Random(0).shuffle(low)
-        low.sort(key=lambda row: -len(row["names"]))
-        rows = [row for row in rows if row not in low[most_exclusions:]]
     for row in rows:
         if row["change"] not in results:
             results[row["change"]] = converted(model, followed(words, row["change"])).plan.decisions
@@ -63,10 +53,11 @@ def ineffective(model, flags, most_exclusions=None):
     return failures, len(rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ALL_CASES, ids=lambda path: path.stem)
 def test_every_flag_changes_its_row(path):
     try:
-        failures, count = ineffective(path, "--no-check", None if os.environ.get("ALL") == "1" else 2)
+        failures, count = ineffective(path, "--no-check")
     except InputError as error:
         assert "export" in str(error)  # A case of bad input.
     else:
@@ -250,10 +241,11 @@ def test_an_exclusion_says_what_else_it_takes():
     assert [row["caution"] for row in rows] == ["It names 2 nodes that are 16-bit, not only this one."] * 2 + [""]
 
 
+@pytest.mark.slow
 def test_an_exclusion_that_loses_the_shared_cache_says_so():
     model, results = decoder(layers=1), {}
     rows = [row for row in convert_model(model, cache="shared", check=False).explain() if row["precision"] in LOW]
-    for row in (each for each in rows if each["op"] in ("Softmax", "MatMul") or os.environ.get("ALL") == "1"):
+    for row in rows:
         after = convert_model(model, cache="shared", check=False, exclude=row["names"])
         results[row["output"]] = "cannot be shared" in str(after), "no longer be shared" in row["caution"]
     assert set(results.values()) >= {(True, True), (False, False)}

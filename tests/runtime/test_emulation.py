@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from amp_convert.runtime.emulation import run_emulated
-from helpers import parse
+from helpers import parse, run_emulated
 
 
 def run(text, **feed):

@@ -5,8 +5,7 @@ import onnx
 import pytest
 
 from amp_convert import verify_model
-from amp_convert.runtime.emulation import run_emulated
-from helpers import convert, parse, relative_error, run_plain
+from helpers import convert, parse, relative_error, run_emulated, run_plain
 
 f32 = np.float32
 MHA = "com.microsoft.MultiHeadAttention<num_heads=2"

@@ -31,8 +31,10 @@ def request(batch, length, real=1):
 
 
 def sizes_run(session, monkeypatch):
-    seen, run = [], session._loaded.plain.run
-    monkeypatch.setattr(session._loaded.plain, "run", lambda n, feed: seen.append(feed["ids"].shape) or run(n, feed))
+    seen, run = [], session._model.loaded.plain.run
+    monkeypatch.setattr(
+        session._model.loaded.plain, "run", lambda n, feed: seen.append(feed["ids"].shape) or run(n, feed)
+    )
     return seen
 
 

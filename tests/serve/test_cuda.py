@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,9 +11,8 @@ import pytest
 
 import amp_convert
 from amp_convert.serve.session import Session
-from helpers import DRY_RUN, ROOT, dry_run, fetched, parse, pytest_command, relative_error, succeeds
+from helpers import DRY_RUN, ROOT, dry_run, fetched, parse, relative_error
 
-CHECKS = pytest_command(Path(__file__).with_name("on_cuda.py"))
 NETWORK = """g (float[N, 64] x) => (float[N, 64] y) {
     a = Gemm(x, w, b) r = Relu(a) c = Concat<axis=1>(r, x) m = MatMul(c, v) y = Softmax(m) }"""
 
@@ -24,27 +22,11 @@ def network():
 
 
 @pytest.mark.dry_run
-def test_under_the_stand_ins(tmp_path):
-    succeeds([*DRY_RUN, "--exec", *CHECKS], DRY_RUN_EVENTS=str(tmp_path / "events"))
-
-
-@pytest.mark.dry_run
-def test_on_the_second_of_two_gpus(tmp_path):
-    checks = pytest_command(Path(__file__).with_name("on_two_gpus.py"))
-    succeeds([*DRY_RUN, "--exec", *checks], DRY_RUN_EVENTS=str(tmp_path / "events"), DRY_RUN_GPUS="2")
-
-
-@pytest.mark.dry_run
 def test_the_dry_run_counts_a_captured_run_once(tmp_path):
     onnx.save(network(), model := tmp_path / "model.onnx")
     np.savez(feed := tmp_path / "feed.npz", x=np.ones((2, 64)))
     plain, captured = (dry_run(model, "--inputs", feed, f"--option=enable_cuda_graph={on}")[0]["run"] for on in (0, 1))
     assert 0 < captured["launches"] <= plain["launches"]
-
-
-@pytest.mark.gpu
-def test_on_a_gpu():
-    succeeds(CHECKS)
 
 
 @pytest.mark.gpu

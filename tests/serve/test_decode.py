@@ -1,6 +1,4 @@
-"""Session.decode: on the CPU for its results, and under the dry run for its replays."""
-
-from pathlib import Path
+"""Session.decode: its results, on the CPU and on a GPU."""
 
 import numpy as np
 import onnx
@@ -8,7 +6,7 @@ import pytest
 
 from amp_convert import AmpConvertError, InputError, Session, convert_model
 from decoders import WORDS, decoder, logits_of, write_export
-from helpers import DRY_RUN, ROOT, gpu_session, op_counts, pytest_command, relative_error, run_plain, succeeds
+from helpers import ROOT, gpu_session, op_counts, relative_error, run_plain
 
 TEXTS = np.random.default_rng(0).integers(0, WORDS, (2, 12))
 
@@ -156,13 +154,6 @@ def test_an_encoder_decoder_keeps_the_encoders_keys(cache, tmp_path):
         expected = run_plain(export / "later.onnx", tokens | pasts)
         for found in (merged.step(tokens), later.step(tokens | pasts if at == 1 else tokens)):
             assert relative_error(found["logits"], expected["logits"]) < 1e-2
-
-
-@pytest.mark.dry_run
-@pytest.mark.parametrize("sm", [75, 90])
-def test_under_the_stand_ins(sm, tmp_path):
-    checks = pytest_command(Path(__file__).with_name("decode_on_cuda.py"))
-    succeeds([*DRY_RUN, f"--sm={sm}", "--exec", *checks], DRY_RUN_EVENTS=str(tmp_path / "events"))
 
 
 @pytest.mark.gpu

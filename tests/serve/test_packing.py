@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from amp_convert import InputError, Session, convert_model
-from amp_convert.serve.token_layout import TokenLayout
+from amp_convert.serve.packing import TokenLayout
 from graphs import fused, ints, session
 from helpers import parse, relative_error
 
@@ -67,9 +67,9 @@ def batch(side="right", seed=0):
 
 def is_packed(served, feed, monkeypatch):
     """And the results."""
-    plain, run = [], served._runner.run
+    plain, run = [], served._model.run
     with monkeypatch.context() as patch:
-        patch.setattr(served._runner, "run", lambda *arguments, **more: plain.append(1) or run(*arguments, **more))
+        patch.setattr(served._model, "run", lambda *arguments, **more: plain.append(1) or run(*arguments, **more))
         results = served.run(feed)
     return not plain, results["y"]
 
@@ -199,8 +199,8 @@ def test_by_default_a_call_that_names_only_the_pooled_output_is_packed():
     model, real = fused(original)[0], feed["mask"] == 1
     pooled, tokens = session(original).run(None, feed)
     served = Session(model, "cpu")
-    assert relative_error(served.run(feed)["x2"], tokens) < 1e-5 and served._packing._runners is None
-    assert relative_error(served.run(feed, "y")["y"], pooled) < 1e-5 and served._packing._runners
+    assert relative_error(served.run(feed)["x2"], tokens) < 1e-5 and served._packing._parts is None
+    assert relative_error(served.run(feed, "y")["y"], pooled) < 1e-5 and served._packing._parts
     both = Session(model, "cpu", skip_padding=True).run(feed)
     assert relative_error(both["y"], pooled) < 1e-5 and relative_error(both["x2"][real], tokens[real]) < 1e-5
     assert list(both) == ["y", "x2"] and not both["x2"][~real].any()

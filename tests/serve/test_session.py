@@ -174,7 +174,7 @@ def test_session_options_are_used_and_not_changed(tmp_path):
     with pytest.warns(RuntimeWarning, match="emulated"):  # For which the runtime's optimiser is turned off.
         Session(parse("g (bfloat16[N] x) => (bfloat16[N] y) { y = Neg(x) }"), "cpu", session_options=options)
     assert options.graph_optimization_level == onnxruntime.SessionOptions().graph_optimization_level
-    plain = Session(doubler(), "cpu", session_options=options)._loaded.plain
+    plain = Session(doubler(), "cpu", session_options=options)._model.loaded.plain
     assert (plain.get_session_options().intra_op_num_threads, plain.get_inputs()[0].shape) == (1, [3, 2])
     options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
     Session(doubler(), "cpu", session_options=options)

@@ -1,16 +1,14 @@
-"""Session on the real CUDA provider. test_cuda.py runs this file, on a GPU or under the dry run's stand-ins.
+"""Session on the real CUDA provider, on a GPU or under the dry run's stand-ins.
 
 The models only move data, which the stand-ins really do, so the results are held to the same values in both.
 """
 
 import ctypes
 import gc
-import logging
 import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -26,10 +24,12 @@ from amp_convert.serve import cuda_graphs, timing
 from amp_convert.serve.session import Session
 from amp_convert.targets import PROVIDERS
 from helpers import parse, session_runs
+from places import GPU, cuda, events, has_stand_ins, runs_on
+
+pytestmark = runs_on(cuda(), GPU)
 
 CUDA = PROVIDERS["cuda"]
-EVENTS = os.environ.get("DRY_RUN_EVENTS")
-stand_ins_only = pytest.mark.skipif(not EVENTS, reason="counts the stand-ins' events")
+stand_ins_only = runs_on(cuda())  # These count the stand-ins' events.
 
 
 def mover(kind="float"):
@@ -59,13 +59,8 @@ class Foreign:
         self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
 
 
-@pytest.fixture(autouse=True)
-def events(caplog):
-    caplog.set_level(logging.INFO, "amp_convert")
-    gc.collect()
-    if EVENTS:
-        Path(EVENTS).write_text("")
-    return lambda kind: sum(line.startswith(kind) for line in Path(EVENTS).read_text().splitlines())
+def noted(kind):
+    return sum(line.startswith(kind) for line in events())
 
 
 def captures(caplog):
@@ -84,14 +79,14 @@ def test_a_replay_reads_new_inputs_and_leaves_old_results_alone(caplog):
 
 
 @stand_ins_only
-def test_a_captured_shape_costs_one_replay_from_any_thread(events):
+def test_a_captured_shape_costs_one_replay_from_any_thread():
     session = Session(mover())
     for _ in range(3):
         session.run({"x": rows(3)})
-    before = events("replay")
+    before = noted("replay")
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(session.run, [{"x": rows(3)}] * 20))
-    assert (events("capture"), events("replay") - before) == (1, 20)
+    assert (noted("capture"), noted("replay") - before) == (1, 20)
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("float", np.float32), ("bfloat16", ml_dtypes.bfloat16)])
@@ -123,11 +118,11 @@ def test_gpu_tensors_stay_on_the_gpu_and_are_never_overwritten(graphs, caplog):
 
 
 @stand_ins_only
-def test_dlpack_shares_memory_and_nothing_is_read_back(events):
+def test_dlpack_shares_memory_and_nothing_is_read_back():
     tensor = Foreign(rows(2))
     assert to_value("x", tensor).data_ptr() == to_value("x", tensor).data_ptr()
     result = Session(mover()).run({"x": tensor})["y"]
-    assert events("readback") == 0
+    assert noted("readback") == 0
     assert list((ctypes.c_float * 4).from_address(to_value("y", result).data_ptr())) == [0, 1, 2, 3]
 
 
@@ -156,14 +151,14 @@ def test_threads_with_many_shapes_and_two_sessions_get_their_own_results(caplog)
 
 
 @stand_ins_only
-def test_a_much_busier_shape_evicts_a_graph(events):
+def test_a_much_busier_shape_evicts_a_graph():
     session = Session(mover(), cuda_graphs=1)
     for count in [1] * 3 + [2] * 50:
         session.run({"x": rows(count)})
-    assert (events("capture"), events("release")) == (1, 0)
+    assert (noted("capture"), noted("release")) == (1, 0)
     for count in [2] * 60 + [1] * 60:
         assert session.run({"x": rows(count)})["y"].tolist() == list(range(2 * count))
-    assert (events("capture"), events("release")) == (2, 1)
+    assert (noted("capture"), noted("release")) == (2, 1)
 
 
 def test_a_shape_that_comes_from_values_is_never_replayed(caplog):
@@ -233,10 +228,10 @@ def test_bad_input_is_an_error_and_does_not_end_capturing(caplog):
 )
 def test_layout(kind, options, expected):
     session = Session(convolutions(kind), provider_options=options, cuda_graphs=0)
-    assert session._loaded.plain.get_provider_options()[session.provider]["prefer_nhwc"] == expected
+    assert session._model.loaded.plain.get_provider_options()[session.provider]["prefer_nhwc"] == expected
     result = session.run({"x": np.ones((2, 8, 4, 4))})["y"]
     assert result.shape == (2, 8, 4, 4)
-    assert EVENTS or (result == 64).all()
+    assert has_stand_ins() or (result == 64).all()
 
 
 def test_a_bad_option_is_an_error_and_not_the_cpu():
@@ -256,7 +251,7 @@ def test_timed_calls_keep_their_data_on_the_gpu(tmp_path, caplog):
 @pytest.mark.parametrize(("provider", "last_line"), [(None, "CPUExecutionProvider"), ("cuda", "CannotRunError")])
 def test_the_gpu_build_without_cuda_says_so(provider, last_line, tmp_path):
     onnx.save(mover(), path := tmp_path / "model.onnx")
-    code = f"from amp_convert.runtime.session import Session; print(Session({str(path)!r}, {provider!r}).provider)"
+    code = f"from amp_convert import Session; print(Session({str(path)!r}, {provider!r}).provider)"
     environment = os.environ | {"LD_LIBRARY_PATH": ""}
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert "onnxruntime-gpu[cuda,cudnn]" in done.stderr
@@ -304,7 +299,9 @@ def test_graphs_share_one_copy_of_the_weights(kind, dtype, caplog):
     for count in range(1, 7):
         session.warm_up({"x": np.zeros((count, 4096))})
     assert captures(caplog) == 6 and 1 <= (taken_bytes() - before) / weights.nbytes < 2
-    assert ctypes.string_at(session._loaded._settings.weights["w"].data_ptr(), weights.nbytes) == weights.tobytes()
+    assert (
+        ctypes.string_at(session._model.loaded._settings.weights["w"].data_ptr(), weights.nbytes) == weights.tobytes()
+    )
     del session
     gc.collect()
     assert taken_bytes() - before < weights.nbytes / 2
@@ -324,7 +321,7 @@ def test_warmed_graphs_are_never_evicted(caplog):
 
 @pytest.mark.parametrize(("free", "expected"), [(0.9, 6), (0.1, 4)])
 def test_past_four_graphs_the_card_must_have_room(free, expected, caplog, monkeypatch):
-    monkeypatch.setattr(Device, "free_share", lambda _: free)
+    monkeypatch.setattr(Device, "memory", lambda _: (free * 2**30, 2**30))
     session = Session(mover())
     for count in [*range(1, 7)] * 4:
         session.run({"x": rows(count)})
@@ -336,7 +333,7 @@ def test_the_layout_never_adds_a_copy_through_the_host(caplog):
         n = InstanceNormalization(r, scale, scale) s = Shape(h) b = Reshape(n, s) y = Conv(b, w) }"""
     weights = {"w": np.ones((8, 8, 1, 1), np.float16), "scale": np.ones(2, np.float16), "groups": np.array([0, 2, -1])}
     session = Session(parse(text, **weights))
-    assert session._loaded.plain.get_provider_options()[session.provider]["prefer_nhwc"] == "0"
+    assert session._model.loaded.plain.get_provider_options()[session.provider]["prefer_nhwc"] == "0"
     assert "copies to or from the host" in caplog.text
 
 
@@ -348,9 +345,9 @@ def test_tuned_settings_hold_on_their_card_and_only_known_ones(is_here, given, e
     settings = "fuse_conv_bias=1 cuda_graphs=0 user_compute_stream=64 prefer_nhwc=maybe"
     onnx.helper.set_model_props(model, {"amp_convert.card": card, "amp_convert.settings": settings})
     session = Session(model, provider_options=given)
-    options = session._loaded.plain.get_provider_options()[session.provider]
+    options = session._model.loaded.plain.get_provider_options()[session.provider]
     assert (options["fuse_conv_bias"], options["user_compute_stream"], options["prefer_nhwc"]) == (expected, "0", "1")
-    assert (session._graphs is None, len(recwarn)) == (is_here, is_here)
+    assert (session._model.graphs is None, len(recwarn)) == (is_here, is_here)
 
 
 def test_a_transposed_convolution_keeps_the_layout_and_refuses_a_fused_bias():
@@ -364,7 +361,7 @@ def test_a_transposed_convolution_keeps_the_layout_and_refuses_a_fused_bias():
     onnx.helper.set_model_props(model, marks)
     with pytest.warns(RuntimeWarning, match="ConvTranspose with a bias"):
         session = Session(model)
-    assert session._loaded.plain.get_provider_options()[session.provider]["prefer_nhwc"] == "1"
+    assert session._model.loaded.plain.get_provider_options()[session.provider]["prefer_nhwc"] == "1"
     assert session.run({"x": np.ones((1, 64, 4, 4))})["y"].shape == (1, 64, 4, 4)
 
 
@@ -372,7 +369,7 @@ def test_a_kernel_that_is_an_input_keeps_the_usual_layout():
     text = """g (float16[1, 8, 4, 4] x, float16[8, 8, 1, 1] w) => (float16[1, 8, 4, 4] y) {
         a = Conv(x, w) y = Conv(a, w) }"""
     session = Session(parse(text))
-    assert session._loaded.plain.get_provider_options()[session.provider]["prefer_nhwc"] == "0"
+    assert session._model.loaded.plain.get_provider_options()[session.provider]["prefer_nhwc"] == "0"
 
 
 def test_sessions_that_share_an_allocator_have_no_graphs(caplog):
@@ -388,4 +385,4 @@ def test_weights_that_the_runtime_folds_count_against_the_limit(caplog, monkeypa
     session = Session(parse(text, w=np.ones((2048, 2048), np.float16)))
     for count in [1, 2, 3] * 3:
         session.run({"x": np.zeros((count, 2048))})
-    assert list(session._loaded._settings.weights) == ["w"] and captures(caplog) == 1
+    assert list(session._model.loaded._settings.weights) == ["w"] and captures(caplog) == 1

@@ -9,7 +9,7 @@ from amp_convert import InputError
 from amp_convert.files.load import load
 from amp_convert.graph.tuned import ATTENTION_KERNELS
 from amp_convert.runtime.settings import Settings
-from amp_convert.serve.tuned import hazard, require_safe
+from amp_convert.serve.provider_options import hazard, require_safe
 from helpers import parse
 
 BIASED = "com.microsoft.MultiHeadAttention<num_heads=1>(x, x, x, , , x)"

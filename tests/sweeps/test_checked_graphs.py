@@ -8,8 +8,7 @@ import onnx
 import pytest
 
 from amp_convert import verify_model
-from amp_convert.runtime.emulation import run_emulated
-from helpers import all_nodes, convert, parse, relative_error, run_plain
+from helpers import all_nodes, convert, parse, relative_error, run_emulated, run_plain
 
 KIND = "float[b,s,16]"
 LAYERS = [

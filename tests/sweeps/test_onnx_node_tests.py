@@ -12,8 +12,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 from amp_convert import OpLists
 from amp_convert.check.compare import error
-from amp_convert.runtime.emulation import run_emulated
-from helpers import all_nodes, convert, dry_run, loads_on_cuda, sweep_types
+from helpers import all_nodes, convert, dry_run, loads_on_cuda, run_emulated, sweep_types
 
 pytestmark = pytest.mark.xdist_group("node tests")
 

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -10,11 +9,18 @@ import pytest
 from transforms.test_attention import CAUSAL, PADDED, PLAIN, attention
 
 from amp_convert import convert_model
-from amp_convert.runtime.emulation import run_emulated
 from amp_convert.targets import TARGETS
 from amp_convert.transforms.legalize import legalize
 from graphs import assert_same, attributes, finished, fused, ints, prepared, reasons
-from helpers import PLACEMENT, convert, migraphx_placement, op_counts, parse, pytest_command, run_plain, succeeds
+from helpers import (
+    PLACEMENT,
+    convert,
+    migraphx_placement,
+    op_counts,
+    parse,
+    run_emulated,
+    run_plain,
+)
 
 f32 = np.float32
 
@@ -159,8 +165,3 @@ def test_the_table_follows_the_providers_op_list(tmp_path):
     ops, table = json.loads(path.read_text()), TARGETS["migraphx"].kernels
     standard = [op for op in (*ops["takes"], *ops["lacks"]) if onnx.defs.has(op, 22)]
     assert {op for op in standard if table.has_kernel(op, 22, {})} == {*ops["takes"]} & {*standard}
-
-
-@pytest.mark.dry_run
-def test_a_session_on_migraphx():
-    succeeds([*PLACEMENT, "--exec", *pytest_command(Path(__file__).with_name("on_migraphx.py"))])

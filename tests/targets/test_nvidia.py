@@ -1,7 +1,6 @@
 """Each fused form on each card, in the dry run."""
 
 from itertools import permutations, product
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -15,17 +14,14 @@ from graphs import assert_same, attributes, feed, fixed, fused, ints, reasons, s
 from helpers import (
     CARDS,
     CASES,
-    DRY_RUN,
     convert,
     in_fp32,
     loads_on_cuda,
     on_every_card,
     op_counts,
     parse,
-    pytest_command,
     relative_error,
     run_plain,
-    succeeds,
     sweep_types,
     worst_error,
 )
@@ -293,13 +289,6 @@ def test_a_fixed_batch_that_is_too_large_stays_unfused():
     text = (CASES / "cards" / "attention_batch_over_65535.onnxtxt").read_text().replace("[b,", "[70000,")
     result = convert_model(onnx.parser.parse_model(text), check=False)
     assert op_counts(result.model)["Softmax"] == 1 and "its batch is over 65535" in result.explain("p")[0]["fusion"]
-
-
-@pytest.mark.dry_run
-@pytest.mark.parametrize("sm", [75, 80, 90])
-def test_a_session_on_this_card(sm, tmp_path):
-    checks = pytest_command(Path(__file__).with_name("on_a_card.py"))
-    succeeds([*DRY_RUN, "--sm", str(sm), "--exec", *checks], DRY_RUN_EVENTS=str(tmp_path / "events"))
 
 
 @pytest.mark.dry_run

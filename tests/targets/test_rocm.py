@@ -1,14 +1,12 @@
 """The cases, converted for ROCm and run on that provider with stand-in libraries."""
 
-from pathlib import Path
-
 import numpy as np
 import onnx
 import pytest
 from targets.rocm_support import compared
 
 from amp_convert import convert_model
-from helpers import CASES, ROCM_DRY_RUN, convert, parse, pytest_command, standard_feed, succeeds, worst_error
+from helpers import CASES, convert, parse, standard_feed, worst_error
 
 pytestmark = [pytest.mark.dry_run, pytest.mark.xdist_group("rocm cases")]
 
@@ -70,7 +68,3 @@ def test_arithmetic_on_weights_is_folded_at_load_and_stored_in_16_bits(tmp_path)
     np.savez(paths[2], **standard_feed(model))
     assert compared(paths)[0].converted["on_gpu"] == {"MatMul": 4, "Cast": 2}
     assert result.ByteSize() < 0.6 * model.ByteSize() and worst_error(model, result) < 5e-3
-
-
-def test_a_session_on_rocm():
-    succeeds([*ROCM_DRY_RUN, "--exec", *pytest_command(Path(__file__).with_name("on_rocm.py"))])

@@ -1,9 +1,12 @@
-"""Session on the real MIGraphX provider, with stand-in libraries. test_amd.py runs this file."""
+"""Session on the real MIGraphX provider, with stand-in libraries."""
 
 import pytest
 
 from amp_convert import CannotRunError, Session, convert_model
 from helpers import CASES
+from places import MIGRAPHX, runs_on
+
+pytestmark = runs_on(MIGRAPHX)
 
 GUARDS = CASES / "cards" / "migraphx_eleven_nan_guards.onnxtxt"
 

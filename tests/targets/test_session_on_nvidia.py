@@ -1,4 +1,4 @@
-"""Session as one card of the dry run. test_nvidia.py runs this file."""
+"""Session as each GPU of the dry run."""
 
 import numpy as np
 import pytest
@@ -9,6 +9,9 @@ from amp_convert import CannotRunError, InputError, Session, convert_model
 from amp_convert.serve import cuda_graphs
 from graphs import ints
 from helpers import parse
+from places import cuda, runs_on
+
+pytestmark = runs_on(cuda(75), cuda(80), cuda(90))
 
 
 def windows(first):
@@ -50,7 +53,7 @@ def test_small_calls_are_packed_until_their_shape_is_a_steady_one(monkeypatch):
     monkeypatch.setattr(np, "isfinite", lambda array: np.ones(array.shape, bool))  # The stand-ins compute nothing.
     session = Session(convert_model(encoder(head="mean"), check=False), "cuda", skip_padding=True)
     small, other = ({name: each[:rows, :20] for name, each in batch().items()} for rows in (1, 2))
-    monkeypatch.setattr(cuda_graphs, "agree", lambda actual, expected: True)
+    monkeypatch.setattr(cuda_graphs, "agree", lambda *_: True)
     assert [is_packed(session, small, monkeypatch)[0] for _ in range(12)] == [True] * 9 + [False] * 3
     session.warm_up(other)
     assert not is_packed(session, other, monkeypatch)[0] and is_packed(session, batch(), monkeypatch)[0]

@@ -1,4 +1,4 @@
-"""Session on the real ROCm provider, with stand-in libraries that copy and compute nothing. test_rocm.py runs this."""
+"""Session on the real ROCm provider, with stand-in libraries that copy and compute nothing."""
 
 import ml_dtypes
 import numpy as np
@@ -7,8 +7,9 @@ import pytest
 from amp_convert import Session, convert_model
 from decoders import WORDS, decoder
 from helpers import parse
+from places import ROCM, runs_on
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+pytestmark = [runs_on(ROCM), pytest.mark.filterwarnings("error::RuntimeWarning")]
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("float16", np.float16), ("bfloat16", ml_dtypes.bfloat16)])

@@ -13,7 +13,6 @@ from amp_convert import Session, convert_model
 from amp_convert.cli.main import main
 from amp_convert.errors import CannotRunError, ToleranceError
 from amp_convert.pipeline import building
-from amp_convert.runtime.emulation import run_emulated
 from amp_convert.runtime.engine import Sizes, build_engine
 from amp_convert.runtime.providers import choose
 from amp_convert.runtime.worker import Worker
@@ -29,6 +28,7 @@ from helpers import (
     op_counts,
     parse,
     relative_error,
+    run_emulated,
     run_plain,
     standard_feed,
     sweep_types,

@@ -5,9 +5,8 @@ import onnx
 import pytest
 
 from amp_convert import convert_model
-from amp_convert.runtime.emulation import run_emulated
 from graphs import SIZES, assert_same, attributes, feed, fused, ints, reasons, session
-from helpers import dry_run, op_counts, parse, relative_error
+from helpers import dry_run, op_counts, parse, relative_error, run_emulated
 
 f32 = np.float32
 PROJECTIONS = """

@@ -5,9 +5,8 @@ import onnx
 import pytest
 
 from amp_convert import Session
-from amp_convert.runtime.emulation import run_emulated
 from graphs import fused, ints, reasons
-from helpers import convert, on_every_card, op_counts, parse, relative_error, run_plain, worst_error
+from helpers import convert, on_every_card, op_counts, parse, relative_error, run_emulated, run_plain, worst_error
 
 f32 = np.float32
 IMAGE = "float[B,8,H,W]"

@@ -10,11 +10,21 @@ import pytest
 
 from amp_convert import InputError, Session, convert_model, verify_model
 from amp_convert.cli.main import main
-from amp_convert.runtime.emulation import run_emulated
 from amp_convert.transforms.fuse.shared_cache.grouped import NO_WINDOW
 from decoders import at_opset, decoder, step
 from graphs import attributes, fused, session
-from helpers import CARDS, CASES, casts, on_every_card, op_counts, relative_error, run_plain, standard_feed, worst_error
+from helpers import (
+    CARDS,
+    CASES,
+    casts,
+    on_every_card,
+    op_counts,
+    relative_error,
+    run_emulated,
+    run_plain,
+    standard_feed,
+    worst_error,
+)
 
 FOLDER = CASES / "decoders"
 EXPECT = tomllib.loads((FOLDER / "expect.toml").read_text())

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from amp_convert.runtime.emulation import run_emulated
-from helpers import convert, op_counts, parse, relative_error
+from helpers import convert, op_counts, parse, relative_error, run_emulated
 
 
 @pytest.mark.parametrize("opset", [11, 18])

@@ -10,7 +10,7 @@ from tuning.support import favour, layer
 
 from amp_convert import CannotRunError, InputError, Session, convert_model, tune_model
 from amp_convert.cli.main import main
-from helpers import DRY_RUN, fetched, op_counts, parse, pytest_command, succeeds, worst_error
+from helpers import fetched, op_counts, parse, worst_error
 
 
 @pytest.fixture(autouse=True)
@@ -117,12 +117,6 @@ def test_what_cannot_be_tuned_or_written(capsys):
     for flags in (["-o", "model.onnx"], ["--save-plan=model.onnx"], ["-o", "a.onnx", "--save-plan=a.onnx"]):
         assert main(["tune", "model.onnx", *flags]) == 2
     assert Path("model.onnx").read_bytes() == before and not Path("a.onnx").exists()
-
-
-@pytest.mark.dry_run
-def test_under_the_stand_ins(tmp_path, monkeypatch):
-    monkeypatch.setenv("DRY_RUN_EVENTS", str(tmp_path / "events"))
-    succeeds([*DRY_RUN, "--sm=80", "--exec", *pytest_command(Path(__file__).with_name("tuning_on_cuda.py"))])
 
 
 @pytest.mark.gpu
