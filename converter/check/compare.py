@@ -15,7 +15,7 @@ from ..analysis.roles import Role
 from ..graph.nodes import MASKING
 from ..runtime.cpu import Feed
 from ..runtime.distance import relative_error, rms
-from .parts import Layout, Part
+from .parts import Part, Partition
 
 Metric = Callable[[Mapping[str, Any], Mapping[str, Any]], float]
 
@@ -52,7 +52,7 @@ def judge(
     expected: Sequence[Any],
     actual: Sequence[Any],
     tolerance: float,
-    layout: Layout,
+    partition: Partition,
     labels: Sequence[np.ndarray | None],
     real: Sequence[np.ndarray | None],
     *,
@@ -62,22 +62,22 @@ def judge(
 
     With `must_vary`, the samples differ in all their data, so a result that is the same for each says nothing.
     """
-    by_part: list[list[Pair]] = [[] for _ in layout.parts]
+    by_part: list[list[Pair]] = [[] for _ in partition.parts]
     worst = 0.0
     for wanted, found, label, tokens in zip(map(_arrays, expected), map(_arrays, actual), labels, real, strict=True):
         if [each.shape for each in wanted] != [each.shape for each in found]:
             return Finding(math.inf)
         for pair in map(Pair, wanted, found):
-            counted, fill_error = _counted(pair, tokens, layout.is_mask)
+            counted, fill_error = _counted(pair, tokens, partition.is_mask)
             worst = max(worst, fill_error)
             for number, pairs in enumerate(by_part):
                 pairs.append(pair._replace(counted=counted if label is None else counted & (label == number)))
     with np.errstate(all="ignore"):
         findings = [
-            _judge_part(pairs, part, tolerance, must_vary) for pairs, part in zip(by_part, layout.parts, strict=True)
+            _judge_part(pairs, part, tolerance, must_vary) for pairs, part in zip(by_part, partition.parts, strict=True)
         ]
     silent = [
-        each.silence for each, part in zip(findings, layout.parts, strict=True) if each.silence and part.is_computed
+        each.silence for each, part in zip(findings, partition.parts, strict=True) if each.silence and part.is_computed
     ]
     subject = "" if len(silent) == len(findings) else "has a part that "
     return Finding(max(worst, *(each.error for each in findings)), subject + silent[0] if silent else "")
@@ -85,14 +85,14 @@ def judge(
 
 def error(expected: np.ndarray, actual: np.ndarray, real: np.ndarray | None = None) -> float:
     """Of one tensor of one sample. Infinite if the shapes differ, or if a finite entry became infinite or NaN."""
-    return judge([expected], [actual], 1.0, Layout(), [None], [real]).error
+    return judge([expected], [actual], 1.0, Partition(), [None], [real]).error
 
 
-def finds_nothing(result: Any, labels: np.ndarray | None, layout: Layout) -> bool:
+def finds_nothing(result: Any, labels: np.ndarray | None, partition: Partition) -> bool:
     """Whether a whole map of probabilities, for one row of the batch, is too small for fp16."""
     if not isinstance(result, np.ndarray) or result.ndim < 2:
         return False
-    numbers = [number for number, part in enumerate(layout.parts) if part.is_probability and part.is_computed]
+    numbers = [number for number, part in enumerate(partition.parts) if part.is_probability and part.is_computed]
     rows = (
         row if labels is None else row[labels[index] == number]
         for number in numbers

@@ -16,7 +16,7 @@ from ..ops import HEAVY
 from ..runtime.cpu import Feed
 from ..runtime.memory import PLAIN_TYPES
 from .compare import FLIPS, Finding, error, judge
-from .parts import Layout, Parts
+from .parts import Partition, Parts
 
 _RANKING = ("ArgMax", "ArgMin", "Hardmax", "TopK")
 _QUANTISING = ("DynamicQuantizeLinear", "QuantizeLinear", "com.microsoft.QuantizeLinear")
@@ -138,7 +138,7 @@ class Decisions:
             )
             for index, value in enumerate(operands(node)):
                 wanted, found = ([run[_name(decision, "read", index)] for run in runs] for runs in (self._runs, actual))
-                finding = judge(wanted, found, tolerance, Layout((self.parts.part(value),)), blank, blank)
+                finding = judge(wanted, found, tolerance, Partition((self.parts.part(value),)), blank, blank)
                 yield f"{value.name} (into {op(node)})", finding._replace(error=max(finding.error, flips * (not index)))
 
 

@@ -30,7 +30,9 @@ class Part(NamedTuple):
     is_probability: bool = False
 
 
-class Layout(NamedTuple):
+class Partition(NamedTuple):
+    """How one output divides into parts."""
+
     parts: tuple[Part, ...] = (Part(),)
     labels: str = ""
     """With several parts: the output that gives each entry's part."""
@@ -73,7 +75,7 @@ class Parts:
         ends = [op(node) for node in makers if node not in carriers]
         return Part(value in self._computed, all(name in _SQUASHING for name in ends))
 
-    def layout(self, output: ir.Value, editor: Editor) -> Layout:
+    def partition(self, output: ir.Value, editor: Editor) -> Partition:
         """Gives the model an output with the labels, if this one has several parts."""
         is_mask = any(
             op(node) == "Softmax" or BIAS_INPUT.get(op(node)) == index or _adds_to_scores(node)
@@ -82,7 +84,7 @@ class Parts:
         moves = upstream([output], self._moves, _data)
         leaves = list(dict.fromkeys(each for node in moves for each in _data(node) if each.producer() not in moves))
         if not is_tensor(output, FLOAT) or not 1 < len(leaves) <= _MOST_PARTS or editor.opset < 8:
-            return Layout((self.part(output),), is_mask=is_mask)
+            return Partition((self.part(output),), is_mask=is_mask)
         graph, shadows = self._model.graph, {}
 
         def add(kind: str, inputs: list[ir.Value | None], count: int = 1, **given: Any) -> Any:
@@ -98,7 +100,7 @@ class Parts:
         graph.outputs.append(labels := add("Cast", [shadows[output]], to=ir.DataType.UINT8)[0])
         labels.type = ir.TensorType(ir.DataType.UINT8)
         parts = (Part(is_computed=False) if self._is_empty(each) else self.part(each) for each in leaves)
-        return Layout(tuple(parts), str(labels.name), is_mask)
+        return Partition(tuple(parts), str(labels.name), is_mask)
 
 
 def _data(node: ir.Node) -> list[ir.Value]:

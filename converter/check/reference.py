@@ -54,7 +54,7 @@ class Reference:
         self._model = model = original.clone()
         self._branches = {key(node): node for node in walk(model.graph) if op(node) == "If"}
         parts, editor = Parts(model), Editor(model)
-        self.layouts = {str(value.name): parts.layout(value, editor) for value in list(model.graph.outputs)}
+        self.partitions = {str(value.name): parts.partition(value, editor) for value in list(model.graph.outputs)}
         self._coverage = Coverage(model, lambda value: op(value.producer()))
         self.trials: list[Trial] = []
         self.expected: list[Feed] = []
@@ -133,7 +133,9 @@ class Reference:
         """A state that explodes or dies out has run for more steps than the model is meant for."""
         if self._iterates and not self._generator.ranges:
             runs = list(zip(self.trials[start:], self.expected[start:], strict=True))
-            sound = [(trial, run) for trial, run in runs if not any(_has_run_away(run[name]) for name in self.layouts)]
+            sound = [
+                (trial, run) for trial, run in runs if not any(_has_run_away(run[name]) for name in self.partitions)
+            ]
             if sound:
                 self.trials[start:], self.expected[start:] = zip(*sound, strict=True)
 
@@ -165,7 +167,7 @@ class Reference:
     def _keep_useful(self, trials: Sequence[Trial]) -> None:
         """Keeps those that reach something new, with finite results."""
         for trial, result in zip(trials, self._run(trials), strict=True):
-            if not isinstance(result, dict) or any(_has_nan(result[name]) for name in self.layouts):
+            if not isinstance(result, dict) or any(_has_nan(result[name]) for name in self.partitions):
                 continue
             if len(self._coverage.unseen([*self.expected, result])) < len(self._coverage.unseen(self.expected)):
                 self.trials.append(trial)
@@ -194,8 +196,8 @@ class Reference:
             ):
                 doubts.append(f"the original refuses the ends of the range of {name!r}; give a narrower --range")
         # A detector that finds nothing at all in a made-up sample does not take it for its kind of input.
-        for name, layout in self.layouts.items() if self.criteria.samples is None else ():
-            if any(finds_nothing(run[name], run.get(layout.labels), layout) for run in self.expected):
+        for name, partition in self.partitions.items() if self.criteria.samples is None else ():
+            if any(finds_nothing(run[name], run.get(partition.labels), partition) for run in self.expected):
                 doubts.append(
                     f"output {name!r} finds nothing in some generated samples, unlike in real ones; give --data"
                 )
@@ -215,10 +217,10 @@ class Reference:
 
         def finding(name: str, real: Sequence[np.ndarray | None]) -> Finding:
             wanted, found = [self.expected[index][name] for index in indices], [run[name] for run in actual]
-            labels = [self.expected[index].get(self.layouts[name].labels) for index in indices]
-            return judge(wanted, found, tolerance, self.layouts[name], labels, real, must_vary=must_vary)
+            labels = [self.expected[index].get(self.partitions[name].labels) for index in indices]
+            return judge(wanted, found, tolerance, self.partitions[name], labels, real, must_vary=must_vary)
 
-        findings = {name: finding(name, [None] * len(indices)) for name in self.layouts}
+        findings = {name: finding(name, [None] * len(indices)) for name in self.partitions}
         for name in (name for name, each in findings.items() if each.error > tolerance and self._real):
             findings[name] = finding(name, [self._real.get((index, name)) for index in indices])
         return findings
@@ -241,7 +243,7 @@ class Reference:
         return {
             (index, name): tokens[index]
             for index, run in results
-            for name in self.layouts
+            for name in self.partitions
             if isinstance(run, dict) and follows_padding(self.expected[index][name], run[name], tokens[index])
         }
 

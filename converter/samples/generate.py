@@ -212,5 +212,5 @@ def synthetic_request(
                 "leave out buckets, and give warm_up a request"
             )
     pixels = max(other, _LEAST_PIXELS) if any(role.kind == "image" for role in roles.values()) else other
-    sizes = Sizes(batch, other, other, pixels, max(other, _LEAST_AUDIO), steps=1, named=named)
+    sizes = Sizes(batch, other, other, pixels, max(other, _LEAST_AUDIO), steps=1, latent=other, named=named)
     return Generator(roles, {}, {}, is_bland=True).samples(sizes, seed, count=1)[0]

@@ -31,6 +31,8 @@ class Sizes(NamedTuple):
     steps: int
     past: int | None = None
     """The length of a cache, if it is not that of the tokens."""
+    latent: int | None = None
+    """The side of a latent image, if it is not to follow from `pixels`."""
     named: Mapping[str, int] | None = None
     """By the name of an axis. They win over the others."""
 
@@ -173,6 +175,7 @@ def _usual_size(value: ir.Value, role: Role, axis: int, sizes: Sizes) -> int:
         return sizes.past
     if is_signal and len(declared) > 3:
         if isinstance(declared[1], int) and declared[1] > 3:
-            return max(sizes.pixels // 32 * 8, 1)  # A latent. Attention over it grows with the square of its pixels.
+            # A latent. Attention over it grows with the square of its pixels.
+            return sizes.latent or max(sizes.pixels // 32 * 8, 1)
         return 3 if axis == 1 and "chan" in (symbol(declared[axis]) or "").lower() else sizes.pixels
     return sizes.signal if is_signal else sizes.tokens

@@ -100,15 +100,15 @@ class Loaded:
         return session
 
     def _open_on_gpu(self, graph: ir.Model, given: Mapping[str, Any], *, shares: bool) -> Any:
-        provider, layout = self.device.provider, dict(self.device.provider.channels_last)
-        is_nhwc = any(is_on(self._options.get(name, 0)) for name in layout)
-        is_wanted = is_nhwc or (self._options.keys().isdisjoint(layout) and traits.prefers_nhwc(graph))
-        if layout and is_wanted and given.keys().isdisjoint(layout):
-            plain = {name: each for name, each in self._options.items() if name not in layout}
+        provider, nhwc = self.device.provider, dict(self.device.provider.channels_last)
+        is_nhwc = any(is_on(self._options.get(name, 0)) for name in nhwc)
+        is_wanted = is_nhwc or (self._options.keys().isdisjoint(nhwc) and traits.prefers_nhwc(graph))
+        if nhwc and is_wanted and given.keys().isdisjoint(nhwc):
+            plain = {name: each for name, each in self._options.items() if name not in nhwc}
             try:
                 if count := added_copies(graph, provider, plain, self._settings.libraries):
                     raise CannotRunError(f"it would add {count} copies to or from the host")
-                return self._open(graph, plain | layout, shares=shares, is_nhwc=True)
+                return self._open(graph, plain | nhwc, shares=shares, is_nhwc=True)
             except AmpConvertError as error:
                 log.info("no NHWC layout: %s", error)
             return self._open(graph, plain, shares=shares, is_nhwc=False)

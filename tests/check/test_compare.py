@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 from amp_convert.check.compare import error, judge
-from amp_convert.check.parts import Layout, Part
+from amp_convert.check.parts import Part, Partition
 
 f32 = np.float32
 NOISE = np.random.default_rng(0).standard_normal((2, 8, 4000)).astype(f32)
-PROBABILITIES = Layout((Part(is_probability=True),))
+PROBABILITIES = Partition((Part(is_probability=True),))
 
 
-def judged(expected, actual, layout=None, **more):
+def judged(expected, actual, partition=None, **more):
     blank = [None] * len(expected)
-    return judge(expected, actual, 1e-2, layout or Layout(), blank, blank, **more)
+    return judge(expected, actual, 1e-2, partition or Partition(), blank, blank, **more)
 
 
 def test_padded_rows_only_have_to_be_finite():
@@ -35,7 +35,7 @@ def test_a_fill_does_not_drown_the_other_entries(fill):
 @pytest.mark.parametrize("found", [-np.inf, -65504])
 def test_only_a_mask_may_have_another_fill(found):
     expected, actual = [f32([0, 1, -5e9])], [f32([0, 1, found])]
-    assert judged(expected, actual).error > 0.9 and judged(expected, actual, Layout(is_mask=True)).error == 0
+    assert judged(expected, actual).error > 0.9 and judged(expected, actual, Partition(is_mask=True)).error == 0
 
 
 @pytest.mark.parametrize("infinity", [np.inf, -np.inf])
