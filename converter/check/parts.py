@@ -42,7 +42,9 @@ class Part(NamedTuple):
     is_probability: bool = False
 
 
-class Layout(NamedTuple):
+class Partition(NamedTuple):
+    """How one output divides into parts."""
+
     parts: tuple[Part, ...] = (Part(),)
     labels: str = ""
     """With several parts: the output that gives each entry's part."""
@@ -82,7 +84,7 @@ class Parts:
         ends = [op(node) for node in makers if node not in carriers]
         return Part(value in self._computed, all(name in _SQUASHING for name in ends))
 
-    def layout(self, output: ir.Value, editor: Editor) -> Layout:
+    def partition(self, output: ir.Value, editor: Editor) -> Partition:
         """Gives the model an output with the labels, if this one has several parts."""
         is_mask = any(
             op(node) == "Softmax" or BIAS_INPUT.get(op(node)) == index or _adds_to_scores(node)
@@ -91,7 +93,7 @@ class Parts:
         moves = upstream([output], self._moves, _data)
         leaves = list(dict.fromkeys(each for node in moves for each in _data(node) if each.producer() not in moves))
         if not is_tensor(output, FLOAT) or not 1 < len(leaves) <= _MOST_PARTS or editor.opset < 8:
-            return Layout((self.part(output),), is_mask=is_mask)
+            return Partition((self.part(output),), is_mask=is_mask)
         graph, builder, shadows = self._model.graph, Builder(editor), {}
         for number, leaf in enumerate(leaves):
             shadows[leaf] = builder.add("Expand", builder.constant(number, FLOAT), builder.add("Shape", leaf))
@@ -101,7 +103,7 @@ class Parts:
             shadows |= zip(node.outputs, producer(first).outputs, strict=True)
         graph.outputs.append(labels := builder.add("Cast", shadows[output], name="part", to=ir.DataType.UINT8))
         parts = (Part(is_computed=False) if self._is_empty(each) else self.part(each) for each in leaves)
-        return Layout(tuple(parts), str(labels.name), is_mask)
+        return Partition(tuple(parts), str(labels.name), is_mask)
 
 
 def _data(node: ir.Node) -> list[ir.Value]:

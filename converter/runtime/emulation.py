@@ -151,12 +151,3 @@ class _Emulator:
         # A heavy op between Casts is how some targets are asked for a 16-bit one.
         source = op(operands(maker)[0].producer()) if op(maker) == "Cast" else ""
         MADE_BY.set(rounded, source if source in HEAVY else op(maker))
-
-
-def run_emulated(model, feed):  # type: ignore
-    from ..files.load import load
-    from ..files.save import Scratch
-    from .cpu import Runner
-
-    with Scratch() as scratch:
-        return Runner(scratch).run(emulate(load(model)), [feed])[0]
