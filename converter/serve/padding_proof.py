@@ -116,7 +116,7 @@ def _before_squashing(value: ir.Value) -> ir.Value | None:
 
 
 class _Proof:
-    def __init__(self, buckets: Buckets, roles: dict[ir.Value, Role], model: ir.Model) -> None:
+    def __init__(self, buckets: Buckets, roles: Mapping[ir.Value, Role], model: ir.Model) -> None:
         """The model gets the further outputs that are compared."""
         graph, self.buckets, self.roles = model.graph, buckets, roles
         for node in walk(graph):
