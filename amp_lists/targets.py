@@ -51,9 +51,6 @@ class KernelTable:
         return self._kernels.get(op, {}).get(str(schema.since), [])
 
 
-Target = KernelTable  # The name that it was released under.
-
-
 @cache
 def target(name: str) -> KernelTable:
     """The table in `kernels/` of that name. One that lists no kernels has whatever the standard allows."""

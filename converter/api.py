@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
+from dataclasses import asdict
 from numbers import Real
 from typing import Any, Literal
 
@@ -18,17 +19,16 @@ from .check import verify as verification
 from .check.compare import Metric
 from .check.reference import Criteria
 from .check.verdict import Verdict
-from .conversion import Conversion
+from .conversion import Conversion, names_in
 from .errors import InputError
 from .files.load import load
 from .files.save import Scratch
-from .graph.marks import marked_dtype
+from .graph.metadata import DTYPE
 from .options import DEFAULT_TOLERANCE, Options
 from .pipeline.job import Job
 from .pipeline.plan_file import read_plan
 from .pipeline.record import Record
 from .precision.rules import Rule
-from .progress import stage
 from .runtime import traits
 from .runtime.providers import choose
 from .runtime.settings import Libraries, library_paths
@@ -36,10 +36,10 @@ from .samples.feeder import Feeder
 from .samples.generate import InputRanges, check_ranges
 from .samples.given import Data, read_samples
 from .samples.sizes import SampleShapes, check_shapes
+from .spelling import entry_point, for_python
 from .targets import CPU, TARGETS
 from .transforms.normalise import normalise
-from .tuning import DEFAULT_BUDGET, tune
-from .tuning.result import Tuning
+from .tuning import DEFAULT_BUDGET, Tuning, tune
 
 Model = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 Names = str | Iterable[str]
@@ -116,47 +116,47 @@ def convert_model(
         InputError: The model, the data or an argument cannot be used.
         ToleranceError: The result misses the tolerance, even after repair, or does not run.
     """
-    options = options_from(
-        dtype=dtype,
-        target=target,
-        lists=lists,
-        exclude=(*_names(exclude), *_names(excluded_sym_names or ())),
-        include=include,
-        io_dtype=io_dtype,
-        low_io=low_io,
-        cache=cache,
-        keep_fp32_weights=keep_fp32_weights,
-        lists_only=lists_only,
-        fuse=fuse,
-        opset=opset,
-        target_dtype=target_dtype,
-        replace={"lower_precision": target_dtype_ops, "fp32": fp32_ops, "conditional_fp32": conditional_fp32_ops},
-    )
-    check_anew = bool(shapes or ranges or custom_ops) or any(each is not None for each in (data, tolerance, metric))
-    stored = None if plan is None else read_plan(plan)
-    if stored is not None:
-        if rules or options not in (Options(OpLists.preset()), stored.options):
-            raise InputError("a plan holds its own options; leave out either the plan or the other options")
-        options = stored.options
-        # A tolerance for the user's own metric says nothing about the relative error.
-        if tolerance is None and ("metric" in stored.verdict.errors) == (metric is not None):
-            tolerance = stored.verdict.tolerance
-    if check is False and data is not None:
-        raise InputError("data was given, but the check is off; leave out one of the two")
-    original = load(model)
-    criteria = _criteria(original, options.dtype, data, shapes, tolerance, metric, ranges, time_limit, custom_ops)
-    check = (data is not None or require_check or not options.lists_only) if check is None else check
-    if marked_dtype(original):
-        record = Record.unchanged(original, options, criteria.tolerance)
-    else:
-        with stage("Reading the graph"):
-            normalise(original)
-        with Scratch() if check else nullcontext() as scratch:
-            job = Job(original, original.clone(), options, criteria, tuple(rules), scratch, stored, check_anew)
-            pipeline.convert(job)
-        record = job.record()
-    if require_check or not force:
-        record.verdict.require(passed=require_check)
+    with entry_point(model, lists, plan, data, custom_ops) as users_text:
+        options = options_from(
+            dtype=dtype,
+            target=target,
+            lists=lists,
+            exclude=(*_names(exclude), *_names(excluded_sym_names or ())),
+            include=include,
+            io_dtype=io_dtype,
+            low_io=low_io,
+            cache=cache,
+            keep_fp32_weights=keep_fp32_weights,
+            lists_only=lists_only,
+            fuse=fuse,
+            opset=opset,
+            target_dtype=target_dtype,
+            replace={"lower_precision": target_dtype_ops, "fp32": fp32_ops, "conditional_fp32": conditional_fp32_ops},
+        )
+        check_anew = bool(shapes or ranges or custom_ops) or any(each is not None for each in (data, tolerance, metric))
+        stored = None if plan is None else read_plan(plan)
+        if stored is not None:
+            if rules or options not in (Options(OpLists.preset()), stored.options):
+                raise InputError("a plan holds its own options; leave out either --plan or the other options")
+            options = stored.options
+            # A tolerance for the user's own metric says nothing about the relative error.
+            if tolerance is None and ("metric" in stored.verdict.errors) == (metric is not None):
+                tolerance = stored.verdict.tolerance
+        if check is False and data is not None:
+            raise InputError("--data was given, but the check is off; leave out either that or --no-check")
+        original = load(model)
+        users_text += names_in(original)
+        criteria = _criteria(original, options.dtype, data, shapes, tolerance, metric, ranges, time_limit, custom_ops)
+        check = (data is not None or require_check or not options.lists_only) if check is None else check
+        if DTYPE.of(original):
+            record = Record.unchanged(original, options, criteria.tolerance)
+        else:
+            with Scratch() if check else nullcontext() as scratch:
+                job = Job(original, original, options, criteria, tuple(rules), scratch, stored, check_anew)
+                pipeline.convert(job)
+            record = job.record()
+        if require_check or not force:
+            record.verdict.require(passed=require_check)
     return Conversion(record)
 
 
@@ -177,11 +177,14 @@ def verify_model(
 
     The other arguments are those of `convert_model`. A miss is a verdict whose `status` is `failed`, not an error.
     """
-    reference, result = load(original), load(converted)
-    dtype = marked_dtype(result) or ("bf16" if traits.uses(result, ir.DataType.BFLOAT16) else "fp16")
-    criteria = _criteria(reference, dtype, data, shapes, tolerance, metric, ranges, time_limit, custom_ops)
-    normalise(reference)
-    return verification.verify(reference, result, criteria, provider)
+    with entry_point(original, converted, data, custom_ops) as users_text:
+        reference, result = load(original), load(converted)
+        users_text += names_in(reference)
+        dtype = DTYPE.of(result) or ("bf16" if traits.uses(result, ir.DataType.BFLOAT16) else "fp16")
+        criteria = _criteria(reference, dtype, data, shapes, tolerance, metric, ranges, time_limit, custom_ops)
+        normalise(reference)
+        verdict = verification.verify(reference, result, criteria, provider)
+    return Verdict(**for_python(asdict(verdict), users_text))
 
 
 def tune_model(
@@ -203,17 +206,18 @@ def tune_model(
         raise InputError(f"the budget is {budget!r}; give a number of seconds above 0")
     if arguments.keys() & {"plan", "check"}:
         raise InputError("tuning makes a plan of its own and checks each result; leave out plan and check")
-    deadline, chosen = time.perf_counter() + budget, choose(provider)[0]
-    if marked_dtype(load(model)):
-        raise InputError("the model is converted already; tune its original")
-    for target in (each for each in TARGETS.values() if chosen in (each.providers or [CPU])):
-        arguments.setdefault("target", target.name)
-    record = convert_model(model, check=True, force=force, **arguments)._record
-    if record.verdict.is_broken:
-        record.verdict.require()
-    result = tune(model, record, provider, deadline, time.perf_counter)
-    if not force:
-        result.on_device.require()
+    with entry_point(model):
+        deadline, chosen = time.perf_counter() + budget, choose(provider)[0]
+        if DTYPE.of(load(model)):
+            raise InputError("the model is converted already; tune its original")
+        for target in (each for each in TARGETS.values() if chosen in (each.providers or [CPU])):
+            arguments.setdefault("target", target.name)
+        record = convert_model(model, check=True, force=force, **arguments)._record
+        if record.verdict.is_broken:
+            record.verdict.require()
+        result = tune(model, record, provider, deadline, time.perf_counter)
+        if not force:
+            result.on_device.require()
     return result
 
 
@@ -238,11 +242,6 @@ def options_from(
         return Options(chosen, chosen.dtype, targets.target(target).name, _names(exclude), _names(include), **others)
     except ListError as error:
         raise InputError(str(error)) from error
-
-
-def dtype_of(lists: OpLists | None, plan: str | None) -> str:
-    """The type that a conversion with these arguments will have."""
-    return read_plan(plan).options.dtype if plan else lists.dtype if lists else "fp16"
 
 
 def _names(given: Names) -> tuple[str, ...]:

@@ -1,7 +1,9 @@
 """The errors that a user can act on. Each message is one line: the cause, then the remedy."""
 
+from .spelling import RespelledError
 
-class AmpConvertError(Exception):
+
+class AmpConvertError(RespelledError):
     """Base of every error that amp-convert raises on purpose."""
 
 

@@ -28,11 +28,11 @@ class Options:
     low_io: tuple[str, ...] = ()
     cache: Literal["keep", "low", "shared"] = "keep"
     without: tuple[str, ...] = ()
-    """The kinds of fusion, and the attention ops, that were slower on `card`."""
+    """The kinds of fusion, and the attention ops, that were slower on the GPU that `card` names."""
     card: str = ""
-    """The card that the model was tuned on."""
+    """The GPU that the model was tuned on. Plans store it under this name."""
     settings: tuple[str, ...] = ()
-    """What a Session sets on that card, each as `name=value`."""
+    """What a Session sets on that GPU, each as `name=value`."""
 
     @property
     def low(self) -> ir.DataType:

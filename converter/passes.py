@@ -11,16 +11,16 @@ from typing import Any
 
 import onnx_ir as ir
 
-from . import pipeline
 from .api import convert_model, options_from
 from .check.reference import Criteria
 from .errors import InputError
 from .files.load import load
-from .graph.marks import marked_dtype
+from .graph.metadata import DTYPE
 from .graph.notes import Note
 from .options import DEFAULT_TOLERANCE
 from .pipeline import stages
-from .pipeline.job import Job, Step
+from .pipeline.driver import PREPARE, run
+from .pipeline.job import Job, Stage
 from .precision.rules import Rule
 from .transforms.normalise import normalise
 
@@ -38,7 +38,7 @@ class ConvertPass(ir.passes.FunctionalPass):
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         converted = convert_model(model, **self._arguments)._record.model
-        return ir.passes.PassResult(converted, modified=not marked_dtype(model))
+        return ir.passes.PassResult(converted, modified=not DTYPE.of(model))
 
 
 class PreparePass(ir.passes.FunctionalPass):
@@ -49,27 +49,26 @@ class PreparePass(ir.passes.FunctionalPass):
         self._options = options_from(**arguments)
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
-        model = load(model)
-        if not marked_dtype(model):
-            normalise(model)
-            job = Job(model, model, self._options, Criteria(DEFAULT_TOLERANCE[self._options.dtype]))
-            pipeline.run(job, pipeline.PREPARE)
-            _JOB.set(model.graph, job)
-        return ir.passes.PassResult(model, modified=not marked_dtype(model))
+        if DTYPE.of(model := load(model)):
+            return ir.passes.PassResult(model, modified=False)
+        job = Job(model, model, self._options, Criteria(DEFAULT_TOLERANCE[self._options.dtype]))
+        run(job, (stages.normalise, *PREPARE))
+        _JOB.set(job.model.graph, job)
+        return ir.passes.PassResult(job.model, modified=True)
 
 
 class _LaterStage(ir.passes.InPlacePass):
-    _steps: tuple[Step, ...]
+    _steps: tuple[Stage, ...]
     _rules: tuple[Rule, ...] = ()
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
-        if marked_dtype(model):
+        if DTYPE.of(model):
             return ir.passes.PassResult(model, modified=False)
         if (job := copy(_JOB.of(model.graph))) is None:
             raise InputError(f"{type(self).__name__} needs a prepared model; run PreparePass first")
         normalise(model)  # Another pass may have added nodes, or made a copy.
         job.model, job.rules = model, self._rules
-        pipeline.run(job, self._steps)
+        run(job, self._steps)
         if (result := job.model) is not model:  # A stage went on with a copy.
             model.graph, model.ir_version, job.model = result.graph, result.ir_version, model
             model.metadata_props.update(result.metadata_props)
@@ -80,7 +79,7 @@ class _LaterStage(ir.passes.InPlacePass):
 class PrecisionPass(_LaterStage):
     """Plan by the lists and the safety rules, yours included, and insert the Casts."""
 
-    _steps = (stages.study, *pipeline.PRECISION)
+    _steps = (stages.study, stages.decide, stages.cast)
 
     def __init__(self, rules: Iterable[Rule] = ()) -> None:
         super().__init__()
@@ -90,10 +89,10 @@ class PrecisionPass(_LaterStage):
 class FusePass(_LaterStage):
     """Use the target's fused ops where a whole region is 16-bit."""
 
-    _steps = pipeline.FUSE
+    _steps = (stages.fuse,)
 
 
 class FinishPass(_LaterStage):
     """Write the folded nodes as ops that the target has, and mark the model as converted but unchecked."""
 
-    _steps = (*pipeline.FINISH, stages.seal)
+    _steps = (stages.finalize, stages.seal)

@@ -35,6 +35,7 @@ LAYERS = """
     files
     targets
     options progress errors version
+    spelling
 """
 DEPTH = {name: depth for depth, line in enumerate(LAYERS.split("\n")) for name in line.split()}
 SOURCES = {

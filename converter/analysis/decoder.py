@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ..graph.metadata import marked_shared_cache
 from ..graph.nodes import attribute, op, rank, readers, size, walk
-from ..graph.shared_cache import marked_shared_cache
 from .flow import Owners
 from .roles import Role
 

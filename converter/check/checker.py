@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from ..errors import CannotRunError, InputError
 from ..files.save import Scratch, saved_size
+from ..graph.metadata import SharedCache, marked_shared_cache
 from ..graph.nodes import is_tensor
-from ..graph.shared_cache import SharedCache, marked_shared_cache
 from ..runtime.cpu import Feed, all_ran
 from ..runtime.emulation import MADE_BY
 from ..runtime.execute import MissingKernelError

@@ -12,20 +12,19 @@ from amp_lists import OpLists
 from ..analysis.links import Ends
 from ..errors import InputError
 from ..files.load import load
-from ..graph.marks import marked_dtype
+from ..graph.metadata import DTYPE
 from ..options import Options
-from ..precision.interface import float_interface, named, refuse
-from ..precision.selection import mark_choices
-from ..report.terminal import printable
+from ..precision.selection import float_interface, mark_choices, named
 from ..samples.feeder import Feeder
 from ..samples.given import Sample, read_samples
 from ..samples.sizes import symbol
+from ..spelling import printable
 from ..transforms.normalise import normalise
 
 
 def arguments_by_model(paths: Sequence[Path], arguments: Mapping[str, Any]) -> dict[Path, dict[str, Any]]:
     """What names a node, an input or an axis goes to the models that have it."""
-    ends = {path: Ends(model) for path in paths if not marked_dtype(model := _read(path))}
+    ends = {path: Ends(model) for path in paths if not DTYPE.of(model := _read(path))}
     found = {path: dict(arguments) for path in paths}
     low = _low_values(ends, arguments)
     samples = _samples(ends, arguments["data"]) if "data" in arguments else {}
@@ -69,9 +68,7 @@ def _beside(path: Path, ends: Mapping[Path, Ends]) -> list[Path]:
 def _low_values(ends: Mapping[Path, Ends], arguments: Mapping[str, Any]) -> set[ir.Value]:
     """Those that the user names, and the other end of each."""
     floats = [value for each in ends.values() for value in float_interface(each.model)]
-    low = {
-        value for pattern in arguments.get("low_io", ()) for value in named(pattern, floats) or refuse(pattern, floats)
-    }
+    low = {value for pattern in arguments.get("low_io", ()) for value in named(pattern, floats)}
     pairs = [pair for path in ends for other in _beside(path, ends) for pair in ends[path].twins(ends[other]).items()]
     if arguments.get("io_dtype") == "low":
         low.update(value for pair in pairs for value in pair)
@@ -91,7 +88,8 @@ def _samples(ends: Mapping[Path, Ends], data: str) -> dict[Path, list[Sample]]:
         try:
             found[path] = read_samples(data, each.model)
         except InputError as error:
-            refusals += [f"{path.name} does not take the data: {error}"] * (_feeder(path, ends, {}) is None)
+            if _feeder(path, ends, {}) is None:
+                refusals.append(f"{path.name} does not take the data: {error}")
     if refusals and not found:
         raise InputError(refusals[0])
     for refusal in refusals:

@@ -4,25 +4,29 @@ import gc
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import click
 
 from amp_lists import ListError
 
 from ..errors import AmpConvertError, ToleranceError
-from ..report.terminal import printable
+from ..spelling import as_flags, entry_point, printable
 from ..version import __version__
-from .bench import bench
-from .convert import convert
-from .explain import explain
-from .lists import lists
-from .run import run
-from .tune import tune
-from .verify import verify
+from .convert import convert, explain, tune
+from .options import list_options, lists_from
+from .run import bench, run, verify
 
 
 class _Terminated(BaseException):
     pass
+
+
+@click.command()
+@list_options
+def lists(**flags: Any) -> None:
+    """Print the op lists in force, as a file that --lists loads again."""
+    click.echo(lists_from(flags).to_toml(), nl=False)
 
 
 @click.group(
@@ -45,6 +49,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if words[0] not in (*commands.commands, "-h", "--help", "--version"):
         words.insert(0, "convert")
+    with entry_point(caller="command"):
+        return _exit_code(words)
+
+
+def _exit_code(words: list[str]) -> int:
     try:
         return commands.main(words, "amp-convert", standalone_mode=False) or 0
     except click.Abort:
@@ -54,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except click.ClickException as error:
         return _fail(f"{error.format_message()} (see --help)", 2)
     except (AmpConvertError, ListError) as error:
-        return _fail(str(error), 1 if isinstance(error, ToleranceError) else 2)
+        return _fail(as_flags(str(error), words), 1 if isinstance(error, ToleranceError) else 2)
     except MemoryError:
         return _fail("out of memory; convert with --no-check, or check on fewer or smaller samples", 2)
 

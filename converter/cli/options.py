@@ -1,14 +1,55 @@
-"""Flags that several commands share."""
+"""The flags that several commands share, the arguments that they stand for, and their groups in --help."""
 
 import re
-from collections.abc import Callable
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import click
 
-from ..targets import TARGETS
-from .lists import LIST_FLAGS, Command, list_options, lists_from
-from .names import split_names
+from amp_lists import ListError, OpLists, dtype_name
+from amp_lists.listfile import change
+from amp_lists.names import pick
+from amp_lists.values import LISTS, label
+
+from ..spelling import MOVES
+from ..targets import PROVIDERS, TARGETS
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+_GROUPS = {
+    "Choose what is written": "--output --report --json",
+    "Choose the type, and where the model runs": "--dtype --target --opset --no-fuse",
+    "Time it on a device": "--provider --budget",
+    "Keep parts of the model in fp32": "--exclude --include --keep-fp32-weights",
+    "Make inputs and outputs 16-bit": "--io-dtype --low-io --cache",
+    "Change the op lists": "--preset --lists --low --fp32 --neutral --widest --fp32-if --replace --lists-only",
+    "Give the check what it runs on": "--data --shape --range --custom-ops",
+    "Decide what passes": "--tolerance --time-limit --require-check --force --no-check",
+    "Repeat a conversion": "--save-plan --plan",
+}
+# The argument and the help of each flag that moves ops to a list.
+_MOVE_HELP = {
+    "lower_precision": ("OPS", "Run these ops in 16 bits. Give OPS with commas, or repeat the flag."),
+    "fp32": ("OPS", "Keep these ops in fp32."),
+    "neutral": ("OPS", "Let these ops follow their inputs."),
+    "widest_type": ("OPS", "Run these ops in the widest type among their inputs."),
+    "conditional_fp32": ("OP:ATTR=VALUES", "Keep an op in fp32 on a match, as in Resize:mode=cubic."),
+}
+LIST_FLAGS = ("dtype", "preset", "lists_file", "replace_lists", *(f"move_{name}" for name in MOVES))
+
+
+class GroupedCommand(click.Command):
+    """Its help shows the flags by what a user wants to do."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        options = (each for each in self.get_params(ctx) if isinstance(each, click.Option))
+        rows = {each.opts[-1]: each.get_help_record(ctx) for each in options}
+        groups = {title: [rows.pop(name, None) for name in names.split()] for title, names in _GROUPS.items()}
+        for title, group in (*groups.items(), ("Other", rows.values())):
+            if shown := [row for row in group if row]:
+                with formatter.section(title):
+                    formatter.write_dl(shown)
 
 
 def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -70,7 +111,28 @@ sample_options = together(
     custom_ops_option,
     click.option("--tolerance", type=float, help="Largest relative L2 error.  [default: 1e-2, or 5e-2 for bf16]"),
 )
+provider_option = click.option(
+    "--provider",
+    type=click.Choice(list(PROVIDERS), case_sensitive=False),
+    help="Fail unless this provider works.  [default: the first that works]",
+)
 json_option = click.option("--json", is_flag=True, help="Print the result as JSON.")
+list_options = together(
+    click.option("--dtype", metavar="fp16|bf16", help="The 16-bit type.  [default: fp16]"),
+    click.option("--preset", metavar="default|mxnet|pytorch", help="The lists to start from."),
+    click.option("--lists", "lists_file", metavar="FILE", help="A TOML list file. Flags apply on top of it."),
+    *(
+        click.option(MOVES[name], f"move_{name}", metavar=metavar, multiple=True, help=text)
+        for name, (metavar, text) in _MOVE_HELP.items()
+    ),
+    click.option(
+        "--replace",
+        "replace_lists",
+        metavar="LIST=OPS",
+        multiple=True,
+        help="Replace a whole list, as in lower-precision=Conv,Gemm. The ops that it drops become widest-type.",
+    ),
+)
 model_options = together(
     click.option("--target", metavar="|".join(TARGETS), help="Where the model will run.  [default: cuda]"),
     list_options,
@@ -100,14 +162,30 @@ conversion_options = together(
 
 def conversion_arguments(flags: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `convert_model` for the flags of `conversion_options`. Those not given are left out."""
-    lists = {name: each for name, each in flags.items() if name in LIST_FLAGS}
     others = {name: each for name, each in flags.items() if name not in LIST_FLAGS}
     arguments = {name: each for name, each in others.items() if each or isinstance(each, float)}
-    if any(each not in (None, ()) for each in lists.values()):
-        arguments["lists"] = lists_from(lists)
+    if any(flags[name] not in (None, ()) for name in LIST_FLAGS):
+        arguments["lists"] = lists_from(flags)
     for name in ("fuse", "check"):
         if arguments.pop(f"no_{name}", False):
             arguments[name] = False
     for name in ("exclude", "include", "low_io"):
-        arguments[name] = split_names(flags[name])
+        arguments[name] = [part.strip() for text in flags[name] for part in text.split(",") if part.strip()]
     return arguments
+
+
+def lists_from(options: Mapping[str, Any]) -> OpLists:
+    """From the parameters of `list_options`."""
+    dtype, preset, path = options["dtype"], options["preset"], options["lists_file"]
+    move = {name: entries for name in MOVES if (entries := options[f"move_{name}"])}
+    replace = defaultdict(list)
+    for text in options["replace_lists"]:
+        name, equals, entries = text.partition("=")
+        if not equals:
+            raise ListError(f"--replace got {text!r}; write LIST=OPS, as in lower-precision=Conv,Gemm")
+        replace[pick(name, map(label, LISTS), "list")].append(entries)
+    if path is None:
+        start = OpLists.preset("default" if preset is None else preset, dtype_name("fp16" if dtype is None else dtype))
+    else:
+        start = OpLists.load(path, dtype, preset)
+    return change(start, replace, move)

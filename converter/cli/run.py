@@ -1,4 +1,4 @@
-"""`amp-convert run`."""
+"""The commands that run models as they are: `run`, `bench` and `verify`."""
 
 import io
 import warnings
@@ -11,18 +11,20 @@ from typing import Any
 import click
 
 from ..errors import InputError
-from ..targets import PROVIDERS
-from .options import custom_ops_option, shape_option
+from ..report import terminal
+from ..report.formats import as_json
+from ..targets import CPU, PROVIDERS
+from .options import custom_ops_option, json_option, provider_option, sample_options, shape_option, together
 
-provider_option = click.option(
-    "--provider",
-    type=click.Choice(list(PROVIDERS), case_sensitive=False),
-    help="Fail unless this provider works.  [default: the first that works]",
-)
-data_option = click.option(
-    "--data",
-    type=click.Path(path_type=Path),
-    help="An .npz file, a folder of them, or a test_data_set folder.  [default: generated inputs]",
+_input_options = together(
+    click.option(
+        "--data",
+        type=click.Path(path_type=Path),
+        help="An .npz file, a folder of them, or a test_data_set folder.  [default: generated inputs]",
+    ),
+    shape_option,
+    provider_option,
+    custom_ops_option,
 )
 
 
@@ -35,7 +37,7 @@ def notices() -> Iterator[None]:
         yield
 
 
-def samples_for(model: Path, data: Path | None, shapes: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _samples(model: Path, data: Path | None, shapes: Mapping[str, Any]) -> list[dict[str, Any]]:
     from ..files.load import load
     from ..samples.generate import usual_sample
     from ..samples.given import read_samples
@@ -51,10 +53,7 @@ def samples_for(model: Path, data: Path | None, shapes: Mapping[str, Any]) -> li
 
 @click.command()
 @click.argument("model", type=click.Path(path_type=Path))
-@data_option
-@shape_option
-@provider_option
-@custom_ops_option
+@_input_options
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="Write the outputs to this .npz file.")
 def run(
     model: Path,
@@ -68,7 +67,7 @@ def run(
     from ..files.save import write_whole
     from ..serve.session import Session
 
-    samples = samples_for(model, data, shapes)
+    samples = _samples(model, data, shapes)
     if output and len(samples) > 1:
         raise InputError(f"--output holds the results of one sample, but {data} has {len(samples)}: give one of them")
     if output and output.exists() and any(output.samefile(each) for each in (model, data) if each):
@@ -117,3 +116,70 @@ def _as_npz(results: Mapping[str, Any]) -> bytes:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, _portable(result))
     return contents.getvalue()
+
+
+@click.command()
+@click.argument("models", nargs=-1, required=True, type=click.Path(path_type=Path))
+@_input_options
+@click.option("--runs", type=click.IntRange(min=1), default=50, show_default=True, help="Timed runs of each model.")
+@click.option("--plain", is_flag=True, help="Use ONNX Runtime's default options: no CUDA graph and no NHWC layout.")
+def bench(
+    models: tuple[Path, ...],
+    data: Path | None,
+    shapes: Mapping[str, Any],
+    provider: str | None,
+    custom_ops: tuple[str, ...],
+    runs: int,
+    plain: bool,
+) -> None:
+    """Time models on the same inputs, and show each one's speed-up over the first."""
+    from ..files.load import load
+    from ..runtime.feeds import Interface
+    from ..runtime.providers import choose
+    from ..serve.session import Session
+    from ..serve.timing import median_ms, plain_call, session_call
+
+    sample = _samples(models[0], data, shapes)[0]
+    feeds = [Interface(load(model)).fit(sample) for model in models]
+    chosen, passed_over = choose(provider)
+    for notice in passed_over if plain else ():  # A Session gives these itself.
+        click.echo(f"Note: {notice}", err=True)
+    with notices():
+        calls = [
+            plain_call(model, chosen, feed, custom_ops)
+            if plain
+            else session_call(Session(model, provider, custom_ops=custom_ops), feed)
+            for model, feed in zip(models, feeds, strict=True)
+        ]
+    times = median_ms(calls, runs)
+
+    inputs = ", ".join(f"{name} {list(getattr(array, 'shape', ()))}" for name, array in sample.items())
+    click.echo(f"Provider: {chosen.full_name}, {'default options' if plain else 'through Session'}")
+    click.echo(f"Inputs: {inputs if inputs.isprintable() else repr(inputs)}")
+    width = max(len(str(model)) for model in (*models, "Model"))
+    click.echo(f"{'Model':{width}}  Median ms  Speed-up")
+    for model, taken in zip(models, times, strict=True):
+        click.echo(f"{model!s:{width}}  {taken:9.3f}  {times[0] / taken:7.2f}x")
+    if chosen is CPU:
+        click.echo("Note: the CPU provider computes most 16-bit nodes in fp32; this says nothing of a GPU", err=True)
+
+
+@click.command()
+@click.argument("original")
+@click.argument("converted")
+@sample_options
+@click.option(
+    "--provider",
+    type=click.Choice([name for name, each in PROVIDERS.items() if each is not CPU], case_sensitive=False),
+    help="Run CONVERTED on this device.  [default: emulate it on the CPU]",
+)
+@json_option
+def verify(original: str, converted: str, json: bool, **arguments: Any) -> int:
+    """Hold any converter's output against its original. Exits with 0 only if it passed."""
+    from ..api import verify_model
+    from ..report import data
+
+    with notices():
+        verdict = data.verdict(verify_model(original, converted, **arguments))
+    click.echo(as_json(verdict).rstrip() if json else terminal.verdict(verdict))
+    return int(verdict["status"] != "passed")

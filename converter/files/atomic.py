@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from ..errors import InputError
+from ..errors import InputError, one_line
 from .lock import locked
 
 
@@ -19,8 +19,8 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        reason = error.strerror or " ".join(str(error).split())
-        remedy = "free some space or " * (error.errno in (errno.ENOSPC, errno.EDQUOT))
+        remedy = "free some space or " if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+        reason = error.strerror or one_line(error)
         raise InputError(f"cannot write {path}: {reason}; {remedy}choose another place") from error
 
 

@@ -1,6 +1,6 @@
-"""Telling an invalid model from a bug of ours, once a stage has stumbled.
+"""Telling an invalid model from a bug of ours, once a stage has raised.
 
-onnx's strict inference cannot be a gate, since it refuses many models that a runtime takes.
+onnx's strict inference cannot be required of every input, since it refuses many models that a runtime takes.
 """
 
 from collections.abc import Iterator
@@ -21,13 +21,14 @@ def blaming(model: ir.Model) -> Iterator[None]:
     except (AmpConvertError, MemoryError, OSError):
         raise
     except Exception as error:
-        if not (refusal := _refusal(model)):
+        if not (refusal := inference_error(model)):
             raise
         stumble = f"{type(error).__name__}: {one_line(error):.100}"
         raise InputError(f"the model is invalid ({refusal:.300}), which led to {stumble}; export it again") from error
 
 
-def _refusal(model: ir.Model) -> str:
+def inference_error(model: ir.Model) -> str:
+    """Why onnx's strict type and shape inference refuses the model. Empty if it does not."""
     proto = skeleton(model)
     proto.ir_version = max(proto.ir_version, 4)  # Below 4, inference ignores initializers that are not inputs.
     try:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from ..errors import InputError
 from .atomic import check_folder, temporary_name, writing
-from .disk import is_inside
-from .formats import TEXT_SUFFIX
 from .load import load, source_of
+from .text import TEXT_SUFFIX
+from .weights import is_inside
 
 _MODELS = (".onnx", TEXT_SUFFIX)
 # The same weights for other frameworks and runtimes, and data files that no model reads.

@@ -12,20 +12,32 @@ from google.protobuf.message import DecodeError, Message
 
 from ..errors import InputError
 from . import wire
-from .disk import WeightFile
-from .formats import SNIFFED, TEXT_SUFFIX, diagnose
 from .limits import TOO_DEEP
 from .serialise import LARGE
-from .text import parse_text
-from .weights import Weights, check_contents, check_size, declared_bytes
+from .text import TEXT_SUFFIX, parse_text
+from .weights import LFS_POINTER, SNIFFED, TensorTable, WeightFile, check_contents, check_size, declared_bytes
 
 _Tensor = onnx.TensorProto
 _DATA_FIELDS = {field.number: field.name for field in _Tensor.DESCRIPTOR.fields if field.name.endswith("_data")}
 # Packed floats have the same bytes as raw data.
 _PACKED = {"float_data": _Tensor.FLOAT, "double_data": _Tensor.DOUBLE}
 
+_EXPORT = "export the model to ONNX first, for example with torch.onnx.export"
+# How other well-known kinds of file begin, and what to do about each.
+_SIGNATURES = {
+    re.escape(LFS_POINTER): "is a Git LFS pointer, not the model; fetch the model with `git lfs pull`",
+    rb"PK\x03\x04.*\.pkl|\x80[\x02-\x05]": f"is a PyTorch checkpoint or another pickle; {_EXPORT}",
+    rb"PK\x03\x04": "is a zip archive (PyTorch, Keras or .npz), not an ONNX model; unpack it or export it to ONNX",
+    rb".{4}\0{4}\{": f"is a safetensors file, which has weights but no graph; {_EXPORT}",
+    rb".{4}ORTM": "is in ONNX Runtime's .ort format; convert the .onnx file that it was made from",
+    rb".{4}TFL3": "is a TensorFlow Lite model; export it to ONNX first",
+    rb"GGUF": f"is a GGUF file; {_EXPORT}",
+    rb"(?i)\s*<(!doctype|html)": "is a web page, not a model; download the raw file",
+    rb"\s*<\s*ir_version": f"is ONNX text; give it the suffix {TEXT_SUFFIX}",
+}
 
-def read_file(path: Path, weights: Weights) -> onnx.ModelProto:
+
+def read_file(path: Path, table: TensorTable) -> onnx.ModelProto:
     if path.is_dir():
         raise InputError("this is a folder; name a model in it")
     if not path.is_file():
@@ -42,7 +54,7 @@ def read_file(path: Path, weights: Weights) -> onnx.ModelProto:
                 proto = parse_text(path.read_text("utf-8-sig"))
             else:
                 with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
-                    proto = _parse_binary(buffer, file, weights)
+                    proto = _parse_binary(buffer, file, table)
             if not proto.HasField("graph"):
                 raise DecodeError("there is no graph")
         except (DecodeError, UnicodeDecodeError, onnx.parser.ParseError) as error:
@@ -52,7 +64,8 @@ def read_file(path: Path, weights: Weights) -> onnx.ModelProto:
 
 def _problem(error: Exception, head: bytes, path: Path) -> str:
     is_text = path.suffix.lower() == TEXT_SUFFIX
-    if (known := diagnose(head)) and not (is_text and TEXT_SUFFIX in known):
+    known = next((text for pattern, text in _SIGNATURES.items() if re.match(pattern, head, re.DOTALL)), None)
+    if known and not (is_text and TEXT_SUFFIX in known):
         return known
     if isinstance(error, onnx.parser.ParseError):
         return f"is not valid ONNX text ({error}); correct it"
@@ -63,7 +76,7 @@ def _problem(error: Exception, head: bytes, path: Path) -> str:
     return "is truncated, damaged or not an ONNX model; export or download it again"
 
 
-def _parse_binary(buffer: mmap.mmap, file: WeightFile, weights: Weights) -> onnx.ModelProto:
+def _parse_binary(buffer: mmap.mmap, file: WeightFile, table: TensorTable) -> onnx.ModelProto:
     def cut(start: int, end: int) -> list[wire.Piece]:
         data = None
         for field in wire.fields(buffer, start, end):
@@ -79,13 +92,13 @@ def _parse_binary(buffer: mmap.mmap, file: WeightFile, weights: Weights) -> onnx
             return [buffer[start:end]]
         check_size(tensor, data.end - data.start, declared_bytes(tensor))
         read = partial(file.read, data.start, ir.DataType(tensor.data_type), list(tensor.dims))
-        return [weights.hold(tensor, read).SerializeToString()]
+        return [table.hold(tensor, read).SerializeToString()]
 
     pieces = wire.edit_tensors(buffer, lambda start, end: end - start > LARGE, cut)
     return onnx.ModelProto.FromString(b"".join(cast(list[bytes], pieces)))
 
 
-def read_proto(model: onnx.ModelProto, weights: Weights) -> onnx.ModelProto:
+def read_proto(model: onnx.ModelProto, table: TensorTable) -> onnx.ModelProto:
     """A copy of the caller's proto whose large tensors are still the caller's."""
 
     def copy(source: Any, target: Any, depth: int) -> None:
@@ -107,7 +120,7 @@ def read_proto(model: onnx.ModelProto, weights: Weights) -> onnx.ModelProto:
                 target.MergeFrom(type(source)(**{field.name: value}))
         if large:
             check_contents(source)
-            weights.hold(target, partial(ir.serde.TensorProtoTensor, source))
+            table.hold(target, partial(ir.serde.TensorProtoTensor, source))
 
     result = onnx.ModelProto()
     copy(model, result, 0)

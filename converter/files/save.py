@@ -12,11 +12,9 @@ import onnx_ir as ir
 from ..errors import InputError
 from . import wire
 from .atomic import check_target, write_file, write_pair, writing
-from .formats import TEXT_SUFFIX
-from .layout import DataFile, single_file, write_piece
 from .load import Source, source_of
-from .serialise import inline, serialise, stub
-from .text import print_text
+from .serialise import DataFile, inline, serialise, single_file, stub, write_piece
+from .text import TEXT_SUFFIX, print_text
 
 MAX_FILE_BYTES = 2**31 - 1  # The most that protobuf can parse.
 STUB_LOCATION = "#weights"  # onnx.checker looks for no file behind a name that starts with #.

@@ -9,6 +9,8 @@ from ..errors import InputError
 from .limits import MAX_NESTING, TOO_DEEP
 from .protos import scopes, tensors
 
+TEXT_SUFFIX = ".onnxtxt"
+
 
 def parse_text(text: str) -> onnx.ModelProto:
     # The parser recurses on brackets, and too many would crash the process.

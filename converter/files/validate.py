@@ -1,20 +1,25 @@
-"""Refusing a model whose versions or wiring the later stages could not make sense of."""
+"""Refusing a model whose versions, wiring or nodes are not as ONNX defines them. No runtime would load it."""
 
 import graphlib
+import math
 from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
 from ..errors import InputError
-from .protos import Scope, scopes, subgraphs
+from .protos import Scope, scopes, scopes_in, subgraphs
 
 OLDEST_OPSET = 7
-AGAIN = "the model is invalid, so export it again"
+_AGAIN = "the model is invalid, so export it again"
 _UPGRADE = "run `pip install --upgrade onnx`, or export the model for an older"
+_ELEMENT_TYPES = set(onnx.TensorProto.DataType.values())
+_NAMES_A_TYPE = {"to", "dtype", "output_dtype", "output_datatype"}  # Of a result. A runtime may ignore the others.
+_MOST_ELEMENTS = 2**48  # More than any machine holds.
 
 
 def check_encoding(model: onnx.ModelProto) -> None:
@@ -22,7 +27,7 @@ def check_encoding(model: onnx.ModelProto) -> None:
     try:
         _strict_model().FromString(model.SerializeToString())
     except (DecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"a name or a note is not UTF-8; {AGAIN}") from error
+        raise InputError(f"a name or a note is not UTF-8; {_AGAIN}") from error
 
 
 @cache
@@ -53,7 +58,7 @@ def check_versions(model: onnx.ModelProto) -> None:
     opset = next((each for each in opsets if each is not None), None)
     if (opset or 0) < OLDEST_OPSET and any(not node.domain for scope in scopes(model) for node in scope.node):
         if opset is None:
-            raise InputError(f"the model uses standard ops but imports no opset for them; {AGAIN}")
+            raise InputError(f"the model uses standard ops but imports no opset for them; {_AGAIN}")
         raise InputError(f"opset {opset} is older than {OLDEST_OPSET}; raise it with onnx.version_converter first")
     if model.training_info:
         raise InputError("the model has training graphs, which cannot be converted; clear its training_info")
@@ -85,37 +90,131 @@ def _check_scope(scope: Scope, outer: ChainMap[str, int]) -> set[str]:
         names = [name for name in node.input if name]
         for attribute in node.attribute:
             if not attribute.type:
-                raise InputError(f"attribute {attribute.name!r} of {describe(node)} has no type; {AGAIN}")
+                raise InputError(f"attribute {attribute.name!r} of {_describe(node)} has no type; {_AGAIN}")
             names += [name for graph in subgraphs(attribute) for name in sorted(_check_scope(graph, visible))]
         for name in names:
             if name not in makers:
                 if name not in outer:
-                    raise InputError(f"{describe(node)} reads {name!r}, which is undefined; {AGAIN}")
+                    raise InputError(f"{_describe(node)} reads {name!r}, which is undefined; {_AGAIN}")
                 captured.add(name)
         needs[index] = [makers[name] for name in names if name in makers]
     for name in outputs:
         if name not in makers:
             if name in outer:
                 raise InputError(f"a body returns the outer value {name!r} as it is; pass it through an Identity node")
-            raise InputError(f"the output {name!r} is undefined; {AGAIN}")
+            raise InputError(f"the output {name!r} is undefined; {_AGAIN}")
 
     if any(maker >= index for index, each in needs.items() for maker in each):
         try:
             graphlib.TopologicalSorter(needs).prepare()
         except graphlib.CycleError as error:
             node = scope.node[error.args[1][0]]
-            raise InputError(f"the graph has a cycle through {describe(node)}; {AGAIN}") from None
+            raise InputError(f"the graph has a cycle through {_describe(node)}; {_AGAIN}") from None
     return captured
 
 
 def _define(makers: dict[str, int], names: list[str], index: int) -> None:
     for name in names:
         if name in makers:
-            raise InputError(f"{name!r} is defined twice; {AGAIN}")
+            raise InputError(f"{name!r} is defined twice; {_AGAIN}")
         if not name:
-            raise InputError(f"an input or a weight has no name; {AGAIN}")
+            raise InputError(f"an input or a weight has no name; {_AGAIN}")
         makers[name] = index
 
 
-def describe(node: onnx.NodeProto) -> str:
+def _describe(node: onnx.NodeProto) -> str:
     return f"the {node.op_type!r} node {node.name or next(iter(node.output), '')!r}"
+
+
+class _Side(NamedTuple):
+    least: int
+    most: int
+    required: Mapping[int, str]
+
+
+class _Form(NamedTuple):
+    inputs: _Side
+    outputs: _Side
+    attributes: Mapping[str, int]
+    required: Sequence[str]
+    has_modes: bool
+    """Whether its string attributes are words of the standard. Otherwise they are data, and may be any bytes."""
+
+
+def check_nodes(model: onnx.ModelProto) -> None:
+    """Each node has its schema's form. Unknown attributes are let through, since a vendor's runtime may know them.
+
+    A function's nodes are not looked at: they have their form only once they are inlined.
+    """
+    owners = (*model.functions, model)  # The model's opset is the one that holds, once functions are inlined.
+    opsets = {each.domain: each.version for owner in owners for each in owner.opset_import}
+    local = {(each.domain, each.name) for each in model.functions}
+    for node in (node for scope in scopes_in(model.graph) for node in scope.node):
+        is_local = (node.domain, node.op_type) in local
+        form = None if is_local else _form(node.op_type, opsets.get(node.domain, 1), node.domain)
+        for fault in _faults(node, form):
+            raise InputError(f"{_describe(node)} {fault}; {_AGAIN}")
+
+
+def check_interface(model: onnx.ModelProto) -> None:
+    """Only these sizes bind: a runtime takes those of an output or a body for hints."""
+    for value in model.graph.input:
+        count = 1
+        for size in (dim.dim_value for dim in value.type.tensor_type.shape.dim):
+            if (count := count * max(size, 1)) > _MOST_ELEMENTS:
+                raise InputError(
+                    f"{value.name!r} has an axis of {size}, and so more than 2^48 elements; make that axis dynamic"
+                )
+
+
+@cache
+def _form(op: str, opset: int, domain: str) -> _Form | None:
+    if not 0 < opset < 2**31 or not onnx.defs.has(op, opset, domain):
+        return None
+    if is_constant := (op, domain) == ("Constant", ""):
+        opset = onnx.defs.onnx_opset_version()  # A runtime makes it a weight before it consults any schema.
+    schema, single = onnx.defs.get_schema(op, opset, domain), onnx.defs.OpSchema.FormalParameterOption.Single
+    inputs, outputs = (
+        {index: each.name for index, each in enumerate(side) if each.option == single}
+        for side in (schema.inputs, schema.outputs)
+    )
+    return _Form(
+        _Side(schema.min_input, 2**31 if is_constant else schema.max_input, inputs),
+        _Side(schema.min_output, schema.max_output, outputs),
+        {name: int(each.type) for name, each in schema.attributes.items()},  # type: ignore[call-overload]
+        [name for name, each in schema.attributes.items() if each.required],
+        not domain and all(each.types != {"tensor(string)"} for each in schema.inputs),
+    )
+
+
+def _faults(node: onnx.NodeProto, form: _Form | None) -> Iterator[str]:
+    if not node.op_type:
+        yield "has no op"
+    if form is None:
+        return
+    for noun, names, side in (("input", node.input, form.inputs), ("output", node.output, form.outputs)):
+        given = {index for index, name in enumerate(names) if name}
+        yield from (f"lacks its {noun} {name}" for index, name in side.required.items() if index not in given)
+        if side.least and (len(names) < side.least or not given):
+            yield f"has {len(given)} {noun}s, and needs {side.least}"
+        if max(given, default=-1) >= side.most:
+            yield f"has {len(names)} {noun}s, and can have {side.most}"
+    if node.op_type == "Constant" and len(node.attribute) != 1:
+        yield f"has {len(node.attribute)} values, and needs one"
+    present = {each.name for each in node.attribute}
+    yield from (f"lacks its attribute {name}" for name in form.required if name not in present)
+    for each in (each for each in node.attribute if each.name in form.attributes):
+        if each.type != (wanted := form.attributes[each.name]):
+            found, needed = map(onnx.AttributeProto.AttributeType.Name, (each.type, wanted))
+            yield f"has an attribute {each.name} of type {found}, which must be {needed}"
+        elif each.type == each.STRING and form.has_modes and each.s.decode(errors="ignore").encode() != each.s:
+            yield f"has an attribute {each.name} that is not UTF-8"
+        elif node.op_type == "ConstantOfShape" and (count := math.prod(each.t.dims)) != 1:
+            yield f"has a value of {count} elements, and needs one"
+        elif each.name in _NAMES_A_TYPE and not _is_type(each, form):
+            yield f"has {each.name}={each.i}, which is no element type"
+
+
+def _is_type(attribute: onnx.AttributeProto, form: _Form) -> bool:
+    """Where the attribute is optional, 0 stands for none."""
+    return attribute.i in _ELEMENT_TYPES and bool(attribute.i or attribute.name not in form.required)

@@ -1,46 +1,21 @@
-"""The stages in order. A conversion, a replay of a plan and the onnx-ir passes all run these."""
-
-from collections.abc import Iterable
-from functools import partial
+"""The stages of a conversion, in order. A replay of a plan runs the same ones, and the onnx-ir passes some of them."""
 
 from .. import progress
-from ..files.blame import blaming
-from . import building, checking, remedies, replay, stages, tuned
-from .job import Job, Step
+from . import building, checking, remedies, stages
+from .driver import BUILD, PLAN, PREPARE, run
+from .job import Job, Stage
 
-PREPARE = (
-    stages.raise_opset,
-    stages.mark_choices,
-    stages.decompose,
-    stages.simplify,
-    stages.canonicalize,
-    stages.legalize,
-    stages.raise_for_composites,
-)
-PRECISION = (stages.decide, stages.cast)
-FUSE = (stages.fuse,)
-FINISH = (stages.finalize,)
-# The check runs these again, for each other plan that it tries.
-BUILD = (stages.start_afresh, *PRECISION, *FUSE, *FINISH)
-CHECK = partial(checking.check, build=BUILD)
-REMEDIES = partial(remedies.find, prepare=(*PREPARE, stages.rescale), retry=(stages.study, *BUILD, CHECK))
-
-STAGES: tuple[tuple[str, tuple[Step, ...]], ...] = (
-    ("Folding", (replay.adopt, *PREPARE, replay.require_fit)),
-    ("Running the original", (stages.calibrate,)),
-    ("Planning", (stages.rescale, stages.study, *BUILD, replay.require_weights_fit)),
-    ("Checking", (CHECK, partial(building.build, rebuild=(*BUILD, CHECK)))),
-    ("Finishing", (REMEDIES, stages.seal, tuned.note_tuning)),
-)
-
-
-def run(job: Job, steps: Iterable[Step]) -> None:
-    with blaming(job.original):
-        for step in steps:
-            step(job)
+STAGES: dict[str, tuple[Stage, ...]] = {
+    "Reading the graph": (stages.normalise, stages.adopt_plan),
+    "Folding": (*PREPARE, stages.require_graph_fits_plan),
+    "Running the original": (stages.calibrate,),
+    "Planning": (*PLAN, *BUILD, stages.require_weights_fit_plan),
+    "Checking": (checking.check, building.build),
+    "Finishing": (remedies.find_remedies, stages.seal),
+}
 
 
 def convert(job: Job) -> None:
-    for title, steps in STAGES:
+    for title, steps in STAGES.items():
         with progress.stage(title):
             run(job, steps)

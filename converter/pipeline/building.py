@@ -4,8 +4,6 @@ A table goes by op and type, and the parser also refuses some forms of an op in 
 """
 
 import re
-from collections.abc import Sequence
-from copy import copy
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -21,27 +19,28 @@ from ..runtime.engine import Build, Sizes, build_engine, is_installed
 from ..runtime.worker import CrashError, TimeLimitError, Worker
 from ..samples.generate import generate_samples
 from ..transforms.normalise import denormalise
-from .job import Job, Step
+from .checking import check
+from .driver import variant
+from .job import Job
 from .record import Engine
 
 _TIME_LIMIT = 1800
 _MOST_ROUNDS = 8
 
 
-def build(job: Job, rebuild: Sequence[Step]) -> None:
-    """`rebuild` makes and checks the model of another plan."""
+def build(job: Job) -> None:
     if not job.target.builds_engine:
         return
     try:
         with progress.stage("Building an engine"):
-            job.engine = _engine(job, rebuild)
+            job.engine = _engine(job)
     except CannotRunError as error:
         job.engine = Engine("unbuilt", f"{error}{_lacking(job)}")
     if job.engine.status == "failed":
         job.verdict = Verdict("failed", job.criteria.tolerance, why=job.engine.why)
 
 
-def _engine(job: Job, rebuild: Sequence[Step]) -> Engine:
+def _engine(job: Job) -> Engine:
     if (scratch := job.scratch) is None:
         raise CannotRunError("the check is off")
     if not is_installed():
@@ -53,11 +52,11 @@ def _engine(job: Job, rebuild: Sequence[Step]) -> Engine:
     trial, first = job, _attempt(job.model, sizes, scratch)
     result = first
     for _ in range(_MOST_ROUNDS):
-        if not result.refusal or (narrower := _without_culprit(trial, result, rebuild)) is None:
+        if not result.refusal or (narrower := _without_culprit(trial, result)) is None:
             break
         trial, result = narrower, _attempt(narrower.model, sizes, scratch)
     if not result.refusal:
-        vars(job).update(vars(trial))
+        job.adopt(trial)
         return Engine("built", "", shapes, result.activation_bytes, result.weight_bytes)
     denormalise(original := job.original.clone())
     if _attempt(original, sizes, scratch).refusal:
@@ -77,7 +76,7 @@ def _attempt(model: ir.Model, sizes: Sizes, scratch: Scratch) -> Build:
         raise CannotRunError(f"TensorRT-RTX was stopped: {error}") from error
 
 
-def _without_culprit(job: Job, result: Build, rebuild: Sequence[Step]) -> Job | None:
+def _without_culprit(job: Job, result: Build) -> Job | None:
     """The job again, with the node that was refused in fp32, and every other of its form. None if that is no cure."""
     is_fixed = job.stored is not None or job.options.lists_only
     # Only the parser is sure of the node.
@@ -91,10 +90,8 @@ def _without_culprit(job: Job, result: Build, rebuild: Sequence[Step]) -> Job | 
     refusal = Refusal("kernel", f"TensorRT-RTX does not build this form of it in {job.options.dtype}")
     if not (fresh := {each.output: refusal for each in alike if each.output not in job.constraints.held}):
         return None
-    trial = copy(job)
-    trial.constraints = replace(job.constraints, held=fresh | dict(job.constraints.held))
-    for step in rebuild:
-        step(trial)
+    trial = variant(job, constraints=replace(job.constraints, held=fresh | dict(job.constraints.held)))
+    check(trial)
     return trial
 
 

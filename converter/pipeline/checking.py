@@ -1,29 +1,28 @@
 """The check stage: compare the model as it will be written. On a miss, repair it unfused, then fuse it again."""
 
-from collections.abc import Iterable, Sequence
-from copy import copy
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ..check.checker import Checker
 from ..check.repair import fusions_to_leave_out, neighbours, nodes_to_widen
 from ..graph.nodes import key, stands_for
 from ..ops import HEAVY
-from ..precision.constraints import REPAIRED, Constraints
 from ..precision.cost import costs
-from ..precision.plan import Plan
+from ..precision.plan import REPAIRED, Constraints, Plan
 from ..transforms.driver import Instance
 from ..transforms.fuse import kinds
-from .job import Job, Step
+from .driver import variant
+from .job import Job
+from .plan_file import StoredPlan, digest
 from .stages import LATER_OPSET
-from .stored import StoredPlan, digest
 
 
-def check(job: Job, build: Sequence[Step]) -> None:
+def check(job: Job) -> None:
     if job.stored is not None:
-        _check_replay(job, job.stored, build)
+        _check_replay(job, job.stored)
     elif job.checker is not None:
         job.verdict = job.checker.check(job.model)
-        _Mender(job, job.checker, build).mend()
+        _Repair(job, job.checker).run()
         if job.verdict.errors and job.verdict.status != "failed":
             holds_for = (*job.verdict.holds_for, *job.edges.statements(_limits(job)))
             job.verdict = replace(job.verdict, holds_for=holds_for)
@@ -46,7 +45,7 @@ def _limits(job: Job) -> dict[str, float]:
     }
 
 
-def _check_replay(job: Job, stored: StoredPlan, build: Sequence[Step]) -> None:
+def _check_replay(job: Job, stored: StoredPlan) -> None:
     """A stored verdict holds for the model that it was made on, and for no other."""
     is_repeated = bool(stored.output_digest) and digest(job.model) == stored.output_digest
     # An edit, or another release, gave another result for the plan's own model.
@@ -67,18 +66,18 @@ def _check_replay(job: Job, stored: StoredPlan, build: Sequence[Step]) -> None:
             f"the plan's verdict, on your own samples or metric, may not hold for this result: {missed}; give --data"
         )
     elif has_drifted:
-        _Mender(job, checker, build).mend()
+        _Repair(job, checker).run()
         if job.verdict.status != "failed":
             job.notices += ("As it stood, the plan did not pass its check, so it was repaired. Save it again.",)
     else:
         job.verdict = checker.diagnose(job.model, job.verdict)
 
 
-class _Mender:
-    def __init__(self, job: Job, checker: Checker, build: Sequence[Step]) -> None:
-        self.job, self.checker, self.build = job, checker, build
+class _Repair:
+    def __init__(self, job: Job, checker: Checker) -> None:
+        self.job, self.checker = job, checker
 
-    def mend(self) -> None:
+    def run(self) -> None:
         """If nothing passes, the job keeps its model, with its failure."""
         job = fused = self.job
         if job.verdict.status != "failed":
@@ -86,8 +85,8 @@ class _Mender:
         is_raised = job.model.opset_imports.get("") != job.planner.model.opset_imports.get("")
         if job.verdict.is_broken and is_raised and LATER_OPSET not in job.constraints.left_out:
             kept = replace(job.constraints, left_out=job.constraints.left_out | {LATER_OPSET})
-            vars(job).update(vars(self._attempt(kept)))
-            return self.mend()
+            job.adopt(self._attempt(kept))
+            return self.run()
         unfused = self._attempt(job.constraints, fuse=False) if job.fusions.outcomes else job
         if unfused.verdict.is_broken:
             return
@@ -96,14 +95,11 @@ class _Mender:
             if job.options.lists_only or (repaired := self._repaired()) is None:
                 return
             fused = self._attempt(repaired)
-        best = fused if fused.verdict.status != "failed" else self._with_fewer_fusions(fused)
-        vars(job).update(vars(best))
+        job.adopt(fused if fused.verdict.status != "failed" else self._with_fewer_fusions(fused))
 
     def _attempt(self, constraints: Constraints, *, fuse: bool = True) -> Job:
-        trial = copy(self.job)
-        trial.constraints, trial.options = constraints, replace(trial.options, fuse=fuse and trial.options.fuse)
-        for step in self.build:
-            step(trial)
+        options = self.job.options if fuse else replace(self.job.options, fuse=False)
+        trial = variant(self.job, options=options, constraints=constraints)
         trial.verdict = self.checker.check(trial.model)
         return trial
 

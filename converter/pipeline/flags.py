@@ -7,32 +7,27 @@ from dataclasses import fields, replace
 import numpy as np
 
 from amp_lists import OpLists
+from amp_lists.values import PLAIN
 
 from ..check.reference import Criteria
 from ..options import DEFAULT_TOLERANCE, LOW_TYPES, Options
-from ..precision.selection import escaped
+from ..spelling import MOVES, flag
 
-_MOVES = {"lower_precision": "--low", "fp32": "--fp32", "neutral": "--neutral", "widest_type": "--widest"}
 _FROM_TUNING = ("without", "card", "settings")
-
-
-def flag(name: str, *values: object) -> str:
-    """As a shell and then the command read it back."""
-    return f"{name} {shlex.quote(','.join(escaped(str(each)) for each in values))}" if values else name
 
 
 def choice_of(lists: OpLists, op: str) -> list[str]:
     """The flags by which the user placed an op."""
     if op not in lists.chosen:
         return []
-    moves = [flag(name, op) for field, name in _MOVES.items() if op in getattr(lists, field)]
+    moves = [flag(MOVES[name], op) for name in PLAIN if op in getattr(lists, name)]
     conditions = (each for each in lists.conditional_fp32 if each.op == op)
     return moves + [f"--fp32-if {shlex.quote(f'{op}:{name}=' + ','.join(values))}" for _, name, values in conditions]
 
 
 def choices_on_preset(lists: OpLists, dtype: str) -> OpLists:
     """The lists that --preset and the flags of `choice_of` give."""
-    moves = {name: getattr(lists, name) & lists.chosen for name in _MOVES}
+    moves = {name: getattr(lists, name) & lists.chosen for name in PLAIN}
     conditions = [each for each in lists.conditional_fp32 if each.op in lists.chosen]
     return OpLists.preset(lists.base, dtype).move(**moves, conditional_fp32=conditions)
 
@@ -50,13 +45,10 @@ def flags(options: Options, criteria: Criteria | None) -> Iterator[str]:
     lists = options.lists
     for field in (each for each in fields(Options) if each.name not in ("lists", *_FROM_TUNING)):
         name, value = field.name.replace("_", "-"), getattr(options, field.name)
-        if value == field.default:
-            continue
         if isinstance(field.default, bool):
-            if bool(value) == field.default:
-                continue
-            yield f"--{name}" if value else f"--no-{name}"
-        else:
+            if bool(value) != field.default:
+                yield f"--{name}" if value else f"--no-{name}"
+        elif value != field.default:
             yield from (flag(f"--{name}", each) for each in (value if isinstance(value, tuple) else [value]))
     if lists.base != "default":
         yield flag("--preset", lists.base)

@@ -12,21 +12,20 @@ from ..check.verdict import Verdict
 from ..errors import CannotRunError
 from ..files.save import Scratch
 from ..options import Options
-from ..precision.constants import ConstantFit
-from ..precision.constraints import Constraints
-from ..precision.plan import Plan
+from ..precision.fit import ConstantFit
+from ..precision.plan import Constraints, Plan
 from ..precision.planner import Planner
 from ..precision.rules import Rule
 from ..targets import TARGETS, Target
 from ..transforms.fuse import Fusions
+from .plan_file import StoredPlan
 from .record import Engine, Record
-from .stored import StoredPlan
 
 
 @dataclass
 class Job:
     original: ir.Model
-    """Normalised, and never changed."""
+    """The first stage normalises it, and no other changes it."""
     model: ir.Model
     """The one that the stages change."""
     options: Options
@@ -45,14 +44,15 @@ class Job:
     checker: Checker | None = None
     edges: Edges = field(default_factory=Edges)
     engine: Engine | None = None
-    constants: ConstantFit = field(init=False)
+    fits: dict[str, ConstantFit] = field(default_factory=dict)
+    """By type. Variants share it, so that each constant is read once."""
     planner: Planner = field(init=False)
     """Its model is folded and rescaled, in fp32: the graph that the plan speaks of."""
     plan: Plan = field(init=False)
     verdict: Verdict = field(init=False)
 
     def __post_init__(self) -> None:
-        self.constants, self.plan = ConstantFit(self.options.low), Plan(self.options, {})
+        self.plan = Plan(self.options, {})
         self.leave_unchecked("the check is off; leave out --no-check, or give --data with --lists-only")
 
     @property
@@ -63,13 +63,23 @@ class Job:
         attention = tuple(form for form in target.attention if form.op not in without)
         return replace(target, fusions=fusions, attention=attention) if without else target
 
+    @property
+    def constants(self) -> ConstantFit:
+        return self.fits.setdefault(self.options.dtype, ConstantFit(self.options.low))
+
+    def adopt(self, variant: "Job") -> None:
+        """Go on with a variant in place of this job."""
+        vars(self).update(vars(variant))
+
     def leave_unchecked(self, why: str) -> None:
         self.verdict = Verdict.unchecked(self.criteria.tolerance, why)
 
     def start_checker(self) -> Checker | None:
         """Run the original. None if the check is off, or cannot be made here."""
+        self.checker = None
         try:
-            self.checker = None if self.scratch is None else Checker(self.original, self.criteria, self.scratch)
+            if self.scratch is not None:
+                self.checker = Checker(self.original, self.criteria, self.scratch)
         except CannotRunError as error:
             self.leave_unchecked(str(error))
         return self.checker
@@ -81,4 +91,4 @@ class Job:
         return Record(*made, self.notices, self.fusions, constraints, self.criteria, trials, self.engine)
 
 
-Step = Callable[[Job], None]
+Stage = Callable[[Job], None]

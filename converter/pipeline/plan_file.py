@@ -1,36 +1,134 @@
-"""Plans as JSON files. docs/plans.md describes the format."""
+"""Plans as JSON files, as docs/plans.md describes them. Each field is checked by its annotation when it is read."""
 
 import hashlib
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, fields
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, get_type_hints
 
 import msgspec
+import numpy as np
 import onnx_ir as ir
+from msgspec import Meta, Struct
 
+from amp_lists import ListError, OpLists, listfile
+
+from ..check.verdict import Verdict
 from ..errors import InputError, one_line
+from ..files.serialise import single_file
+from ..graph.metadata import unmarked
 from ..graph.nodes import key, op, walk, weight
 from ..options import Options
-from ..precision.constraints import Constraints
-from ..precision.plan import Range, Refusal
+from ..precision.plan import Constraints, Range, Refusal
+from ..targets import TARGETS
 from ..transforms.driver import Instance
 from ..version import __version__
-from .plan_format_1 import FormatOne
-from .plan_schema import SWITCHES, DocumentOne, DocumentTwo, Head, options_of, verdict_of
+from .plan_format_1 import Decided, FormatOne
 from .record import Record
-from .stored import StoredPlan, digest
 
 FORMAT = 3
+
+Exponent = Annotated[int, Meta(ge=-126, le=126)]  # Both the factor and its inverse are normal float32s.
+Size = Annotated[int, Meta(ge=0, le=2**48)]
+Amount = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
+Error = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]  # A user's metric may be negative.
+
+_SWITCHES = [each.name for each in fields(Options) if isinstance(each.default, bool)]
+_REQUIRED = {"lists", "chosen", "status", "tolerance", "errors"}
+
+
+class Head(Struct):
+    format: int
+
+
+class Document(Head):
+    options: dict[str, Any]
+    check: dict[str, Any]
+    model_sha256: str
+    scales: dict[str, Exponent]
+
+
+class DocumentOne(Document):
+    nodes: list[Decided]
+
+
+class Held(Struct):
+    output: str
+    rule: str
+    reason: str
+
+
+class LeftOut(Struct):
+    kind: str
+    origin: str
+
+
+class Seen(Struct):
+    tensor: str
+    low: float
+    high: float  # JSON has these as the text "inf", "-inf" or "nan" where they are not finite.
+    shape: Annotated[tuple[Size, ...], Meta(max_length=64)]
+    is_grown: bool = False
+
+    def __post_init__(self) -> None:
+        if any(1e300 < abs(each) < math.inf for each in (self.low, self.high)):
+            raise ValueError("a range is past 1e300")
+
+
+class Wired(Struct):
+    output: str
+    wiring: str = msgspec.field(name="is")
+
+
+class DocumentTwo(Document):
+    """Format 3 too."""
+
+    output_sha256: str
+    check_sha256: str
+    roundable: frozenset[str]
+    held: list[Held]
+    left_out: list[LeftOut]
+    ranges: list[Seen]
+    nodes: list[Wired]
+
+
+@dataclass(frozen=True)
+class StoredPlan:
+    """Whatever its file's format: constraints on one graph, and a verdict on one result."""
+
+    options: Options
+    constraints: Callable[[ir.Model], Constraints]
+    """For the normalised original."""
+    difference: Callable[[ir.Model, ir.Model], str | None]
+    """From the original and the folded model: the first way in which this is not the plan's graph."""
+    verdict: Verdict
+    input_digest: str
+    output_digest: str = ""
+
+    @property
+    def has_own_criteria(self) -> bool:
+        """Whether the verdict rests on samples or a metric that only the user has."""
+        return "given" in self.verdict.measured_on or "metric" in self.verdict.errors
+
+
+def digest(model: ir.Model) -> str:
+    """Of the graph and the weights. The marks are left out: they hold the version, and the verdict itself."""
+    hasher = hashlib.sha256()
+    for piece in single_file(unmarked(model)):
+        hasher.update(
+            piece if isinstance(piece, bytes) else np.ascontiguousarray(piece.numpy()).reshape(-1).view(np.uint8).data
+        )
+    return hasher.hexdigest()
 
 
 def dump_plan(record: Record) -> str:
     constraints, given = record.constraints, record.plan.options
     options = {each.name: getattr(given, each.name) for each in fields(Options)}
-    options |= {name: bool(options[name]) for name in SWITCHES}
+    options |= {name: bool(options[name]) for name in _SWITCHES}
     errors = {name: error if math.isfinite(error) else None for name, error in record.verdict.errors.items()}
     check, output_digest = asdict(record.verdict) | {"errors": errors}, digest(record.model)
     head = {
@@ -68,7 +166,7 @@ def read_plan(path: str | os.PathLike[str]) -> StoredPlan:
         if (version := msgspec.convert(contents, Head, strict=False).format) not in (1, 2, FORMAT):
             raise InputError(f"{path} has format {version}, and this version reads up to {FORMAT}; upgrade amp-convert")
         document = msgspec.convert(contents, DocumentOne if version == 1 else DocumentTwo, strict=False)
-        options, verdict = options_of(document), verdict_of(document)
+        options, verdict = _options_of(document), _verdict_of(document)
     except InputError:
         raise
     except OSError as error:
@@ -110,15 +208,12 @@ def _number(number: float) -> float | str:
 
 def _wiring(node: ir.Node) -> str:
     """Exporters number their constants anew each time, so a constant is known by its shape."""
-    inputs = (
-        ""
-        if value is None
-        else value.name
-        if (tensor := weight(value)) is None
-        else f"constant {[*tensor.shape.numpy()]}"
-        for value in node.inputs
-    )
-    return f"{op(node)}({', '.join(map(str, inputs))})"
+
+    def name(value: ir.Value) -> str:
+        tensor = weight(value)
+        return str(value.name) if tensor is None else f"constant {[*tensor.shape.numpy()]}"
+
+    return f"{op(node)}({', '.join('' if value is None else name(value) for value in node.inputs)})"
 
 
 def _difference(wiring: Mapping[str, str], original: ir.Model) -> str | None:
@@ -129,3 +224,40 @@ def _difference(wiring: Mapping[str, str], original: ir.Model) -> str | None:
         if _wiring(node) != wiring[name]:
             return f"{name!r} is {_wiring(node)} here, and {wiring[name]} in the plan"
     return next((f"the model has no node that makes {name!r}" for name in wiring if name not in nodes), None)
+
+
+def _options_of(document: Document) -> Options:
+    stored: dict[str, Any] = {"lists": str, "chosen": frozenset[str], "target": Literal[tuple(TARGETS)]}
+    # Earlier releases wrote a switch as the caller gave it.
+    stored |= dict.fromkeys(_SWITCHES, bool | Literal[0, 1] | None)
+    given = _typed(document.options, get_type_hints(Options) | stored, "option")
+    given |= {name: bool(given[name]) for name in _SWITCHES if name in given}
+    try:
+        lists = replace(listfile.parse(OpLists, given.pop("lists")), chosen=given.pop("chosen"))
+    except ListError as error:
+        raise ValueError(f"its option lists is damaged: {error}") from error
+    if (options := Options(lists, **given)).dtype != lists.dtype:
+        raise ValueError(f"its option dtype cannot be {options.dtype!r}, with lists for {lists.dtype}")
+    return options
+
+
+def _verdict_of(document: Document) -> Verdict:
+    stored = {"tolerance": Amount, "errors": dict[str, Error | None]}
+    given = _typed(document.check, get_type_hints(Verdict) | stored, "verdict's")
+    errors = {name: float("inf") if error is None else error for name, error in given.pop("errors").items()}
+    return Verdict(**given, errors=errors)
+
+
+def _typed(table: dict[str, Any], types: dict[str, Any], what: str) -> dict[str, Any]:
+    """A field that an earlier format lacks is left to its default."""
+    for name in sorted(table.keys() - types.keys()):
+        raise ValueError(f"its {what} {name!r:.60} is unknown")
+    for name in sorted(_REQUIRED & types.keys() - table.keys()):
+        raise ValueError(f"its {what} {name} is missing")
+    result = {}
+    for name, value in table.items():
+        try:
+            result[name] = msgspec.convert(value, types[name])
+        except msgspec.ValidationError as error:
+            raise ValueError(f"its {what} {name} cannot be {value!r:.60}: {error}") from error
+    return result

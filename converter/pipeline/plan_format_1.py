@@ -3,16 +3,16 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
 
 import onnx_ir as ir
+from msgspec import Struct
 
 from amp_lists import OpLists
 
 from ..analysis.flow import downstream
 from ..graph.nodes import key, op, origins, walk
-from ..precision.constraints import Constraints
-from ..precision.plan import Refusal
-from .plan_schema import Decided
+from ..precision.plan import Constraints, Refusal
 
 # How format 1 begins each reason for fp32 that follows from the graph and the options. Any other is a constraint.
 _FOUND_AGAIN = re.compile(
@@ -24,6 +24,17 @@ _FOUND_AGAIN = re.compile(
     "|computes a shape, |predicts a length, |reads integers that |sums many values|squares values on "
     "|applies a small epsilon"
 )
+
+
+class Decided(Struct):
+    output: str
+    op: str
+    nodes: list[str]
+    inputs: list[str]
+    precision: Literal["fp16", "bf16", "fp32", "unchanged"]
+    rule: str
+    reason: str
+    low_inputs: list[int]
 
 
 class FormatOne:

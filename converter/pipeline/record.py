@@ -9,10 +9,9 @@ import onnx_ir as ir
 from ..check.reference import Criteria
 from ..check.trials import Trial
 from ..check.verdict import Verdict
-from ..graph.marks import marked_dtype
+from ..graph.metadata import DTYPE
 from ..options import Options
-from ..precision.constraints import Constraints
-from ..precision.plan import Plan
+from ..precision.plan import Constraints, Plan
 from ..transforms.fuse import Fusions
 
 
@@ -47,6 +46,6 @@ class Record:
 
     @classmethod
     def unchanged(cls, model: ir.Model, options: Options, tolerance: float) -> Self:
-        notice = f"The model was converted to {marked_dtype(model)} already, and is unchanged. Start from its original."
+        notice = f"The model was converted to {DTYPE.of(model)} already, and is unchanged. Start from its original."
         verdict = Verdict.unchecked(tolerance, "nothing was converted; check it with verify and its original")
         return cls(model, model, model, Plan(options, {}), verdict, [notice])

@@ -4,8 +4,7 @@ A choice of the user's is blamed, and the other type is offered, only if the con
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from copy import copy
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,17 +14,19 @@ from ..check.verdict import GIVE_DATA
 from ..errors import InputError
 from ..ops import HEAVY
 from ..options import DEFAULT_TOLERANCE, Options
-from ..precision.constraints import REPAIRED, Constraints
-from .flags import choice_of, flag, retyped
-from .job import Job, Step
+from ..precision.plan import REPAIRED, Constraints
+from ..spelling import flag
+from .checking import check
+from .driver import variant
+from .flags import choice_of, retyped
+from .job import Job
 
 _MERITS = {"bf16": "fp32's range", "fp16": "three more bits of precision"}
 
 
-def find(job: Job, prepare: Sequence[Step], retry: Sequence[Step]) -> None:
-    """`prepare` folds and rescales the original anew. `retry` plans, makes and checks the model."""
+def find_remedies(job: Job) -> None:
     if job.checker is not None and not job.verdict.is_broken and (job.verdict.status == "failed" or _lost(job)):
-        job.verdict = replace(job.verdict, remedies=tuple(_remedies(job, prepare, retry)))
+        job.verdict = replace(job.verdict, remedies=tuple(_remedies(job)))
 
 
 def _lost(job: Job) -> list[str]:
@@ -33,14 +34,11 @@ def _lost(job: Job) -> list[str]:
     return [each.rule for each in job.plan.decisions.values() if each.op in HEAVY and each.rule in ("range", "repair")]
 
 
-def _remedies(job: Job, prepare: Sequence[Step], retry: Sequence[Step]) -> Iterator[str]:
+def _remedies(job: Job) -> Iterator[str]:
     is_failed, lost, options = job.verdict.status == "failed", _lost(job), job.options
     for words, without in _suspects(options) if job.stored is None else ():
-        trial = copy(job)
         held = {name: each for name, each in job.constraints.held.items() if each != REPAIRED}
-        trial.options, trial.model, trial.constraints = without, job.planner.model, replace(job.constraints, held=held)
-        for step in retry:
-            step(trial)
+        check(trial := variant(job, options=without, constraints=replace(job.constraints, held=held)))
         if trial.verdict.status != "failed" and (is_failed or len(_lost(trial)) < len(lost)):
             gain = "the model is within its tolerance" if is_failed else "more heavy ops are 16-bit"
             yield f"leave out {words}: then {gain}"
@@ -54,7 +52,7 @@ def _remedies(job: Job, prepare: Sequence[Step], retry: Sequence[Step]) -> Itera
     error = job.verdict.error or 0
     may_help = options.dtype == "bf16" or "range" in lost or (is_failed and "overflows" in job.verdict.why)
     if may_help and job.stored is None and (other := retyped(options)):
-        yield from _other_type(job, other, (*prepare, *retry))
+        yield from _other_type(job, other)
     if is_failed and 0 < error < 0.5:
         unit = 10.0 ** math.floor(math.log10(error))
         yield f"give --tolerance {(error // unit + 1) * unit:.1g}, if that much error will do"
@@ -62,23 +60,20 @@ def _remedies(job: Job, prepare: Sequence[Step], retry: Sequence[Step]) -> Itera
         yield "give a larger --tolerance, so that the repair keeps fewer heavy ops in fp32"
 
 
-def _other_type(job: Job, options: Options, steps: Sequence[Step]) -> Iterator[str]:
+def _other_type(job: Job, options: Options) -> Iterator[str]:
     """Offered if it does not miss, and has heavy ops in 16 bits: more of them, unless it mends a miss."""
-    criteria = job.criteria
-    if criteria.tolerance == DEFAULT_TOLERANCE[job.options.dtype]:
-        criteria = replace(criteria, tolerance=DEFAULT_TOLERANCE[options.dtype])
-    known = Constraints(job.constraints.ranges)
-    trial = Job(job.original, job.original.clone(), options, criteria, job.rules, job.scratch, constraints=known)
-    trial.checker = job.checker if criteria is job.criteria else trial.start_checker()
     try:
-        for step in steps:
-            step(trial)
+        trial = variant(job, options=options, constraints=Constraints(job.constraints.ranges))
+        if job.criteria.tolerance == DEFAULT_TOLERANCE[job.options.dtype]:
+            trial.criteria = replace(job.criteria, tolerance=DEFAULT_TOLERANCE[options.dtype])
+            trial.start_checker()
+        check(trial)
     except InputError:  # The model cannot have the opset that this type needs.
         return
     least = min(_low_heavy_ops(job), 1) if job.verdict.status == "failed" else _low_heavy_ops(job) + 1
     if trial.verdict.errors and trial.verdict.status != "failed" and _low_heavy_ops(trial) >= least:
         is_looser = (trial.verdict.error or 0) > job.criteria.tolerance
-        looser = f" and a default tolerance of {criteria.tolerance:g}" * is_looser
+        looser = f" and a default tolerance of {trial.criteria.tolerance:g}" if is_looser else ""
         yield f"give --dtype {options.dtype}, which has {_MERITS[options.dtype]}{looser}"
 
 
@@ -99,6 +94,7 @@ def _suspects(options: Options) -> Iterator[tuple[str, Options]]:
     if lowered := sorted(lists.chosen - lists.fp32):
         defaults = OpLists.preset(lists.base, lists.dtype).move(fp32=lists.chosen & lists.fp32)
         choices.append((" ".join(each for op in lowered for each in choice_of(lists, op)), {"lists": defaults}))
-    for group in [[each] for each in choices] + [choices] * (len(choices) > 1):
+    groups = [[each] for each in choices]
+    for group in [*groups, choices] if len(choices) > 1 else groups:
         changes = {name: value for _, each in group for name, value in each.items()}
         yield " ".join(words for words, _ in group), replace(options, **changes)

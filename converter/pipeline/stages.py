@@ -1,8 +1,9 @@
-"""Each stage as a step of a job."""
+"""Each stage, as a function that changes a job."""
 
 import math
 from collections.abc import Container
 from dataclasses import replace
+from typing import NoReturn
 
 import onnx_ir as ir
 
@@ -10,21 +11,22 @@ from amp_lists import OpLists
 
 from ..check.probes import merged
 from ..errors import CannotRunError, InputError
-from ..graph.marks import mark
-from ..graph.nodes import COMPOSITE_DOMAIN, FLOAT, is_tensor, op, operands, walk
+from ..graph import metadata
+from ..graph.nodes import COMPOSITE_DOMAIN, FLOAT, is_tensor, key, op, operands, stands_for, walk
 from ..graph.notes import EXCLUDED, PINNED
 from ..ops import DEQUANTISERS
 from ..precision import selection
 from ..precision.cast import rewrite
 from ..precision.planner import Planner
 from ..precision.quantised import is_weight_only
-from ..precision.rescale import apply_scales, choose_scales
+from ..precision.rescale import apply_scales, choose_scales, inexact_at
 from ..precision.rules import RULES
 from ..transforms import canonicalize as canonicalization
 from ..transforms import decompose as decomposition
 from ..transforms import finalize as finalization
 from ..transforms import fuse as fusions
 from ..transforms import legalize as legalization
+from ..transforms import normalise as normalisation
 from ..transforms import opset
 from ..transforms import simplify as simplifications
 from ..transforms.decompose.quantised import BLOCKS_SINCE, MATMUL_N_BITS
@@ -34,10 +36,22 @@ from ..transforms.finalize.shared_weights import share_weights
 from ..transforms.fuse.activation import hard_swish_gate
 from ..transforms.fuse.attention.alignment import FIRST_OPSET
 from ..transforms.fuse.attention.kernels import ANY_SIZE
+from ..version import __version__
 from .job import Job
+from .plan_file import digest
 
 # As a constraint: the fusions keep to the model's own opset, since the runtime at hand does not load a later one.
 LATER_OPSET = Instance("later opset")
+# The newest opset and IR version that a release of ONNX Runtime loads. Newer ones are known to load on the last.
+_RELEASES = (("1.22", 22, 10), ("1.23", 23, 11), ("1.32", math.inf, math.inf))
+
+
+def normalise(job: Job) -> None:
+    normalisation.normalise(job.original)
+
+
+def copy_original(job: Job) -> None:
+    job.model = job.original.clone()
 
 
 def raise_opset(job: Job) -> None:
@@ -136,7 +150,7 @@ def study(job: Job) -> None:
     job.planner = Planner(job.model, job.options, job.constraints, job.constants, job.rules)
 
 
-def start_afresh(job: Job) -> None:
+def copy_prepared(job: Job) -> None:
     """Go on with a copy, so that another plan can be tried on the planner's model."""
     job.model = job.planner.model.clone()
 
@@ -195,15 +209,58 @@ def finalize(job: Job) -> None:
 
 def seal(job: Job) -> None:
     """Mark the model as converted."""
-    options, verdict, oldest = job.options, job.verdict, job.target.oldest_runtime
-    error = "unchecked"
-    if verdict.status != "unchecked":
-        error = f"{math.inf if verdict.error is None else verdict.error:.2g}" + " (failed)" * (
-            verdict.status == "failed"
-        )
-    raised = range(job.original.opset_imports.get("", 0) + 1, job.model.opset_imports.get("", 0) + 1)
-    versions = {f"{op(node)}-{each}" for node in walk(job.model.graph) for each in raised}
-    brought = (options.dtype, *(each.op for each in job.fusions.outcomes), *sorted(versions))
-    added = {*map(op, walk(job.model.graph))} - {*map(op, walk(job.original.graph))}
-    needs = [oldest[name] for name in (*brought, *sorted(added)) if name in oldest]
-    mark(job.model, options.dtype, options.target, error, needs, job.fusions.limits)
+    model, options, verdict = job.model, job.options, job.verdict
+    error = f"{math.inf if verdict.error is None else verdict.error:.2g}"
+    errors = {"passed": error, "failed": f"{error} (failed)", "unchecked": "unchecked"}
+    metadata.VERSION.set(model, __version__)
+    metadata.DTYPE.set(model, options.dtype)
+    metadata.TARGET.set(model, options.target)
+    metadata.ERROR.set(model, errors[verdict.status])
+    metadata.OLDEST_RUNTIME.set(model, _oldest_runtime(job))
+    metadata.LIMITS.set(model, job.fusions.limits)
+    metadata.mark_tuned(model, options.card, options.settings)
+    if options.without:
+        job.notices += (f"Left out, as slower on {options.card}: {', '.join(options.without)}.",)
+
+
+def _oldest_runtime(job: Job) -> str:
+    """The first release of ONNX Runtime that loads the model, and has all that the conversion brought into it."""
+    model, oldest = job.model, job.target.oldest_runtime
+    version, ops = model.opset_imports.get("", 0), set(map(op, walk(model.graph)))
+    raised = range(job.original.opset_imports.get("", 0) + 1, version + 1)
+    brought = {job.options.dtype, *(each.op for each in job.fusions.outcomes)}
+    brought |= {f"{name}-{each}" for name in ops for each in raised} | (ops - set(map(op, walk(job.original.graph))))
+    loads = next(name for name, *newest in _RELEASES if version <= newest[0] and model.ir_version <= newest[1])
+    needs = [loads, *(oldest[name] for name in brought if name in oldest)]
+    return max(needs, key=lambda release: tuple(map(int, release.split("."))))
+
+
+def adopt_plan(job: Job) -> None:
+    """This stage and the next two act only on the replay of a stored plan."""
+    if job.stored is not None:
+        job.constraints = job.stored.constraints(job.original)
+
+
+def require_graph_fits_plan(job: Job) -> None:
+    if job.stored is None:
+        return
+    if difference := job.stored.difference(job.original, job.model):
+        _refuse(difference)
+    if tensor := inexact_at(job.model, job.constraints.scales):
+        _refuse(f"its scale for {tensor!r} would change what the model computes")
+
+
+def require_weights_fit_plan(job: Job) -> None:
+    """Other weights must fit 16 bits wherever the plan's own did."""
+    if job.stored is None:
+        return
+    for node in job.planner.nodes:
+        is_held = any(origin.output in job.constraints.held for origin in stands_for(node))
+        if job.plan.decisions[key(node)].rule == "constant" and not is_held:
+            if (misfit := job.planner.misfit(node)) and digest(job.original) != job.stored.input_digest:
+                _refuse(f"{misfit[0]!r} is now {misfit[1]} for {job.options.dtype}")
+            return
+
+
+def _refuse(cause: str) -> NoReturn:
+    raise InputError(f"the plan does not fit: {cause}; convert this model without --plan")

@@ -1,1 +1,1 @@
-"""Deciding each node's precision."""
+"""Deciding each node's precision, and then inserting the Casts."""

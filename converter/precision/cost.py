@@ -1,17 +1,46 @@
-"""What a node costs to run, from the shapes seen on the samples. Without them, a dynamic axis counts as 1."""
+"""The cost model: what a node costs to run, and which 16-bit regions gain less than their Casts take.
+
+Work is counted in multiply-adds. The rates lie between those of a T4 and an H100.
+"""
 
 import math
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from functools import cache, cached_property, partial
+from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ..graph.nodes import FLOAT, attribute, key, op, operand, walk
-from ..ops import HEAVY
-from .plan import Ranges
+from ..analysis.flow import Owners, components
+from ..analysis.shapes import Shapes
+from ..analysis.shapes.dims import substitute
+from ..graph.nodes import (
+    FLOAT,
+    SHAPE_READERS,
+    attribute,
+    bodies,
+    is_tensor,
+    key,
+    op,
+    operand,
+    operands,
+    readers,
+    scalar,
+    walk,
+    weight,
+)
+from ..ops import ELEMENTWISE, HEAVY, MOVEMENT, NORMS, RESHAPES
+from .plan import Decision, Ranges, Refusal
 
 # On a GPU, reading and writing an element takes about as long as this many multiply-adds.
-_ELEMENT = 100
+_PER_ELEMENT = 100
+CASTS_COST_MORE = Refusal("cast-cost", "in 16 bits its region would gain less than its Casts take")
+FEWER_CASTS = Refusal("cast-cost", "it takes fewer Casts to go back to fp32 in front of it than behind it")
+_LAUNCH = 5e7
+_SAVED_PER_ELEMENT = 25  # For the two bytes that an element no longer moves. A Cast moves six.
+_FUSED_LAUNCHES = {"Softmax": 4, "Gelu": 1, **dict.fromkeys(NORMS, 1)}  # What the fusion around each saves.
+_OPEN_SIZE = 64  # What an open axis or an open number of steps is taken to be: samples are smaller than real inputs.
+# A model that gains nowhere, and runs no more Casts than this, has no speed to speak of in either type.
+_FEW_CASTS = 16
 
 
 def arithmetic(model: ir.Model, ranges: Ranges) -> dict[str, int]:
@@ -24,12 +53,13 @@ def costs(model: ir.Model, ranges: Ranges) -> dict[str, int]:
     """Each node's arithmetic and memory traffic together, in multiply-adds."""
     heavy = arithmetic(model, ranges)
     return {
-        key(node): heavy.get(key(node), 0) + _ELEMENT * math.prod(_dims(node.outputs[0], ranges))
+        key(node): heavy.get(key(node), 0) + _PER_ELEMENT * math.prod(_dims(node.outputs[0], ranges))
         for node in walk(model.graph)
     }
 
 
 def _dims(value: ir.Value | None, ranges: Ranges) -> list[int]:
+    """As seen on the samples. Without them, a dynamic axis counts as 1."""
     if value is not None and value.name in ranges:
         return list(ranges[str(value.name)].shape) or [1]
     return [dim if isinstance(dim, int) else 1 for dim in (value and value.shape) or [1]]
@@ -49,3 +79,135 @@ def multiply_adds(node: ir.Node, dims: Callable[[ir.Value | None], list[int]]) -
         case "MatMul" if len(result) == 1 and len(weights) == 2:
             return math.prod(data[:-1]) * math.prod(weights)
     return math.prod(result) * data[-1]
+
+
+class _Region(NamedTuple):
+    nodes: list[ir.Node]
+    gain: float
+    """Less the cost of its Casts. Infinite where the user asked for 16 bits, or a size is not known."""
+    casts: float
+    """How many run in one run of the model."""
+
+
+class Payoff:
+    """Weighs what each 16-bit region saves against the Casts around it."""
+
+    def __init__(self, model: ir.Model, ranges: Ranges, chosen: Container[str], low_io: Container[ir.Value]) -> None:
+        self.model, self.ranges, self.chosen, self.low_io = model, ranges, chosen, low_io
+        self.owners, self._runs, self._dims = Owners(model), cache(self._count_runs), cache(self._sizes)
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        return Shapes(self.model)
+
+    def losers(self, decisions: Mapping[ir.Node, Decision]) -> tuple[list[ir.Node], bool]:
+        """The nodes that go back to fp32, and whether all would, but for the model's being so small."""
+        low = [node for node, each in decisions.items() if each.is_low]
+        regions = [self._weigh(each, decisions) for each in _joined(low, decisions)]
+        lost = [each for each in regions if each.gain < 0]
+        matters = any(0 < each.gain < math.inf for each in regions) or sum(each.casts for each in lost) > _FEW_CASTS
+        if matters:
+            return [node for each in lost for node in each.nodes], False
+        return [], len(lost) == len(regions) > 0
+
+    def forked_tails(self, decisions: Mapping[ir.Node, Decision]) -> list[ir.Node]:
+        """The last nodes of a region, where it forks into more Casts than those nodes repay."""
+        tail: dict[ir.Node, None] = {}
+        for node, decision in reversed(list(decisions.items())):
+            low_readers = (each for value in node.outputs for each in readers(value) if decisions[each].is_low)
+            if self._may_widen(node, decision, decisions) and all(each in tail for each in low_readers):
+                tail[node] = None
+        found = []
+        for nodes in _joined(list(tail), decisions):
+            reads = dict.fromkeys(each for node in nodes for each in _low_reads(node, decisions[node]))
+            results = {node.outputs[index] for node in nodes for index in decisions[node].low_outputs}
+            entries = [each for each in reads if each not in results and _is_made_low(each, decisions)]
+            before = [each for each in entries if not any(self._wide_reads(each, decisions))]
+            behind = [each for each in results if any(self._wide_reads(each, decisions))]
+            if max(len(before), 1) >= len(behind):
+                continue
+            # These ops cost in fp32 what they did in the original, so no size makes up for further launches.
+            is_light = all(op(node) in MOVEMENT or op(node) in ELEMENTWISE for node in nodes)
+            if is_light or self._weigh(nodes, decisions).gain + self._cost(before) < 0:
+                found += nodes
+        return found
+
+    def _may_widen(self, node: ir.Node, decision: Decision, decisions: Mapping[ir.Node, Decision]) -> bool:
+        """Not what a fusion may take in: a norm, or a layer's bias."""
+        if not decision.is_low or decision.rule != "follows" or op(node) in (*_FUSED_LAUNCHES, *SHAPE_READERS, "If"):
+            return False
+        owners = (self.owners.of(value.graph) for value in node.outputs if value.is_graph_output())
+        is_returned_low = any(owner is not None and decisions[owner].is_low for owner in owners)
+        has_weights = op(node) != "Pad" and any(map(weight, _low_reads(node, decision)))
+        return not is_returned_low and not has_weights
+
+    def _cost(self, casts: Iterable[ir.Value]) -> float:
+        return math.fsum(
+            self._runs(each.graph) * (_LAUNCH + 3 * _SAVED_PER_ELEMENT * math.prod(self._dims(each))) for each in casts
+        )
+
+    def _weigh(self, region: list[ir.Node], decisions: Mapping[ir.Node, Decision]) -> _Region:
+        gain, casts = 0.0, set()
+        for node in region:
+            decision = decisions[node]
+            reads, results = _low_reads(node, decision), [node.outputs[index] for index in decision.low_outputs]
+            if op(node) in self.chosen or any(
+                each in self.low_io or not self._dims(each) for each in (*reads, *results)
+            ):
+                return _Region(region, math.inf, 0)
+            casts |= {each for each in reads if weight(each) is None and not _is_made_low(each, decisions)}
+            casts |= {each for each in results if any(self._wide_reads(each, decisions))}
+            if op(node) not in (*RESHAPES, *SHAPE_READERS, "If"):
+                work = multiply_adds(node, lambda value: self._dims(value) or [1]) if op(node) in HEAVY else 0
+                moved = sum(math.prod(self._dims(each)) for each in (*reads, *results))
+                gain += self._runs(node.graph) * (
+                    work + _SAVED_PER_ELEMENT * moved + _LAUNCH * _FUSED_LAUNCHES.get(op(node), 0)
+                )
+        return _Region(region, gain - self._cost(casts), sum(self._runs(each.graph) for each in casts))
+
+    def _wide_reads(self, value: ir.Value, decisions: Mapping[ir.Node, Decision]) -> Iterator[bool]:
+        for node, index in value.uses():
+            yield op(node) not in (*SHAPE_READERS, "Cast") and index not in decisions[node].low_inputs
+        if value.is_graph_output():
+            owner = self.owners.of(value.graph)
+            yield owner is None or not decisions[owner].is_low
+
+    def _sizes(self, value: ir.Value | None) -> list[int]:
+        """Empty if not even the rank is known."""
+        seen = self.ranges[str(value.name)].shape if value is not None and value.name in self.ranges else ()
+        if (dims := self.shapes[value]) is None:
+            return list(seen)
+        sizes = (substitute(dim, lambda _: _OPEN_SIZE) for dim in dims)
+        assumed = [size if isinstance(size, int) else 0 for size in sizes]
+        return list(max(assumed, seen or assumed, key=math.prod)) or [1]
+
+    def _count_runs(self, graph: ir.Graph | None) -> float:
+        """How often its nodes run in one run of the model."""
+        if (owner := self.owners.of(graph)) is None:
+            return 1
+        steps: float | None = 1
+        if op(owner) == "Loop":
+            steps = scalar(owner.inputs[0])
+        elif op(owner) == "Scan":
+            axis = (attribute(owner, "scan_input_axes") or [0])[-1]
+            steps = next(iter(self._dims(operands(owner)[-1])[axis:]), None)
+        is_open = steps is None or steps >= 2**31 - 1  # Exporters write "until it stops" as the largest integer.
+        return self._runs(owner.graph) * (_OPEN_SIZE if is_open else max(steps or 1, 1))
+
+
+def _joined(nodes: list[ir.Node], decisions: Mapping[ir.Node, Decision]) -> list[list[ir.Node]]:
+    """The nodes in connected groups. The readers of one tensor share its Cast, so they are connected too."""
+    reads = [(node, each) for node in nodes for each in _low_reads(node, decisions[node]) if weight(each) is None]
+    last = {value: node for node, value in reads}
+    return components(nodes, ((node, other) for node, value in reads for other in (value.producer(), last[value])))
+
+
+def _low_reads(node: ir.Node, decision: Decision) -> list[ir.Value]:
+    values = [node.inputs[index] for index in decision.low_inputs]
+    values += [body.outputs[index] for body in bodies(node) for index in decision.low_outputs]
+    values += [value for value in operands(node) if op(node) in (*SHAPE_READERS, "Cast") and is_tensor(value, FLOAT)]
+    return [value for value in values if value is not None]
+
+
+def _is_made_low(value: ir.Value, decisions: Mapping[ir.Node, Decision]) -> bool:
+    return (maker := value.producer()) is not None and value.index() in decisions[maker].low_outputs

@@ -1,10 +1,11 @@
-"""The plan: everything that was decided about a model, as plain data keyed by tensor name."""
+"""The plan and its constraints: what was decided about a model and what was learnt of it, keyed by tensor name."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..options import Options
+from ..transforms.driver import Instance
 
 
 class Range(NamedTuple):
@@ -69,3 +70,21 @@ class Plan:
     """Rescaled tensors: each is stored divided by two to this power."""
     is_too_small: bool = False
     """Whether it has 16-bit regions, and each is taken to gain less than its Casts take."""
+
+
+REPAIRED = Refusal("repair", "in 16 bits the model missed its tolerance")
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """What the graph alone does not tell. They refer to the original graph, so no new fold can outdate them."""
+
+    ranges: Ranges = field(default_factory=dict)
+    """Before rescaling."""
+    scales: Mapping[str, int] = field(default_factory=dict)
+    held: Mapping[str, Refusal] = field(default_factory=dict)
+    """The original nodes that stay fp32, by output. A folded node does if any of its origins does."""
+    roundable: frozenset[str] = frozenset()
+    """Tensors that were seen to lose nothing by rounding, where their ranges are no longer known."""
+    left_out: frozenset[Instance] = frozenset()
+    """The fusions with which the model did not pass its check."""

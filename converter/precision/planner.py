@@ -2,7 +2,7 @@
 
 The order of authority: what the schema, the target or a constant forbids; the user's choices; safety rules; the lists.
 One pass forward gives every tensor a `State`. One pass backward settles what could be made in either type, by its
-readers. Then `edges` moves Casts to where they cost least, and `payoff` takes back the regions that do not repay
+readers. Then `edges` moves Casts to where they cost least, and `Payoff` takes back the regions that do not repay
 theirs. None of this depends on the order of the nodes.
 """
 
@@ -35,19 +35,17 @@ from ..graph.notes import EXCLUDED
 from ..ops import DEQUANTISERS, RESHAPES
 from ..options import Options
 from ..targets import TARGETS
-from .constants import ConstantFit
-from .constraints import Constraints
+from . import rules as sums
+from .cost import CASTS_COST_MORE, FEWER_CASTS, Payoff
 from .edges import move_casts, reads_low
-from .interface import low_interface
+from .fit import ConstantFit, out_of_range
 from .masks import find_masks
-from .overflow import out_of_range
-from .payoff import CASTS_COST_MORE, FEWER_CASTS, Payoff
-from .plan import Decision, Plan, Refusal
+from .plan import Constraints, Decision, Plan, Refusal
 from .quantised import READS_QUANTISED, dequantises_weight
 from .rescale import scaled_ranges
-from .roundable import roundable_values, small_integers
-from .rounded_sums import rounded_sums
-from .rules import RANGE_RULES, RULES, Rule, sums
+from .roundable import roundable_values, rounded_sums, small_integers
+from .rules import RANGE_RULES, RULES, Rule
+from .selection import low_interface
 from .slots import Slots, low_slots
 
 _REARRANGING = (*RESHAPES, "Transpose")
@@ -197,7 +195,9 @@ class Planner:
         def state(value: ir.Value) -> State:
             if value in states:
                 return states[value]
-            return State.FREE if weight(value) is not None else State.SOFT if value in self.soft else State.WIDE
+            if weight(value) is not None:
+                return State.FREE
+            return State.SOFT if value in self.soft else State.WIDE
 
         if isinstance(slots, Refusal):
             # Only a kernel is missing: the values are no wider than they were.

@@ -31,7 +31,7 @@ from ..graph.nodes import (
 )
 from ..graph.notes import EXCLUDED
 from ..ops import MOVEMENT, NORMS
-from .constants import ConstantFit
+from .fit import ConstantFit
 from .masks import find_masks
 from .plan import Range, Ranges
 
@@ -84,15 +84,15 @@ def choose_scales(model: ir.Model, ranges: Ranges, constants: ConstantFit) -> di
     for seed in (value for node in walk(model.graph) for value in node.outputs):
         if seed in tried or peak(seed) * _TRIGGER <= limit:
             continue
-        region, is_closed = _region(seed, 1, owners)
+        region, obstacle = region_of(seed, 1, owners)
         tried.update(region)
-        if not is_closed or not masks.keys().isdisjoint(region):
+        if obstacle or not masks.keys().isdisjoint(region):
             continue
         # Other branches that read the same weights are scaled alike, so that those are stored once.
         for source, sign in list(_sharers_in_other_graphs(region)):
             if source not in tried and source.name not in scales:
-                twin, is_closed = _region(source, sign, owners)
-                if is_closed and tried.isdisjoint(twin):
+                twin, obstacle = region_of(source, sign, owners)
+                if not obstacle and tried.isdisjoint(twin):
                     region |= twin
                     tried.update(twin)
         need = max(peak(value) for value, sign in region.items() if sign > 0) / limit
@@ -100,8 +100,8 @@ def choose_scales(model: ir.Model, ranges: Ranges, constants: ConstantFit) -> di
         exponents = range(math.ceil(math.log2(need * _HEADROOM)), max(0, math.ceil(math.log2(need))), -1)
         if exponent := next((each for each in exponents if scale(region, each)), 0):
             for source, sign in _sharers_of_tables(region):
-                tied, is_closed = _region(source, sign, owners)
-                if is_closed and not any(value.name in scales for value in tied):
+                tied, obstacle = region_of(source, sign, owners)
+                if not obstacle and not any(value.name in scales for value in tied):
                     scale(tied, exponent)
     return dict(sorted(scales.items()))
 
@@ -156,12 +156,6 @@ def _sharers_in_other_graphs(region: Region) -> Iterator[tuple[ir.Value, int]]:
                 yield from ((theirs, region[ours]) for ours, theirs in pairs if ours in region and theirs is not None)
 
 
-def _region(seed: ir.Value, seed_sign: int, owners: Owners) -> tuple[Region, bool]:
-    """The tensors that scale with `seed`, and whether constants can make and cancel the factor all around them."""
-    region, obstacle = region_of(seed, seed_sign, owners)
-    return region, not obstacle
-
-
 def region_of(seed: ir.Value, seed_sign: int, owners: Owners) -> tuple[Region, str]:
     """The tensors that scale with `seed`, and the first thing that keeps them from it, in words."""
     region, pending, is_closed, obstacle = {seed: seed_sign}, [seed], True, ""
@@ -203,7 +197,7 @@ def region_of(seed: ir.Value, seed_sign: int, owners: Owners) -> tuple[Region, s
                         {best: -sign} if best is not value and _is_transposed_weight(best) else {node.outputs[0]: sign}
                     )
             if not (is_closed or obstacle):
-                obstacle = f"{label(node)} {'is excluded and ' * bool(EXCLUDED.of(node))}cannot carry a factor"
+                obstacle = f"{label(node)} {'is excluded and ' if EXCLUDED.of(node) else ''}cannot carry a factor"
         is_closed &= all(region.get(each, wanted) == wanted for each, wanted in joined.items())
         if not (is_closed or obstacle):
             obstacle = _UNBALANCED

@@ -3,7 +3,7 @@
 Without this, one fp32 rotary table, cache or position embedding would pull every layer's Mul, Add and Concat into fp32.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping
 
 import onnx_ir as ir
 
@@ -13,8 +13,7 @@ from ..graph.nodes import FLOAT, op, operands, producer, readers, reduced_axes, 
 from ..graph.notes import NEAR_ONE, PINNED
 from ..ops import MOVEMENT, NORMS
 from .plan import Ranges
-from .rules.indices import SMALL_TYPES
-from .rules.sums import SUMS
+from .rules import SMALL_TYPES, SUMS
 
 _LEAST_EPSILON = 2.0**-30  # The inverse of its root is half of fp16's largest number.
 
@@ -126,3 +125,22 @@ def _before_moves(value: ir.Value) -> ir.Value:
     moves = MOVEMENT - {"Concat", "Where"}
     path = upstream([value], lambda node: op(node) in moves, lambda node: operands(node)[:1])
     return operands(list(path)[-1])[0] if path else value
+
+
+def rounded_sums(model: ir.Model, wide_sums: Mapping[str, Container[str]]) -> set[ir.Node]:
+    """Sums that gain nothing from fp32: the kernel adds in fp32 (`wide_sums`), and the next layer rounds at once."""
+    rounding = leading_to_layers(model, MOVEMENT)
+    sums = (node for node in walk(model.graph) if op(node) in wide_sums and is_read_only_by(node, rounding))
+    return {node for node in sums if _position(node) in wide_sums[op(node)]}
+
+
+def _position(reduction: ir.Node) -> str:
+    """Where its axes may lie among those that are longer than 1. An open axis may have a size of 1."""
+    shape, listed = operands(reduction)[0].shape, reduced_axes(reduction)
+    if not shape or listed is None or not len(listed):
+        return "first"
+    axes = [axis % len(shape) for axis in listed]
+    long = [axis for axis, size in enumerate(shape) if isinstance(size, int) and size > 1]
+    if not long or long[0] >= min(axes):
+        return "first"
+    return "middle" if long[-1] > max(axes) else "last"

@@ -1,30 +1,19 @@
-"""Mark the nodes that the user made a choice about, so that no later stage folds across that choice."""
+"""What the user's names and globs select: the nodes to keep in fp32, and the inputs and outputs to make 16-bit."""
 
 import difflib
 import re
-from fnmatch import translate
+from collections.abc import Container
+from fnmatch import fnmatchcase, translate
 
 import onnx_ir as ir
 
+from ..analysis.caches import Caches
+from ..analysis.flow import Owners, downstream
 from ..errors import InputError
-from ..graph.nodes import bodies, op, origins, walk
+from ..graph.nodes import FLOAT, bodies, is_tensor, op, origins, readers, walk
 from ..graph.notes import ALIASES, DROPPED, EXCLUDED, PINNED
 from ..options import Options
-
-_ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5}|U0010[0-9a-f]{4}|[nrt])")
-# A flag's value is split at commas and stripped, and a page or a terminal may show several spaces as one.
-_FRAGILE = re.compile(r",|^ | \Z|(?<= ) ")
-
-
-def escaped(name: str) -> str:
-    """The name in a form that survives being shown, copied and given to a flag."""
-    name = _ESCAPE.sub(lambda match: rf"\x5c{match[0][1:]}", name)
-    name = "".join(char if char.isprintable() else repr(char)[1:-1] for char in name)
-    return _FRAGILE.sub(lambda match: rf"\x{ord(match[0]):02x}", name)
-
-
-def unescaped(text: str) -> str:
-    return _ESCAPE.sub(lambda match: match[0].encode().decode("unicode_escape"), text)
+from ..spelling import escaped, unescaped
 
 
 def _meant(pattern: str, names: set[str]) -> str:
@@ -32,7 +21,7 @@ def _meant(pattern: str, names: set[str]) -> str:
 
 
 def mark_choices(model: ir.Model, options: Options) -> None:
-    """Note the pattern that excludes a node, and pin every chosen node."""
+    """Note the pattern that excludes a node, and pin every chosen node, so that no later stage folds across it."""
     nodes = list(walk(model.graph))
     names = {name for node in nodes for name in names_of(node)}
     names.update(each.name for each in DROPPED.of(model.graph))
@@ -58,7 +47,7 @@ def mark_choices(model: ir.Model, options: Options) -> None:
 
 
 def names_of(node: ir.Node) -> tuple[str, ...]:
-    """All that it answers to."""
+    """Every name by which the user may select it."""
     return (*origins(node), *ALIASES.of(node))
 
 
@@ -80,3 +69,34 @@ def matching(pattern: str, names: set[str]) -> list[str]:
     else:
         hint = "'amp-convert explain MODEL' lists the names."
     raise InputError(f"No node matches {pattern!r}. {hint}")
+
+
+def low_interface(model: ir.Model, options: Options, caches: Caches, guarded: Container[ir.Node]) -> set[ir.Value]:
+    """`guarded` are the nodes that a safety rule protects. What the user names is 16-bit in spite of them."""
+    floats = float_interface(model)
+    values = {value for pattern in options.low_io for value in named(pattern, floats)}
+    if options.cache != "keep":
+        values.update(caches.values)
+    if options.io_dtype == "low":
+        losses = [node.outputs[0] for node in walk(model.graph) if op(node) in options.lists.loss_outputs]
+        kept = {*losses, *(value for node in downstream(losses, lambda _: True) for value in node.outputs)}
+        owners = Owners(model)
+        for value in model.graph.inputs:
+            if any(node in guarded for each in owners.copies(value) for node in readers(each)):
+                kept.add(value)
+        values |= set(floats) - kept
+    return values.intersection(floats)
+
+
+def float_interface(model: ir.Model) -> list[ir.Value]:
+    values = (*model.graph.inputs, *model.graph.outputs)
+    return [value for value in values if is_tensor(value, FLOAT) and not value.is_initializer()]
+
+
+def named(pattern: str, values: list[ir.Value]) -> list[ir.Value]:
+    exact = [value for value in values if value.name == pattern]
+    if found := exact or [value for value in values if fnmatchcase(str(value.name), pattern)]:
+        return found
+    names = list(dict.fromkeys(str(value.name) for value in values))
+    known = ", ".join(names if len(names) <= 6 else [*names[:6], "..."]) or "none"
+    raise InputError(f"--low-io: no float32 input or output matches {pattern!r}; there are {known}")

@@ -1,27 +1,31 @@
 """The flags that would change a decision. A way into 16 bits is offered only if the planner, asked, takes it."""
 
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
+import onnx_ir as ir
+
 from amp_lists.signatures import versions
 
-from ..graph.nodes import SHAPE_READERS, key, operands, walk
+from ..analysis.flow import float_sources
+from ..errors import InputError
+from ..graph.nodes import SHAPE_READERS, bodies, key, operands, origins, stands_for, walk
 from ..graph.notes import EXCLUDED
 from ..ops import HEAVY
 from ..options import Options
-from ..pipeline.flags import choice_of, flag, retyped
+from ..pipeline import stages
+from ..pipeline.driver import resume, variant
+from ..pipeline.flags import choice_of, retyped
 from ..pipeline.record import Record
 from ..precision.plan import Decision, Plan
 from ..precision.rules import RULES
-from ..precision.selection import names_of, unescaped
-from .exclusion import ExclusionCosts
-
-# The plan under other options, or None if the model cannot be converted with them.
-Replan = Callable[[Options], Plan | None]
+from ..precision.selection import names_of
+from ..spelling import flag, unescaped
+from ..transforms.fuse.shared_cache import SharedAttention
 
 # Each exclusion that is left out on its own costs one more plan.
 _FEW_EXCLUSIONS = 8
@@ -39,13 +43,13 @@ class _Change(NamedTuple):
     dropped: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        parts = " ".join(self.given), f"leave out {' '.join(self.dropped)}" * bool(self.dropped)
+        parts = " ".join(self.given), f"leave out {' '.join(self.dropped)}" if self.dropped else ""
         return ", and ".join(filter(None, parts))
 
 
 class Adviser:
-    def __init__(self, record: Record, replan: Replan) -> None:
-        self._record, self._options, self._replan = record, record.plan.options, cache(replan)
+    def __init__(self, record: Record) -> None:
+        self._record, self._options = record, record.plan.options
         self._exclusion_costs = ExclusionCosts(record)
         self._nodes = {key(node): node for node in walk(record.prepared.graph)}
         self._guards = {rule.__name__ for rule in RULES} | {each.rule for each in record.constraints.held.values()}
@@ -116,19 +120,19 @@ class Adviser:
         return by_output.get(output) or by_name.get(self._record.plan.decisions[output].nodes[-1])
 
     def _plan_by_name(self, options: Options) -> tuple[Mapping[str, Decision], Mapping[str, Decision]]:
-        decisions = {} if (plan := self._replan(options)) is None else plan.decisions
+        decisions = {} if (plan := self._what_if.plan(options)) is None else plan.decisions
         return decisions, {name: each for each in decisions.values() for name in each.nodes}
 
     def _side_effects(self, options: Options) -> str:
         before = self._record.plan.decisions
-        effects = [f"It makes the whole model {options.dtype}."] * (options.dtype != self._options.dtype)
+        effects = [f"It makes the whole model {options.dtype}."] if options.dtype != self._options.dtype else []
         wide = (name for name, each in before.items() if each.precision == "fp32")
         moved = [before[name] for name in wide if (after := self._decided(name, options)) and after.is_low]
         if len(moved) > 1 and not effects:
             effects.append(f"It moves {len(moved)} nodes to 16 bits, not only this one.")
         low = (name for name, each in before.items() if each.is_low and each.op in HEAVY)
         if lost := sum(not after.is_low for name in low if (after := self._decided(name, options))):
-            effects.append(f"It puts {lost} heavy op{'s' * (lost > 1)} back in fp32.")
+            effects.append(f"It puts {lost} heavy op{'s' if lost > 1 else ''} back in fp32.")
         chosen = options.lists.chosen - self._options.lists.chosen
         if guarded := Counter(each.reason for each in moved if each.op in chosen and each.rule in self._guards):
             where = "1 node" if guarded.total() == 1 else f"{guarded.total()} nodes"
@@ -153,6 +157,10 @@ class Adviser:
         return Advice(flag("--include", *names)) if is_alone else None
 
     @cached_property
+    def _what_if(self) -> "WhatIf":
+        return WhatIf(self._record)
+
+    @cached_property
     def _includable(self) -> dict[str, tuple[str, ...]]:
         return {
             output: each.nodes
@@ -166,7 +174,7 @@ class Adviser:
     def _all_included(self) -> Plan | None:
         """One plan for all of them, since one for each would take as long as a conversion each."""
         names = dict.fromkeys(name for each in self._includable.values() for name in each)
-        return self._replan(replace(self._options, include=(*self._options.include, *names)))
+        return self._what_if.plan(replace(self._options, include=(*self._options.include, *names)))
 
     def _exclusion(self, decision: Decision) -> _Change:
         """Of all the nodes that were folded: without one of them, the rest would fold again."""
@@ -204,3 +212,70 @@ def _lowered(options: Options, op: str) -> list[_Change]:
 
 def _retyped(options: Options) -> _Change | None:
     return None if (other := retyped(options)) is None else _Change(other, (flag("--dtype", other.dtype),))
+
+
+class ExclusionCosts:
+    """What else excluding a 16-bit node does. It is read off the conversion, since a plan for each is too dear."""
+
+    def __init__(self, record: Record) -> None:
+        self._record, self._decisions = record, record.plan.decisions
+        self._nodes = {key(node): node for node in walk(record.prepared.graph)}
+        self._fusions = {name: each for each in record.fusions.outcomes if each.op for name in each.nodes}
+
+    def caution(self, output: str) -> str:
+        names = self._decisions[output].nodes
+        effects = []
+        if (count := len({each for name in names for each in self._named[name]})) > 1:
+            effects.append(f"It names {count} nodes that are 16-bit, not only this one.")
+        if fusion := next(filter(None, map(self._fusions.get, names)), None):
+            effects.append(f"It may undo the fusion into {fusion.op}.")
+        if output in self._needed_to_share:
+            effects.append("The cache may no longer be shared, in any layer.")
+        return " ".join(effects)
+
+    @cached_property
+    def _named(self) -> defaultdict[str, set[str]]:
+        """The 16-bit nodes that each name takes: those that answer to it, and all in their bodies."""
+        low = (each for each in self._nodes.values() if self._decisions[key(each)].is_low)
+        planned = {origin.output: key(node) for node in low for origin in stands_for(node)}
+        named: defaultdict[str, set[str]] = defaultdict(set)
+        for node in walk(self._record.original.graph):
+            taken = (key(each) for each in (node, *(inner for body in bodies(node) for inner in walk(body))))
+            moved = {planned[each] for each in taken if each in planned}
+            for name in names_of(node):
+                named[name] |= moved
+        return named
+
+    @cached_property
+    def _needed_to_share(self) -> set[str]:
+        """The nodes of the attention ops that append to the cache, and those whose fp32 results would widen them."""
+        inside = {name for name, each in self._fusions.items() if each.kind == SharedAttention.kind}
+        pending: list[ir.Node] = [node for node in self._nodes.values() if inside.intersection(origins(node))]
+        found: set[str] = set()
+        while pending:
+            if (name := key(node := pending.pop())) not in found:
+                found.add(name)
+                if self._decisions[name].rule == "follows":
+                    pending += (maker for value in float_sources(node) if (maker := value.producer()) is not None)
+        return found
+
+
+class WhatIf:
+    """The plan that other options would give, from the ranges that a conversion has seen. No model is run."""
+
+    def __init__(self, record: Record) -> None:
+        self._job = resume(record)
+        self._prepared = {self._job.options: self._job}
+
+    def plan(self, options: Options) -> Plan | None:
+        """None if the model cannot be converted with them."""
+        # Preparing the graph is the dear part, and options that differ only in their lists can often share it.
+        lists = self._job.options.lists
+        alike = replace(options, lists=lists)
+        try:
+            job = variant(self._prepared.get(alike, self._job), options=options, until=stages.decide)
+        except InputError:  # The opset cannot be raised.
+            return None
+        if options.lists.chosen == lists.chosen:
+            self._prepared.setdefault(alike, job)
+        return job.plan

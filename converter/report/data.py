@@ -8,9 +8,8 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-import onnx_ir as ir
 
-from ..analysis.flow import float_sources
+from ..analysis.flow import components, float_sources
 from ..check.checker import Checker
 from ..check.verdict import Verdict
 from ..errors import CannotRunError
@@ -28,7 +27,7 @@ from ..progress import stage
 from ..samples.given import Sample
 from ..transforms.driver import LEFT_OUT
 from ..version import __version__
-from .advice import Advice, Adviser, Replan
+from .advice import Advice, Adviser
 from .remarks import remarks
 from .rescaling import Rescaling
 
@@ -76,7 +75,7 @@ def summary(record: Record) -> Data:
     }
 
 
-def nodes(record: Record, replan: Replan, patterns: Sequence[str] = ()) -> list[Data]:
+def nodes(record: Record, patterns: Sequence[str] = ()) -> list[Data]:
     """A row for each planned node, then for each that was made needless. With patterns, for their matches alone."""
     rows = list(_rows(record))
     if patterns:
@@ -85,7 +84,7 @@ def nodes(record: Record, replan: Replan, patterns: Sequence[str] = ()) -> list[
         wanted = {name for pattern in patterns for name in matching(pattern, names)}
         wanted |= {each[0] for each in originals if not wanted.isdisjoint(each)}  # A call stands for its nodes.
         rows = [row for row in rows if not wanted.isdisjoint((*row["names"], row["output"]))]
-    adviser, rescaling = Adviser(record, replan), Rescaling(record)
+    adviser, rescaling = Adviser(record), Rescaling(record)
     for row in rows:
         is_planned = row["precision"] not in ("removed", "unchanged")
         row["rescaling"] = rescaling.explanation(row["output"]) if is_planned else ""
@@ -113,9 +112,11 @@ def _shown(record: Record) -> Iterator[tuple[str, Decision]]:
 
 
 def _rows(record: Record) -> Iterator[Data]:
-    plan, fused = record.plan, {name: each for each in record.fusions.outcomes for name in each.nodes}
+    plan, outcomes = record.plan, record.fusions.outcomes
+    texts = (f"fused into {each.op}" if each.op else f"not fused: {each.why}" for each in outcomes)
+    fused = {name: text for each, text in zip(outcomes, texts, strict=True) for name in each.nodes}
     for name, decision in _shown(record):
-        seen, fusion = record.constraints.ranges.get(name), next(filter(None, map(fused.get, decision.nodes)), None)
+        seen = record.constraints.ranges.get(name)
         yield {
             "names": list(decision.nodes),
             "op": decision.op,
@@ -125,7 +126,7 @@ def _rows(record: Record) -> Iterator[Data]:
             "reason": decision.reason,
             "range": [_finite(seen.low), _finite(seen.high)] if seen else None,
             "scale": plan.scales.get(name, 0),
-            "fusion": "" if fusion is None else f"fused into {fusion.op}" if fusion.op else f"not fused: {fusion.why}",
+            "fusion": next((fused[each] for each in decision.nodes if each in fused), ""),
         }
     planned = {name for decision in plan.decisions.values() for name in decision.nodes}
     graph = record.original.graph
@@ -136,7 +137,7 @@ def _rows(record: Record) -> Iterator[Data]:
         yield row | {"reason": reason, "range": None, "scale": 0, "fusion": ""}
 
 
-def details(record: Record, replan: Replan) -> Data:
+def details(record: Record) -> Data:
     """All that a report shows."""
     plan = record.plan
     limits = ml_dtypes.finfo(plan.options.low.numpy())
@@ -166,7 +167,7 @@ def details(record: Record, replan: Replan) -> Data:
             for each in record.fusions.outcomes
         ],
         "fusions_left_out": _left_out(record),
-        "nodes": nodes(record, replan),
+        "nodes": nodes(record),
     }
 
 
@@ -205,25 +206,15 @@ def _fp32_regions(record: Record) -> list[Data]:
     """Connected sets of fp32 nodes, dearest first."""
     decisions, cost = record.plan.decisions, costs(record.prepared, record.constraints.ranges)
     order = {node: index for index, node in enumerate(walk(record.prepared.graph))}
-    links: dict[ir.Node, list[ir.Node]] = {node: [] for node in order if decisions[key(node)].precision == "fp32"}
-    for node in links:
-        for producer in (value.producer() for value in float_sources(node)):
-            if producer in links:
-                links[node].append(producer)
-                links[producer].append(node)
+    wide = [node for node in order if decisions[key(node)].precision == "fp32"]
     regions, total = [], sum(cost.values()) or 1
-    for start in list(links):
-        pending, members = [start], []
-        while pending:
-            if (node := pending.pop()) in links:
-                members.append(node)
-                pending += links.pop(node)
-        if found := [decisions[key(node)] for node in sorted(members, key=order.__getitem__)]:
-            causes = [each for each in found if each.rule != "follows"] or found
-            regions.append({
-                "cost_share": sum(cost[key(node)] for node in members) / total,
-                "nodes": [each.nodes[0] for each in found],
-                "ops": dict(Counter(each.op for each in found).most_common()),
-                "reasons": list(dict.fromkeys(each.reason for each in causes)),
-            })  # fmt: skip
+    for members in components(wide, ((node, value.producer()) for node in wide for value in float_sources(node))):
+        found = [decisions[key(node)] for node in sorted(members, key=order.__getitem__)]
+        causes = [each for each in found if each.rule != "follows"] or found
+        regions.append({
+            "cost_share": sum(cost[key(node)] for node in members) / total,
+            "nodes": [each.nodes[0] for each in found],
+            "ops": dict(Counter(each.op for each in found).most_common()),
+            "reasons": list(dict.fromkeys(each.reason for each in causes)),
+        })  # fmt: skip
     return sorted(regions, key=lambda region: -region["cost_share"])

@@ -3,30 +3,31 @@
 from collections import Counter
 from collections.abc import Iterator
 
+import onnx_ir as ir
+
 from ..analysis.attention import OFFSETS_INPUT
 from ..analysis.caches import caches_of
-from ..graph.limits import describe
-from ..graph.marks import marked_dtype
-from ..graph.nodes import FLOAT, is_tensor, key, op, operand, size, walk
+from ..analysis.flow import downstream
+from ..analysis.types import opset_of
+from ..graph.metadata import DTYPE, describe, marked_shared_cache
+from ..graph.nodes import FLOAT, bodies, is_tensor, key, op, operand, operands, size, walk, weight
 from ..graph.notes import INFERENCE_FAILURE
-from ..graph.shared_cache import marked_shared_cache
-from ..ops import DEQUANTISERS, HEAVY, without_cpu_kernel
+from ..ops import DEQUANTISERS, HEAVY, RANDOM, without_cpu_kernel
 from ..options import LOW_TYPES
 from ..pipeline.record import Record
-from ..precision.payoff import CASTS_COST_MORE
+from ..precision.cost import CASTS_COST_MORE
 from ..precision.quantised import is_weight_only
-from ..targets import TARGETS
+from ..targets import TARGETS, Target
 from ..transforms.driver import LEFT_OUT
 from ..transforms.fuse.attention.kernels import ANY_SIZE
 from ..transforms.opset import first_with_kernel
-from .placement import cpu_notice
 
 _QUANTISED = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits")
 
 
 def remarks(record: Record) -> Iterator[str]:
     original, converted, options = record.original, record.model, record.plan.options
-    if marked_dtype(original):
+    if DTYPE.of(original):
         return
     decisions = record.plan.decisions.values()
     if not any(each.is_low for each in decisions):
@@ -36,7 +37,9 @@ def remarks(record: Record) -> Iterator[str]:
         yield "The model is too small to repay its Casts, so the result may be no faster than its original."
     before, after = original.opset_imports.get("", 0), converted.opset_imports.get("", 0)
     if before != after:
-        version = f", and the IR version to {converted.ir_version}" * (original.ir_version != converted.ir_version)
+        version = (
+            f", and the IR version to {converted.ir_version}" if original.ir_version != converted.ir_version else ""
+        )
         yield f"The opset was raised from {before} to {after}{version}."
     if "com.microsoft" in converted.opset_imports.keys() - original.opset_imports.keys():
         yield "The model now uses com.microsoft ops. For TensorRT use --target tensorrt; elsewhere, --target onnx."
@@ -75,7 +78,7 @@ def remarks(record: Record) -> Iterator[str]:
     yield from _on_the_cache(record)
     present = {options.dtype, *map(op, walk(converted.graph))}
     yield from (text for name, text in target.notices.items() if name in present)
-    yield from filter(None, [cpu_notice(converted, target)])
+    yield from filter(None, [_cpu_notice(converted, target)])
     if limits := record.fusions.limits:
         yield f"On the GPU, {describe(*limits)}. --no-fuse lifts that."
 
@@ -95,7 +98,8 @@ def _on_the_cache(record: Record) -> Iterator[str]:
     if (form := marked_shared_cache(record.model)) is not None:
         yield f"Past and present may be one buffer. This form cannot take {form.refuses}; --cache low can."
     elif not caches.values:
-        yield from ["No cache was found among the inputs and outputs, so --cache changed nothing."] * (wish != "keep")
+        if wish != "keep":
+            yield "No cache was found among the inputs and outputs, so --cache changed nothing."
     elif record.fusions.unshared:
         yield f"The cache is 16-bit but cannot be shared: {record.fusions.unshared}."
     elif any(is_tensor(value, FLOAT) and "Cast" in map(op, value.consumers()) for value in caches.pasts):
@@ -115,3 +119,36 @@ def _later_opset(record: Record) -> Iterator[str]:
     if later := {name: first for name, first in firsts.items() if first > current and name not in HEAVY}:
         counts = ", ".join(f"{held[name]} {name}" for name in later)
         yield f"Only the opset keeps {counts} in fp32. --opset {max(later.values())} lifts that."
+
+
+def refused_nodes(model: ir.Model, target: Target) -> list[ir.Node]:
+    """Of the main graph: such a provider takes an If or a Loop without looking into it."""
+    fed = [value for value in model.graph.inputs if not value.is_initializer()]
+    varying = {*fed, *(value for node in downstream(fed, lambda _: True) for value in node.outputs)}
+    # The runtime computes these when it loads the model.
+    folded: set[ir.Value] = set()
+    for node in model.graph:
+        is_pure = not (op(node) in RANDOM or any(bodies(node)))
+        if is_pure and all(value in folded or weight(value) for value in operands(node)):
+            folded.update(node.outputs)
+
+    def is_refused(node: ir.Node) -> bool:
+        return (
+            not target.kernels.has_kernel(op(node), opset_of(node, model), {})
+            or target.refuses_form(op(node), node)
+            or any(operand(node, index) in varying for index in target.shape_inputs.get(op(node), ()))
+        )
+
+    return [node for node in model.graph if folded.isdisjoint(node.outputs) and is_refused(node)]
+
+
+def _cpu_notice(model: ir.Model, target: Target) -> str | None:
+    """On the nodes that a compiling provider leaves to the CPU. A few of them can cost it the whole model."""
+    if target.most_refused is None or not (nodes := refused_nodes(model, target)):
+        return None
+    ops = ", ".join(f"{count} {name}" for name, count in Counter(map(op, nodes)).most_common())
+    if len(nodes) > target.most_refused:
+        outcome = f"With more than {target.most_refused} such nodes it takes none, so the whole model runs on the CPU"
+    else:
+        outcome = "Those run on the CPU, and the provider may then leave the rest of the model there too"
+    return f"{target.name} does not take {ops}. {outcome}."

@@ -29,7 +29,7 @@ class Rescaling:
             subject = "its result" if large in node.outputs else f"its input {large.name}"
             return f"not rescaled: {subject} reaches {self._stored_peak(large):.3g}, but {self._obstacle(large)}"
         if not (scale := plan.scales.get(output, 0)):
-            return "not rescaled: only what is too large is, and here a tensor is too small" * is_held
+            return "not rescaled: only what is too large is, and here a tensor is too small" if is_held else ""
         peak = self._ranges[output].peak if output in self._ranges else 0
         how = f"rescaled: stored {'divided' if scale > 0 else 'multiplied'} by 2^{abs(scale)}"
         if scale > 0 and peak > self._limit / 4:

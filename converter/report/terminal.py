@@ -3,23 +3,23 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from ..spelling import printable
+
 Data = Mapping[str, Any]
 
 _GROUPS_SHOWN = 8
-
-
-def printable(text: str) -> str:
-    """Names come from the model, and must not move the cursor or start a line."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def _table(rows: Iterable[tuple[str, str]], indent: str = "") -> str:
     return "\n".join(printable(f"{indent}{label:<11}{text}") for label, text in rows)
 
 
+def _first(texts: Sequence[str], most: int) -> str:
+    return ", ".join(texts if len(texts) <= most else [*texts[:most], "..."])
+
+
 def _counts(counts: Mapping[str, int], most: int = 4) -> str:
-    shown = [f"{count} {name}" for name, count in list(counts.items())[:most]]
-    return ", ".join(shown + ["..."] * (len(counts) > most))
+    return _first([f"{count} {name}" for name, count in counts.items()], most)
 
 
 def _size(count: float) -> str:
@@ -42,10 +42,10 @@ def _engine_row(engine: Data) -> tuple[str, str]:
     if engine["status"] != "built":
         return "FAILED" if engine["status"] == "failed" else "NO ENGINE", engine["why"]
     shapes = [f"{name} {'x'.join(map(str, dims))}" for name, dims in engine["shapes"].items() if dims]
-    sizes = " for " + ", ".join(shapes[:3] + ["..."] * (len(shapes) > 3)) if shapes else ""
+    sizes = f" for {_first(shapes, 3)}" if shapes else ""
     parts = (("activations", engine["activation_bytes"]), ("weights", engine["weight_bytes"]))
     memory = ", ".join(f"{_size(count)} of {name}" for name, count in parts if count is not None)
-    return "Engine", f"built by TensorRT-RTX{sizes}, and not run" + f": {memory}" * bool(memory)
+    return "Engine", f"built by TensorRT-RTX{sizes}, and not run" + (f": {memory}" if memory else "")
 
 
 def _conversion_rows(data: Data) -> Iterator[tuple[str, str]]:
@@ -54,7 +54,7 @@ def _conversion_rows(data: Data) -> Iterator[tuple[str, str]]:
     work = "" if share is None else f" ({share:.1%} of the arithmetic)"
     yield "Heavy ops", f"{heavy['low']} of {heavy['total']} in {data['dtype']}{work}, for {data['target']}"
     if data["fused"] or data["fusions_missed"]:
-        missed = f" ({data['fusions_missed']} missed; 'amp-convert explain' says why)" * bool(data["fusions_missed"])
+        missed = f" ({data['fusions_missed']} missed; 'amp-convert explain' says why)" if data["fusions_missed"] else ""
         yield "Fused", (_counts(data["fused"], 8).replace("com.microsoft.", "") or "nothing") + missed
     if data["rescaled"]:
         yield "Rescaled", f"{data['rescaled']} tensors, by powers of two"
@@ -82,7 +82,7 @@ def _check_rows(check: Data) -> Iterator[tuple[str, str]]:
 
 
 def _listed(label: str, texts: Sequence[str]) -> Iterator[tuple[str, str]]:
-    more = [f"and {len(texts) - _GROUPS_SHOWN} more; --json has them all"] * (len(texts) > _GROUPS_SHOWN)
+    more = [f"and {len(texts) - _GROUPS_SHOWN} more; --json has them all"] if len(texts) > _GROUPS_SHOWN else []
     return (("" if index else label, text) for index, text in enumerate([*texts[:_GROUPS_SHOWN], *more]))
 
 

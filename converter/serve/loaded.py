@@ -1,7 +1,6 @@
 """A model that is open on a provider, and can be opened again on the same weights."""
 
 import logging
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +18,7 @@ from ..runtime.emulation import emulate
 from ..runtime.plain import lacks_only_activations, with_plain_activations
 from ..runtime.providers import import_runtime, open_session
 from ..runtime.settings import Settings
+from ..spelling import warn
 from ..targets import CPU
 from .engine_cache import with_cache
 from .layout import added_copies
@@ -132,4 +132,4 @@ def _stamps(files: tuple[Path, ...]) -> dict[Path, int]:
 
 
 def notify(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=3)
+    warn(message, stacklevel=3)

@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ..graph.marks import marked_target
+from ..graph.metadata import marked_target
 from ..ops import HEAVY
 from ..targets import TARGETS, Provider
 

@@ -20,11 +20,17 @@ from ..analysis.roles import roles_of
 from ..errors import AmpConvertError, CannotRunError, InputError, one_line
 from ..files.load import load
 from ..files.save import save
-from ..graph.limits import describe
-from ..graph.marks import PREFIX, marked_limits, marked_target
+from ..graph.metadata import (
+    GEMM_TUNING,
+    GRAPHS,
+    OLDEST_RUNTIME,
+    SharedCache,
+    describe,
+    marked_limits,
+    marked_shared_cache,
+    marked_target,
+)
 from ..graph.nodes import readers
-from ..graph.shared_cache import SharedCache, marked_shared_cache
-from ..graph.tuned import GEMM_TUNING, GRAPHS
 from ..runtime import traits
 from ..runtime.capture_lock import GPU
 from ..runtime.device import Device
@@ -120,7 +126,7 @@ class Session:
             self._loaded = Loaded(self._path, graph, self._device, settings, options, tuned, shares=shares)
         self._shared = marked_shared_cache(graph)
         if self._shared and self._provider.has_graphs and self._device.capability < 80:
-            self._shared = self._shared._replace(longest=self._shared.longest_below_sm80)
+            self._shared = replace(self._shared, longest=self._shared.longest_below_sm80)
         if self._provider is not CPU and (idle := idle_provider(self._loaded.plain, self._provider, graph)):
             if provider is not None:
                 raise CannotRunError(idle)
@@ -303,7 +309,7 @@ class Session:
 
 
 def _check_version(model: ir.Model) -> None:
-    needed, installed = model.metadata_props.get(f"{PREFIX}oldest_runtime", ""), import_runtime().__version__
+    needed, installed = OLDEST_RUNTIME.of(model), import_runtime().__version__
     oldest, current = ([int(part) for part in re.findall(r"\d+", each)] for each in (needed, installed))
     if current < oldest:
         notify(f"the model needs ONNX Runtime {needed} or later, but this is {installed}: upgrade it")

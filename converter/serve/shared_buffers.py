@@ -13,7 +13,7 @@ import numpy as np
 
 from ..analysis.decoder import Decoder
 from ..errors import InputError, one_line
-from ..graph.shared_cache import SharedCache
+from ..graph.metadata import SharedCache
 from ..runtime.capture_lock import GPU
 from ..runtime.feeds import Interface
 from ..runtime.tensors import Copier, GpuTensor, bind, to_array, to_value

@@ -7,8 +7,8 @@ from typing import Any
 import onnx_ir as ir
 
 from ..errors import InputError
+from ..graph.metadata import ATTENTION_KERNELS, GEMM_TUNING, TUNED_GPU, TUNED_SETTINGS, parse_settings
 from ..graph.nodes import op, operand
-from ..graph.tuned import ATTENTION_KERNELS, GEMM_TUNING, marked_card, marked_settings, parse_settings
 from ..ops import BIAS_INPUT
 from ..runtime import traits
 from ..runtime.device import Device
@@ -54,12 +54,12 @@ def require_safe(options: Mapping[str, Any], settings: Settings, model: ir.Model
 
 
 def tuned_settings(model: ir.Model, device: Device) -> dict[str, str]:
-    if not (card := marked_card(model)) or not device.provider.has_graphs:
+    if not (card := TUNED_GPU.of(model)) or not device.provider.has_graphs:
         return {}
     if card != device.name:
         log.info("no tuned settings: they are for %r, and this is %r", card[:80], device.name)
         return {}
-    accepted, others = parse_settings(marked_settings(model))
+    accepted, others = parse_settings(TUNED_SETTINGS.of(model).split())
     if others:
         notify(
             f"the model's metadata asks for {others[0][:80]!r}, which Session does not take from a model: it is ignored"

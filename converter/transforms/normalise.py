@@ -8,7 +8,7 @@ from ..analysis.types import infer_types
 from ..errors import InputError
 from ..files.blame import blaming
 from ..files.save import skeleton
-from ..files.schemas import check_nodes
+from ..files.validate import check_nodes
 from ..graph.edit import Editor, sweep
 from ..graph.nodes import COMPOSITE_DOMAIN, attribute, bodies, key, label, op, origins, rank, walk
 from ..graph.notes import ALIASES, DECLARED_SHAPES, DROPPED, ORIGINS, Dropped, Origin

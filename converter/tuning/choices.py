@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from ..graph.metadata import ATTENTION_KERNELS, GEMM_TUNING, GRAPHS
 from ..graph.nodes import op, operand, rank, size, walk
-from ..graph.tuned import ATTENTION_KERNELS, GEMM_TUNING, GRAPHS
 from ..ops import BIAS_INPUT
 from ..options import LOW_TYPES
 from ..pipeline.record import Record

@@ -1,4 +1,4 @@
-"""The default conversion with some choices made otherwise. Each is a replay of its plan, so a plan repeats it."""
+"""The default conversion with some choices made otherwise: opening, timing and verifying each on the device."""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -6,17 +6,16 @@ from typing import Any
 
 import onnx_ir as ir
 
-from .. import pipeline
 from ..check.checker import Checker
 from ..check.verdict import Verdict
 from ..check.verify import on_device
 from ..errors import CannotRunError
 from ..files.save import Scratch
+from ..graph.metadata import mark_tuned
 from ..graph.nodes import op, walk, weight
-from ..graph.tuned import mark_tuned
 from ..pipeline import stages
+from ..pipeline.driver import resume, run, variant
 from ..pipeline.job import Job
-from ..pipeline.plan_file import dump_plan, read_plan
 from ..pipeline.record import Record
 from ..runtime.device import Device
 from ..serve.session import Session
@@ -47,12 +46,11 @@ class Variants:
         self._checker = Checker(record.original, record.criteria, scratch, record.trials).suited_to(record.model)
         given = [each.feed for each in self._checker.reference.trials if each.is_given and not each.forced]
         self._feeds = given[:MOST_SAMPLES] or self._checker.samples[:1]
-        (path := scratch.folder / "plan.json").write_text(dump_plan(record), encoding="utf-8")
-        self._stored = read_plan(path)
+        self._job = resume(record)
         self._models: dict[tuple[str, ...], ir.Model] = {(): record.model.clone()}
         self._emulated: dict[tuple[str, ...], Verdict] = {(): record.verdict}
         self._device: Device | None = None
-        self.card = ""
+        self._gpu = ""
         self.on_device: dict[Candidate, Verdict] = {}
 
     def session(self, candidate: Candidate | None, stack: ExitStack) -> Session:
@@ -62,7 +60,7 @@ class Variants:
                 raise CannotRunError(f"it does not go with {setting}: {why}")
         session = Session(model, self._provider, custom_ops=self._criteria.libraries)
         stack.callback(session._close)
-        self._device, self.card = session._device, session._device.name
+        self._device, self._gpu = session._device, session._device.name
         return session
 
     def warmed(self, session: Session) -> Call:
@@ -96,9 +94,7 @@ class Variants:
 
     def record(self, candidate: Candidate) -> Record:
         default, without = self._record, _without(candidate)
-        job = self._replayed(without, _settings(candidate))
-        job.verdict = self._emulated[without]
-        stages.seal(job)
+        job = self._variant(without, _settings(candidate))
         caveats = (each.caveat for each in candidate if each.caveat)
         notices = dict.fromkeys((*default.notices, *job.notices, *caveats, *self._mismatch()))
         engine = None if without else default.engine
@@ -109,21 +105,22 @@ class Variants:
         if not self._device or not target.providers or self._device.provider in target.providers:
             return []
         return [
-            f"The model is for {target.name}, but was timed on {self.card}. What won here may be slower there: "
+            f"The model is for {target.name}, but was timed on {self._gpu}. What won here may be slower there: "
             f"tune it with --provider {target.providers[0].name}."
         ]
 
     def _model(self, candidate: Candidate) -> ir.Model:
         """Its settings reach a Session as they will later: through its metadata."""
         if (without := _without(candidate)) not in self._models:
-            self._models[without] = self._replayed(without, ()).model
-        mark_tuned(model := self._models[without], self.card, _settings(candidate))
+            self._models[without] = self._variant(without).model
+        mark_tuned(model := self._models[without], self._gpu, _settings(candidate))
         return model
 
-    def _replayed(self, without: tuple[str, ...], settings: tuple[str, ...]) -> Job:
-        original = self._record.original
-        options = replace(self._stored.options, without=without, card=self.card, settings=settings)
-        pipeline.convert(job := Job(original, original.clone(), options, self._criteria, stored=self._stored))
+    def _variant(self, without: tuple[str, ...], settings: tuple[str, ...] = ()) -> Job:
+        """Sealed with its emulated verdict, if it has one yet."""
+        job = variant(self._job, options=replace(self._job.options, without=without, card=self._gpu, settings=settings))
+        job.verdict = self._emulated.get(without, job.verdict)
+        run(job, [stages.seal])
         if job.fusions.unshared and not self._record.fusions.unshared:
             raise CannotRunError("the cache would no longer be shared")
         return job

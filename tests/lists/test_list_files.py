@@ -8,7 +8,8 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from amp_convert.cli import lists as cli
+from amp_convert.cli import options as cli
+from amp_convert.cli.main import lists as lists_command
 from amp_lists import Condition, ListError, OpLists, defaults, listfile, presets
 from helpers import ROOT
 
@@ -247,6 +248,6 @@ def test_an_equation_keeps_its_commas():
 def test_the_command_prints_a_file_that_flags_apply_on(tmp_path):
     flags = ["--dtype", "bfloat16", "--preset", "PyTorch", "--fp32", "Add,Mul"]
     path = tmp_path / "lists.toml"
-    path.write_text(CliRunner().invoke(cli.lists, flags).output)
+    path.write_text(CliRunner().invoke(lists_command, flags).output)
     assert from_flags("--lists", path) == from_flags(*flags)
     assert from_flags("--lists", path, "--low", "Add") == from_flags(*flags).move(lower_precision=["Add"])

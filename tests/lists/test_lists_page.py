@@ -4,7 +4,7 @@ import shlex
 
 from click.testing import CliRunner
 
-from amp_convert.cli.lists import lists as command
+from amp_convert.cli.main import lists as command
 from amp_lists import OpLists
 from helpers import ROOT
 

@@ -159,5 +159,5 @@ def test_lists_are_plain_values():
 
 
 def test_importing_is_light():
-    code = "import sys, amp_lists, amp_convert.cli.lists; print({'onnx', 'numpy'} & set(sys.modules))"
+    code = "import sys, amp_lists, amp_convert.cli.options; print({'onnx', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

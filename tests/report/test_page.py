@@ -9,7 +9,7 @@ import pytest
 
 from amp_convert import convert_model
 from amp_convert.cli.main import main
-from amp_convert.report.page import render
+from amp_convert.report.formats import render
 from amp_lists import OpLists
 from helpers import ROOT, parse
 

@@ -7,7 +7,7 @@ import pytest
 
 from amp_convert import InputError
 from amp_convert.files.load import load
-from amp_convert.graph.tuned import ATTENTION_KERNELS
+from amp_convert.graph.metadata import ATTENTION_KERNELS
 from amp_convert.runtime.settings import Settings
 from amp_convert.serve.tuned import hazard, require_safe
 from helpers import parse

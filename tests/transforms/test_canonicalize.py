@@ -85,9 +85,9 @@ def folded(model, **choices):
     graph, options = load(model), Options(OpLists.preset(), **choices)
     normalise(graph)
     pipeline.run(job := Job(graph, graph, options, Criteria(0)), pipeline.PREPARE)
-    ops = [node.op_type for node in graph.graph]
-    pipeline.run(job, pipeline.FINISH)
-    return ops, graph
+    ops = [node.op_type for node in job.model.graph]
+    pipeline.run(job, [pipeline.stages.finalize])
+    return ops, job.model
 
 
 @pytest.mark.parametrize(("op", "body"), FOLDS)

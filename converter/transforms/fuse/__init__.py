@@ -9,8 +9,7 @@ from ...analysis.caches import caches_of
 from ...analysis.shapes import Shapes, Symbolic
 from ...analysis.shapes.dims import terms, unknowns
 from ...graph.edit import Editor
-from ...graph.limits import SizeLimit, Term
-from ...graph.marks import mark_padding
+from ...graph.metadata import PADDING, SHARED_CACHE, SizeLimit, Term
 from ...graph.nodes import op, walk
 from ...targets import Target
 from ..driver import Instance, NearMiss, Outcome, apply
@@ -88,9 +87,10 @@ def fuse(
             made = [pattern(builder) for pattern in wanted]
             sharing += [each for each in made if isinstance(each, SharedAttention)]
             outcomes += apply(made, editor, shapes.nodes(), left_out)
-    mark_padding(model, suit_kernels(FusionBuilder(editor, shapes, target, dtype)))
+    PADDING.set(model, [each.name for each in suit_kernels(FusionBuilder(editor, shapes, target, dtype))])
     for fusion in sharing:
-        shared_form(model, fusion, outcomes).mark(model)
+        form = shared_form(model, fusion, outcomes)
+        SHARED_CACHE.set(model, form, refuses=form.refuses)
     # A fusion that a later one took in is not reported.
     for inner, outer in ((GroupNorm, SkipGroupNorm), (Rotary, SharedAttention), (Swish, SwiGlu)):
         inside = {name for each in outcomes if each.kind == outer.kind and each.op for name in each.nodes}

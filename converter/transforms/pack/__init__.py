@@ -15,7 +15,7 @@ from ...analysis.flow import sources, upstream
 from ...analysis.shapes import Builder, Dims, Shapes, product
 from ...analysis.shapes.grids import Grid
 from ...graph.edit import Editor, sweep
-from ...graph.marks import marked_padding
+from ...graph.metadata import PADDING
 from ...graph.nodes import op, operands, producer, walk
 from ..driver import NearMiss
 from ..simplify import simplify
@@ -33,7 +33,7 @@ def pack(model: ir.Model) -> Packed:
 
 def _drop_alignment(model: ir.Model) -> None:
     """The packed rows are aligned as they are."""
-    names, zero = set(marked_padding(model)), Editor(model).integers([0])
+    names, zero = set(PADDING.of(model)), Editor(model).integers([0])
     for value in [value for node in walk(model.graph) for value in node.outputs if value.name in names]:
         value.replace_all_uses_with(zero)
     simplify(model, trusts_names=True)

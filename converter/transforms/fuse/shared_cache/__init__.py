@@ -7,8 +7,8 @@ import onnx_ir as ir
 from ....analysis.caches import Caches
 from ....analysis.shapes import Shapes
 from ....analysis.shapes.dims import unknowns
+from ....graph.metadata import SharedCache
 from ....graph.nodes import label, op, operands, readers, walk
-from ....graph.shared_cache import SharedCache
 from ...driver import NearMiss, Outcome
 from .grouped import GROUPED, SharedAttention
 

@@ -1,5 +1,6 @@
-"""Whether a constant survives being stored in 16 bits."""
+"""Whether values fit the 16-bit type's range: constants by their contents, and other tensors by the samples."""
 
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 import ml_dtypes
@@ -7,10 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.chunks import in_chunks
-from ..graph.nodes import op
+from ..graph.nodes import FLOAT, is_tensor, op, readers, walk
+from .plan import Ranges
 
 # Up to this size a constant is taken to be written by hand, so that each of its entries matters.
 _FEW = 16
+# Samples understate real ranges.
+_HEADROOM = 2
 
 
 class _Summary(NamedTuple):
@@ -61,3 +65,26 @@ def _summarise(contents: np.ndarray) -> _Summary:
 
     tops, bottoms, squares, counts = zip((0.0, np.inf, 0.0, 0), *in_chunks(part, contents.size), strict=True)
     return _Summary(max(tops), (sum(squares) / max(sum(counts), 1)) ** 0.5, min(bottoms))
+
+
+def out_of_range(
+    model: ir.Model, ranges: Ranges, dtype: ir.DataType, masks: Container[ir.Value]
+) -> Iterator[tuple[ir.Node, str]]:
+    """A tensor that leaves the type's range stays fp32, with the nodes at both its ends."""
+    limits = ml_dtypes.finfo(dtype.numpy())
+    for value in (*model.graph.inputs, *(value for node in walk(model.graph) for value in node.outputs)):
+        if value.name not in ranges or not is_tensor(value, FLOAT) or value in masks:
+            continue
+        peak = ranges[str(value.name)].peak
+        if peak * _HEADROOM > float(limits.max):
+            trouble = (
+                "grows too large with the sizes" if ranges[str(value.name)].is_grown else "is too large on the samples"
+            )
+        elif 0 < peak < float(limits.smallest_normal):
+            trouble = "is too small on the samples"
+        else:
+            continue
+        if (producer := value.producer()) is not None:
+            yield producer, f"its result {trouble}"
+        for reader in readers(value):
+            yield reader, f"its input {trouble}"
