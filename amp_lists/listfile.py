@@ -1,4 +1,4 @@
-"""Lists as a TOML file.
+"""The op lists as users hold them, and their form as a TOML file.
 
 A printed file names every op, so the user's edits show only against the preset that was printed. That is the one in
 format1.json, which never changes, with the differences under the file's [defaults] table. A reader finds the edits
@@ -14,14 +14,12 @@ import tomllib
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from .conditions import Condition, merged
 from .names import ListError, dtype_name, op_names, pick
 from .presets import PRESETS
 from .values import EXCLUSIVE, LISTS, PLAIN, Lists, checked, label
-
-L = TypeVar("L", bound=Lists)
 
 FORMAT = 1
 TABLES = ("defaults", "lists", "replace", "move")
@@ -36,20 +34,30 @@ _KEY_PART = r"""[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'"""
 _LONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:[ \t]*+(?:{_KEY_PART})[ \t]*+\.){{100}}", re.MULTILINE)
 
 
-def load(kind: type[L], path: str | os.PathLike[str], dtype: object, preset: str | None) -> L:
-    try:
-        return _build(kind, _document(Path(path).read_text(encoding="utf-8-sig")), dtype, preset)
-    except OSError as error:
-        raise ListError(f"cannot read the list file {path}: {error.strerror}; check the path") from None
-    except UnicodeDecodeError:
-        raise ListError(f"{path} is not UTF-8 text; save the list file as UTF-8") from None
-    except ListError as error:
-        raise ListError(f"{path}: {error}") from None
+@dataclasses.dataclass(frozen=True)
+class OpLists(Lists):
+    """Start from `OpLists.preset()` or `OpLists.load()`. Each method that changes the lists returns new ones."""
+
+    @staticmethod
+    def load(path: str | os.PathLike[str], dtype: object = None, preset: str | None = None) -> "OpLists":
+        """Read a list file. `dtype` and `preset` apply if the file names none, and must agree with it otherwise."""
+        try:
+            return _build(_document(Path(path).read_text(encoding="utf-8-sig")), dtype, preset)
+        except OSError as error:
+            raise ListError(f"cannot read the list file {path}: {error.strerror}; check the path") from None
+        except UnicodeDecodeError:
+            raise ListError(f"{path} is not UTF-8 text; save the list file as UTF-8") from None
+        except ListError as error:
+            raise ListError(f"{path}: {error}") from None
+
+    def to_toml(self) -> str:
+        """A list file that `load` turns into equal lists."""
+        return _dump(self)
 
 
-def parse(kind: type[L], text: str) -> L:
+def parse(text: str) -> OpLists:
     """The lists in the text of a list file, as a plan holds it."""
-    return _build(kind, _document(text), None, None)
+    return _build(_document(text), None, None)
 
 
 def _document(text: str) -> dict[str, Any]:
@@ -83,7 +91,7 @@ def _agreed(what: str, in_file: str | None, asked: str | None, default: str) -> 
     return in_file or asked or default
 
 
-def _build(kind: type[L], document: dict[str, Any], dtype: object, preset: str | None) -> L:
+def _build(document: dict[str, Any], dtype: object, preset: str | None) -> OpLists:
     if str(document.get("format", FORMAT)) != str(FORMAT):
         raise ListError(f"its format is {document['format']!r}, and this version reads {FORMAT}; upgrade amp-convert")
     document = _keyed(document, ["format", "dtype", "preset", *TABLES, *map(label, LISTS)], "key")
@@ -97,7 +105,7 @@ def _build(kind: type[L], document: dict[str, Any], dtype: object, preset: str |
 
     dtypes = [None if each is None else dtype_name(each) for each in (document.get("dtype"), dtype)]
     presets = [None if each is None else pick(each, PRESETS, "preset") for each in (document.get("preset"), preset)]
-    base = kind.preset(
+    base = OpLists.preset(
         _agreed("preset", presets[0], presets[1], "default"), _agreed("dtype", dtypes[0], dtypes[1], "fp16")
     )
     printed = _from_entries(_patched(_frozen(base), document["defaults"]), base)
@@ -105,7 +113,7 @@ def _build(kind: type[L], document: dict[str, Any], dtype: object, preset: str |
     return change(lists, document["replace"], document["move"])
 
 
-def change(lists: L, replace: dict[str, Any], move: dict[str, Any]) -> L:
+def change(lists: OpLists, replace: dict[str, Any], move: dict[str, Any]) -> OpLists:
     """Replace, then move. The two come from one source, so an op that they put in different lists is a mistake."""
     replace, move = checked(replace), checked(move)
     checked({name: [*replace.get(name, ()), *move.get(name, ())] for name in EXCLUSIVE})
@@ -120,7 +128,7 @@ def _moved(lists: Lists, base: Lists, ops: Iterable[str]) -> frozenset[str]:
     return frozenset(op for op in ops if _place(lists, op) != _place(base, op))
 
 
-def _restore(base: L, table: dict[str, Any]) -> L:
+def _restore(base: OpLists, table: dict[str, Any]) -> OpLists:
     """A printed file names every op, so only those that are away from their preset's place count as chosen."""
     table = _keyed(table, [*map(label, LISTS), "chosen"], "list")
     chosen = op_names(table.pop("chosen", []))
@@ -128,7 +136,7 @@ def _restore(base: L, table: dict[str, Any]) -> L:
     return dataclasses.replace(lists, chosen=_moved(lists, base, lists.chosen) | chosen)
 
 
-def _rebase(edited: L, printed: L, today: L) -> L:
+def _rebase(edited: OpLists, printed: OpLists, today: OpLists) -> OpLists:
     """Today's preset, with the edits that turned `printed` into `edited`."""
     mine, old, new = _entries(edited), _entries(printed), _entries(today)
     placed = _moved(edited, printed, {entry[1] for entry in mine ^ old}) | set(filter(edited.kind, edited.chosen))
@@ -158,7 +166,7 @@ def _entries(lists: Lists) -> set[Entry]:
     }
 
 
-def _from_entries(entries: Iterable[Entry], like: L) -> L:
+def _from_entries(entries: Iterable[Entry], like: OpLists) -> OpLists:
     """Lists of these entries, with the type, preset name and chosen ops of `like`."""
     groups = _grouped(entries)
     fields: dict[str, Any] = {name: frozenset(groups.get((label(name),), ())) for name in OP_SETS}
@@ -216,7 +224,7 @@ def _array(key: str, items: Iterable[Any]) -> str:
     return "\n".join([f"{key} = [", textwrap.indent(",\n".join(quoted), "    ") + ",", "]"])
 
 
-def dump(lists: Lists) -> str:
+def _dump(lists: Lists) -> str:
     preset = lists.preset(lists.base, lists.dtype)
     dropped = _moved(lists, preset, lists.widest_type - lists.chosen)
     lines = [

@@ -13,6 +13,7 @@ from ..files.blame import inference_error
 from ..files.save import skeleton
 from ..files.validate import check_nodes, check_wiring
 from ..graph.nodes import bodies, label, operands
+from ..transforms.normalise import denormalise
 from .job import Job
 
 SWITCH = "AMP_CONVERT_DEBUG"
@@ -34,7 +35,7 @@ def instrumented(name: str, job: Job) -> Iterator[None]:
 
 
 def _fault(job: Job) -> str:
-    """onnx's checker would refuse ONNX Runtime's own ops of the standard domain, and more that runtimes take."""
+    """What is wrong with the graph's order, wiring, nodes or types. onnx's checker refuses too much that runs."""
     if fault := _undefined(job.model.graph, set()):
         return fault
     try:
@@ -42,8 +43,10 @@ def _fault(job: Job) -> str:
         check_nodes(proto)
     except InputError as error:
         return str(error).partition(";")[0]
-    fault = inference_error(job.model)
-    return fault if fault and not inference_error(job.original) else ""
+    if not (fault := inference_error(job.model)):
+        return ""
+    denormalise(given := job.original.clone())
+    return "" if inference_error(given) else fault  # No stage is to blame if onnx refuses the original too.
 
 
 def _undefined(graph: ir.Graph, outer: set[ir.Value]) -> str:

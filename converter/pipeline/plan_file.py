@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 from msgspec import Meta, Struct
 
-from amp_lists import ListError, OpLists, listfile
+from amp_lists import ListError, listfile
 
 from ..check.verdict import Verdict
 from ..errors import InputError, one_line
@@ -233,7 +233,7 @@ def _options_of(document: Document) -> Options:
     given = _typed(document.options, get_type_hints(Options) | stored, "option")
     given |= {name: bool(given[name]) for name in _SWITCHES if name in given}
     try:
-        lists = replace(listfile.parse(OpLists, given.pop("lists")), chosen=given.pop("chosen"))
+        lists = replace(listfile.parse(given.pop("lists")), chosen=given.pop("chosen"))
     except ListError as error:
         raise ValueError(f"its option lists is damaged: {error}") from error
     if (options := Options(lists, **given)).dtype != lists.dtype:

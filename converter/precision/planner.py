@@ -35,7 +35,6 @@ from ..graph.notes import EXCLUDED
 from ..ops import DEQUANTISERS, RESHAPES
 from ..options import Options
 from ..targets import TARGETS
-from . import rules as sums
 from .cost import CASTS_COST_MORE, FEWER_CASTS, Payoff
 from .edges import move_casts, reads_low
 from .fit import ConstantFit, out_of_range
@@ -44,7 +43,7 @@ from .plan import Constraints, Decision, Plan, Refusal
 from .quantised import READS_QUANTISED, dequantises_weight
 from .rescale import scaled_ranges
 from .roundable import roundable_values, rounded_sums, small_integers
-from .rules import RANGE_RULES, RULES, Rule
+from .rules import RANGE_RULES, RULES, Rule, sums
 from .selection import low_interface
 from .slots import Slots, low_slots
 

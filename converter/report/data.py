@@ -187,7 +187,7 @@ def _left_out(record: Record) -> list[Data]:
     """From the constraints, since a fusion that was left out need leave no trace in the model."""
     options = record.plan.options
     rows = [(each.kind, each.origin, LEFT_OUT) for each in sorted(record.constraints.left_out)]
-    rows += [(kind, "", f"it was slower on {options.card or 'the card'}") for kind in options.without]
+    rows += [(kind, "", f"it was slower on {options.card or 'the GPU'}") for kind in options.without]
     if options.lists_only or not options.fuse:
         rows.append(("every kind", "", f"{'--lists-only' if options.lists_only else '--no-fuse'} was given"))
     return [{"kind": kind, "at": at, "why": why} for kind, at, why in rows]

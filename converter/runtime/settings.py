@@ -115,5 +115,5 @@ def library_paths(libraries: Libraries | None) -> tuple[str, ...]:
     except TypeError:
         raise InputError(f"custom_ops is {libraries!r:.80}: give the path of a library, or a list of them") from None
     for path in (each for each in paths if not each.is_file()):
-        raise InputError(f"there is no custom-op library at {path}: give the path of its .so or .dll file")
+        raise InputError(f"there is no custom-op library at {str(path)!r}: give the path of its .so or .dll file")
     return tuple(dict.fromkeys(str(path.resolve()) for path in paths))

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
-from amp_convert.cli.main import main
+from amp_convert.cli.main import commands, main
 from helpers import ROOT, parse
 
 TINY = ROOT / "models" / "tiny.onnx"
@@ -230,3 +231,12 @@ def test_a_miss_in_a_folder_names_its_model(run):
     code, out, err = run("in -o out --tolerance 1e-9 --json")
     assert code == 1 and err.startswith(f"amp-convert: {path}: output 'y'")
     assert [(each["model"], each["output"]) for each in json.loads(out)] == [(path, None)]
+
+
+@pytest.mark.parametrize("command", ["convert", "explain", "tune"])
+def test_help_shows_each_flag_once_under_what_it_is_for(run, command):
+    sections = dict(re.findall(r"^(\S.*):\n((?: .*\n)+)", run(f"{command} --help")[1], re.MULTILINE))
+    shown = {title: re.findall(r"^  (?:-\w, )?(--[\w-]+)", rows, re.MULTILINE) for title, rows in sections.items()}
+    assert shown.pop("Other") == ["--help"] and "--exclude" in shown["Keep parts of the model in fp32"]
+    flags = [each.opts[-1] for each in commands.commands[command].params if each.opts[-1].startswith("--")]
+    assert sorted(name for names in shown.values() for name in names) == sorted(flags)

@@ -109,7 +109,7 @@ def test_the_defaults_of_format_1_never_change():
 
 
 def test_an_untouched_file_gives_the_installed_preset(any_release):
-    assert OpLists.load(UNTOUCHED) == listfile.parse(OpLists, UNTOUCHED.read_text()) == OpLists.preset()
+    assert OpLists.load(UNTOUCHED) == listfile.parse(UNTOUCHED.read_text()) == OpLists.preset()
 
 
 def test_an_edited_file_gives_the_installed_preset_and_the_edits(any_release, load):
