@@ -52,7 +52,7 @@ def test_a_detector_fails_once_its_scores_are_zeroed(bias):
 
 def test_a_detector_that_finds_nothing_is_not_passed():
     check = convert(detector(-20), check=True).check
-    assert check.status == "unchecked" and re.search("'y' has a part that holds probabilities .*--data", check.why)
+    assert check.status == "unchecked" and re.search("'y' has a part that holds probabilities .*data=", check.why)
 
 
 DECIDING = {
@@ -339,7 +339,7 @@ def test_an_output_that_is_rightly_constant_needs_no_evidence():
 def test_samples_of_zeros_and_a_refused_range_are_no_evidence():
     model = parse("g (int64[n] ids) => (float[n,16] y) { e = Gather(a, ids)  y = MatMul(e, b) }", **W)
     assert "only zeros" in convert(model, check=True, data={"ids": [0, 0]}).check.why
-    assert "narrower --range" in " ".join(convert(model, check=True, ranges={"ids": (1, 17)}).check.missing)
+    assert "narrower ranges=" in " ".join(convert(model, check=True, ranges={"ids": (1, 17)}).check.missing)
 
 
 def test_the_tokens_of_a_greedy_loop_are_pinned():

@@ -237,7 +237,7 @@ def test_an_unknown_op_keeps_its_types():
     model.opset_import.add(domain="my", version=1)
     result = convert(model, check=True)
     assert casts(result.model) == ["h", "r", "x", "y_fp16"]
-    assert result.check.status == "unchecked" and "--custom-ops" in str(result)
+    assert result.check.status == "unchecked" and "custom_ops=" in str(result)
 
 
 def test_a_sparse_weight_is_converted():

@@ -126,4 +126,4 @@ def test_a_fully_quantised_model_keeps_its_opset_and_gets_no_advice_on_it():
     text = """g (int64[4] ids) => (float[4,32] y) { d = DequantizeLinear(w, step)  e = Gather(d, ids)
         q = QuantizeLinear(e, step)  x = DequantizeLinear(q, step)  y = MatMul(x, d) }"""
     result = convert(parse(text, 13, w=BYTES["w"], step=np.float32(0.1)))
-    assert result.model.opset_import[0].version == 13 and "--opset" not in str(result)
+    assert result.model.opset_import[0].version == 13 and "opset=" not in str(result)

@@ -17,12 +17,19 @@ from amp_convert.cli.convert import convert
 from amp_convert.cli.main import main
 from amp_convert.cli.options import conversion_arguments
 from amp_convert.errors import InputError, ToleranceError
+from amp_convert.spelling import entry_point
 from decoders import decoder
 from helpers import CASES, ROOT, parse
 
 TINY = ROOT / "models" / "tiny.onnx"
 LOW = ("fp16", "bf16")
 ALL_CASES = sorted(CASES.glob("*/*.onnxtxt"))
+
+
+@pytest.fixture(autouse=True)
+def as_on_the_command_line():
+    with entry_point(caller="command"):
+        yield
 
 
 def converted(model, words):

@@ -46,7 +46,7 @@ def test_what_python_prints_as_it_starts_is_no_answer(tmp_path, monkeypatch):
 
 def test_an_original_that_never_ends_is_unchecked():
     check = convert_model(ENDLESS, time_limit=0.5).check
-    assert check.status == "unchecked" and "--time-limit" in check.why
+    assert check.status == "unchecked" and "time_limit=" in check.why
 
 
 def test_a_result_that_never_ends_fails():

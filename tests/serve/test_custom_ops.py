@@ -53,7 +53,7 @@ def test_the_check_runs_with_it_and_no_file_remembers_it(library, tmp_path):
     result.save_plan(plan := tmp_path / "plan.json")
     assert b"halve.so" not in plan.read_bytes() + result.model.SerializeToString()
     without = convert_model(model()).check
-    assert without.status == "unchecked" and "--custom-ops" in without.why
+    assert without.status == "unchecked" and "custom_ops=" in without.why
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,7 @@ def test_no_more_tokens_than_the_models_table_has_positions(cache, turned):
 
 
 def test_what_cannot_be_decoded_is_refused():
-    with pytest.raises(InputError, match=r"padding before a token.*--cache low"):
+    with pytest.raises(InputError, match=r"padding before a token.*cache='low'"):
         decoding("shared").step({"input_ids": [[0, 1]], "attention_mask": [[0, 1]]})
     with pytest.raises(InputError, match="takes at most 262144"):
         decoding("shared", 10**6)

@@ -28,13 +28,13 @@ def test_the_largest_batch_runs_and_one_more_is_refused():
         return session.run({"x": np.zeros((batch, 2, 32), np.float32), "mask": np.ones((batch, 2), np.int64)})
 
     assert run(most)["y"].shape == (most, 2, 32)
-    with pytest.raises(InputError, match=f"axis 0 of 'x' may be at most {most}.*it is {most + 1}.*--no-fuse"):
+    with pytest.raises(InputError, match=f"axis 0 of 'x' may be at most {most}.*it is {most + 1}.*fuse=False"):
         run(most + 1)
 
 
 def test_a_batch_that_does_not_follow_from_the_shapes_is_named_when_the_launch_fails():
     session = Session(convert_model(windows("w = Reshape(x, cut)"), check=False), "cuda")
-    with pytest.raises(CannotRunError, match=r"may be at most 65535.*--no-fuse"):
+    with pytest.raises(CannotRunError, match=r"may be at most 65535.*fuse=False"):
         session.run({"x": np.zeros((2, 65536, 16), np.float32)})
 
 

@@ -9,7 +9,7 @@ GUARDS = CASES / "cards" / "migraphx_eleven_nan_guards.onnxtxt"
 
 
 def test_a_model_that_it_leaves_to_the_cpu_is_an_error_if_it_was_named_and_else_a_warning():
-    with pytest.raises(CannotRunError, match=r"took none of the model's heavy ops \(11 MatMul\).*--target migraphx"):
+    with pytest.raises(CannotRunError, match=r"took none of the model's heavy ops \(11 MatMul\).*target='migraphx'"):
         Session(GUARDS, "migraphx")
     with pytest.warns(RuntimeWarning, match="took none"):
         Session(GUARDS)
@@ -24,4 +24,4 @@ def test_its_conversion_opens_with_no_word():
 def test_the_advice_is_no_target_that_was_used_already():
     with pytest.raises(CannotRunError, match="took none") as caught:
         Session(convert_model(GUARDS, target="migraphx", lists_only=True), "migraphx")
-    assert "--target" not in str(caught.value)
+    assert "target=" not in str(caught.value)

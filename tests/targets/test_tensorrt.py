@@ -194,7 +194,7 @@ def test_without_the_extra_the_summary_says_how_to_get_it(monkeypatch):
 
 def test_other_targets_build_nothing_and_point_here():
     result = convert_model(TINY, check=False)
-    assert "engine" not in result.summary() and "--target tensorrt" in str(result)
+    assert "engine" not in result.summary() and "target='tensorrt'" in str(result)
 
 
 @pytest.mark.tensorrt
@@ -287,7 +287,7 @@ def test_a_form_that_only_the_builder_refuses_goes_back_to_fp32_and_a_plan_keeps
 @pytest.mark.tensorrt
 def test_a_result_that_does_not_build_fails_if_its_original_builds(unforeseen, tmp_path, capsys):
     model, feed = recurrence(), standard_feed(recurrence())
-    with pytest.raises(ToleranceError, match=r"refuses LSTM 'cell' .* though it builds the original.*--exclude"):
+    with pytest.raises(ToleranceError, match=r"refuses LSTM 'cell' .* though it builds the original.*exclude="):
         convert_model(model, target="tensorrt", lists_only=True, data=feed)
     onnx.save(model, path := tmp_path / "model.onnx")
     np.savez(data := tmp_path / "data.npz", **feed)

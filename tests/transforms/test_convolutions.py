@@ -110,7 +110,7 @@ def test_a_small_number_is_an_epsilon_only_before_a_root_a_log_or_a_division(res
 def test_the_opset_is_raised_for_clip_or_else_the_flag_is_named():
     model = image_model("h = Conv(x, w)  r = Clip(h, zero, six)  g = Conv(r, w)  y = Softmax<axis=1>(g)", 11)
     assert convert(model).summary()["casts"] == 2 and "raised from 11 to 12" in str(convert(model))
-    assert "Only the opset keeps 1 Clip in fp32. --opset 12 lifts that." in str(convert(model, opset=11))
+    assert "Only the opset keeps 1 Clip in fp32. opset=12 lifts that." in str(convert(model, opset=11))
 
 
 def test_an_exclusion_holds_for_all_that_a_later_opset_makes_of_a_node():

@@ -57,14 +57,14 @@ def test_case(name, tmp_path, capsys):
 
 def test_by_default_the_interface_stays_and_the_summary_names_the_flag():
     result = convert_model(decoder(), check=False)
-    assert not low_names(result.model) and "--cache low" in str(result)
+    assert not low_names(result.model) and "cache='low'" in str(result)
 
 
 def test_a_low_cache_is_found_by_its_use_and_never_cast():
     result = convert_model(model := decoder(), cache="low")
     caches = {each.name for each in (*model.graph.input[3:], *model.graph.output[1:])}
     assert low_names(result.model) == caches and caches.isdisjoint(casts(result.model))
-    assert result.check.status == "passed" and "--cache" not in str(result)
+    assert result.check.status == "passed" and "cache=" not in str(result)
     assert op_counts(result.model)["Transpose"] == 8  # In each layer: Q, the new K and V, and the result.
 
 
@@ -181,7 +181,7 @@ def test_a_session_refuses_what_a_shared_cache_would_get_wrong():
         ((2, 0, 1), {"position_ids": [[1, 2]]}, "does not count the tokens from 0"),
         ((1, 100, 1), {}, "takes at most 100"),
     ):
-        with pytest.raises(InputError, match=f"{why}.*--cache low"):
+        with pytest.raises(InputError, match=f"{why}.*cache='low'"):
             session.run(step(model, *sizes) | change)
     feed = step(model, 4, 0, 2) | {"attention_mask": np.array([[1, 1, 1, 1], [1, 1, 0, 0]])}
     real = feed["attention_mask"] == 1
