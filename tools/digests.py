@@ -19,6 +19,7 @@ from typing import Any
 import onnx
 
 from amp_convert import AmpConvertError, convert_model
+from amp_convert.spelling import entry_point
 
 ROOT = Path(__file__).parent.parent
 UNCHECKED = {"check": False}
@@ -93,4 +94,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with entry_point(caller="command"):  # So that messages name flags.
+        main()

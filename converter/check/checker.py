@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from ..errors import CannotRunError, InputError
 from ..files.save import Scratch, saved_size
+from ..graph.metadata import SharedCache, marked_shared_cache
 from ..graph.nodes import is_tensor
-from ..graph.shared_cache import SharedCache, marked_shared_cache
 from ..ops.base import STORED_AS
 from ..ops.standard import UNEMULATED
 from ..runtime.cpu import Feed, all_ran

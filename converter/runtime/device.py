@@ -37,7 +37,7 @@ class CaptureLock:
         finally:
             with self._changed:
                 self._inside -= 1
-                self._changed.notify()
+                self._changed.warn()
 
     @contextmanager
     def alone(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ from ..analysis.roles import roles_of
 from ..errors import InputError
 from ..graph.nodes import SHAPE_READERS, attribute, bodies, op, operand, operands, rank, scalar, size
 from ..ops import FUSED, RANDOM
-from ..transforms.normalise import normalise
+from ..transforms.normalise import normalised_copy
 
 # A replay repeats a run's GPU work and nothing else. These ops decide something on the host in each run.
 NEVER_REPLAYED = RANDOM | {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
@@ -39,19 +39,12 @@ def has_custom_ops(model: ir.Model) -> bool:
     return any(node.domain not in own and node.op_identifier() not in model.functions for node in all_nodes(model))
 
 
-def analysed(model: ir.Model) -> ir.Model:
-    """A normalised copy, in which each input's role can be told."""
-    model.graph.sort()
-    normalise(model := model.clone())
-    return model
-
-
 def caches(model: ir.Model) -> dict[str, str]:
     """Each input that is a cache, and the output that is fed back to it."""
     if not any((rank(value) or 0) >= 3 and size(value) is None for value in model.graph.inputs):
         return {}
     try:
-        roles = roles_of(analysed(model))
+        roles = roles_of(normalised_copy(model))
     except InputError:  # The runtime takes some models that the converter does not.
         return {}
     return {str(value.name): role.present for value, role in roles.items() if role.present}

@@ -15,7 +15,8 @@ from ..runtime import traits
 from ..runtime.cpu import Feed
 from ..runtime.distance import agree
 from ..samples.sizes import axis_names
-from .validation import is_count, notify
+from ..spelling import warn
+from .validation import is_count
 
 Place = tuple[str, int]  # A tensor's name, and one of its axes.
 FIRST_CALLS = 8  # Of each combination of buckets. After those, each call whose number is a power of two.
@@ -159,7 +160,7 @@ class PaddingWatch:
             return run(feed)  # If the request itself is at fault, the error is in its own sizes.
         if changed := next((name for name in other if self._differs(name, feed, results[name], other[name])), None):
             self.is_trusted = False
-            notify(
+            warn(
                 f"padding {' and '.join(map(repr, had))} changes output {changed!r} for this request, so it and all "
                 "later ones run unpadded. Earlier ones may have been changed: leave that out of buckets"
             )

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..analysis.decoder import Decoder
 from ..errors import InputError, one_line
-from ..graph.shared_cache import SharedCache
+from ..graph.metadata import SharedCache
 from ..runtime.cpu import Feed
 from ..runtime.device import GPU, Device
 from ..runtime.distance import all_finite

@@ -20,9 +20,10 @@ from ..runtime.emulation import emulate, lacks_only_activations, with_plain_acti
 from ..runtime.providers import import_runtime, open_session
 from ..runtime.settings import Settings
 from ..runtime.tensors import Copier, borrowed, run_bound, to_value
+from ..spelling import warn
 from ..targets import CPU
 from .provider_options import added_copies, is_on, with_engine_cache
-from .validation import log, notify
+from .validation import log
 
 _SMALLEST = 4096  # Bytes.
 _TYPES = tuple(ir.DataType[name] for name in ("BFLOAT16", "FLOAT", "FLOAT16", "INT8", "UINT8"))
@@ -95,7 +96,7 @@ class Loaded:
             path = scratch.write(emulate(graph))
             session = open_session(path, CPU, self._options, optimise=False, settings=self._settings)
         self.is_emulated = True
-        notify(f"the CPU provider {cause}, so the model is emulated in fp32 with 16-bit rounding, which is slow")
+        warn(f"the CPU provider {cause}, so the model is emulated in fp32 with 16-bit rounding, which is slow")
         return session
 
     def _open_on_gpu(self, graph: ir.Model, given: Mapping[str, Any], *, shares: bool) -> Any:

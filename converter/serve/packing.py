@@ -23,6 +23,7 @@ from ..runtime.cpu import Feed
 from ..runtime.distance import all_finite
 from ..samples.sizes import axis_names
 from ..transforms.driver import NearMiss
+from ..transforms.normalise import normalised_copy
 from ..transforms.pack import Packed, pack
 from .cuda_graphs import RecentShapes
 from .dispatch import Dispatcher
@@ -48,7 +49,7 @@ def packed_form(model: ir.Model, skip_padding: bool | None) -> Packed | None:
             raise NearMiss("it has no fused attention")
         if traits.caches(model):
             raise NearMiss("it has a cache")
-        return pack(traits.analysed(model))
+        return pack(normalised_copy(model))
     except Exception as error:  # The runtime takes models that the converter does not, and they must still be served.
         if skip_padding:
             cause = one_line(error)

@@ -9,7 +9,7 @@ The model runs on the CPU in fp32 with no rounding, so that noise hides nothing.
 An index, a flag or a squashed number hides how far it moved, so the floats that it is made from are compared.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from itertools import pairwise, product
@@ -30,10 +30,10 @@ from ..runtime.cpu import Feed, worker_session
 from ..runtime.emulation import emulate
 from ..runtime.providers import open_session
 from ..runtime.settings import Settings
-from ..runtime.traits import analysed
 from ..runtime.worker import CrashError
 from ..samples.generate import synthetic_request
 from ..targets import CPU
+from ..transforms.normalise import normalised_copy
 from .buckets import Buckets
 
 _NOISE = 1e-3  # Of the difference between the results of two requests. fp32's own noise is near 1e-6.
@@ -55,7 +55,7 @@ def prove(buckets: Buckets, model: ir.Model, settings: Settings) -> None:
     """Find the masks and where to cut the outputs, or raise an InputError with the reason."""
     name = next(iter(buckets.sizes))
     try:
-        proof = _Proof(buckets, roles_of(analysed(model)), unrounded := _unrounded(model))
+        proof = _Proof(buckets, roles_of(normalised_copy(model)), unrounded := _unrounded(model))
         with Scratch() as scratch, _opened(scratch.write(unrounded), settings) as run:
             for name, sizes in buckets.sizes.items():
                 for below, size in pairwise((0, *sizes)):

@@ -11,16 +11,17 @@ import onnx_ir as ir
 from ..errors import CannotRunError, InputError
 from ..files.load import load
 from ..files.save import Scratch
+from ..graph.metadata import ATTENTION_KERNELS, GEMM_TUNING, TUNED_GPU, TUNED_SETTINGS, parse_settings
 from ..graph.nodes import op, operand, walk
-from ..graph.tuned import ATTENTION_KERNELS, GEMM_TUNING, marked_card, marked_settings, parse_settings
 from ..ops import BIAS_INPUT
 from ..runtime import traits
 from ..runtime.device import Device
 from ..runtime.providers import import_runtime, open_session, runtime_is_before
 from ..runtime.settings import Settings
 from ..runtime.traits import made_from
+from ..spelling import warn
 from ..targets import Provider
-from .validation import log, notify
+from .validation import log
 
 _SEPARATE, _GROUPED = "com.microsoft.MultiHeadAttention", "com.microsoft.GroupQueryAttention"
 _NO_PREPACKING = "session.disable_prepacking"
@@ -65,19 +66,19 @@ def require_safe(options: Mapping[str, Any], settings: Settings, model: ir.Model
 
 def tuned_settings(model: ir.Model, device: Device) -> dict[str, str]:
     """Those that `tune` stored in the model's metadata for this GPU, and that are safe here."""
-    if not (gpu := marked_card(model)) or not device.provider.has_graphs:
+    if not (gpu := TUNED_GPU.of(model)) or not device.provider.has_graphs:
         return {}
     if gpu != device.name:
         log.info("no tuned settings: they are for %r, and this is %r", gpu[:80], device.name)
         return {}
-    accepted, others = parse_settings(marked_settings(model))
+    accepted, others = parse_settings(TUNED_SETTINGS.of(model).split())
     if others:
-        notify(
+        warn(
             f"the model's metadata asks for {others[0][:80]!r}, which Session does not take from a model: it is ignored"
         )
     for name, value in list(accepted.items()):
         if why := hazard(f"{name}={value}", model, device):
-            notify(f"the model's metadata asks for {name}={value}, but {why}: it is ignored")
+            warn(f"the model's metadata asks for {name}={value}, but {why}: it is ignored")
             del accepted[name]
     return accepted
 

@@ -19,11 +19,15 @@ from ..analysis.roles import roles_of
 from ..errors import AmpConvertError, CannotRunError, InputError, one_line
 from ..files.load import load
 from ..files.save import save
-from ..graph.limits import describe
-from ..graph.marks import marked_limits
+from ..graph.metadata import (
+    GEMM_TUNING,
+    GRAPHS,
+    SharedCache,
+    describe,
+    marked_limits,
+    marked_shared_cache,
+)
 from ..graph.nodes import readers
-from ..graph.shared_cache import SharedCache, marked_shared_cache
-from ..graph.tuned import GEMM_TUNING, GRAPHS
 from ..runtime import traits
 from ..runtime.cpu import worker_session
 from ..runtime.device import GPU, Device
@@ -32,7 +36,9 @@ from ..runtime.settings import Libraries, library_paths, settings_from
 from ..runtime.tensors import GpuTensor, is_on_gpu
 from ..runtime.worker import CrashError
 from ..samples.generate import synthetic_request
+from ..spelling import warn
 from ..targets import CPU
+from ..transforms.normalise import normalised_copy
 from ..transforms.pack import Packed
 from .buckets import Buckets, PaddingWatch
 from .cuda_graphs import placement_obstacle
@@ -42,7 +48,7 @@ from .loaded import Loaded
 from .packing import Packing, packed_form
 from .padding_proof import prove
 from .provider_options import require_safe, tuned_settings
-from .validation import device_id, idle_provider, log, mismatches, notify, provider_options_of
+from .validation import device_id, idle_provider, log, mismatches, provider_options_of
 
 _LIFT = "Split the batch, or convert the model with --no-fuse"
 
@@ -83,7 +89,7 @@ class Session:
         self._path = self._as_file(model)
         graph = load(self._path)
         for notice in (*notices, *mismatches(graph, self._provider)):
-            notify(notice)
+            warn(notice)
 
         self._limits = marked_limits(graph, self._provider)
         is_custom = traits.has_custom_ops(graph)
@@ -110,11 +116,11 @@ class Session:
             loaded = Loaded(self._path, graph, self._device, settings, options, tuned, shares=shares)
         self._shared = marked_shared_cache(graph)
         if self._shared and self._provider.has_graphs and self._device.capability < 80:
-            self._shared = self._shared._replace(longest=self._shared.longest_below_sm80)
+            self._shared = replace(self._shared, longest=self._shared.longest_below_sm80)
         if self._provider is not CPU and (idle := idle_provider(loaded.plain, self._provider, graph)):
             if provider is not None:
                 raise CannotRunError(idle)
-            notify(idle)
+            warn(idle)
         self._model = Dispatcher(loaded, graph, self._most_graphs)
         self._packing = packed and Packing(packed, graph, self._model, self._most_graphs, may_zero=bool(skip_padding))
 
@@ -184,7 +190,7 @@ class Session:
                 self.run(fitted)
             return
         sizes = self._padding.buckets.smallest if self._padding else {}
-        synthetic = synthetic_request(roles_of(traits.analysed(load(self._path))), sizes)
+        synthetic = synthetic_request(roles_of(normalised_copy(load(self._path))), sizes)
         try:
             _require_no_crash(self._path, self._settings.libraries, synthetic)
             self._warm_up(synthetic)
@@ -197,7 +203,7 @@ class Session:
                 self.run(each)
                 self._model.pin(each)
         if (graphs := self._model.graphs) and graphs.failure:
-            notify(f"the warm-up could not capture a CUDA graph, so calls run the ordinary way: {graphs.failure}")
+            warn(f"the warm-up could not capture a CUDA graph, so calls run the ordinary way: {graphs.failure}")
 
     def decode(self, max_length: int) -> Decoding:
         """For a decoder with a cache: an object whose `step` takes only the new tokens, and keeps all else.
@@ -219,7 +225,7 @@ class Session:
     @cached_property
     def _decoder(self) -> tuple[Decoder, bool]:
         """And whether a CUDA graph can stand for its steps."""
-        model = traits.analysed(load(self._path))
+        model = normalised_copy(load(self._path))
         if (decoder := decoder_of(model, roles_of(model))) is None:
             raise InputError(
                 "the model has no past that it returns with the new tokens behind it: export it with its cache."

@@ -1,7 +1,6 @@
 """What a Session checks and warns of: its arguments, and whether the model suits the runtime and the provider."""
 
 import logging
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from numbers import Integral
@@ -10,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ..errors import InputError
-from ..graph.marks import PREFIX, marked_target
+from ..graph.metadata import OLDEST_RUNTIME, marked_target
 from ..ops import HEAVY
 from ..runtime.providers import import_runtime, runtime_is_before
 from ..targets import CPU, TARGETS, Provider
@@ -18,10 +17,6 @@ from ..targets import CPU, TARGETS, Provider
 log = logging.getLogger("amp_convert")
 # The runtime reports the ops that are left after its own fusions, without their domains.
 _HEAVY = {name.rpartition(".")[2] for name in HEAVY} | {"FusedConv", "FusedGemm"}
-
-
-def notify(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 def is_count(number: Any) -> bool:
@@ -46,7 +41,7 @@ def device_id(options: Mapping[str, Any]) -> int:
 
 def mismatches(model: ir.Model, provider: Provider) -> Iterator[str]:
     """Where the model's metadata asks for another runtime or provider."""
-    if runtime_is_before(needed := model.metadata_props.get(f"{PREFIX}oldest_runtime", "")):
+    if runtime_is_before(needed := OLDEST_RUNTIME.of(model)):
         yield f"the model needs ONNX Runtime {needed} or later, but this is {import_runtime().__version__}: upgrade it"
     # A model for an engine has Casts around its matrix products, which only a compiler folds away.
     target = None if provider is CPU else marked_target(model)

@@ -11,8 +11,7 @@ from ...analysis.caches import caches_of
 from ...analysis.shapes import Shapes, Symbolic
 from ...analysis.shapes.dims import terms, unknowns
 from ...graph.edit import Editor
-from ...graph.limits import SizeLimit, Term
-from ...graph.marks import mark_padding
+from ...graph.metadata import PADDING, SHARED_CACHE, SizeLimit, Term
 from ...graph.nodes import op, walk
 from ...targets import Target
 from ..driver import Context, Instance, NearMiss, Outcome, apply
@@ -56,9 +55,10 @@ def fuse(
         patterns = [each(context) for each in chosen if each.phase == phase]
         sharing += [each for each in patterns if isinstance(each, SharedAttention)]
         outcomes += apply(patterns, left_out)
-    mark_padding(model, suit_kernels(FusionBuilder(editor, shapes, target, dtype)))
+    PADDING.set(model, [each.name for each in suit_kernels(FusionBuilder(editor, shapes, target, dtype))])
     for fusion in sharing:
-        shared_form(model, fusion, outcomes).mark(model)
+        form = shared_form(model, fusion, outcomes)
+        SHARED_CACHE.set(model, form, refuses=form.refuses)
     for outer in (each for each in chosen if each.absorbs):
         inside = {name for each in outcomes if each.kind == outer.kind and each.op for name in each.nodes}
         outcomes = [each for each in outcomes if each.kind != outer.absorbs or inside.isdisjoint(each.nodes)]

@@ -15,7 +15,7 @@ from ...analysis.flow import sources, upstream
 from ...analysis.shapes import Dims, ShapeBuilder, Shapes, product
 from ...analysis.shapes.grids import Grid
 from ...graph.edit import Editor, sweep
-from ...graph.marks import marked_padding
+from ...graph.metadata import PADDING
 from ...graph.nodes import op, operands, producer, walk
 from ...ops import OFFSETS_INPUT
 from ..driver import NearMiss
@@ -77,7 +77,7 @@ def pack(model: ir.Model) -> Packed:
 
 def _drop_alignment(model: ir.Model) -> None:
     """The packed rows are aligned as they are."""
-    names, zero = set(marked_padding(model)), Editor(model).constant(np.zeros(1, np.int64), "zero")
+    names, zero = set(PADDING.of(model)), Editor(model).constant(np.zeros(1, np.int64), "zero")
     for value in [value for node in walk(model.graph) for value in node.outputs if value.name in names]:
         value.replace_all_uses_with(zero)
     simplify(model, trusts_names=True)

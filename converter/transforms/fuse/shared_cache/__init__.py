@@ -7,8 +7,8 @@ import onnx_ir as ir
 from ....analysis.caches import Caches
 from ....analysis.shapes import shapes_of
 from ....analysis.shapes.dims import unknowns
+from ....graph.metadata import SharedCache
 from ....graph.nodes import label, op, operands, readers, walk
-from ....graph.shared_cache import SharedCache
 from ....ops.attention import GROUP_QUERY_ATTENTION
 from ...driver import NearMiss, Outcome
 from .grouped import SharedAttention
