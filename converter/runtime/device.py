@@ -37,7 +37,7 @@ class CaptureLock:
         finally:
             with self._changed:
                 self._inside -= 1
-                self._changed.warn()
+                self._changed.notify()
 
     @contextmanager
     def alone(self) -> Iterator[None]:
