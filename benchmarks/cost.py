@@ -2,7 +2,7 @@
 
 python benchmarks/cost.py peers [MODEL]   # beside the other converters; default: bert
 python benchmarks/cost.py large [GIB]     # a model with external data; default: 8
-python benchmarks/cost.py nodes           # 5,000 and 50,000 nodes, deep and wide
+python benchmarks/cost.py nodes           # 2,000 and 20,000 nodes, deep and wide
 """
 
 import argparse
@@ -136,7 +136,7 @@ def write_many_nodes(path: Path, count: int, is_deep: bool) -> None:
 
 def nodes(_: str | None, folder: Path) -> None:
     for kind in ("deep", "wide"):
-        for count in (5_000, 50_000):
+        for count in (2_000, 20_000):
             apart(write_many_nodes, folder / "model.onnx", count, kind == "deep")
             ours(f"{count:,} nodes, {kind}", folder / "model.onnx", folder)
 

@@ -27,7 +27,6 @@ from .graph.metadata import DTYPE
 from .options import DEFAULT_TOLERANCE, Options
 from .pipeline.job import Job
 from .pipeline.plan_file import read_plan
-from .pipeline.record import Record
 from .precision.rules import Rule
 from .runtime import traits
 from .runtime.providers import choose
@@ -148,16 +147,16 @@ def convert_model(
         users_text += names_in(original)
         criteria = _criteria(original, options.dtype, data, shapes, tolerance, metric, ranges, time_limit, custom_ops)
         check = (data is not None or require_check or not options.lists_only) if check is None else check
-        if DTYPE.of(original):
-            record = Record.unchanged(original, options, criteria.tolerance)
+        job = Job(original, original, options, criteria, tuple(rules), stored=stored, check_anew=check_anew)
+        if was := DTYPE.of(original):
+            job.notices = (f"The model was converted to {was} already, and is unchanged. Start from its original.",)
+            job.leave_unchecked("nothing was converted; check it with verify and its original")
         else:
-            with Scratch() if check else nullcontext() as scratch:
-                job = Job(original, original, options, criteria, tuple(rules), scratch, stored, check_anew)
+            with Scratch() if check else nullcontext() as job.scratch:
                 pipeline.convert(job)
-            record = job.record()
         if require_check or not force:
-            record.verdict.require(passed=require_check)
-    return Conversion(record)
+            job.verdict.require(passed=require_check)
+    return Conversion(job)
 
 
 def verify_model(
@@ -212,10 +211,10 @@ def tune_model(
             raise InputError("the model is converted already; tune its original")
         for target in (each for each in TARGETS.values() if chosen in (each.providers or [CPU])):
             arguments.setdefault("target", target.name)
-        record = convert_model(model, check=True, force=force, **arguments)._record
-        if record.verdict.is_broken:
-            record.verdict.require()
-        result = tune(model, record, provider, deadline, time.perf_counter)
+        job = convert_model(model, check=True, force=force, **arguments)._job
+        if job.verdict.is_broken:
+            job.verdict.require()
+        result = tune(model, job, provider, deadline, time.perf_counter)
         if not force:
             result.on_device.require()
     return result

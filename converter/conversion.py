@@ -15,8 +15,8 @@ from .files.atomic import check_target
 from .files.blame import blaming
 from .files.load import source_of
 from .graph.nodes import walk
+from .pipeline.job import Job
 from .pipeline.plan_file import dump_plan
-from .pipeline.record import Record
 from .precision.plan import Plan
 from .progress import stage
 from .report import data, terminal
@@ -32,24 +32,24 @@ class Conversion:
     Weights are read from the original when they are needed, so leave that as it is until the result is saved.
     """
 
-    def __init__(self, record: Record) -> None:
-        self._record = record
-        self._source = source_of(record.original)
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._source = source_of(job.original)
         self._output: str | None = None
 
     @cached_property
     def model(self) -> onnx.ModelProto:
         """The converted model, with its weights in memory. Past 2 GB, use `save`."""
-        with blaming(self._record.original):  # A folded weight is computed only now.
-            return files.to_proto(self._record.model)
+        with blaming(self._job.original):  # A folded weight is computed only now.
+            return files.to_proto(self._job.model)
 
     @property
     def plan(self) -> Plan:
-        return self._record.plan
+        return self._job.plan
 
     @property
     def check(self) -> Verdict:
-        return self._for_caller(self._record.verdict)
+        return self._for_caller(self._job.verdict)
 
     def summary(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -57,18 +57,18 @@ class Conversion:
 
     def explain(self, *nodes: str) -> list[dict[str, Any]]:
         """What `explain --json` prints: a row for each node that these names or globs match, or for every node."""
-        return for_python(data.nodes(self._record, nodes), self._users_text)
+        return for_python(data.nodes(self._job, nodes), self._users_text)
 
     def save(self, path: AnyPath) -> None:
         """Write the model whole or not at all, with a data file beside it if the original had one or it must."""
-        with entry_point(path), stage("Writing"), blaming(self._record.original):
-            files.save(self._record.model, path, self._source)
+        with entry_point(path), stage("Writing"), blaming(self._job.original):
+            files.save(self._job.model, path, self._source)
         self._output = os.fspath(path)
 
     def save_plan(self, path: AnyPath) -> None:
         """Write the plan, which `convert_model(plan=...)` repeats."""
         with entry_point(path):
-            self._write(path, dump_plan(self._record))
+            self._write(path, dump_plan(self._job))
 
     def save_report(self, path: AnyPath) -> None:
         """Write a report: a self-contained page for a name that ends in .html, or its data for one in .json."""
@@ -77,15 +77,15 @@ class Conversion:
 
     @cached_property
     def _details(self) -> dict[str, Any]:
-        return data.details(self._record)
+        return data.details(self._job)
 
     def _write(self, path: AnyPath, text: str) -> None:
         check_target(Path(path), self._source.files)
         files.write_whole(path, text.encode())
 
     def _summary(self) -> dict[str, Any]:
-        with blaming(self._record.original):
-            return data.summary(self._record)
+        with blaming(self._job.original):
+            return data.summary(self._job)
 
     def _text(self) -> str:
         return terminal.summary(self._summary())
@@ -95,7 +95,7 @@ class Conversion:
 
     @cached_property
     def _users_text(self) -> list[str]:
-        return names_in(self._record.original)
+        return names_in(self._job.original)
 
     def _for_caller(self, verdict: Verdict) -> Verdict:
         return Verdict(**for_python(asdict(verdict), self._users_text))

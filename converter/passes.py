@@ -37,7 +37,7 @@ class ConvertPass(ir.passes.FunctionalPass):
         self._arguments = arguments
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
-        converted = convert_model(model, **self._arguments)._record.model
+        converted = convert_model(model, **self._arguments)._job.model
         return ir.passes.PassResult(converted, modified=not DTYPE.of(model))
 
 

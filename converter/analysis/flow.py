@@ -33,7 +33,7 @@ def upstream(
     return found
 
 
-def downstream(starts: Iterable[ir.Value], through: Test) -> dict[ir.Node, None]:
+def downstream(starts: Iterable[ir.Value], through: Test = lambda _: True) -> dict[ir.Node, None]:
     """The nodes that these values' contents lead to, as far as `through` holds, as an ordered set."""
     found: dict[ir.Node, None] = {}
     pending = list(starts)
@@ -43,6 +43,11 @@ def downstream(starts: Iterable[ir.Value], through: Test) -> dict[ir.Node, None]
                 found[node] = None
                 pending += node.outputs
     return found
+
+
+def learned(model: ir.Model) -> dict[ir.Node, None]:
+    """The nodes that come after a heavy op."""
+    return downstream(value for node in walk(model.graph) if op(node) in HEAVY for value in node.outputs)
 
 
 def components(nodes: Iterable[ir.Node], links: Iterable[tuple[ir.Node | None, ir.Node | None]]) -> list[list[ir.Node]]:

@@ -9,11 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ..analysis.flow import downstream, float_sources
+from ..analysis.flow import float_sources, learned
 from ..graph.builder import Builder
 from ..graph.edit import Editor
-from ..graph.nodes import MASKING, attribute, attributes, is_tensor, key, op, operands, walk, weight
-from ..ops import HEAVY
+from ..graph.nodes import MASKING, attribute, attributes, is_tensor, key, op, operands, weight
 from ..runtime.cpu import Feed
 from ..runtime.memory import PLAIN_TYPES
 from .compare import FLIPS, Finding, error, judge
@@ -43,10 +42,7 @@ def deciding_nodes(model: ir.Model, *, in_loops: bool) -> list[ir.Node]:
         if op(node) in (*_RANKING, *_QUANTISING, "Multinomial")
     ]
     nodes = [*model.graph, *steps]
-    learned = downstream(
-        (value for node in walk(model.graph) if op(node) in HEAVY for value in node.outputs), lambda _: True
-    )
-    learned |= {node: None for node in nodes if op(node) in _QUANTISING and weight(node.inputs[0]) is None}
+    predicted = learned(model) | {n: None for n in nodes if op(n) in _QUANTISING and weight(n.inputs[0]) is None}
 
     def decides(node: ir.Node) -> bool:
         dtype = node.outputs[0].dtype
@@ -54,7 +50,7 @@ def deciding_nodes(model: ir.Model, *, in_loops: bool) -> list[ir.Node]:
         is_plain = all(is_tensor(value, *PLAIN_TYPES) for value in (*operands(node), *node.outputs))
         return (rounds or op(node) in (*_RANKING, *_QUANTISING, *_OTHERS)) and bool(float_sources(node)) and is_plain
 
-    return [node for node in nodes if node in learned and decides(node)]
+    return [node for node in nodes if node in predicted and decides(node)]
 
 
 def _decided(node: ir.Node) -> Sequence[ir.Value]:

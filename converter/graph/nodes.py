@@ -1,7 +1,7 @@
 """Questions about nodes and values."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -134,6 +134,30 @@ def scalar(value: ir.Value | None) -> float | None:
 def scalar_beside(value: ir.Value | None, other: ir.Value) -> float | None:
     """Like `scalar`, but not for a constant of higher rank, which would broadcast the other operand to that rank."""
     return scalar(value) if (rank(value) or 0) <= (rank(other) or 1) else None
+
+
+def affine(node: ir.Node | None, read: Callable[[ir.Value], Any] = array) -> tuple[ir.Value, Any, Any] | None:
+    """x, the scale and the shift, if the node is arithmetic of x with a constant. `read` gives that one's numbers."""
+    name = op(node)
+    for place in {"Add": (1, 0), "Div": (1,), "Mul": (1, 0), "Sub": (1, 0)}.get(name, ()):
+        assert node is not None
+        x, numbers = operands(node)[1 - place], read(operands(node)[place])
+        if numbers is None or (name == "Div" and not np.all(numbers)):
+            continue
+        if name in ("Div", "Mul"):
+            return x, numbers if name == "Mul" else 1 / numbers, 0
+        if name == "Sub" and place == 0:
+            return x, -1, numbers
+        return x, 1, numbers if name == "Add" else -numbers
+    return None
+
+
+def squared(node: ir.Node | None) -> ir.Value | None:
+    """x, if the node is `x * x` or `x ** 2`."""
+    if node is None or op(node) not in ("Mul", "Pow"):
+        return None
+    x, other = operands(node)
+    return x if (other is x if op(node) == "Mul" else scalar(other) == 2) else None
 
 
 def rank(value: ir.Value | None) -> int | None:

@@ -45,6 +45,6 @@ PARAMETERS_FOLDED: Note[bool] = Note("parameters_folded", False)  # Its paramete
 NEAR_ONE: Note[bool] = Note("near_one", False)  # Its result is a factor near 1, which 16 bits hold at any size.
 
 # On the main graph.
-DROPPED: Note[tuple[Dropped, ...]] = Note("dropped", ())  # ConstantFit, and nodes that nothing read.
+DROPPED: Note[tuple[Dropped, ...]] = Note("dropped", ())  # Constants, and nodes that nothing read.
 DECLARED_SHAPES: Note[tuple[tuple[str, ir.Shape], ...]] = Note("declared_shapes", ())  # Those with an axis of -1.
 INFERENCE_FAILURE: Note[str] = Note("inference_failure", "")  # What onnx said, if it could not infer any shape.

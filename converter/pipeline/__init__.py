@@ -7,11 +7,11 @@ from .job import Job, Stage
 
 STAGES: dict[str, tuple[Stage, ...]] = {
     "Reading the graph": (stages.normalise, stages.adopt_plan),
-    "Folding": (*PREPARE, stages.require_graph_fits_plan),
+    "Simplifying": (*PREPARE, stages.require_graph_fits_plan),
     "Running the original": (stages.calibrate,),
     "Planning": (*PLAN, *BUILD, stages.require_weights_fit_plan),
     "Checking": (checking.check, building.build),
-    "Finishing": (remedies.find_remedies, stages.seal),
+    "Finishing": (remedies.find_remedies, stages.seal, stages.conclude),
 }
 
 

@@ -20,8 +20,7 @@ from ..samples.generate import generate_samples
 from ..transforms.normalise import denormalise
 from .checking import check
 from .driver import variant
-from .job import Job
-from .record import Engine
+from .job import Engine, Job
 
 _TIME_LIMIT = 1800
 _MOST_ROUNDS = 8

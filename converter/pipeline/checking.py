@@ -6,9 +6,8 @@ from dataclasses import replace
 from ..check.checker import Checker
 from ..check.repair import fusions_to_leave_out, neighbours, nodes_to_widen
 from ..graph.nodes import key, stands_for
-from ..ops import HEAVY
 from ..precision.cost import costs
-from ..precision.plan import REPAIRED, Constraints, Plan
+from ..precision.plan import REPAIRED, Constraints
 from ..transforms.driver import Instance
 from ..transforms.fuse import kinds
 from .driver import variant
@@ -82,7 +81,7 @@ class _Repair:
         job = fused = self.job
         if job.verdict.status != "failed":
             return
-        is_raised = job.model.opset_imports.get("") != job.planner.model.opset_imports.get("")
+        is_raised = job.model.opset_imports.get("") != job.prepared.opset_imports.get("")
         if job.verdict.is_broken and is_raised and LATER_OPSET not in job.constraints.left_out:
             kept = replace(job.constraints, left_out=job.constraints.left_out | {LATER_OPSET})
             job.adopt(self._attempt(kept))
@@ -118,7 +117,7 @@ class _Repair:
             lambda names: self._attempt(holding(names), fuse=False).verdict,
         )
         # A model with no heavy op left in 16 bits is no conversion.
-        if kept is None or _has_low_heavy_op(planner.plan(holding(kept).held)) != _has_low_heavy_op(job.plan):
+        if kept is None or (job.plan.low_heavy_ops and not planner.plan(holding(kept).held).low_heavy_ops):
             if not chosen:
                 causes = (job.verdict.why, "nothing in the model can be 16-bit within the tolerance")
                 job.verdict = replace(job.verdict, why="; ".join(filter(None, causes)))
@@ -133,7 +132,3 @@ class _Repair:
         if (unfused := without(map(Instance, every_kind))).verdict.status == "failed":
             return unfused
         return without(fusions_to_leave_out(every_kind, made, lambda each: without(each).verdict.status != "failed"))
-
-
-def _has_low_heavy_op(plan: Plan) -> bool:
-    return any(each.is_low and each.op in HEAVY for each in plan.decisions.values())

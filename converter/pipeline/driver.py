@@ -1,17 +1,15 @@
-"""Running the static stages of a job, and running them again for a variant of it."""
+"""The static stages of a job, in order, and running them again for a variant of it."""
 
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import fields, replace
 
-from ..check.reference import Criteria
 from ..files.blame import blaming
 from ..options import Options
 from ..precision.plan import Constraints
 from . import stages
 from .debug import instrumented
 from .job import Job, Stage
-from .record import Record
 
 PREPARE = (
     stages.copy_original,
@@ -44,7 +42,7 @@ def variant(
     """
     other = copy(job)
     other.options, other.constraints = options or job.options, constraints or job.constraints
-    other.model, first = job.planner.model, _first_affected(job, other.options)
+    other.model, first = job.prepared, _first_affected(job, other.options)
     if first is PREPARE[0]:
         # These depend on the type and on the folds, and are found again.
         held = {name: each for name, each in other.constraints.held.items() if each.rule not in ("range", "constant")}
@@ -61,12 +59,3 @@ def _first_affected(job: Job, options: Options) -> Stage:
     if changed - _READ_LATER or any(len(each.nodes) > 1 and each.op in moved for each in job.plan.decisions.values()):
         return PREPARE[0]
     return stages.study if changed - {"fuse"} else stages.decide
-
-
-def resume(record: Record) -> Job:
-    """The job of a finished conversion, to make variants of. Its check is off."""
-    criteria = record.criteria or Criteria(record.verdict.tolerance)
-    job = Job(record.original, record.prepared, record.plan.options, criteria, constraints=record.constraints)
-    job.plan, job.verdict = record.plan, record.verdict
-    run(job, [stages.study])
-    return job

@@ -40,7 +40,7 @@ def retyped(options: Options) -> Options | None:
     return replace(options, dtype=dtype, lists=choices_on_preset(options.lists, dtype))
 
 
-def flags(options: Options, criteria: Criteria | None) -> Iterator[str]:
+def flags(options: Options, criteria: Criteria) -> Iterator[str]:
     """Those that are not at their defaults."""
     lists = options.lists
     for field in (each for each in fields(Options) if each.name not in ("lists", *_FROM_TUNING)):
@@ -56,8 +56,6 @@ def flags(options: Options, criteria: Criteria | None) -> Iterator[str]:
         yield from (each for op in sorted(lists.chosen) for each in choice_of(lists, op))
     else:
         yield "(lists of your own, from --lists or --replace)"
-    if criteria is None:
-        return
     for name, sizes in (criteria.shapes or {}).items():
         yield flag("--shape", f"{name}={'x'.join(map(str, np.ravel(sizes)))}")
     yield from (flag("--range", f"{name}={low:g}:{high:g}") for name, (low, high) in (criteria.ranges or {}).items())

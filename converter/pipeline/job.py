@@ -1,13 +1,15 @@
-"""One conversion, as the stages hand it on."""
+"""One conversion, as the stages hand it on and as the reports read it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import onnx_ir as ir
 
 from ..check.checker import Checker
 from ..check.edges import Edges
 from ..check.reference import Criteria
+from ..check.trials import Trial
 from ..check.verdict import Verdict
 from ..errors import CannotRunError
 from ..files.save import Scratch
@@ -19,7 +21,18 @@ from ..precision.rules import Rule
 from ..targets import TARGETS, Target
 from ..transforms.fuse import Fusions
 from .plan_file import StoredPlan
-from .record import Engine, Record
+
+
+@dataclass(frozen=True)
+class Engine:
+    """What came of building the result, for a target that is compiled."""
+
+    status: Literal["built", "failed", "unbuilt"]
+    """It has failed only if the original builds."""
+    why: str = ""
+    shapes: dict[str, list[int]] = field(default_factory=dict)
+    activation_bytes: int | None = None
+    weight_bytes: int | None = None
 
 
 @dataclass
@@ -46,13 +59,16 @@ class Job:
     engine: Engine | None = None
     fits: dict[str, ConstantFit] = field(default_factory=dict)
     """By type. Variants share it, so that each constant is read once."""
+    trials: Sequence[Trial] = ()
+    """What the result was checked on, once the job is done."""
+    prepared: ir.Model = field(init=False)
+    """Canonicalized and rescaled, in fp32: the graph that the plan speaks of."""
     planner: Planner = field(init=False)
-    """Its model is folded and rescaled, in fp32: the graph that the plan speaks of."""
     plan: Plan = field(init=False)
     verdict: Verdict = field(init=False)
 
     def __post_init__(self) -> None:
-        self.plan = Plan(self.options, {})
+        self.prepared, self.plan = self.model, Plan(self.options, {})
         self.leave_unchecked("the check is off; leave out --no-check, or give --data with --lists-only")
 
     @property
@@ -83,12 +99,6 @@ class Job:
         except CannotRunError as error:
             self.leave_unchecked(str(error))
         return self.checker
-
-    def record(self) -> Record:
-        constraints = replace(self.constraints, held=self.planner.learnt(self.plan) | dict(self.constraints.held))
-        trials = () if self.checker is None else self.checker.suited_to(self.model).reference.trials
-        made = self.original, self.planner.model, self.model, self.plan, self.verdict
-        return Record(*made, self.notices, self.fusions, constraints, self.criteria, trials, self.engine)
 
 
 Stage = Callable[[Job], None]

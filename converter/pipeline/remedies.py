@@ -12,7 +12,6 @@ from amp_lists import OpLists
 
 from ..check.verdict import GIVE_DATA
 from ..errors import InputError
-from ..ops import HEAVY
 from ..options import DEFAULT_TOLERANCE, Options
 from ..precision.plan import REPAIRED, Constraints
 from ..spelling import flag
@@ -31,7 +30,7 @@ def find_remedies(job: Job) -> None:
 
 def _lost(job: Job) -> list[str]:
     """For each heavy op that the samples hold in fp32, the rule that does."""
-    return [each.rule for each in job.plan.decisions.values() if each.op in HEAVY and each.rule in ("range", "repair")]
+    return [each.rule for each in job.plan.heavy if each.rule in ("range", "repair")]
 
 
 def _remedies(job: Job) -> Iterator[str]:
@@ -70,15 +69,11 @@ def _other_type(job: Job, options: Options) -> Iterator[str]:
         check(trial)
     except InputError:  # The model cannot have the opset that this type needs.
         return
-    least = min(_low_heavy_ops(job), 1) if job.verdict.status == "failed" else _low_heavy_ops(job) + 1
-    if trial.verdict.errors and trial.verdict.status != "failed" and _low_heavy_ops(trial) >= least:
+    least = min(job.plan.low_heavy_ops, 1) if job.verdict.status == "failed" else job.plan.low_heavy_ops + 1
+    if trial.verdict.errors and trial.verdict.status != "failed" and trial.plan.low_heavy_ops >= least:
         is_looser = (trial.verdict.error or 0) > job.criteria.tolerance
         looser = f" and a default tolerance of {trial.criteria.tolerance:g}" if is_looser else ""
         yield f"give --dtype {options.dtype}, which has {_MERITS[options.dtype]}{looser}"
-
-
-def _low_heavy_ops(job: Job) -> int:
-    return sum(each.is_low and each.op in HEAVY for each in job.plan.decisions.values())
 
 
 def _suspects(options: Options) -> Iterator[tuple[str, Options]]:

@@ -114,7 +114,7 @@ def _wanted_in_16_bits(node: ir.Node, lists: OpLists) -> str:
     ):
         return ""
     if op(node) in DEQUANTISERS:
-        return op(node) * is_weight_only(node)
+        return op(node) if is_weight_only(node) else ""
     return "HardSwish" if hard_swish_gate(node) else op(node)
 
 
@@ -142,12 +142,13 @@ def rescale(job: Job) -> None:
 
 
 def study(job: Job) -> None:
+    job.prepared = job.model
     job.planner = Planner(job.model, job.options, job.constraints, job.constants, job.rules)
 
 
 def copy_prepared(job: Job) -> None:
     """Go on with a copy, so that another plan can be tried on the planner's model."""
-    job.model = job.planner.model.clone()
+    job.model = job.prepared.clone()
 
 
 def decide(job: Job) -> None:
@@ -160,7 +161,7 @@ def cast(job: Job) -> None:
 
 def fuse(job: Job) -> None:
     options = job.options
-    unshared = "that takes a fusion, and fusions are off" * (options.cache == "shared")
+    unshared = "that takes a fusion, and fusions are off" if options.cache == "shared" else ""
     job.fusions = fusions.Fusions()
     if options.fuse and not options.lists_only:
         if options.cache == "shared":
@@ -228,6 +229,14 @@ def _oldest_runtime(job: Job) -> str:
     loads = next(name for name, *newest in _RELEASES if version <= newest[0] and model.ir_version <= newest[1])
     needs = [loads, *(oldest[name] for name in brought if name in oldest)]
     return max(needs, key=lambda release: tuple(map(int, release.split("."))))
+
+
+def conclude(job: Job) -> None:
+    """Keep what was learnt as constraints, so that variants need neither the user's rules nor the check."""
+    job.constraints = replace(job.constraints, held=job.planner.learnt(job.plan) | dict(job.constraints.held))
+    if job.checker is not None:
+        job.trials = job.checker.suited_to(job.model).reference.trials
+    job.rules, job.stored, job.scratch, job.checker = (), None, None, None
 
 
 def adopt_plan(job: Job) -> None:

@@ -48,12 +48,11 @@ class _Rewriter:
 
     def _rewrite(self, node: ir.Node, decision: Decision) -> None:
         for index, value in enumerate(node.inputs):
-            if value is None:
+            is_free = op(node) in ANY_INPUT  # It reads any type, and only a weight is stored otherwise for it.
+            if value is None or (is_free and not (decision.is_low and weight(value) is not None)):
                 continue
-            if op(node) not in ANY_INPUT:
-                node.replace_input_with(index, self._as(value, index in decision.low_inputs))
-            elif decision.is_low and weight(value) is not None:
-                node.replace_input_with(index, self._as(value, True))
+            if (typed := self._as(value, is_free or index in decision.low_inputs)) is not value:
+                node.replace_input_with(index, typed)
         for body in bodies(node):
             self._return(body, [index in decision.low_outputs for index in range(len(body.outputs))])
         for index in decision.low_outputs:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from ..analysis.flow import Owners, components
-from ..analysis.shapes import Shapes
+from ..analysis.shapes import Shapes, shapes_of
 from ..analysis.shapes.dims import substitute
 from ..graph.nodes import (
     FLOAT,
@@ -98,7 +98,7 @@ class Payoff:
 
     @cached_property
     def shapes(self) -> Shapes:
-        return Shapes(self.model)
+        return shapes_of(self.model)
 
     def losers(self, decisions: Mapping[ir.Node, Decision]) -> tuple[list[ir.Node], bool]:
         """The nodes that go back to fp32, and whether all would, but for the model's being so small."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..ops import HEAVY
 from ..options import Options
 from ..transforms.driver import Instance
 
@@ -70,6 +71,15 @@ class Plan:
     """Rescaled tensors: each is stored divided by two to this power."""
     is_too_small: bool = False
     """Whether it has 16-bit regions, and each is taken to gain less than its Casts take."""
+
+    @property
+    def heavy(self) -> list[Decision]:
+        """Those of the heavy ops that have float32 data."""
+        return [each for each in self.decisions.values() if each.op in HEAVY and each.precision != "unchanged"]
+
+    @property
+    def low_heavy_ops(self) -> int:
+        return sum(each.is_low for each in self.heavy)
 
 
 REPAIRED = Refusal("repair", "in 16 bits the model missed its tolerance")

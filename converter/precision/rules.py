@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 import onnx_ir as ir
 
-from ..analysis.flow import downstream, float_sources, is_plain, sources, upstream
+from ..analysis.flow import downstream, float_sources, is_plain, learned, sources, upstream
 from ..graph.nodes import FLOAT, array, attribute, is_tensor, op, operand, operands, readers, scalar, walk, weight
 from ..ops import HEAVY, MOVEMENT
 from ..transforms.canonicalize.snake import is_snake
@@ -82,14 +82,14 @@ def angles(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
     ends = [node.outputs[0] for node in nodes if op(node) in _PERIODIC and not is_snake(node)]
     if not ends:
         return
-    learned = downstream((value for node in nodes if op(node) in HEAVY for value in node.outputs), lambda _: True)
+    features = learned(model)
 
     def makes_angles(node: ir.Node) -> bool:
         """A product counts if it takes raw positions, or is an outer product. A layer's features are no positions."""
         if op(node) not in ("MatMul", "Gemm", "Einsum"):
             return is_plain(node)
         left = node.inputs[0]
-        return node not in learned or (left is not None and bool(left.shape) and list(left.shape or ())[-1] == 1)
+        return node not in features or (left is not None and bool(left.shape) and list(left.shape or ())[-1] == 1)
 
     for node in upstream(ends, makes_angles):
         yield node, "computes an angle for Sin, Cos, Tan or Atan"
@@ -196,8 +196,7 @@ def spectra(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
         return
     region = upstream((node.inputs[0] for node in logs), lambda node: op(node) in _SPECTRUM_OPS)
     magnitudes = [node for node in region if is_square(node) or op(node) in _MAGNITUDES]
-    learned = downstream((node.outputs[0] for node in nodes if op(node) in HEAVY), lambda _: True)
-    layered = downstream((node.outputs[0] for node in learned if node not in region), region.__contains__)
+    layered = downstream((node.outputs[0] for node in learned(model) if node not in region), region.__contains__)
     held = [*magnitudes, *downstream((node.outputs[0] for node in magnitudes), region.__contains__)]
     held += upstream((node.outputs[0] for node in magnitudes if node not in layered), region.__contains__)
     for node in held if any(op(node) in (*HEAVY, "DFT", "STFT") for node in held) else ():

@@ -79,7 +79,7 @@ def low_interface(model: ir.Model, options: Options, caches: Caches, guarded: Co
         values.update(caches.values)
     if options.io_dtype == "low":
         losses = [node.outputs[0] for node in walk(model.graph) if op(node) in options.lists.loss_outputs]
-        kept = {*losses, *(value for node in downstream(losses, lambda _: True) for value in node.outputs)}
+        kept = {*losses, *(value for node in downstream(losses) for value in node.outputs)}
         owners = Owners(model)
         for value in model.graph.inputs:
             if any(node in guarded for each in owners.copies(value) for node in readers(each)):

@@ -18,9 +18,9 @@ from ..graph.notes import EXCLUDED
 from ..ops import HEAVY
 from ..options import Options
 from ..pipeline import stages
-from ..pipeline.driver import resume, variant
+from ..pipeline.driver import variant
 from ..pipeline.flags import choice_of, retyped
-from ..pipeline.record import Record
+from ..pipeline.job import Job
 from ..precision.plan import Decision, Plan
 from ..precision.rules import RULES
 from ..precision.selection import names_of
@@ -48,16 +48,16 @@ class _Change(NamedTuple):
 
 
 class Adviser:
-    def __init__(self, record: Record) -> None:
-        self._record, self._options = record, record.plan.options
-        self._exclusion_costs = ExclusionCosts(record)
-        self._nodes = {key(node): node for node in walk(record.prepared.graph)}
-        self._guards = {rule.__name__ for rule in RULES} | {each.rule for each in record.constraints.held.values()}
+    def __init__(self, job: Job) -> None:
+        self._job, self._options = job, job.options
+        self._exclusion_costs, self._what_if = ExclusionCosts(job), WhatIf(job)
+        self._nodes = {key(node): node for node in walk(job.prepared.graph)}
+        self._guards = {rule.__name__ for rule in RULES} | {each.rule for each in job.constraints.held.values()}
         self._outcome, self._caution = cache(self._plan_by_name), cache(self._side_effects)
         self._lowered, self._retyped = cache(_lowered), cache(_retyped)
 
     def advice(self, output: str) -> Advice:
-        decision = self._record.plan.decisions[output]
+        decision = self._job.plan.decisions[output]
         if decision.op in SHAPE_READERS:  # They take either type as it comes.
             return Advice()
         if decision.is_low:
@@ -105,7 +105,7 @@ class Adviser:
             yield from self._lowered(options, now.op)
         if options.lists_only:
             yield _Change(replace(options, lists_only=False), dropped=("--lists-only",))
-        kernels, opset = options.kernels, options.opset or self._record.prepared.opset_imports.get("", 1)
+        kernels, opset = options.kernels, options.opset or self._job.prepared.opset_imports.get("", 1)
         if now.rule == "kernel" and options.opset == self._options.opset:
             later = range(opset + 1, kernels.max_opset + 1)
             able = (n for n in later if all(kernels.supports(op, n, options.dtype) for op in (now.op, "Cast")))
@@ -117,14 +117,14 @@ class Adviser:
     def _decided(self, output: str, options: Options) -> Decision | None:
         """Under other options the node may be folded into another, so it is also looked for by its name."""
         by_output, by_name = self._outcome(options)
-        return by_output.get(output) or by_name.get(self._record.plan.decisions[output].nodes[-1])
+        return by_output.get(output) or by_name.get(self._job.plan.decisions[output].nodes[-1])
 
     def _plan_by_name(self, options: Options) -> tuple[Mapping[str, Decision], Mapping[str, Decision]]:
         decisions = {} if (plan := self._what_if.plan(options)) is None else plan.decisions
         return decisions, {name: each for each in decisions.values() for name in each.nodes}
 
     def _side_effects(self, options: Options) -> str:
-        before = self._record.plan.decisions
+        before = self._job.plan.decisions
         effects = [f"It makes the whole model {options.dtype}."] if options.dtype != self._options.dtype else []
         wide = (name for name, each in before.items() if each.precision == "fp32")
         moved = [before[name] for name in wide if (after := self._decided(name, options)) and after.is_low]
@@ -143,7 +143,7 @@ class Adviser:
 
     def _inclusion(self, output: str, change: _Change) -> Advice | None:
         """Where a glob excludes an op that is 16-bit whatever its inputs are, that one node can be taken back."""
-        before = self._record.plan
+        before = self._job.plan
         names = before.decisions[output].nodes
         is_enough = replace(change.options, exclude=self._options.exclude) == self._options
         if not is_enough or output not in self._includable or (plan := self._all_included) is None:
@@ -157,14 +157,10 @@ class Adviser:
         return Advice(flag("--include", *names)) if is_alone else None
 
     @cached_property
-    def _what_if(self) -> "WhatIf":
-        return WhatIf(self._record)
-
-    @cached_property
     def _includable(self) -> dict[str, tuple[str, ...]]:
         return {
             output: each.nodes
-            for output, each in self._record.plan.decisions.items()
+            for output, each in self._job.plan.decisions.items()
             if each.rule == "excluded"
             and self._options.lists.kind(each.op) == "lower-precision"
             and self._excluded.isdisjoint(each.nodes)
@@ -190,7 +186,7 @@ class Adviser:
 
     @cached_property
     def _names(self) -> list[str]:
-        nodes = walk(self._record.original.graph)
+        nodes = walk(self._job.original.graph)
         return sorted({name for node in nodes for name in names_of(node)})
 
     @cached_property
@@ -217,10 +213,10 @@ def _retyped(options: Options) -> _Change | None:
 class ExclusionCosts:
     """What else excluding a 16-bit node does. It is read off the conversion, since a plan for each is too dear."""
 
-    def __init__(self, record: Record) -> None:
-        self._record, self._decisions = record, record.plan.decisions
-        self._nodes = {key(node): node for node in walk(record.prepared.graph)}
-        self._fusions = {name: each for each in record.fusions.outcomes if each.op for name in each.nodes}
+    def __init__(self, job: Job) -> None:
+        self._job, self._decisions = job, job.plan.decisions
+        self._nodes = {key(node): node for node in walk(job.prepared.graph)}
+        self._fusions = {name: each for each in job.fusions.outcomes if each.op for name in each.nodes}
 
     def caution(self, output: str) -> str:
         names = self._decisions[output].nodes
@@ -239,7 +235,7 @@ class ExclusionCosts:
         low = (each for each in self._nodes.values() if self._decisions[key(each)].is_low)
         planned = {origin.output: key(node) for node in low for origin in stands_for(node)}
         named: defaultdict[str, set[str]] = defaultdict(set)
-        for node in walk(self._record.original.graph):
+        for node in walk(self._job.original.graph):
             taken = (key(each) for each in (node, *(inner for body in bodies(node) for inner in walk(body))))
             moved = {planned[each] for each in taken if each in planned}
             for name in names_of(node):
@@ -263,9 +259,8 @@ class ExclusionCosts:
 class WhatIf:
     """The plan that other options would give, from the ranges that a conversion has seen. No model is run."""
 
-    def __init__(self, record: Record) -> None:
-        self._job = resume(record)
-        self._prepared = {self._job.options: self._job}
+    def __init__(self, job: Job) -> None:
+        self._job, self._prepared = job, {job.options: job}
 
     def plan(self, options: Options) -> Plan | None:
         """None if the model cannot be converted with them."""

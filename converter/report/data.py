@@ -17,9 +17,8 @@ from ..files.load import source_of
 from ..files.save import Scratch, saved_size
 from ..graph.nodes import SHAPE_READERS, key, op, origins, stands_for, walk
 from ..graph.notes import DROPPED, Origin
-from ..ops import HEAVY
 from ..pipeline.flags import flags
-from ..pipeline.record import Record
+from ..pipeline.job import Job
 from ..precision.cost import arithmetic, costs
 from ..precision.plan import Decision
 from ..precision.selection import matching, names_of
@@ -45,10 +44,9 @@ def verdict(check: Verdict) -> Data:
     return fields | {"error": _finite(check.error), "errors": errors}
 
 
-def summary(record: Record) -> Data:
-    model, plan, fusions = record.model, record.plan, record.fusions.outcomes
-    work = arithmetic(record.prepared, record.constraints.ranges) if plan.decisions else {}
-    heavy = [each for each in plan.decisions.values() if each.op in HEAVY and each.precision != "unchanged"]
+def summary(job: Job) -> Data:
+    model, plan, fusions = job.model, job.plan, job.fusions.outcomes
+    work = arithmetic(job.prepared, job.constraints.ranges) if plan.decisions else {}
     low_work = sum(amount for name, amount in work.items() if plan.decisions[name].is_low)
     groups: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for each in plan.decisions.values():
@@ -58,10 +56,10 @@ def summary(record: Record) -> Data:
         "version": __version__,
         "dtype": plan.options.dtype,
         "target": plan.options.target,
-        "heavy_ops": {"low": sum(each.is_low for each in heavy), "total": len(heavy)},
+        "heavy_ops": {"low": plan.low_heavy_ops, "total": len(plan.heavy)},
         "arithmetic_share": low_work / sum(work.values()) if any(work.values()) else None,
         "casts": sum(op(node) == "Cast" for node in walk(model.graph)),
-        "bytes": {"before": source_of(record.original).nbytes, "after": saved_size(model)},
+        "bytes": {"before": source_of(job.original).nbytes, "after": saved_size(model)},
         "fused": dict(Counter(each.op for each in fusions if each.op and not each.unfused)),
         "fusions_missed": sum(not each.op for each in fusions),
         "rescaled": len(plan.scales),
@@ -69,22 +67,22 @@ def summary(record: Record) -> Data:
             {"reason": reason, "ops": dict(ops.most_common())}
             for reason, ops in sorted(groups.items(), key=lambda item: (-item[1].total(), item[0]))
         ],
-        "notices": [*record.notices, *remarks(record)],
-        "check": verdict(record.verdict),
-        **({} if record.engine is None else {"engine": asdict(record.engine)}),
+        "notices": [*job.notices, *remarks(job)],
+        "check": verdict(job.verdict),
+        **({} if job.engine is None else {"engine": asdict(job.engine)}),
     }
 
 
-def nodes(record: Record, patterns: Sequence[str] = ()) -> list[Data]:
+def nodes(job: Job, patterns: Sequence[str] = ()) -> list[Data]:
     """A row for each planned node, then for each that was made needless. With patterns, for their matches alone."""
-    rows = list(_rows(record))
+    rows = list(_rows(job))
     if patterns:
-        originals = [names_of(node) for node in walk(record.original.graph)]
+        originals = [names_of(node) for node in walk(job.original.graph)]
         names = {name for row in rows for name in (*row["names"], row["output"])}.union(*originals)
         wanted = {name for pattern in patterns for name in matching(pattern, names)}
         wanted |= {each[0] for each in originals if not wanted.isdisjoint(each)}  # A call stands for its nodes.
         rows = [row for row in rows if not wanted.isdisjoint((*row["names"], row["output"]))]
-    adviser, rescaling = Adviser(record), Rescaling(record)
+    adviser, rescaling = Adviser(job), Rescaling(job)
     for row in rows:
         is_planned = row["precision"] not in ("removed", "unchanged")
         row["rescaling"] = rescaling.explanation(row["output"]) if is_planned else ""
@@ -92,13 +90,13 @@ def nodes(record: Record, patterns: Sequence[str] = ()) -> list[Data]:
     return rows
 
 
-def _shown(record: Record) -> Iterator[tuple[str, Decision]]:
+def _shown(job: Job) -> Iterator[tuple[str, Decision]]:
     """Several nodes may have been made of one. Those with no float data get no rows of their own."""
-    decisions = record.plan.decisions
+    decisions = job.plan.decisions
     parts: defaultdict[tuple[Origin, ...], list[str]] = defaultdict(list)
-    for node in walk(record.prepared.graph) if decisions else ():
+    for node in walk(job.prepared.graph) if decisions else ():
         parts[stands_for(node)].append(key(node))
-    ops = {key(node): op(node) for node in walk(record.original.graph)}
+    ops = {key(node): op(node) for node in walk(job.original.graph)}
     shown: dict[str, tuple[str, Decision]] = {}
     for sources, names in parts.items():
         with_data = (name for name in names if decisions[name].op not in SHAPE_READERS)
@@ -111,12 +109,12 @@ def _shown(record: Record) -> Iterator[tuple[str, Decision]]:
     return (shown[name] for name in decisions if name in shown)
 
 
-def _rows(record: Record) -> Iterator[Data]:
-    plan, outcomes = record.plan, record.fusions.outcomes
+def _rows(job: Job) -> Iterator[Data]:
+    plan, outcomes = job.plan, job.fusions.outcomes
     texts = (f"fused into {each.op}" if each.op else f"not fused: {each.why}" for each in outcomes)
     fused = {name: text for each, text in zip(outcomes, texts, strict=True) for name in each.nodes}
-    for name, decision in _shown(record):
-        seen = record.constraints.ranges.get(name)
+    for name, decision in _shown(job):
+        seen = job.constraints.ranges.get(name)
         yield {
             "names": list(decision.nodes),
             "op": decision.op,
@@ -129,7 +127,7 @@ def _rows(record: Record) -> Iterator[Data]:
             "fusion": next((fused[each] for each in decision.nodes if each in fused), ""),
         }
     planned = {name for decision in plan.decisions.values() for name in decision.nodes}
-    graph = record.original.graph
+    graph = job.original.graph
     gone = [(origins(node)[0], op(node), key(node)) for node in walk(graph) if origins(node)[0] not in planned]
     for name, kind, output in (*gone, *DROPPED.of(graph)) if plan.decisions else ():
         reason = "it was a constant, was not read, did nothing, or repeated another node"
@@ -137,43 +135,43 @@ def _rows(record: Record) -> Iterator[Data]:
         yield row | {"reason": reason, "range": None, "scale": 0, "fusion": ""}
 
 
-def details(record: Record) -> Data:
+def details(job: Job) -> Data:
     """All that a report shows."""
-    plan = record.plan
+    plan = job.plan
     limits = ml_dtypes.finfo(plan.options.low.numpy())
     peaks = {
         name: seen.peak
         for name in plan.decisions
-        if (seen := record.constraints.ranges.get(name)) and name not in plan.mask_limits
+        if (seen := job.constraints.ranges.get(name)) and name not in plan.mask_limits
     }
-    data, errors = summary(record), []
+    data, errors = summary(job), []
     try:
-        errors = _errors_along(record)
+        errors = _errors_along(job)
     except CannotRunError as error:
         data["notices"].append(f"The error could not be traced through the model: {error}")
     return data | {
-        "model": source.files[0].name if (source := source_of(record.original)).files else record.original.graph.name,
-        "flags": list(flags(plan.options, record.criteria)),
-        "samples": _samples(record),
+        "model": source.files[0].name if (source := source_of(job.original)).files else job.original.graph.name,
+        "flags": list(flags(plan.options, job.criteria)),
+        "samples": _samples(job),
         "limits": {"max": float(limits.max), "smallest_normal": float(limits.smallest_normal)},
         "ranges": [
             {"tensor": name, "before": peak, "after": peak / 2 ** plan.scales.get(name, 0)}
             for name, peak in peaks.items()
         ],
         "errors": errors,
-        "fp32_regions": _fp32_regions(record) if plan.decisions else [],
+        "fp32_regions": _fp32_regions(job) if plan.decisions else [],
         "fusions": [
             {"kind": each.kind, "at": each.at, "op": each.op, "why": each.why, "nodes": list(each.nodes)}
-            for each in record.fusions.outcomes
+            for each in job.fusions.outcomes
         ],
-        "fusions_left_out": _left_out(record),
-        "nodes": nodes(record),
+        "fusions_left_out": _left_out(job),
+        "nodes": nodes(job),
     }
 
 
-def _samples(record: Record) -> list[Data]:
+def _samples(job: Job) -> list[Data]:
     """Each sample once, however many branches were forced on it."""
-    feeds = {id(trial.feed): trial.feed for trial in record.trials}
+    feeds = {id(trial.feed): trial.feed for trial in job.trials}
     return [
         {
             "name": feed.name if isinstance(feed, Sample) else None,
@@ -183,29 +181,29 @@ def _samples(record: Record) -> list[Data]:
     ]
 
 
-def _left_out(record: Record) -> list[Data]:
+def _left_out(job: Job) -> list[Data]:
     """From the constraints, since a fusion that was left out need leave no trace in the model."""
-    options = record.plan.options
-    rows = [(each.kind, each.origin, LEFT_OUT) for each in sorted(record.constraints.left_out)]
+    options = job.options
+    rows = [(each.kind, each.origin, LEFT_OUT) for each in sorted(job.constraints.left_out)]
     rows += [(kind, "", f"it was slower on {options.card or 'the GPU'}") for kind in options.without]
     if options.lists_only or not options.fuse:
         rows.append(("every kind", "", f"{'--lists-only' if options.lists_only else '--no-fuse'} was given"))
     return [{"kind": kind, "at": at, "why": why} for kind, at, why in rows]
 
 
-def _errors_along(record: Record) -> list[Data]:
-    if record.criteria is not None and record.trials and not record.verdict.is_broken:
+def _errors_along(job: Job) -> list[Data]:
+    if job.trials and not job.verdict.is_broken:
         with Scratch() as scratch, stage("Tracing the error"):
-            steps = Checker(record.original, record.criteria, scratch, record.trials).trace(record.model)
+            steps = Checker(job.original, job.criteria, scratch, job.trials).trace(job.model)
             known = (step for step in steps if step.error is not None or step.overflows)  # A Cast may overflow.
             return [{"tensor": step.tensor, "error": _finite(step.error)} for step in known]
     return []
 
 
-def _fp32_regions(record: Record) -> list[Data]:
+def _fp32_regions(job: Job) -> list[Data]:
     """Connected sets of fp32 nodes, dearest first."""
-    decisions, cost = record.plan.decisions, costs(record.prepared, record.constraints.ranges)
-    order = {node: index for index, node in enumerate(walk(record.prepared.graph))}
+    decisions, cost = job.plan.decisions, costs(job.prepared, job.constraints.ranges)
+    order = {node: index for index, node in enumerate(walk(job.prepared.graph))}
     wide = [node for node in order if decisions[key(node)].precision == "fp32"]
     regions, total = [], sum(cost.values()) or 1
     for members in components(wide, ((node, value.producer()) for node in wide for value in float_sources(node))):

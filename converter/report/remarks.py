@@ -12,7 +12,7 @@ from ..graph.nodes import FLOAT, bodies, is_tensor, key, op, operand, operands, 
 from ..graph.notes import INFERENCE_FAILURE
 from ..ops import DEQUANTISERS, HEAVY, OFFSETS_INPUT, RANDOM, without_cpu_kernel
 from ..options import LOW_TYPES
-from ..pipeline.record import Record
+from ..pipeline.job import Job
 from ..precision.cost import CASTS_COST_MORE
 from ..precision.quantised import is_weight_only
 from ..targets import TARGETS, Target
@@ -23,15 +23,15 @@ from ..transforms.opset import first_with_kernel
 _QUANTISED = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits")
 
 
-def remarks(record: Record) -> Iterator[str]:
-    original, converted, options = record.original, record.model, record.plan.options
+def remarks(job: Job) -> Iterator[str]:
+    original, converted, options = job.original, job.model, job.options
     if DTYPE.of(original):
         return
-    decisions = record.plan.decisions.values()
+    decisions = job.plan.decisions.values()
     if not any(each.is_low for each in decisions):
         verb = "gains from being" if any(each.rule == CASTS_COST_MORE.rule for each in decisions) else "can be"
         yield f"Nothing in this model {verb} 16-bit, so it is no faster than its original."
-    elif record.plan.is_too_small:
+    elif job.plan.is_too_small:
         yield "The model is too small to repay its Casts, so the result may be no faster than its original."
     before, after = original.opset_imports.get("", 0), converted.opset_imports.get("", 0)
     if before != after:
@@ -46,7 +46,7 @@ def remarks(record: Record) -> Iterator[str]:
             f"The CPU provider has no {', '.join(names)}, so the model does not load there. "
             "Session emulates it, and --no-fuse gives one that loads."
         )
-    yield from _later_opset(record)
+    yield from _later_opset(job)
     graph, nodes = original.graph, list(walk(original.graph))
     if any(word in op(node) for node in nodes for word in _QUANTISED):
         yield "The model is quantised. Only its float32 parts were converted."
@@ -62,57 +62,57 @@ def remarks(record: Record) -> Iterator[str]:
         yield f"These inputs stay fp32, since a safety rule protects what reads them: {', '.join(map(repr, fed))}."
     if failure := INFERENCE_FAILURE.of(graph):
         yield f"onnx could not infer the model's shapes, so some fusions may be missed: {failure}"
-    if left_out := Counter(each.kind for each in record.fusions.outcomes if each.why == LEFT_OUT):
+    if left_out := Counter(each.kind for each in job.fusions.outcomes if each.why == LEFT_OUT):
         counts = ", ".join(f"{count} {kind}" for kind, count in left_out.items())
         yield f"Fusions were left out, since the model did not pass its check with them: {counts}."
-    for why, count in Counter(each.unfused for each in record.fusions.outcomes if each.unfused).items():
+    for why, count in Counter(each.unfused for each in job.fusions.outcomes if each.unfused).items():
         yield f"{count} attention ops run ONNX Runtime's unfused kernel on some cards: {why}."
     target = TARGETS[options.target]
-    if count := _attention_with_plans(record):
+    if count := _attention_with_plans(job):
         yield (
             f"From sm90, {count} attention ops build a cuDNN plan for each new batch, and for a few lengths to an "
             f"octave. The op that builds none needs opset 23, and this model has to stay at {after}."
         )
-    yield from _on_the_cache(record)
+    yield from _on_the_cache(job)
     present = {options.dtype, *map(op, walk(converted.graph))}
     yield from (text for name, text in target.notices.items() if name in present)
     yield from filter(None, [_cpu_notice(converted, target)])
-    if limits := record.fusions.limits:
+    if limits := job.fusions.limits:
         yield f"On the GPU, {describe(*limits)}. --no-fuse lifts that."
 
 
-def _attention_with_plans(record: Record) -> int:
-    options, graph = record.plan.options, record.model.graph
+def _attention_with_plans(job: Job) -> int:
+    options, graph = job.options, job.model.graph
     names = {form.op for form in TARGETS[options.target].attention if form.builds_plans}
-    is_made = any(each.op in names for each in record.fusions.outcomes)
+    is_made = any(each.op in names for each in job.fusions.outcomes)
     if not is_made or ANY_SIZE in options.without or all(size(value) is not None for value in graph.inputs):
         return 0
     nodes = (node for node in walk(graph) if op(node) in names and size(node.outputs[0]) is None)
     return sum(operand(node, OFFSETS_INPUT[op(node)]) is None for node in nodes)
 
 
-def _on_the_cache(record: Record) -> Iterator[str]:
-    caches, wish = caches_of(record.model), record.plan.options.cache
-    if (form := marked_shared_cache(record.model)) is not None:
+def _on_the_cache(job: Job) -> Iterator[str]:
+    caches, wish = caches_of(job.model), job.options.cache
+    if (form := marked_shared_cache(job.model)) is not None:
         yield f"Past and present may be one buffer. This form cannot take {form.refuses}; --cache low can."
     elif not caches.values:
         if wish != "keep":
             yield "No cache was found among the inputs and outputs, so --cache changed nothing."
-    elif record.fusions.unshared:
-        yield f"The cache is 16-bit but cannot be shared: {record.fusions.unshared}."
+    elif job.fusions.unshared:
+        yield f"The cache is 16-bit but cannot be shared: {job.fusions.unshared}."
     elif any(is_tensor(value, FLOAT) and "Cast" in map(op, value.consumers()) for value in caches.pasts):
         yield "The whole cache is cast at every step. --cache low stops that, by making past and present 16-bit."
 
 
-def _later_opset(record: Record) -> Iterator[str]:
-    options, current = record.plan.options, record.model.opset_imports.get("", 0)
-    quantised = {key(n) for n in walk(record.prepared.graph) if op(n) in DEQUANTISERS and not is_weight_only(n)}
+def _later_opset(job: Job) -> Iterator[str]:
+    options, current = job.options, job.model.opset_imports.get("", 0)
+    quantised = {key(n) for n in walk(job.prepared.graph) if op(n) in DEQUANTISERS and not is_weight_only(n)}
     held = Counter(
         each.op
-        for name, each in record.plan.decisions.items()
+        for name, each in job.plan.decisions.items()
         if each.rule == "kernel" and "." not in each.op and name not in quantised
     )
-    firsts = {name: first_with_kernel(record.model, name, options.kernels, options.dtype) or 0 for name in held}
+    firsts = {name: first_with_kernel(job.model, name, options.kernels, options.dtype) or 0 for name in held}
     # For a heavy op the opset is raised where it can be, and a notice says where it cannot.
     if later := {name: first for name, first in firsts.items() if first > current and name not in HEAVY}:
         counts = ", ".join(f"{held[name]} {name}" for name in later)
@@ -122,7 +122,7 @@ def _later_opset(record: Record) -> Iterator[str]:
 def refused_nodes(model: ir.Model, target: Target) -> list[ir.Node]:
     """Of the main graph: such a provider takes an If or a Loop without looking into it."""
     fed = [value for value in model.graph.inputs if not value.is_initializer()]
-    varying = {*fed, *(value for node in downstream(fed, lambda _: True) for value in node.outputs)}
+    varying = {*fed, *(value for node in downstream(fed) for value in node.outputs)}
     # The runtime computes these when it loads the model.
     folded: set[ir.Value] = set()
     for node in model.graph:

@@ -7,15 +7,15 @@ import onnx_ir as ir
 
 from ..analysis.flow import Owners
 from ..graph.nodes import FLOAT, is_tensor, key, operands, walk
-from ..pipeline.record import Record
+from ..pipeline.job import Job
 from ..precision.rescale import region_of
 
 
 class Rescaling:
-    def __init__(self, record: Record) -> None:
-        self._record, self._plan, self._ranges = record, record.plan, record.constraints.ranges
-        self._limit = float(ml_dtypes.finfo(record.plan.options.low.numpy()).max)
-        self._nodes = {key(node): node for node in walk(record.prepared.graph)}
+    def __init__(self, job: Job) -> None:
+        self._job, self._plan, self._ranges = job, job.plan, job.constraints.ranges
+        self._limit = float(ml_dtypes.finfo(job.options.low.numpy()).max)
+        self._nodes = {key(node): node for node in walk(job.prepared.graph)}
         self._obstacles: dict[ir.Value, str] = {}
 
     def explanation(self, output: str) -> str:
@@ -54,4 +54,4 @@ class Rescaling:
 
     @cached_property
     def _owners(self) -> Owners:
-        return Owners(self._record.prepared)
+        return Owners(self._job.prepared)

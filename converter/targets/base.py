@@ -64,9 +64,9 @@ class AttentionForm:
     aligns_rows: bool = False
     """Whether they need such rows too."""
     builds_plans: bool = False
-    """Whether some card builds a plan for each new size, unless the op is given each row's offsets."""
+    """Whether some GPU builds a plan for each new size, unless the op is given each row's offsets."""
     unfused_types: tuple[str, ...] = ()
-    """Those in which some card runs it unfused."""
+    """Those in which some GPU runs it unfused."""
     raises_opset_to: int = 0
     """Its first opset, if a model that gains by the op is raised to that."""
     flat_widths: tuple[int, ...] = ()
@@ -92,7 +92,7 @@ class BatchLimit:
     most: int
     form: Form = lambda _: True
     below_sm: int = 0
-    """If set, it holds only on cards below this compute capability."""
+    """If set, it holds only on GPUs below this compute capability."""
 
 
 @dataclass(frozen=True)
@@ -103,25 +103,25 @@ class Target:
     builds_engine: bool = False
     """Whether it is compiled whole, by the builder of `runtime/engine`. Then one op that it lacks stops it."""
     decomposes: bool = False
-    """Whether the fused ops of an optimised model are written in plain ones: see `patterns/spell`."""
+    """Whether the fused ops of an optimised model are written in plain ones: see `transforms/legalize/decompose`."""
     raises_opset: bool = False
-    """Whether the opset is raised until folded norms and GELUs are standard ops."""
+    """Whether the opset is raised until composite norms and GELUs are standard ops."""
     raises_opset_for: tuple[str, ...] = ()
     """The ops for whose 16-bit kernel it is raised, where the model has work for them."""
     fuses_casts: bool = False
     """Whether a Cast becomes part of the kernel beside it, and so costs nothing."""
     canonicalizations: tuple[str, ...] = ()
-    """The optional kinds of `patterns/fold` that its kernels repay."""
+    """The optional kinds of `transforms/canonicalize` that its kernels repay."""
     wide_sums: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The reductions whose 16-bit kernels round only the result, and where their axes may lie: first, middle, last."""
     legalizations: tuple[str, ...] = ()
-    """The kinds of `patterns/legalize` that it needs, before the plan is made."""
+    """The kinds of `transforms/legalize` that it needs, before the plan is made."""
     fusions: tuple[str, ...] = ()
     """Its kinds of `transforms/fuse`. Of two in one phase that match a node, the earlier has it."""
     attention: tuple[AttentionForm, ...] = ()
     """Best first."""
     steps: tuple[str, ...] = ()
-    """The kinds of `patterns/finish` that its runtime needs to load a model."""
+    """The kinds of `transforms/finalize` that its runtime needs to load a model."""
     refuses: Mapping[str, Form] = field(default_factory=dict, hash=False)
     """By op: the forms that it leaves to the CPU, though its table has the op."""
     shape_inputs: Mapping[str, tuple[int, ...]] = field(default_factory=dict, hash=False)

@@ -1,4 +1,4 @@
-"""Strongly typed TensorRT and TensorRT-RTX. They compile the graph, and fuse attention best where it is spelled out."""
+"""Strongly typed TensorRT and TensorRT-RTX. They compile the graph, and fuse attention best where it is decomposed."""
 
 from .base import Provider, Target, has_input
 
@@ -38,8 +38,8 @@ TARGET = Target(
     raises_opset_for=("DequantizeLinear",),
     fuses_casts=True,
     legalizations=("late NaN guard",),
-    fusions=("padded matrix", "fp32 sums"),
-    steps=("fp32 inside", "recurrence barrier"),
+    fusions=("padded matrix",),
+    steps=("fp32 sums", "recurrence barrier"),
     # Given the lengths of its sequences, the parser masks a recurrence with fp32 zeros.
     refuses=dict.fromkeys(("GRU", "LSTM", "RNN"), lambda node: has_input(node, 4)),
     notices={

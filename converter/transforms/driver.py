@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from ..analysis.shapes import Shapes
 from ..graph.builder import Builder, NearMiss
-from ..graph.edit import sweep
+from ..graph.edit import Editor, sweep
 from ..graph.nodes import SHAPE_READERS, key, op, origins, stands_for, walk
 from ..targets import Target
 
@@ -93,6 +93,10 @@ class Pattern:
         self.context, self.target, self.editor = context, context.target, context.builder.editor
         self.builder = context.builder
         """The driver moves it in front of each root."""
+        self.prepare()
+
+    def prepare(self) -> None:
+        """Runs once, before the pass."""
 
     @property
     def shapes(self) -> Shapes:
@@ -129,6 +133,12 @@ def apply(patterns: Sequence[Pattern], left_out: Container[Instance] = ()) -> li
                 break
     sweep(model)
     return outcomes
+
+
+def apply_in_turn(patterns: Iterable[type[Pattern]], model: ir.Model, target: Target) -> list[Outcome]:
+    """A pass for each, in order."""
+    editor = Editor(model)
+    return [outcome for each in patterns for outcome in apply([each(Context(Builder(editor), target))])]
 
 
 def _attempt(pattern: Pattern, root: ir.Node, left_out: Container[Instance]) -> Outcome | None:

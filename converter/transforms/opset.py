@@ -94,19 +94,9 @@ def raise_for_type(model: ir.Model, target: KernelTable, dtype: str) -> list[str
     notices = []
     for opset in reversed(steps):
         needy = ", ".join(sorted(served(opset) - served(opset - 1)))
-        trial = model.clone()
-        try:
-            raise_opset(trial, opset)
-        except InputError as error:
-            notices.append(f"{needy} stays fp32: {dtype} needs opset {opset}. {error}")
-            continue
-        if lost := _lost_kernels(model, trial, target):
-            notices.append(
-                f"{needy} stays fp32: {dtype} needs opset {opset}, where {target.name} has no {', '.join(lost)}."
-            )
-            continue
-        model.graph, model.ir_version = trial.graph, trial.ir_version
-        break
+        if not (obstacle := _try_opset(model, opset, target)):
+            break
+        notices.append(f"{needy} stays fp32: {dtype} needs opset {opset}{obstacle}")
     return notices
 
 
@@ -120,14 +110,26 @@ def raise_if_possible(model: ir.Model, target: KernelTable, opsets: Iterable[int
     """To the latest of these that ONNX can rewrite the model for, and that costs no node its kernel or its check."""
     most = min((_LAST_ON_THE_CPU.get(op(node), target.max_opset) for node in walk(model.graph)), default=0)
     for opset in sorted((each for each in opsets if model.opset_imports.get("", each) < each <= most), reverse=True):
-        try:
-            raise_opset(trial := model.clone(), opset)
-        except InputError:
-            continue
-        if not _lost_kernels(model, trial, target):
-            _adopt_new_nodes(model, trial)
-            model.graph, model.ir_version = trial.graph, trial.ir_version
+        if not _try_opset(model, opset, target):
             return
+
+
+def _try_opset(model: ir.Model, opset: int, target: KernelTable) -> str:
+    """Raise the model, or leave it as it is and return the end of a sentence that says why."""
+
+    def kernelless(each: ir.Model) -> set[str]:
+        used = {op(node) for node in walk(each.graph) if not node.domain}
+        return {name for name in used if not target.has_kernel(name, each.opset_imports.get("", 1), {})}
+
+    try:
+        raise_opset(trial := model.clone(), opset)
+    except InputError as error:
+        return f". {error}"
+    if lost := sorted(kernelless(trial) - kernelless(model)):
+        return f", where {target.name} has no {', '.join(lost)}."
+    _adopt_new_nodes(model, trial)
+    model.graph, model.ir_version = trial.graph, trial.ir_version
+    return ""
 
 
 def _adopt_new_nodes(before: ir.Model, after: ir.Model) -> None:
@@ -139,11 +141,3 @@ def _adopt_new_nodes(before: ir.Model, after: ir.Model) -> None:
             node.meta.update(reader.meta)
         if (source := source or reader) is not None:
             ORIGINS.set(node, stands_for(source))
-
-
-def _lost_kernels(before: ir.Model, after: ir.Model, target: KernelTable) -> list[str]:
-    def kernelless(model: ir.Model) -> set[str]:
-        used = {op(node) for node in walk(model.graph) if not node.domain}
-        return {name for name in used if not target.has_kernel(name, model.opset_imports.get("", 1), {})}
-
-    return sorted(kernelless(after) - kernelless(before))

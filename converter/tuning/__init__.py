@@ -8,7 +8,7 @@ from typing import Any
 from ..check.verdict import Verdict
 from ..conversion import Conversion
 from ..files.save import Scratch
-from ..pipeline.record import Record
+from ..pipeline.job import Job
 from ..progress import stage
 from ..report import data, terminal
 from ..spelling import printable
@@ -24,8 +24,8 @@ _COLUMNS = (("against_ms", "{:.3f}"), ("ms", "{:.3f}"), ("speed_up", "{:.2f}x"),
 class Tuning(Conversion):
     """What `tune_model` returns: a conversion, with what each choice gained. `print` shows both."""
 
-    def __init__(self, record: Record, on_device: Verdict, default_ms: float | None, rows: Sequence[Row]) -> None:
-        super().__init__(record)
+    def __init__(self, job: Job, on_device: Verdict, default_ms: float | None, rows: Sequence[Row]) -> None:
+        super().__init__(job)
         self._on_device, self._default_ms, self._rows = on_device, default_ms, rows
 
     @property
@@ -34,7 +34,7 @@ class Tuning(Conversion):
         return self._for_caller(self._on_device)
 
     def _summary(self) -> dict[str, Any]:
-        options = self._record.plan.options
+        options = self._job.options
         tuning = {
             "card": options.card,
             "without": list(options.without),
@@ -51,17 +51,17 @@ class Tuning(Conversion):
         return "\n\n".join([terminal.summary(summary), *_paragraphs(summary["tuning"])])
 
 
-def tune(original: Any, record: Record, provider: str | None, deadline: float, clock: Clock) -> Tuning:
-    """`record` is the default conversion of `original`."""
+def tune(original: Any, job: Job, provider: str | None, deadline: float, clock: Clock) -> Tuning:
+    """`job` is the default conversion of `original`."""
     with Scratch() as scratch, ExitStack() as held:
         with stage("Running the default"):
-            variants, start = Variants(original, record, provider, scratch), clock()
+            variants, start = Variants(original, job, provider, scratch), clock()
             session = variants.session((), held)
-            default, choices = variants.warmed(session), choices_for(record, session)
+            default, choices = variants.warmed(session), choices_for(job, session)
             variants.verify(())
         search = Search(variants, deadline, clock)
         search.run(default, held, choices, clock() - start)
-        return Tuning(variants.record(search.best), variants.on_device[search.best], search.default_ms, search.rows)
+        return Tuning(variants.job(search.best), variants.on_device[search.best], search.default_ms, search.rows)
 
 
 def _paragraphs(tuning: dict[str, Any]) -> list[str]:

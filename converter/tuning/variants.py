@@ -13,9 +13,8 @@ from ..files.save import Scratch
 from ..graph.metadata import mark_tuned
 from ..graph.nodes import op, walk, weight
 from ..pipeline import stages
-from ..pipeline.driver import resume, run, variant
+from ..pipeline.driver import run, variant
 from ..pipeline.job import Job
-from ..pipeline.record import Record
 from ..runtime.device import Device
 from ..serve.provider_options import hazard
 from ..serve.session import Session
@@ -38,16 +37,15 @@ def _settings(candidate: Candidate) -> tuple[str, ...]:
 
 
 class Variants:
-    def __init__(self, original: Any, record: Record, provider: str | None, scratch: Scratch) -> None:
-        if not record.trials or record.criteria is None:
-            raise CannotRunError(f"a tuned model could not be verified, since {record.verdict.why}")
-        self._original, self._record, self._provider, self._criteria = original, record, provider, record.criteria
-        self._checker = Checker(record.original, record.criteria, scratch, record.trials).suited_to(record.model)
+    def __init__(self, original: Any, job: Job, provider: str | None, scratch: Scratch) -> None:
+        if not job.trials:
+            raise CannotRunError(f"a tuned model could not be verified, since {job.verdict.why}")
+        self._original, self._job, self._provider = original, job, provider
+        self._checker = Checker(job.original, job.criteria, scratch, job.trials).suited_to(job.model)
         given = [each.feed for each in self._checker.reference.trials if each.is_given and not each.forced]
         self._feeds = given[:MOST_SAMPLES] or self._checker.samples[:1]
-        self._job = resume(record)
-        self._models: dict[tuple[str, ...], ir.Model] = {(): record.model.clone()}
-        self._emulated: dict[tuple[str, ...], Verdict] = {(): record.verdict}
+        self._models: dict[tuple[str, ...], ir.Model] = {(): job.model.clone()}
+        self._emulated: dict[tuple[str, ...], Verdict] = {(): job.verdict}
         self._device: Device | None = None
         self._gpu = ""
         self.on_device: dict[Candidate, Verdict] = {}
@@ -57,7 +55,7 @@ class Variants:
         for setting in _settings(candidate or ()):  # A later choice may have changed the graph under it.
             if self._device and (why := hazard(setting, model, self._device)):
                 raise CannotRunError(f"it does not go with {setting}: {why}")
-        session = Session(model, self._provider, custom_ops=self._criteria.libraries)
+        session = Session(model, self._provider, custom_ops=self._job.criteria.libraries)
         stack.callback(session._close)
         self._device, self._gpu = session._device, session._device.name
         return session
@@ -89,18 +87,17 @@ class Variants:
             return objection
         if (without := _without(candidate)) not in self._emulated:
             self._emulated[without] = self._checker.check(self._model(candidate))
-        return _objection(self._emulated[without], self._record.verdict)
+        return _objection(self._emulated[without], self._job.verdict)
 
-    def record(self, candidate: Candidate) -> Record:
-        default, without = self._record, _without(candidate)
-        job = self._variant(without, _settings(candidate))
+    def job(self, candidate: Candidate) -> Job:
+        job = self._variant(_without(candidate), _settings(candidate))
         caveats = (each.caveat for each in candidate if each.caveat)
-        notices = dict.fromkeys((*default.notices, *job.notices, *caveats, *self._mismatch()))
-        engine = None if without else default.engine
-        return replace(job.record(), notices=tuple(notices), trials=default.trials, engine=engine)
+        job.notices = tuple(dict.fromkeys((*job.notices, *caveats, *self._mismatch())))
+        job.engine = None if _without(candidate) else job.engine
+        return job
 
     def _mismatch(self) -> list[str]:
-        target = TARGETS[self._record.plan.options.target]
+        target = TARGETS[self._job.options.target]
         if not self._device or not target.providers or self._device.provider in target.providers:
             return []
         return [
@@ -120,7 +117,7 @@ class Variants:
         job = variant(self._job, options=replace(self._job.options, without=without, card=self._gpu, settings=settings))
         job.verdict = self._emulated.get(without, job.verdict)
         run(job, [stages.seal])
-        if job.fusions.unshared and not self._record.fusions.unshared:
+        if job.fusions.unshared and not self._job.fusions.unshared:
             raise CannotRunError("the cache would no longer be shared")
         return job
 

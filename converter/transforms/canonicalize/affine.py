@@ -1,18 +1,16 @@
 """A constant scale or shift, one number or one for each channel, goes into the weights of the layer beside it."""
 
 from collections import Counter
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from ...analysis.flow import Readers, downstream
-from ...graph.nodes import attribute, op, operands, producer, readers, sole_reader, weight
-from ...graph.notes import EXCLUDED, PINNED
+from ...graph.nodes import affine, attribute, op, operands, producer, readers, sole_reader, weight
 from ...ops import MOVEMENT
 from ..driver import NearMiss, Rewrite
 from .base import Canonicalization, made_from
-from .layer import LAYERS, Layer, layer_at, layer_behind, per_channel
+from .layer import Layer, layer_at, layer_behind, per_channel
 
 _ARITHMETIC = ("Add", "Div", "Mul", "Sub")
 _GATES = ("HardSigmoid", "Sigmoid")
@@ -26,14 +24,9 @@ _LONGEST = 4
 
 
 class _Affine(Canonicalization):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def prepare(self) -> None:
         self._readers = Readers()
         self._left: Counter[ir.Value] = Counter()  # For each weight: the replaced layers that still read it.
-
-    def is_chosen(self, node: ir.Node) -> bool:
-        """The layer stays the op that it was, so a choice about that op still holds."""
-        return bool(EXCLUDED.of(node)) if op(node) in LAYERS else PINNED.of(node)
 
     def require_safe(self, nodes: list[ir.Node], layer: Layer, scale: np.ndarray, shift: np.ndarray) -> None:
         if any(node in self.guarded() for node in nodes if node not in layer.nodes):
@@ -119,18 +112,8 @@ def _variable(node: ir.Node) -> ir.Value | None:
 
 def _line(node: ir.Node, x: ir.Value, channels: int, trailing: int) -> tuple[np.ndarray, np.ndarray] | None:
     """The scale and the shift that the node gives each channel of x."""
-    is_first = node.inputs[0] is x
-    if (numbers := per_channel(operands(node)[is_first], channels, trailing, x)) is None:
-        return None
-    ones, zeros = np.ones(channels), np.zeros(channels)
-    match op(node):
-        case "Add":
-            return ones, numbers
-        case "Sub":
-            return (ones, -numbers) if is_first else (-ones, numbers)
-        case "Mul":
-            return numbers, zeros
-    return (1 / numbers, zeros) if is_first and numbers.all() else None
+    found = affine(node, lambda constant: per_channel(constant, channels, trailing, x))
+    return found and (np.zeros(channels) + found[1], np.zeros(channels) + found[2])
 
 
 def _takes_shift(node: ir.Node) -> bool:

@@ -5,8 +5,9 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
-from ...graph.nodes import label, producer, readers, stands_for
-from ...graph.notes import ORIGINS, PINNED
+from ...graph.nodes import label, op, producer, readers, stands_for
+from ...graph.notes import EXCLUDED, ORIGINS, PINNED
+from ...ops import LAYERS
 from ..driver import Context, NearMiss, Pattern, Rewrite
 
 Guarded = Callable[[], Container[ir.Node]]  # Gives the nodes that a safety rule keeps in fp32.
@@ -22,15 +23,13 @@ class Canonicalization(Pattern):
         super().__init__(context)
         self.scaled, self.held, self.guarded = scaled, held, guarded
 
-    def is_chosen(self, node: ir.Node) -> bool:
-        return PINNED.of(node)
-
     def folded(
         self, nodes: Sequence[ir.Node], last: ir.Node, result: ir.Value, alike: Sequence[ir.Node] = ()
     ) -> Rewrite:
         """`result` in the place of that of `last`, one of `nodes`. The results of `alike` have its shape."""
         for node in nodes:
-            if self.is_chosen(node):
+            # A layer stays the op that it was, so a choice about that op still holds.
+            if EXCLUDED.of(node) if op(node) in LAYERS else PINNED.of(node):
                 raise NearMiss(f"you made a choice about {label(node)}")
             inner = node.outputs[0]
             if node is not last and inner.name in self.scaled and {*inner.consumers()} <= {*nodes}:

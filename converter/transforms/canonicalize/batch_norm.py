@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...graph.nodes import FLOAT, array, attribute, is_tensor, op, operands, producer
-from ...graph.notes import EXCLUDED, PARAMETERS_FOLDED, PINNED
+from ...graph.notes import PARAMETERS_FOLDED
 from ..driver import Rewrite
 from .base import Canonicalization
 from .layer import layer_behind
@@ -29,10 +29,6 @@ def _scale_and_shift(node: ir.Node) -> tuple[np.ndarray, np.ndarray] | None:
 
 class BatchNormIntoLayer(Canonicalization):
     kind, roots, phase = "BatchNorm into a layer", ("BatchNormalization",), 2
-
-    def is_chosen(self, node: ir.Node) -> bool:
-        """The layer stays the op that it was, so a choice about that op still holds."""
-        return PINNED.of(node) if op(node) == "BatchNormalization" else bool(EXCLUDED.of(node))
 
     def rewrite(self, node: ir.Node) -> Rewrite | None:
         layer = layer_behind(operands(node)[0], node)

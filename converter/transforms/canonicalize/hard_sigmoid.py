@@ -6,12 +6,14 @@ import onnx_ir as ir
 
 from ...graph.nodes import (
     FLOAT,
+    affine,
     attribute,
     is_tensor,
     op,
     operand,
     operand_orders,
     operands,
+    other_operand,
     producer,
     scalar,
     scalar_beside,
@@ -74,12 +76,8 @@ def clipped(node: ir.Node) -> tuple[ir.Value, float, float] | None:
 
 def _line(node: ir.Node | None) -> tuple[ir.Value, float, float] | None:
     """The operand, slope and offset of arithmetic with one number."""
-    if node is None or op(node) not in ("Add", "Div", "Mul", "Sub"):
-        return None
-    for data, constant in operand_orders(node):
-        if (n := scalar_beside(constant, data)) and math.isfinite(n):
-            return data, *{"Add": (1, n), "Div": (1 / n, 0), "Mul": (n, 0), "Sub": (1, -n)}[op(node)]
-    return None
+    found = affine(node, lambda constant: scalar_beside(constant, other_operand(node, constant)) if node else None)
+    return found if found and found[1] and math.isfinite(found[1] + found[2]) else None
 
 
 def _to_unit_height(value: ir.Value, height: float, x: ir.Value) -> tuple[list[ir.Node], ir.Value | None] | None:

@@ -20,8 +20,7 @@ from ...graph.nodes import (
     sole_reader,
     weight,
 )
-
-LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+from ...ops import LAYERS
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,18 @@ Rounding the angle moves the result by at most `|a * b * x|` times the rounding 
 import numpy as np
 import onnx_ir as ir
 
-from ...graph.nodes import FLOAT, array, is_tensor, op, operands, producer, scalar, sole_reader
+from ...graph.nodes import (
+    FLOAT,
+    affine,
+    is_tensor,
+    op,
+    operands,
+    other_operand,
+    producer,
+    rank,
+    sole_reader,
+    squared,
+)
 from ..driver import Rewrite
 from .base import Canonicalization
 
@@ -31,36 +42,20 @@ def is_snake(sine: ir.Node) -> bool:
     if op(sine) != "Sin" or not is_tensor(sine.outputs[0], FLOAT):
         return False
     square = sole_reader(sine.outputs[0])
-    if square is None or not _is_square_of(square, sine.outputs[0]):
+    if square is None or squared(square) is not sine.outputs[0] or (op(square) == "Pow" and rank(square.inputs[1])):
         return False
     wave, height = square.outputs[0], np.ones(())
     total = sole_reader(wave)
-    if total is not None and (scaled := _scaled(total)) is not None:
+    if total is not None and op(total) in ("Div", "Mul") and (scaled := affine(total)):
         wave, height = total.outputs[0], scaled[1]
         total = sole_reader(wave)
     if total is None or op(total) != "Add":
         return False
-    x, angle = operands(total)[total.inputs[0] is wave], operands(sine)[0]
-    source, frequency = (angle, np.ones(())) if angle is x else _scaled(angle.producer()) or (None, np.ones(()))
-    if source is not x:
+    x, angle, frequency = other_operand(total, wave), operands(sine)[0], np.ones(())
+    if angle is not x and op(angle.producer()) in ("Div", "Mul") and (scaled := affine(angle.producer())):
+        angle, frequency, _ = scaled
+    if angle is not x:
         return False
     if frequency.shape != height.shape:
         frequency = np.abs(frequency).max()
     return bool((np.abs(frequency * height) <= _STEEPEST).all() and (np.abs(height) <= _HIGHEST).all())
-
-
-def _is_square_of(node: ir.Node, value: ir.Value) -> bool:
-    if op(node) == "Pow":
-        return node.inputs[0] is value and scalar(node.inputs[1]) == 2 and not operands(node)[1].shape
-    return op(node) == "Mul" and node.inputs[0] is node.inputs[1]
-
-
-def _scaled(node: ir.Node | None) -> tuple[ir.Value, np.ndarray] | None:
-    """The operand and the factors, if the node multiplies or divides by constants."""
-    if node is None:
-        return None
-    for place in {"Mul": (1, 0), "Div": (1,)}.get(op(node), ()):
-        with np.errstate(all="ignore"):
-            if (numbers := array(operands(node)[place])) is not None:
-                return operands(node)[1 - place], numbers if op(node) == "Mul" else 1 / numbers
-    return None

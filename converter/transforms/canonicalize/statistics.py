@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ...analysis.shapes import Shapes, product
 from ...analysis.shapes.rules import broadcast
-from ...graph.nodes import attribute, op, operand_orders, operands, rank, reduced_axes, scalar, scalar_beside
+from ...graph.nodes import attribute, op, operand_orders, operands, rank, reduced_axes, scalar, scalar_beside, squared
 from ...ops import RESHAPES
 from ..driver import Context
 
@@ -167,10 +167,8 @@ class Reader:
         return self.axes_in(x, mean) == axes and self.fits(value, x, axes)
 
     def squared(self, value: ir.Value) -> ir.Value | None:
-        parts = self.split(value, "Mul", "Pow")
-        if parts and (parts[0] is parts[1] if op(value.producer()) == "Mul" else scalar(parts[1]) == 2):
-            return parts[0]
-        return None
+        self.split(value, "Mul", "Pow")
+        return squared(value.producer())
 
     def uncentred(self, value: ir.Value, axes: Axes) -> ir.Value | None:
         """The x in `x - mean(x)`."""

@@ -2,18 +2,16 @@
 
 import onnx_ir as ir
 
-from ...graph.builder import Builder
-from ...graph.edit import Editor
 from ...graph.nodes import COMPOSITE_DOMAIN
 from ...ops.base import Decomposer
 from ...ops.composites import LOWERINGS, lower
 from ...targets import Target
-from ..driver import Context, Pattern, apply
+from ..driver import Pattern, apply_in_turn
 from ..normalise import denormalise
 from .casts import CastOrder, NormBarrier, RecurrenceBarrier
 from .constant_work import ConstantWork
-from .inside import Fp32Inside
 from .norm_rows import NormRows
+from .sums import Fp32Sums
 
 
 class LowerComposites(Pattern):
@@ -24,12 +22,9 @@ class LowerComposites(Pattern):
 
 
 # In the order in which they run.
-STEPS = (NormRows, LowerComposites, ConstantWork, NormBarrier, CastOrder, Fp32Inside, RecurrenceBarrier)
+STEPS = (NormRows, LowerComposites, ConstantWork, NormBarrier, CastOrder, Fp32Sums, RecurrenceBarrier)
 
 
 def finalize(model: ir.Model, target: Target) -> None:
-    editor = Editor(model)
-    for step in STEPS:
-        if step is LowerComposites or step.kind in target.steps:
-            apply([step(Context(Builder(editor), target))])
+    apply_in_turn((each for each in STEPS if each is LowerComposites or each.kind in target.steps), model, target)
     denormalise(model)

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from ...graph.nodes import FLOAT, attribute, is_low, is_tensor, op, operands, walk
 from ...ops import MOVEMENT
 from ...ops.layers import FUSED_MATMUL
-from ..driver import Context, Pattern
+from ..driver import Pattern
 
 _RECURRENCES = ("GRU", "LSTM", "RNN", "Scan")
 
@@ -55,8 +55,7 @@ class RecurrenceBarrier(Pattern):
 
     kind, roots = "recurrence barrier", ("Cast",)
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def prepare(self) -> None:
         self.stepped: set[ir.Value] = set()  # What a recurrence steps through, and what that was moved from.
         for node in reversed(list(walk(self.editor.model.graph))):
             if op(node) in _RECURRENCES:

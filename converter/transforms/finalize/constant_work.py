@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ...graph.nodes import FLOAT, bodies, is_low, is_tensor, op, operands, weight
 from ...ops import DEQUANTISERS, ELEMENTWISE, MOVEMENT, RANDOM, RESHAPES
-from ..driver import Context, Pattern
+from ..driver import Pattern
 
 _NEVER_FOLDED = {*DEQUANTISERS, *RANDOM, "Dropout"}
 _ANY_TYPE = {*RESHAPES, "Cast", "Concat", "ConstantOfShape", "Expand", "Gather", "Slice", "Split", "Transpose"}
@@ -18,8 +18,7 @@ _ARITHMETIC = ("Add", "Conv", "Div", "Einsum", "Gemm", "LayerNormalization", "Ma
 class ConstantWork(Pattern):
     kind, roots = "constant work", (*_ARITHMETIC, *ELEMENTWISE, *MOVEMENT, "Cast")
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def prepare(self) -> None:
         self._constant: set[ir.Value] = set()
         self._results: set[ir.Value] = set()  # Of the rewrites. Each is cast from fp32.
         self._casts: dict[ir.Value, ir.Value] = {}

@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from ...graph.nodes import COMPOSITE_DOMAIN, FLOAT, attribute, is_low, op, operands, rank, scalar, weight
 from ...ops.composites import STANDARD_SINCE
-from ..driver import Context, Pattern
+from ..driver import Pattern
 from ..fuse.adaptive_norm import uniform
 from ..fuse.base import uncast
 
@@ -26,8 +26,7 @@ _EXPAND_SINCE = 8
 class NormRows(Pattern):
     kind, roots = "norm rows", ("InstanceNormalization", "LayerNormalization", "RMSNormalization")
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def prepare(self) -> None:
         self._filled: dict[Hashable, ir.Value] = {}
 
     def rewrite(self, node: ir.Node) -> ir.Value | None:

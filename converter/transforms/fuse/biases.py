@@ -11,7 +11,7 @@ from ...graph.nodes import attribute, attributes, op, operand, operands, other_o
 from ...ops import RESHAPES, without_cpu_kernel
 from ...ops.activations import BIAS_ADD
 from ...ops.layers import NHWC_CONV
-from ..driver import Context, Rewrite
+from ..driver import Rewrite
 from .base import Fusion, FusionBuilder, Phase, is_vector, source, split_bias
 
 BIAS_ADD_WIDTHS = (320, 640, 1280)  # The kernel is compiled for these alone.
@@ -64,8 +64,7 @@ class BiasAdd(Fusion):
     kind, roots = "bias and residual", ("Add",)
     phase = Phase.AFTER_EPILOGUES
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def prepare(self) -> None:
         self._is_gpu_only = bool(without_cpu_kernel(self.editor.model))
 
     def rewrite(self, node: ir.Node) -> Rewrite | None:

@@ -36,7 +36,7 @@ from ...graph.nodes import (
 from ...ops import ELEMENTWISE
 from ...ops.layers import NHWC_CONV
 from ...ops.norms import GROUP_NORM
-from ..driver import Context, Rewrite
+from ..driver import Rewrite
 from .base import Fusion, Phase, uncast
 from .layout import View, fresh_axes, in_order, leaves, moved, stored_last, to_last, trace_back, whole
 
@@ -50,8 +50,7 @@ class ChannelsLast(Fusion):
     kind, roots = "channels last", (*ELEMENTWISE, *_ARITHMETIC, *_WITH_AXES, "Conv", "Transpose")
     phase = Phase.LAYOUT
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def prepare(self) -> None:
         self._chosen = self._choose() if self.builder.has(NHWC_CONV) else set()
 
     def _choose(self) -> set[ir.Node]:

@@ -21,6 +21,7 @@ from ...graph.nodes import (
 from ...ops import RESHAPES
 from ...ops.activations import QUICK_GELU
 from ...ops.norms import GROUP_NORM, SKIP_GROUP_NORM
+from ..canonicalize.layer import per_channel
 from ..driver import NearMiss, Rewrite
 from .activation import swish
 from .base import Fusion, FusionBuilder, Phase, source, uncast
@@ -48,7 +49,8 @@ class GroupNorm(Fusion):
             return None
         gamma, beta = (self._parameter(node, index, groups, channels) for index in (1, 2))
         while (reader := self.builder.readers.only(result := covers[-1].outputs[0])) and op(reader) in ("Add", "Mul"):
-            numbers = _per_channel(other_operand(reader, result), dims)
+            constant = other_operand(reader, result)
+            numbers = per_channel(uncast(constant) or constant, channels, len(dims) - 2, result)
             if numbers is None or reader.outputs[0].dtype != result.dtype:
                 break
             gamma, beta = (gamma, beta + numbers) if op(reader) == "Add" else (gamma * numbers, beta * numbers)
@@ -131,14 +133,6 @@ def _constant(value: ir.Value) -> np.ndarray:
     """NaN if it is none."""
     contents = array(uncast(value), 1 << 24)
     return np.array([np.nan]) if contents is None else contents.astype(np.float64)
-
-
-def _per_channel(value: ir.Value, dims: Dims) -> np.ndarray | None:
-    contents = array(uncast(value))
-    if contents is None or contents.ndim > len(dims):
-        return None
-    sizes = (1,) * (len(dims) - contents.ndim) + contents.shape
-    return contents.astype(np.float64).ravel() if contents.size == sizes[1] and sizes[1] in (1, dims[1]) else None
 
 
 class SkipGroupNorm(Fusion):

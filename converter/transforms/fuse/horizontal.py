@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ...analysis.shapes import divide
 from ...graph.nodes import attribute, op, operands, producer, readers, weight
-from ..driver import Context, Rewrite
+from ..driver import Rewrite
 from .base import Fusion, Phase
 
 # The Split is one more pass over the results. It pays on a matrix of few rows, or where it stands for many launches.
@@ -20,8 +20,7 @@ class HorizontalFusion(Fusion):
     kind, roots = "sibling layers", tuple(_FEWEST)
     phase = Phase.AFTER_EPILOGUES
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def prepare(self) -> None:
         families = defaultdict(list)
         for node in self.shapes.nodes():
             if self._is_plain(node):

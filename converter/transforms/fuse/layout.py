@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ...analysis.shapes import Dim, Dims, Shapes, divide, product
 from ...analysis.shapes.rules import slice_bounds
-from ...graph.nodes import TO_LAST, attribute, op, operands, scalar, weight
+from ...graph.nodes import TO_LAST, affine, attribute, op, operands, scalar, weight
 from ...ops import RESHAPES
 from ..driver import NearMiss
 from .base import FusionBuilder, number
@@ -89,10 +89,8 @@ def broadcast_axes(axes: list[Axis], dims: Dims, shapes: Shapes) -> list[Axis] |
 
 def scaling(node: ir.Node) -> tuple[ir.Value, float] | None:
     """The operand and the factor, if the node multiplies by a positive constant."""
-    for place in {"Mul": (1, 0), "Div": (1,)}.get(op(node), ()):
-        if (factor := number(node.inputs[place])) is not None and 0 < factor < float("inf"):
-            return operands(node)[1 - place], factor if op(node) == "Mul" else 1 / factor
-    return None
+    found = affine(node, number) if op(node) in ("Div", "Mul") else None
+    return found[:2] if found and 0 < found[1] < float("inf") else None
 
 
 def trace_back(view: View, near: ir.Node, shapes: Shapes, *, scales: bool = False) -> list[View]:

@@ -13,7 +13,7 @@ from ...analysis.shapes.rules import slice_bounds
 from ...graph.nodes import array, attribute, op, operand, operands, other_operand, producer
 from ...ops import RESHAPES
 from ...ops.attention import ROTARY
-from ..driver import Context, NearMiss, Rewrite
+from ..driver import NearMiss, Rewrite
 from .base import Fusion, FusionBuilder, Phase, source
 from .layout import (
     LONGEST_CHAIN,
@@ -38,8 +38,7 @@ class Rotary(Fusion):
     kind, roots = "rotary embedding", ("Add",)
     phase = Phase.FIRST
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def prepare(self) -> None:
         builder = self.builder
         self._name = next(filter(builder.has, (ROTARY, STANDARD_ROTARY)), None)
         self._repeats = cache(lambda value, interleaved: _repeats(value, interleaved, builder.shapes))

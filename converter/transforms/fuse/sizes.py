@@ -7,7 +7,7 @@ from ...analysis.shapes.contents import KNOWN_OPS
 from ...analysis.shapes.grids import INTEGERS
 from ...analysis.shapes.rules import BROADCASTING
 from ...graph.nodes import SHAPE_READERS, op, operands, weight
-from ..driver import Context, NearMiss
+from ..driver import NearMiss
 from ..simplify.shape_arithmetic import earlier_shape
 from .base import Fusion, Phase, source
 
@@ -29,8 +29,7 @@ class LastShape(EarlyShape):
 
     phase = Phase.LAST
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def prepare(self) -> None:
         self._live = upstream(self.editor.model.graph.outputs, lambda _: True, sources)
 
     def rewrite(self, node: ir.Node) -> ir.Value | None:
@@ -47,8 +46,7 @@ class HostSizes(Fusion):
 
     kind, roots, is_reported = "sizes on the device", BROADCASTING, False
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def prepare(self) -> None:
         self._on_host: set[ir.Value] = set()
 
     def visit(self, node: ir.Node) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...graph.nodes import op, operands, walk, weight
-from ..driver import Context, Rewrite
+from ..driver import Rewrite
 from .base import Fusion, Phase
 from .padding import ALIGNED, FOLDED
 
@@ -21,8 +21,7 @@ class TiedWeight(Fusion):
     kind, roots = "tied weight", ("MatMul",)
     phase = Phase.FIRST
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def prepare(self) -> None:
         self._tables: dict[object, dict[ir.Value, None]] = defaultdict(dict)
         for table in (operands(node)[0] for node in walk(self.editor.model.graph) if op(node) == "Gather"):
             tensor = weight(table)

@@ -2,10 +2,8 @@
 
 import onnx_ir as ir
 
-from ...graph.builder import Builder
-from ...graph.edit import Editor
 from ...targets import Target
-from ..driver import Context, apply
+from ..driver import apply_in_turn
 from .decompose import MissingOp
 from .forms import InfiniteTriangle, LateNanGuard, NanGuard, SkippedAxes
 from .means import ChannelMean, PooledMean
@@ -17,5 +15,4 @@ LEGALIZATIONS = {
 
 
 def legalize(model: ir.Model, target: Target) -> None:
-    for kind in target.legalizations:
-        apply([LEGALIZATIONS[kind](Context(Builder(Editor(model)), target))])
+    apply_in_turn((LEGALIZATIONS[kind] for kind in target.legalizations), model, target)

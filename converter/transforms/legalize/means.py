@@ -6,7 +6,6 @@ from ...analysis.flow import downstream, feature_makers, is_plain, is_read_only_
 from ...graph.nodes import FLOAT, TO_FIRST, TO_LAST, attribute, is_tensor, is_transpose, operands, rank, reduced_axes
 from ...ops import ELEMENTWISE, MOVEMENT
 from ...ops.base import Decomposer
-from ..driver import Context
 from .base import Legalization
 
 _CHANNELS_FIRST, _CHANNELS_LAST = [2, 3], [1, 2]  # Where the pixels are.
@@ -19,8 +18,7 @@ class PooledMean(Legalization):
 
     kind, roots = "pooled mean", ("ReduceMean",)
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def prepare(self) -> None:
         self._features = feature_makers(self.editor.model)
         transposes = [node for node in self._features if is_transpose(node, TO_LAST)]
         self._channels_last = {*transposes, *downstream((node.outputs[0] for node in transposes), is_plain)}
@@ -49,8 +47,7 @@ class ChannelMean(Legalization):
 
     kind, roots = "channel mean", ("ReduceMean",)
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def prepare(self) -> None:
         self._features = feature_makers(self.editor.model)
         self._rounding = leading_to_layers(self.editor.model, MOVEMENT | ELEMENTWISE)
 

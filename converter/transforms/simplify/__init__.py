@@ -6,11 +6,12 @@ from ...analysis.shapes import ShapeBuilder, Shapes
 from ...analysis.shapes.grids import Grids
 from ...graph.edit import Editor, sweep
 from ...graph.nodes import op, operands, walk
+from ...ops import LAYERS
 from .constants import ConstantPool
 from .index_grids import gather_in_place
 from .redundancy import Duplicates, passed_through, softmax_in_place
 from .shape_arithmetic import constant_target, earlier_shape, record_shape
-from .weights import LAYERS, computed_weight, resized_table
+from .weights import computed_weight, resized_table
 
 __all__ = ["simplify"]
 

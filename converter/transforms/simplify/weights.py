@@ -19,7 +19,6 @@ from ...graph.notes import PINNED
 from ...ops import RESHAPES
 from .constants import TINY, ConstantPool
 
-LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 # On these, onnx's evaluator and the runtimes agree.
 _ARITHMETIC = ("Add", "Div", "MatMul", "Mul", "Neg", "Pow", "Reciprocal", "Sqrt", "Sub")
 _KNOWN = {*_ARITHMETIC, *RESHAPES, "Concat", "ReduceL2", "ReduceMean", "ReduceSum", "Transpose"}
