@@ -1,4 +1,4 @@
-"""Plans as JSON files, as docs/plans.md describes them. Each field is checked by its annotation when it is read."""
+"""Plans as JSON files, as docs/formats.md describes them. Each field is checked by its annotation when it is read."""
 
 import hashlib
 import json

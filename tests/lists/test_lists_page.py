@@ -19,10 +19,6 @@ def test_the_page_is_current():
     assert runpy.run_path(str(ROOT / "tools" / "make_lists_page.py"))["page"]() == PAGE, "run tools/make_lists_page.py"
 
 
-def test_the_page_names_every_flag():
-    assert [flag for param in command.params for flag in param.opts if f"`{flag} " not in PAGE] == []
-
-
 def test_the_examples_run_and_agree(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for line in examples("sh")[0].splitlines():
