@@ -1,11 +1,8 @@
 """The user's sample inputs: an .npz or .npy file, a folder of them, ONNX test data, or dicts of arrays."""
 
 import os
-import tokenize
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from importlib import import_module
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,13 +21,6 @@ from ..runtime.feeds import Interface
 Data = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Mapping[str, Any]]
 
 _COMPLEX = (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
-_ENCRYPTED = 1
-# Python may be built without any of these.
-_DECOMPRESSORS = {"zlib": "error", "lzma": "LZMAError", "compression.zstd": "ZstdError"}
-# zipfile has a RuntimeError for a method that it lacks, such as Deflate64.
-_UNREADABLE = (OSError, EOFError, ValueError, OverflowError, RuntimeError, zipfile.BadZipFile)
-# numpy reads a header as Python source, whose parser has a MemoryError for deep nesting.
-_BAD_HEADER = (SyntaxError, tokenize.TokenError, TypeError, LookupError, RecursionError, MemoryError)
 
 
 class Sample(Feed):
@@ -53,24 +43,26 @@ def read_samples(data: Data, model: ir.Model) -> list[Sample]:
         samples, decoder = [], decoder_of(model, roles_of(model))
     for name, feed in named:
         try:
-            samples.append(Sample(name, fit(feed, model, decoder)))
+            samples.append(Sample(name, _fit(feed, model, decoder)))
         except InputError as error:
             raise InputError(f"{name}: {error}") from error
     return samples
 
 
-def fit(feed: Any, model: ir.Model, decoder: Decoder | None = None) -> Feed:
+def _fit(feed: Any, model: ir.Model, decoder: Decoder | None) -> Feed:
     """Host arrays of the model's input types. Arrays that it does not take, such as labels, are dropped."""
     if not isinstance(feed, Mapping):
         raise InputError(f"a sample is a {type(feed).__name__}; give a dict from input names to arrays")
-    names = _names(model)
-    by_lower = {str(name).casefold(): each for name, each in feed.items() if name not in names}
-    found = {name: feed[name] if name in feed else by_lower.get(name.casefold()) for name in names}
-    taken: Feed = {name: each for name, each in found.items() if each is not None or name in feed}
-    taken = {name: each.cpu() if hasattr(each, "cpu") else each for name, each in taken.items()}
-    for value in (each for each in model.graph.inputs if each.dtype not in _COMPLEX):
-        if "complex" in str(getattr(taken.get(str(value.name)), "dtype", "")):  # As numpy and torch both name it.
-            raise InputError(f"input {value.name!r} is complex, and the model takes real numbers; give those")
+    inputs = {str(value.name): value for value in model.graph.inputs}
+    by_lower = {str(name).casefold(): each for name, each in feed.items() if name not in inputs}
+    taken: Feed = {}
+    for name, value in inputs.items():
+        tensor: Any = feed[name] if name in feed else by_lower.get(name.casefold())
+        is_complex = "complex" in str(getattr(tensor, "dtype", ""))  # As numpy and torch both name it.
+        if is_complex and value.dtype not in _COMPLEX:
+            raise InputError(f"input {name!r} is complex, and the model takes real numbers; give those")
+        if tensor is not None or name in feed:
+            taken[name] = tensor.cpu() if hasattr(tensor, "cpu") else tensor
     return Interface(model).fit(taken if decoder is None else _as_first_step(taken, decoder))
 
 
@@ -80,15 +72,9 @@ def _as_first_step(feed: Feed, decoder: Decoder) -> Feed:
     if len(shape) < 2 or any(value.name in feed for value in decoder.growing):
         return feed
     real = decoder.real(feed | {str(decoder.tokens[0].name): np.empty(shape[:1])}, shape[1])
-    return (
-        decoder.empty(shape[0])
-        | decoder.derived(real if real.shape == shape[:2] else np.ones(shape[:2], bool), shape[1])
-        | feed
-    )
-
-
-def _names(model: ir.Model) -> list[str]:
-    return [str(value.name) for value in model.graph.inputs]
+    if real.shape != shape[:2]:
+        real = np.ones(shape[:2], bool)
+    return decoder.empty(shape[0]) | decoder.derived(real, shape[1]) | feed
 
 
 def _read_path(path: Path, model: ir.Model) -> list[tuple[str, Any]]:
@@ -114,34 +100,22 @@ def _read_file(path: Path, model: ir.Model) -> Feed:
                 return {fed[0]: _read_array(file, path.name, path.stat().st_size)}
         with zipfile.ZipFile(path) as archive:
             return {
-                each.filename.removesuffix(".npy"): _read_array(_member(archive, each), each.filename, each.file_size)
-                for each in archive.infolist()
+                name.removesuffix(".npy"): _read_array(archive.open(name), name, archive.getinfo(name).file_size)
+                for name in archive.namelist()
             }
     except MemoryError as error:
         raise InputError(f"{path} declares an array that does not fit in memory; give smaller samples") from error
-    except tuple(_reading_errors()) as error:
+    except Exception as error:  # zipfile, numpy and each decompressor have errors of their own.
         raise InputError(f"{path} is not a readable {kind} file ({one_line(error):.200}); {remedy}") from error
 
 
-def _reading_errors() -> Iterator[type[Exception]]:
-    yield from _UNREADABLE
-    for module, name in _DECOMPRESSORS.items():
-        with suppress(ImportError):
-            yield getattr(import_module(module), name)
-
-
-def _member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> IO[bytes]:
-    if entry.flag_bits & _ENCRYPTED:
-        raise ValueError(f"{entry.filename} is encrypted")
-    return archive.open(entry)
-
-
 def _read_array(file: IO[bytes], name: str, size: int) -> np.ndarray:
+    """Unlike `np.load`, it allocates nothing until the header is known to fit the file's `size`."""
     version = np.lib.format.read_magic(file)
     read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
     try:
         shape, _, dtype = read_header(file)
-    except _BAD_HEADER as error:
+    except Exception as error:  # numpy parses it as Python source, which can fail in many ways.
         raise ValueError(f"{name} has a damaged header") from error
     if min(shape, default=0) < 0 or not dtype.itemsize:
         raise ValueError(f"{name} has a damaged header")
@@ -155,7 +129,7 @@ def _read_array(file: IO[bytes], name: str, size: int) -> np.ndarray:
 
 def _read_test_data(folder: Path, model: ir.Model) -> Feed:
     """`input_N.pb` is the input of its own name if the model has one, else the Nth input that must be fed."""
-    names = _names(model)
+    names = {value.name for value in model.graph.inputs}
     feed = {}
     for index, value in enumerate(value for value in model.graph.inputs if not value.is_initializer()):
         if (path := folder / f"input_{index}.pb").exists():

@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import types
 import zipfile
 
 import numpy as np
@@ -104,7 +103,7 @@ def test_a_plan(refusal, table, value, cause):
     assert cause in refusal("m.onnxtxt", "--plan", "plan.json")
 
 
-@pytest.mark.parametrize(("offset", "byte", "cause"), [(8, 1, "x.npy is encrypted"), (10, 9, "compression method")])
+@pytest.mark.parametrize(("offset", "byte", "cause"), [(8, 1, "'x.npy' is encrypted"), (10, 9, "compression method")])
 def test_an_encrypted_or_deflate64_archive(refusal, offset, byte, cause):
     np.savez("x.npz", x=np.ones((1, 32), "f"))
     with open("x.npz", "r+b") as file:
@@ -156,7 +155,6 @@ def test_a_damaged_zstandard_archive(refusal, monkeypatch):
         raise ZstdError("unknown frame")
 
     np.savez("x.npz", x=np.ones((1, 32), "f"))
-    monkeypatch.setitem(sys.modules, "compression.zstd", types.SimpleNamespace(ZstdError=ZstdError))
     monkeypatch.setattr(zipfile.ZipExtFile, "read", fail)
     assert "unknown frame" in refusal("m.onnx", "--data", "x.npz")
 
