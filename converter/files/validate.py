@@ -3,13 +3,14 @@
 import graphlib
 import math
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import onnx
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
+from onnx.defs import OpSchema
 
 from ..errors import InputError
 from .protos import Scope, scopes, scopes_in, subgraphs
@@ -126,21 +127,6 @@ def _describe(node: onnx.NodeProto) -> str:
     return f"the {node.op_type!r} node {node.name or next(iter(node.output), '')!r}"
 
 
-class _Side(NamedTuple):
-    least: int
-    most: int
-    required: Mapping[int, str]
-
-
-class _Form(NamedTuple):
-    inputs: _Side
-    outputs: _Side
-    attributes: Mapping[str, int]
-    required: Sequence[str]
-    has_modes: bool
-    """Whether its string attributes are words of the standard. Otherwise they are data, and may be any bytes."""
-
-
 def check_nodes(model: onnx.ModelProto) -> None:
     """Each node has its schema's form. Unknown attributes are let through, since a vendor's runtime may know them.
 
@@ -151,8 +137,10 @@ def check_nodes(model: onnx.ModelProto) -> None:
     local = {(each.domain, each.name) for each in model.functions}
     for node in (node for scope in scopes_in(model.graph) for node in scope.node):
         is_local = (node.domain, node.op_type) in local
-        form = None if is_local else _form(node.op_type, opsets.get(node.domain, 1), node.domain)
-        for fault in _faults(node, form):
+        schema = None if is_local else _schema(node.op_type, opsets.get(node.domain, 1), node.domain)
+        if not node.op_type:
+            raise InputError(f"{_describe(node)} has no op; {_AGAIN}")
+        if schema is not None and (fault := next(_faults(node, schema), None)):
             raise InputError(f"{_describe(node)} {fault}; {_AGAIN}")
 
 
@@ -168,53 +156,47 @@ def check_interface(model: onnx.ModelProto) -> None:
 
 
 @cache
-def _form(op: str, opset: int, domain: str) -> _Form | None:
+def _schema(op: str, opset: int, domain: str) -> OpSchema | None:
     if not 0 < opset < 2**31 or not onnx.defs.has(op, opset, domain):
         return None
-    if is_constant := (op, domain) == ("Constant", ""):
+    if (op, domain) == ("Constant", ""):
         opset = onnx.defs.onnx_opset_version()  # A runtime makes it a weight before it consults any schema.
-    schema, single = onnx.defs.get_schema(op, opset, domain), onnx.defs.OpSchema.FormalParameterOption.Single
-    inputs, outputs = (
-        {index: each.name for index, each in enumerate(side) if each.option == single}
-        for side in (schema.inputs, schema.outputs)
-    )
-    return _Form(
-        _Side(schema.min_input, 2**31 if is_constant else schema.max_input, inputs),
-        _Side(schema.min_output, schema.max_output, outputs),
-        {name: int(each.type) for name, each in schema.attributes.items()},  # type: ignore[call-overload]
-        [name for name, each in schema.attributes.items() if each.required],
-        not domain and all(each.types != {"tensor(string)"} for each in schema.inputs),
-    )
+    return onnx.defs.get_schema(op, opset, domain)
 
 
-def _faults(node: onnx.NodeProto, form: _Form | None) -> Iterator[str]:
-    if not node.op_type:
-        yield "has no op"
-    if form is None:
-        return
-    for noun, names, side in (("input", node.input, form.inputs), ("output", node.output, form.outputs)):
+def _faults(node: onnx.NodeProto, schema: OpSchema) -> Iterator[str]:
+    """onnx's own checker refuses more than a runtime does, so it cannot serve here."""
+    is_constant = node.op_type == "Constant"
+    for noun, names, formals, least, most in (
+        ("input", node.input, schema.inputs, schema.min_input, math.inf if is_constant else schema.max_input),
+        ("output", node.output, schema.outputs, schema.min_output, schema.max_output),
+    ):
         given = {index for index, name in enumerate(names) if name}
-        yield from (f"lacks its {noun} {name}" for index, name in side.required.items() if index not in given)
-        if side.least and (len(names) < side.least or not given):
-            yield f"has {len(given)} {noun}s, and needs {side.least}"
-        if max(given, default=-1) >= side.most:
-            yield f"has {len(names)} {noun}s, and can have {side.most}"
-    if node.op_type == "Constant" and len(node.attribute) != 1:
+        for index, formal in enumerate(formals):
+            if index not in given and formal.option == OpSchema.FormalParameterOption.Single:
+                yield f"lacks its {noun} {formal.name}"
+        if least and (len(names) < least or not given):
+            yield f"has {len(given)} {noun}s, and needs {least}"
+        if max(given, default=-1) >= most:
+            yield f"has {len(names)} {noun}s, and can have {most}"
+    if is_constant and len(node.attribute) != 1:
         yield f"has {len(node.attribute)} values, and needs one"
+    known: dict[str, Any] = schema.attributes
     present = {each.name for each in node.attribute}
-    yield from (f"lacks its attribute {name}" for name in form.required if name not in present)
-    for each in (each for each in node.attribute if each.name in form.attributes):
-        if each.type != (wanted := form.attributes[each.name]):
+    yield from (f"lacks its attribute {name}" for name, each in known.items() if each.required and name not in present)
+    for each in (each for each in node.attribute if each.name in known):
+        wanted, is_required = int(known[each.name].type), known[each.name].required
+        if each.type != wanted:
             found, needed = map(onnx.AttributeProto.AttributeType.Name, (each.type, wanted))
             yield f"has an attribute {each.name} of type {found}, which must be {needed}"
-        elif each.type == each.STRING and form.has_modes and each.s.decode(errors="ignore").encode() != each.s:
+        elif each.type == each.STRING and each.s.decode(errors="ignore").encode() != each.s and _has_modes(schema):
             yield f"has an attribute {each.name} that is not UTF-8"
         elif node.op_type == "ConstantOfShape" and (count := math.prod(each.t.dims)) != 1:
             yield f"has a value of {count} elements, and needs one"
-        elif each.name in _NAMES_A_TYPE and not _is_type(each, form):
-            yield f"has {each.name}={each.i}, which is no element type"
+        elif each.name in _NAMES_A_TYPE and (each.i not in _ELEMENT_TYPES or (is_required and not each.i)):
+            yield f"has {each.name}={each.i}, which is no element type"  # In an optional one, 0 stands for none.
 
 
-def _is_type(attribute: onnx.AttributeProto, form: _Form) -> bool:
-    """Where the attribute is optional, 0 stands for none."""
-    return attribute.i in _ELEMENT_TYPES and bool(attribute.i or attribute.name not in form.required)
+def _has_modes(schema: OpSchema) -> bool:
+    """Whether its string attributes are words of the standard. Otherwise they are data, and may be any bytes."""
+    return not schema.domain and all(each.types != {"tensor(string)"} for each in schema.inputs)
