@@ -1,8 +1,8 @@
 """Running a graph exactly as it is written, on the CPU, in the worker process."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,39 +24,31 @@ Feed = dict[str, Any]
 LONG = 3600.0  # Seconds for what is sure to end.
 
 
-@dataclass
-class WorkerSession:
-    """A model file that is open in the worker, where a kernel's crash does not end this process."""
+class WorkerSession(Worker):
+    """A model file that is open in the worker for one `with` block, where a kernel's crash does not end the caller."""
 
-    _worker: Worker
-    _path: str
-    _libraries: tuple[str, ...]
-    _was_loaded: bool = False
+    def __init__(self, path: Path, libraries: tuple[str, ...]) -> None:
+        import_runtime()
+        self._path, self._libraries, self._was_loaded = str(path), libraries, False
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(CannotRunError):  # So that it holds no weights while it waits.
+            if self.is_alive:
+                self.call(execute.close, seconds=LONG)
+        super().__exit__()
 
     @property
     def is_loaded(self) -> bool:
-        return self._was_loaded and self._worker.is_alive
+        return self._was_loaded and self.is_alive
 
     def load(self, *, optimise: bool = False) -> None:
-        self._worker.call(execute.load, self._path, optimise, self._libraries, seconds=LONG)
+        self.call(execute.load, self._path, optimise, self._libraries, seconds=LONG)
         self._was_loaded = True
 
     def run(self, feed: Feed, seconds: float = LONG) -> Feed:
         if not self.is_loaded:
             self.load()
-        return self._worker.call(execute.run, self._path, feed, seconds=seconds)
-
-
-@contextmanager
-def worker_session(path: Path, libraries: tuple[str, ...]) -> Iterator[WorkerSession]:
-    import_runtime()
-    with Worker() as worker:
-        try:
-            yield WorkerSession(worker, str(path), libraries)
-        finally:
-            with suppress(CannotRunError):  # So that it holds no weights while it waits.
-                if worker.is_alive:
-                    worker.call(execute.close, seconds=LONG)
+        return self.call(execute.run, self._path, feed, seconds=seconds)
 
 
 @dataclass
@@ -79,14 +71,14 @@ class Runner:
         """For each feed, the outputs or why it was refused. One that cannot run or end here raises instead."""
         states: list[Feed | CannotRunError] = [dict(feed) for feed in feeds]
         for piece in pieces(model):
-            with worker_session(self.scratch.write(piece), self.libraries) as session:
+            with WorkerSession(self.scratch.write(piece), self.libraries) as session:
                 self._advance(states, piece, session)
         names = [str(value.name) for value in model.graph.outputs]
         return [{name: each[name] for name in names} if isinstance(each, dict) else each for each in states]
 
     def load(self, model: ir.Model, *, optimise: bool) -> None:
         """Raise CannotRunError if the runtime does not take the model."""
-        with worker_session(self.scratch.write(model), self.libraries) as session:
+        with WorkerSession(self.scratch.write(model), self.libraries) as session:
             session.load(optimise=optimise)
 
     def _advance(self, states: list[Feed | CannotRunError], model: ir.Model, session: WorkerSession) -> None:
@@ -110,6 +102,8 @@ class Runner:
 
 
 def all_ran(results: Sequence[Feed | CannotRunError]) -> list[Feed]:
-    for refusal in (each for each in results if isinstance(each, CannotRunError)):
-        raise refusal
+    """The outputs for each feed. Raises the first refusal, if there is one."""
+    for each in results:
+        if isinstance(each, CannotRunError):
+            raise each
     return [each for each in results if isinstance(each, dict)]

@@ -10,11 +10,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import onnx
 
 from ..targets import CPU, Provider
 from .providers import device_options, named, open_session
-from .settings import NOTHING, Settings
+from .settings import NOTHING, Settings, small_model
 
 _MAJOR, _MINOR = 75, 76  # The driver's numbers for these attributes.
 _AMD = ("migraphx", "rocm")
@@ -81,7 +80,7 @@ class Device:
 
     @cached_property
     def _idle(self) -> Any:
-        return self.open(onnx.parser.parse_model(NOTHING).SerializeToString())
+        return self.open(small_model(NOTHING))
 
     @cached_property
     def capability(self) -> int:

@@ -10,12 +10,10 @@ from importlib import import_module, metadata
 from importlib.util import find_spec
 from typing import Any
 
-import onnx
-
 from ..errors import CannotRunError, InputError, one_line
 from ..targets import CPU, PROVIDERS, Provider
 from .execute import require_distinct_domains
-from .settings import Settings
+from .settings import Settings, small_model
 
 
 def import_runtime() -> Any:
@@ -74,10 +72,10 @@ def _plugin_devices(provider: Provider) -> list[Any]:
 
 def _ask_for(provider: Provider, options: dict[str, Any], settings: Any) -> list[tuple[str, dict[str, Any]]] | None:
     """The providers to give a session. A plugin goes into its settings instead."""
-    if not _is_plugged_in(provider):
-        device = device_options(int(options.get("device_id", 0)))
-        return [(provider.full_name, options), *([(provider.leaves_to, device)] if provider.leaves_to else [])]
     number = int(options.get("device_id", 0))
+    if not _is_plugged_in(provider):
+        fallback = [(provider.leaves_to, device_options(number))] if provider.leaves_to else []
+        return [(provider.full_name, options), *fallback]
     # The list leaves out the GPUs that are too old for it.
     numbered = ((each.ep_options.get("device_id", place), each) for place, each in enumerate(_plugin_devices(provider)))
     if not (devices := [each for place, each in numbered if int(place) == number]):
@@ -137,9 +135,8 @@ def start_failure(provider: Provider, device: int) -> str | None:
         # This finds the libraries that pip installed. It prints its failures; the trial below raises them.
         with redirect_stdout(io.StringIO()):
             import_runtime().preload_dlls()
-    trial = onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) {y=Neg(x)}')
     try:
-        open_session(trial.SerializeToString(), provider, device_options(device))
+        open_session(small_model("g (float[1] x) => (float[1] y) { y = Neg(x) }"), provider, device_options(device))
     except CannotRunError as error:
         detail = f" ({one_line(error.__cause__)})" if error.__cause__ else ""
         gpu = f"a GPU with device_id {device}" if device else "a GPU"

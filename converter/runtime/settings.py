@@ -14,7 +14,12 @@ from .execute import register
 
 Libraries = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-NOTHING = '<ir_version: 8, opset_import: ["": 17]> g (float[0] x) => (int64[1] y) { y = Shape(x) }'
+NOTHING = "g (float[0] x) => (int64[1] y) { y = Shape(x) }"
+
+
+def small_model(graph: str) -> bytes:
+    """From a graph in ONNX's text format."""
+    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {graph}').SerializeToString()
 
 
 @dataclass(frozen=True)
@@ -32,15 +37,8 @@ class Settings:
     entries: Mapping[str, str] = field(default_factory=dict)
     """Config entries, for those that the caller's options leave open. Fixed options get none."""
 
-    @property
-    def shares_allocator(self) -> bool:
-        """Whether the sessions take their memory from one pool of the process."""
-        return self.is_set("session.use_env_allocators")
-
-    def is_set(self, entry: str) -> bool:
-        return self._given_entry(entry) == "1"
-
-    def _given_entry(self, entry: str) -> str | None:
+    def given_entry(self, entry: str) -> str | None:
+        """A config entry of the caller's options."""
         with suppress(RuntimeError):  # There is no such entry.
             return None if self.given is None else self.given.get_session_config_entry(entry)
         return None
@@ -68,7 +66,7 @@ class Settings:
             options = _copy(self.given, runtime)
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         for entry, text in self.entries.items():
-            if self._given_entry(entry) is None:
+            if self.given_entry(entry) is None:
                 options.add_session_config_entry(entry, text)
         if not optimise:
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -84,8 +82,7 @@ class Settings:
 
 def _copy(options: Any, runtime: Any) -> Any:
     """Only a session can make one. It has all but the custom ops and the providers that were added to them."""
-    nothing = onnx.parser.parse_model(NOTHING).SerializeToString()
-    return runtime.InferenceSession(nothing, options, ["CPUExecutionProvider"]).get_session_options()
+    return runtime.InferenceSession(small_model(NOTHING), options, ["CPUExecutionProvider"]).get_session_options()
 
 
 def settings_from(given: Any, libraries: tuple[str, ...], runtime: Any, *, has_custom_ops: bool) -> Settings:
@@ -108,12 +105,15 @@ def settings_from(given: Any, libraries: tuple[str, ...], runtime: Any, *, has_c
 
 def library_paths(libraries: Libraries | None) -> tuple[str, ...]:
     """Absolute, so that the system's loader does not look for another file of that name."""
-    is_list = isinstance(libraries, Iterable) and not isinstance(libraries, str | bytes)
-    given: Any = () if libraries is None else libraries if is_list else [libraries]
+    if libraries is None:
+        return ()
+    given: Any = (
+        libraries if isinstance(libraries, Iterable) and not isinstance(libraries, str | bytes) else [libraries]
+    )
     try:
         paths = [Path(each) for each in given]
     except TypeError:
         raise InputError(f"custom_ops is {libraries!r:.80}: give the path of a library, or a list of them") from None
-    for path in (each for each in paths if not each.is_file()):
-        raise InputError(f"there is no custom-op library at {str(path)!r}: give the path of its .so or .dll file")
+    if missing := [str(path) for path in paths if not path.is_file()]:
+        raise InputError(f"there is no custom-op library at {missing[0]!r}: give the path of its .so or .dll file")
     return tuple(dict.fromkeys(str(path.resolve()) for path in paths))

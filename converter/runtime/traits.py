@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
-from ..analysis.flow import upstream
+from ..analysis.flow import downstream, upstream
 from ..analysis.roles import roles_of
 from ..errors import InputError
-from ..graph.nodes import SHAPE_READERS, attribute, bodies, op, operand, operands, rank, scalar, size
+from ..graph.nodes import attribute, bodies, op, operand, operands, rank, scalar, size
 from ..ops import FUSED, RANDOM
 from ..transforms.normalise import normalised_copy
 
@@ -85,14 +85,10 @@ def replay_obstacle(model: ir.Model) -> str | None:
             return f"{name} may do different work in each run"
 
     # Follow the inputs' values, but not their shapes.
-    pending = [value for value in graph.inputs if not value.is_initializer()]
-    seen = set(pending)
-    while pending:
-        for node, index in pending.pop().uses():
+    fed = [value for value in graph.inputs if not value.is_initializer()]
+    for value in (*fed, *(each for node in downstream(fed, lambda _: True) for each in node.outputs)):
+        for node, index in value.uses():
             name = op(node)
             if index >= (1 if name.startswith("Reduce") else HOST_OPERANDS.get(name, len(node.inputs))):
                 return f"the work of a {name} depends on input values"
-            if name not in SHAPE_READERS and seen.isdisjoint(node.outputs):
-                seen.update(node.outputs)
-                pending.extend(node.outputs)
     return None

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from ..errors import AmpConvertError, CannotRunError, one_line
@@ -18,7 +17,7 @@ from ..runtime import traits
 from ..runtime.device import GPU, Device
 from ..runtime.emulation import emulate, lacks_only_activations, with_plain_activations
 from ..runtime.providers import import_runtime, open_session
-from ..runtime.settings import Settings
+from ..runtime.settings import Settings, small_model
 from ..runtime.tensors import Copier, borrowed, run_bound, to_value
 from ..spelling import warn
 from ..targets import CPU
@@ -180,5 +179,4 @@ def upload_weights(tensors: dict[str, ir.TensorProtocol], device: Device) -> dic
 def _pool(dtype: ir.DataType, device: Device) -> Any:
     """A session that makes a tensor of any shape. OrtValue's own pool doubles as it grows, and is never freed."""
     text = f"g ({dtype.name.lower()} x, int64[N] shape) => ({dtype.name.lower()}[] y) {{ y = Expand(x, shape) }}"
-    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}')
-    return device.open(model.SerializeToString(), arena_extend_strategy="kSameAsRequested")
+    return device.open(small_model(text), arena_extend_strategy="kSameAsRequested")

@@ -26,7 +26,7 @@ from ..graph.nodes import FLOAT, array, attribute, is_tensor, op, operands, walk
 from ..ops import RANDOM
 from ..options import LOW_TYPES
 from ..runtime import execute
-from ..runtime.cpu import Feed, worker_session
+from ..runtime.cpu import Feed, WorkerSession
 from ..runtime.emulation import emulate
 from ..runtime.providers import open_session
 from ..runtime.settings import Settings
@@ -68,7 +68,7 @@ def prove(buckets: Buckets, model: ir.Model, settings: Settings) -> None:
 @contextmanager
 def _opened(path: Path, settings: Settings) -> Iterator[Callable[[Feed], Feed]]:
     """In the worker, since synthetic inputs may crash a kernel. But custom ops on SessionOptions cannot go there."""
-    with worker_session(path, settings.libraries) as session:
+    with WorkerSession(path, settings.libraries) as session:
         run: Callable[[Feed], Feed] = session.run
         try:
             session.load()

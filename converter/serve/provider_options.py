@@ -56,7 +56,7 @@ def hazard(setting: str, model: ir.Model, device: Device) -> str:
 
 def require_safe(options: Mapping[str, Any], settings: Settings, model: ir.Model, device: Device) -> None:
     """Of the caller's own options, only those that can be wrong with no error."""
-    is_unpacked = device.provider.has_graphs and settings.is_set(_NO_PREPACKING)
+    is_unpacked = device.provider.has_graphs and settings.given_entry(_NO_PREPACKING) == "1"
     if is_unpacked and "com.microsoft.NhwcConv" in map(op, traits.all_nodes(model)):
         raise InputError(f"session_options has {_NO_PREPACKING}, but then NhwcConv misreads its weights: leave it out")
     setting = f"fuse_conv_bias={options.get('fuse_conv_bias', 0)}"

@@ -29,7 +29,7 @@ from ..graph.metadata import (
 )
 from ..graph.nodes import readers
 from ..runtime import traits
-from ..runtime.cpu import worker_session
+from ..runtime.cpu import WorkerSession
 from ..runtime.device import GPU, Device
 from ..runtime.providers import choose, import_runtime
 from ..runtime.settings import Libraries, library_paths, settings_from
@@ -106,7 +106,7 @@ class Session:
             settings = replace(settings, entries={GEMM_TUNING: tuned.pop(GEMM_TUNING)})
         if tuned.pop(GRAPHS, None) and cuda_graphs is None:
             cuda_graphs = 0
-        if self._provider.has_graphs and settings.shares_allocator:
+        if self._provider.has_graphs and settings.given_entry("session.use_env_allocators") == "1":
             log.info("no CUDA graphs: with session.use_env_allocators, other runs would be given their scratch memory")
             cuda_graphs = 0
         self._most_graphs = cuda_graphs if self._provider.has_graphs else 0
@@ -300,7 +300,7 @@ class Session:
 def _require_no_crash(path: Path, libraries: tuple[str, ...], feed: dict[str, Any]) -> None:
     """A trial run in the worker. Any other failure may be the CPU provider's alone, and is safe to meet again."""
     try:
-        with worker_session(path, libraries) as session:
+        with WorkerSession(path, libraries) as session:
             session.run(feed)
     except CannotRunError as error:
         if isinstance(error, CrashError):
