@@ -18,7 +18,7 @@ from latency import OURS, REAL, Failure, Files, attempt, convert, each_file, pre
 from workloads import DEFAULT, WORKLOADS, Feed
 
 from amp_convert import Session, convert_model
-from amp_convert.runtime.engine import Build, Sizes, build_engine, is_installed
+from amp_convert.runtime.engine import Build, Profile, build_engine, is_installed
 from amp_convert.runtime.providers import choose
 from amp_convert.runtime.worker import Worker
 from amp_convert.serve.timing import median_ms, session_call
@@ -44,7 +44,7 @@ def ours(model: Path, data: Path, folder: Path) -> Path:
 
 def build(feed: Feed, path: Path) -> Build | Failure:
     with Worker() as worker:
-        result = worker.call(build_engine, str(path), Sizes.of(feed), seconds=BUILD_SECONDS)
+        result = worker.call(build_engine, str(path), Profile.of(feed), seconds=BUILD_SECONDS)
     return Failure("does not build", result.refusal) if result.refusal else result
 
 

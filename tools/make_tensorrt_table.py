@@ -20,7 +20,7 @@ import onnx_ir as ir
 from make_kernel_tables import FLOATS, Kernel, Kernels, write_kernels
 from onnx import TensorProto, helper, numpy_helper
 
-from amp_convert.runtime.engine import Sizes, build_engine, import_builder
+from amp_convert.runtime.engine import Profile, build_engine, import_builder
 from amp_convert.runtime.worker import CrashError, Worker
 from amp_convert.targets.tensorrt import TARGET
 from amp_lists.signatures import Signature, known_ops, versions
@@ -107,7 +107,7 @@ class Builder:
         onnx.save(model, self.path)
         try:
             with Worker() as worker:
-                return not worker.call(build_engine, str(self.path), Sizes({}, {}), seconds=120).refusal
+                return not worker.call(build_engine, str(self.path), Profile({}, {}), seconds=120).refusal
         except CrashError:
             return False
 

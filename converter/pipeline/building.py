@@ -14,7 +14,7 @@ from ..errors import CannotRunError
 from ..files.save import Scratch
 from ..graph.nodes import op, opset_of, origins, stands_for, walk
 from ..precision.plan import Refusal
-from ..runtime.engine import Build, Sizes, build_engine, is_installed
+from ..runtime.engine import Build, Profile, build_engine, is_installed
 from ..runtime.worker import CrashError, TimeLimitError, Worker
 from ..samples.generate import generate_samples
 from ..transforms.normalise import denormalise
@@ -46,7 +46,7 @@ def _engine(job: Job) -> Engine:
         raise CannotRunError("to have one built, which needs no GPU, install amp-convert with its extra [tensorrt]")
     samples = job.checker.samples if job.checker else job.criteria.samples
     samples = samples or generate_samples(job.original, job.criteria.shapes or {})
-    sizes = max(map(Sizes.of, samples), key=lambda each: each.elements)
+    sizes = max(map(Profile.of, samples), key=lambda each: each.elements)
     shapes = {name: list(dims) for name, dims in sizes.shapes.items()}
     trial, first = job, _attempt(job.model, sizes, scratch)
     result = first
@@ -65,7 +65,7 @@ def _engine(job: Job) -> Engine:
     return Engine("failed", f"{_describe(job.model, first)}, though it builds the original", shapes)
 
 
-def _attempt(model: ir.Model, sizes: Sizes, scratch: Scratch) -> Build:
+def _attempt(model: ir.Model, sizes: Profile, scratch: Scratch) -> Build:
     try:
         with Worker() as worker:
             return worker.call(build_engine, str(scratch.write(model)), sizes, seconds=_TIME_LIMIT)

@@ -18,15 +18,15 @@ _MOST_SIZES = 64  # TensorRT takes no larger input as a shape.
 
 
 @dataclass(frozen=True)
-class Sizes:
-    """What a builder must know of a sample."""
+class Profile:
+    """The sizes of one sample, from which the builder's optimisation profile is made."""
 
     shapes: Mapping[str, tuple[int, ...]]
     contents: Mapping[str, list[int]]
     """Of the small inputs, any of which may decide a shape."""
 
     @classmethod
-    def of(cls, sample: Mapping[str, Any]) -> "Sizes":
+    def of(cls, sample: Mapping[str, Any]) -> "Profile":
         arrays = {name: each for name, each in sample.items() if isinstance(each, np.ndarray | np.generic)}
         small = {name: each for name, each in arrays.items() if each.size <= _MOST_SIZES and each.dtype.kind in "biu"}
         contents = {name: [int(number) for number in each.flat] for name, each in small.items()}
@@ -62,7 +62,7 @@ def import_builder() -> Any:
         raise CannotRunError(f"TensorRT-RTX cannot be imported ({one_line(error)}): {remedy}") from error
 
 
-def build_engine(path: str, sizes: Sizes) -> Build:
+def build_engine(path: str, sizes: Profile) -> Build:
     """Some models crash the builder, so call this in a process of its own."""
     trt = import_builder()
     errors: list[str] = []

@@ -13,7 +13,7 @@ from amp_convert import Session, convert_model
 from amp_convert.cli.main import main
 from amp_convert.errors import CannotRunError, ToleranceError
 from amp_convert.pipeline import building
-from amp_convert.runtime.engine import Sizes, build_engine
+from amp_convert.runtime.engine import Profile, build_engine
 from amp_convert.runtime.providers import choose
 from amp_convert.runtime.worker import Worker
 from amp_convert.targets import TARGETS
@@ -69,7 +69,7 @@ def types_of(model, op):
 
 def built(path, feed):
     with Worker() as worker:
-        return worker.call(build_engine, str(path), Sizes.of(feed), seconds=600)
+        return worker.call(build_engine, str(path), Profile.of(feed), seconds=600)
 
 
 @pytest.fixture
