@@ -35,9 +35,9 @@ class Buckets:
                     places.setdefault(name, []).append((str(value.name), axis))
         if not isinstance(buckets, Mapping):
             raise InputError('buckets must give sizes by the name of an axis, as in {"sequence_length": [32, 128]}')
-        for name in (each for each in buckets if each not in places):
+        if unknown := [name for name in buckets if name not in places]:
             choices = f"choose from {', '.join(places)}" if places else "it has none with a name, so leave them out"
-            raise InputError(f"buckets: the model has no dynamic axis {name!r}: {choices}")
+            raise InputError(f"buckets: the model has no dynamic axis {unknown[0]!r}: {choices}")
         self.sizes = {name: _sizes(name, each) for name, each in buckets.items()}
         self.places = {name: places[name] for name in buckets}
         self.masks: dict[str, int] = {}
@@ -54,9 +54,9 @@ class Buckets:
 
     def pad(self, feed: Feed, *, cycles: bool = False) -> tuple[Feed, dict[str, int]]:
         """The padded feed, and the size that each padded axis had. What the proof does not cover is left as it is."""
-        if len(feed) != len(self._ranks) or any(
-            self._has_empty_row(feed[name], each) for name, each in self.masks.items()
-        ):
+        # Attention spreads the weight of a row with no token over all its keys, however many there are.
+        empty_rows = ((feed[name] == padding).all(-1).any() for name, padding in self.masks.items())
+        if len(feed) != len(self._ranks) or any(empty_rows):
             return feed, {}
         had = {}
         for name, sizes in self.sizes.items():
@@ -70,11 +70,6 @@ class Buckets:
     def _reaches_past(self, feed: Feed, name: str, size: int) -> bool:
         """Such a length would count the padding as real."""
         return any((each, 0) not in self.places[name] and (feed[each] > size).any() for each in self.lengths)
-
-    @staticmethod
-    def _has_empty_row(mask: np.ndarray, padding: int) -> bool:
-        """Attention spreads such a row's weight over all its keys, however many there are."""
-        return bool((mask == padding).all(-1).any())
 
     def resized(self, feed: Feed, name: str, size: int, *, cycles: bool = False) -> Feed:
         """Along one axis. Its last entry is repeated, which is sure to be a valid one, and a mask hides the repeats.

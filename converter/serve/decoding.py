@@ -70,9 +70,10 @@ class Decoding:
         self._cache.clear()
 
     def _past(self, feed: Feed, batch: int) -> np.ndarray:
-        given = [feed[name] for value in self._decoder.growing if (name := str(value.name)) in feed]
+        given = [_shape(feed[str(value.name)]) for value in self._decoder.growing if value.name in feed]
         if self._real is None:
-            return np.ones((batch, (0, 0, *_shape(given[0] if given else ()))[-2]), bool)
+            length = given[0][-2] if given and len(given[0]) > 1 else 0
+            return np.ones((batch, length), bool)
         if given:
             raise InputError("the cache is kept from step to step: leave it out, or call reset() first")
         if batch != len(self._real):
@@ -81,7 +82,7 @@ class Decoding:
 
 
 def _shape(tensor: Any) -> tuple[int, ...]:
-    """Of ragged lists, that of their even part."""
+    """The shape of a tensor or of nested lists. Of ragged lists, only the leading axes that are regular."""
     return tuple(tensor.shape if hasattr(tensor, "shape") else np.array(tensor, object).shape)
 
 
@@ -102,7 +103,7 @@ class GrowingCache:
         new = np.shape(feed[str(decoder.tokens[0].name)])[1]
         derived = decoder.derived(real, new)
         whole = self._fit((self._kept or decoder.empty(len(real))) | derived | feed)
-        lasting = {name: whole[name] for value in (*decoder.caches, *decoder.context) if (name := str(value.name))}
+        lasting = {str(value.name): whole[str(value.name)] for value in (*decoder.caches, *decoder.context)}
         if has_gpu and (arrays := {name: each for name, each in lasting.items() if not is_on_gpu(each) and each.size}):
             with GPU.shared():
                 lasting |= upload(arrays, self._device)
@@ -163,8 +164,8 @@ class SharedBuffers:
     def _derived(self, feed: Feed, real: np.ndarray, new: int) -> Feed:
         """Each row's tokens lie side by side in the buffers, with its padding left out."""
         decoder, form, past = self._decoder, self._form, real.shape[1] - new
-        for name in (each for each in (*self._presents, *(value.name for value in decoder.positions)) if each in feed):
-            raise InputError(f"a shared cache keeps {name!r} itself: leave it out, or convert with --cache low")
+        if given := [name for name in (*self._presents, *(value.name for value in decoder.positions)) if name in feed]:
+            raise InputError(f"a shared cache keeps {given[0]!r} itself: leave it out, or convert with --cache low")
         # What the first step padded is gone by now.
         step = np.pad(real[:, past:], ((0, 0), (past, 0)), constant_values=True)
         sizes = {form.tokens: SimpleNamespace(shape=(0, new)), form.past: SimpleNamespace(shape=(0, 0, past))}

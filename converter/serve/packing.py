@@ -21,6 +21,7 @@ from ..ops import BIAS_INPUT
 from ..runtime import traits
 from ..runtime.cpu import Feed
 from ..runtime.distance import all_finite
+from ..runtime.settings import Settings
 from ..samples.sizes import axis_names
 from ..transforms.driver import NearMiss
 from ..transforms.normalise import normalised_copy
@@ -40,24 +41,28 @@ PAUSE = 15  # Calls. After one that had to run twice, others may well be like it
 _NARROWEST, _LAST_DOUBLED, _STEP = 32, 512, 256
 
 
-def packed_form(model: ir.Model, skip_padding: bool | None) -> Packed | None:
+def packed_form(model: ir.Model, skip_padding: bool | None, settings: Settings, *, has_buckets: bool) -> Packed | None:
     """None if padding is to be computed."""
-    if skip_padding is False:
+    if not isinstance(skip_padding, bool | None):
+        raise InputError(f"skip_padding is {skip_padding!r}: give True, False or None")
+    is_saved = settings.given is not None and settings.given.optimized_model_filepath
+    if skip_padding and is_saved:
+        raise InputError("with skip_padding, two models would go to optimized_model_filepath: leave one out")
+    if skip_padding is False or is_saved or (has_buckets and not skip_padding):  # Buckets ask for just their shapes.
         return None
     try:
         if not any(op(node) in BIAS_INPUT for node in model.graph):
             raise NearMiss("it has no fused attention")
         if traits.caches(model):
             raise NearMiss("it has a cache")
-        return pack(normalised_copy(model))
+        form = pack(normalised_copy(model))
     except Exception as error:  # The runtime takes models that the converter does not, and they must still be served.
+        why = one_line(error)
         if skip_padding:
-            cause = one_line(error)
-            raise InputError(
-                f"this model's padding cannot be skipped, since {cause}: leave out skip_padding"
-            ) from error
-        log.debug("padding is computed, since %s", one_line(error))
+            raise InputError(f"this model's padding cannot be skipped, since {why}: leave out skip_padding") from error
+        log.debug("padding is computed, since %s", why)
         return None
+    return form if skip_padding or any(form.is_exact(str(each.name)) for each in model.graph.outputs) else None
 
 
 class TokenLayout:
@@ -91,7 +96,7 @@ class TokenLayout:
         return places.reshape(self.rows, self.width)
 
     def index(self, name: str) -> np.ndarray:
-        """One of the INDICES of `transforms/pack/layout.py`."""
+        """One of the INDICES of `transforms/pack`."""
         length = self.is_real.shape[1]
         match name:
             case "texts":

@@ -22,7 +22,7 @@ from ..analysis.flow import downstream, is_plain, upstream
 from ..analysis.roles import Role, roles_of
 from ..errors import CannotRunError, InputError
 from ..files.save import Scratch
-from ..graph.nodes import FLOAT, array, attribute, is_tensor, op, operands, walk
+from ..graph.nodes import COMPARISONS, FLOAT, array, attribute, is_tensor, op, operands, walk
 from ..ops import RANDOM
 from ..options import LOW_TYPES
 from ..runtime import execute
@@ -40,7 +40,6 @@ _NOISE = 1e-3  # Of the difference between the results of two requests. fp32's o
 _OTHER_SIZES = ((3, 8), (1, 8), (1, 64), (1, 224))  # For first and other axes with no buckets, until the model runs.
 _STRUCTURE = ("lengths", "mask", "positions")
 _SQUASHES = ("Sigmoid", "Tanh")  # Near their limits, the kernels' own error is as large as the result's changes.
-_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _MOST_LANDMARKS = 16
 _MOST_OTHERS = 6  # Requests that make the scale. In a single entry, two may agree by chance.
 
@@ -55,7 +54,8 @@ def prove(buckets: Buckets, model: ir.Model, settings: Settings) -> None:
     """Find the masks and where to cut the outputs, or raise an InputError with the reason."""
     name = next(iter(buckets.sizes))
     try:
-        proof = _Proof(buckets, roles_of(normalised_copy(model)), unrounded := _unrounded(model))
+        roles, unrounded = roles_of(normalised_copy(model)), _unrounded(model)
+        proof = _Proof(buckets, roles, unrounded)
         with Scratch() as scratch, _opened(scratch.write(unrounded), settings) as run:
             for name, sizes in buckets.sizes.items():
                 for below, size in pairwise((0, *sizes)):
@@ -81,15 +81,14 @@ def _opened(path: Path, settings: Settings) -> Iterator[Callable[[Feed], Feed]]:
 
 def _landmarks(value: ir.Value, role: Role) -> list[float]:
     """Values that the graph looks out for in an input, and that chance would miss: an end token, or a threshold."""
-    assert value.dtype is not None
+    if value.dtype is None or value.dtype == ir.DataType.BOOL:
+        return []
     found: list[float] = []
-    for node in (each for each in downstream([value], is_plain) if op(each) in _COMPARISONS):
+    for node in (each for each in downstream([value], is_plain) if op(each) in COMPARISONS):
         constants = (each for each in (array(v, _MOST_LANDMARKS) for v in node.inputs) if each is not None)
         for number in (float(each) for constant in constants if constant.dtype.kind != "O" for each in constant.flat):
             step = 1 + abs(number) * value.dtype.is_floating_point()
             found += [number] if op(node) == "Equal" else [number + step, number - step, number]
-    if value.dtype == ir.DataType.BOOL:
-        return []
     low, high = (0, role.rows - 1) if role.rows else (value.dtype.min, value.dtype.max)
     return [each for each in dict.fromkeys(found) if low <= each <= min(high, 2**62)][:_MOST_LANDMARKS]
 
@@ -122,8 +121,8 @@ class _Proof:
         for node in walk(graph):
             if op(node) == "If" or op(node) in RANDOM:
                 raise _Unproven(f"the model has a node of type {op(node)}, so a few runs cannot speak for all")
-        for value in (each for each in graph.outputs if not isinstance(each.type, ir.TensorType)):
-            raise _Unproven(f"output {value.name!r} is not a tensor")
+        if others := [value.name for value in graph.outputs if not isinstance(value.type, ir.TensorType)]:
+            raise _Unproven(f"output {others[0]!r} is not a tensor")
         padded = {place for places in buckets.places.values() for place in places}
         masks = (value for value, role in roles.items() if role.kind == "mask")
         buckets.masks = {str(m.name): roles[m].padding for m in masks if (m.name, len(m.shape or ()) - 1) in padded}
@@ -254,7 +253,8 @@ def _change(plain: np.ndarray, padded: np.ndarray, others: Iterator[np.ndarray],
     rounding = 1e-12 * (sizes + sizes[is_number].mean()) * is_number
     lines = [tuple(each for each in range(plain.ndim) if each != axis) for axis in range(plain.ndim)] or [()]
     for other in others:
-        allowed = _NOISE**2 * (scale := np.maximum(scale, squares(plain, other))) + rounding
+        scale = np.maximum(scale, squares(plain, other))
+        allowed = _NOISE**2 * scale + rounding
         if all((moved.sum(each) <= allowed.sum(each)).all() for each in lines):
             return ""
     worst = max(np.max(moved.sum(each) / np.where(sizes.sum(each), sizes.sum(each), 1)) for each in lines)

@@ -14,16 +14,16 @@ from ..files.save import Scratch
 from ..graph.metadata import ATTENTION_KERNELS, GEMM_TUNING, TUNED_GPU, TUNED_SETTINGS, parse_settings
 from ..graph.nodes import op, operand, walk
 from ..ops import BIAS_INPUT
+from ..ops.attention import GROUP_QUERY_ATTENTION, MULTI_HEAD_ATTENTION
+from ..ops.layers import NHWC_CONV
 from ..runtime import traits
 from ..runtime.device import Device
 from ..runtime.providers import import_runtime, open_session, runtime_is_before
 from ..runtime.settings import Settings
-from ..runtime.traits import made_from
 from ..spelling import warn
 from ..targets import Provider
 from .validation import log
 
-_SEPARATE, _GROUPED = "com.microsoft.MultiHeadAttention", "com.microsoft.GroupQueryAttention"
 _NO_PREPACKING = "session.disable_prepacking"
 _LARGE = 4096  # Bytes.
 
@@ -46,9 +46,9 @@ def hazard(setting: str, model: ir.Model, device: Device) -> str:
     if name == "prefer_nhwc" and is_on(value) and not traits.has_constant_kernels(model):
         return "a convolution's kernel is not a constant"
     if name == "sdpa_kernel":
-        if is_old and any(op(node) == _GROUPED for node in nodes):
+        if is_old and any(op(node) == GROUP_QUERY_ATTENTION for node in nodes):
             return "before ONNX Runtime 1.32, GroupQueryAttention may have no other kernel to fall back on"
-        has_bias = any(op(node) == _SEPARATE and operand(node, BIAS_INPUT[_SEPARATE]) is not None for node in nodes)
+        has_bias = any(op(node) == MULTI_HEAD_ATTENTION and operand(node, BIAS_INPUT[op(node)]) for node in nodes)
         if has_bias and value != ATTENTION_KERNELS["cuDNN"] and device.capability >= 90:
             return "without cuDNN, MultiHeadAttention with a bias fails at some numbers of keys"
     return ""
@@ -57,7 +57,7 @@ def hazard(setting: str, model: ir.Model, device: Device) -> str:
 def require_safe(options: Mapping[str, Any], settings: Settings, model: ir.Model, device: Device) -> None:
     """Of the caller's own options, only those that can be wrong with no error."""
     is_unpacked = device.provider.has_graphs and settings.given_entry(_NO_PREPACKING) == "1"
-    if is_unpacked and "com.microsoft.NhwcConv" in map(op, traits.all_nodes(model)):
+    if is_unpacked and NHWC_CONV in map(op, traits.all_nodes(model)):
         raise InputError(f"session_options has {_NO_PREPACKING}, but then NhwcConv misreads its weights: leave it out")
     setting = f"fuse_conv_bias={options.get('fuse_conv_bias', 0)}"
     if device.provider.has_graphs and (why := hazard(setting, model, device)):
@@ -132,7 +132,8 @@ def _without_weights(model: ir.Model) -> ir.Model:
     """The large ones are inputs, but for a ConvTranspose's, without which it would be left to the CPU."""
     model.graph.sort()
     model = model.clone()
-    kept = made_from([each for node in walk(model.graph) if op(node) == "ConvTranspose" for each in node.inputs[1:]])
+    transposed = [node for node in walk(model.graph) if op(node) == "ConvTranspose"]
+    kept = traits.made_from([each for node in transposed for each in node.inputs[1:]])
     for name, value in [each for each in model.graph.initializers.items() if each[1] not in kept]:
         if (tensor := value.const_value) is not None and tensor.nbytes > _LARGE and tensor.dtype.is_floating_point():
             model.graph.initializers.pop(name).const_value = None

@@ -12,8 +12,6 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
-
 from ..analysis.decoder import Decoder, decoder_of
 from ..analysis.roles import roles_of
 from ..errors import AmpConvertError, CannotRunError, InputError, one_line
@@ -39,7 +37,6 @@ from ..samples.generate import synthetic_request
 from ..spelling import warn
 from ..targets import CPU
 from ..transforms.normalise import normalised_copy
-from ..transforms.pack import Packed
 from .buckets import Buckets, PaddingWatch
 from .cuda_graphs import placement_obstacle
 from .decoding import Decoding, GrowingCache, SharedBuffers
@@ -110,7 +107,7 @@ class Session:
             log.info("no CUDA graphs: with session.use_env_allocators, other runs would be given their scratch memory")
             cuda_graphs = 0
         self._most_graphs = cuda_graphs if self._provider.has_graphs else 0
-        packed = self._packed_form(graph, skip_padding)
+        packed = packed_form(graph, skip_padding, settings, has_buckets=self._padding is not None)
         shares = self._provider.has_graphs and (cuda_graphs != 0 or packed is not None)
         with settings.lost_ops_explained():
             loaded = Loaded(self._path, graph, self._device, settings, options, tuned, shares=shares)
@@ -123,20 +120,6 @@ class Session:
             warn(idle)
         self._model = Dispatcher(loaded, graph, self._most_graphs)
         self._packing = packed and Packing(packed, graph, self._model, self._most_graphs, may_zero=bool(skip_padding))
-
-    def _packed_form(self, graph: ir.Model, skip_padding: bool | None) -> Packed | None:
-        if not isinstance(skip_padding, bool | None):
-            raise InputError(f"skip_padding is {skip_padding!r}: give True, False or None")
-        if self._settings.given is not None and self._settings.given.optimized_model_filepath:
-            if skip_padding:
-                raise InputError("with skip_padding, two models would go to optimized_model_filepath: leave one out")
-            return None
-        if skip_padding is None and self._padding:  # Buckets ask for those shapes, and no others.
-            return None
-        if (form := packed_form(graph, skip_padding)) is None:
-            return None
-        is_useful = skip_padding or any(form.is_exact(str(each.name)) for each in graph.graph.outputs)
-        return form if is_useful else None
 
     @property
     def provider(self) -> str:
@@ -214,7 +197,8 @@ class Session:
         if not isinstance(max_length, Integral) or max_length < 1:
             raise InputError(f"max_length is {max_length!r}: give a whole number of tokens, 1 or more")
         (decoder, can_replay), form, max_length = self._decoder, self._shared, int(max_length)
-        if max_length > (longest := (form and form.longest) or decoder.longest or max_length):
+        longest = (form and form.longest) or decoder.longest
+        if longest and max_length > longest:
             raise InputError(f"max_length is {max_length}, and the model takes at most {longest} tokens")
         if form is None:
             growing = GrowingCache(decoder, self._device, self._model.interface.fit, self.run)
