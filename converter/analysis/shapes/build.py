@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ...graph.builder import Builder, Operand, result_type
 from ...graph.edit import Editor
-from ...graph.nodes import INT32, INT64, attributes, bodies, op, producer
+from ...graph.nodes import INT32, INT64, attributes, bodies, op, operands, producer
 from .dims import Dim, Dims, Symbolic, terms, unknowns
 from .infer import Shapes
 
@@ -125,9 +125,8 @@ class ShapeBuilder(Builder):
         return self.size(value, [axis])
 
     def reshape(self, value: ir.Value, dims: Sequence[Dim]) -> ir.Value:
-        while self.shapes[value] != tuple(dims) and op(node := value.producer()) == "Reshape":
-            assert node is not None and node.inputs[0] is not None
-            value = node.inputs[0]
+        while self.shapes[value] != tuple(dims) and op(value.producer()) == "Reshape":
+            value = operands(producer(value))[0]
         if self.shapes[value] == tuple(dims):
             return value
         target = reshape_target(self.shapes[value] or (), dims)
@@ -143,7 +142,5 @@ class ShapeBuilder(Builder):
 
 def reshape_target(before: Dims, after: Sequence[Dim]) -> list[int]:
     """A constant target: 0 for a size that is kept, and -1 for each other symbolic one."""
-    return [
-        dim if isinstance(dim, int) else 0 if before[axis : axis + 1] == (dim,) else -1
-        for axis, dim in enumerate(after)
-    ]
+    symbolic = [0 if before[axis : axis + 1] == (dim,) else -1 for axis, dim in enumerate(after)]
+    return [dim if isinstance(dim, int) else mark for dim, mark in zip(after, symbolic, strict=True)]

@@ -14,6 +14,7 @@ from ...ops import RESHAPES
 from .dims import Dim, divide, is_size, is_unwieldy
 from .unknowns import Unknowns
 
+Cuts = list[tuple[int, Any, Any, Any]]  # The axis, start, end and step of each.
 LIMIT = 8192
 SYMBOLIC_LIMIT = 32
 
@@ -32,10 +33,10 @@ KNOWN_OPS = frozenset(
 )
 
 
-def evaluate(node: ir.Node, inputs: list[Any], shape: tuple[int, ...], unknowns: Unknowns) -> np.ndarray | None:
-    """The node's result, given its inputs' contents and the result's shape."""
+def evaluate(node: ir.Node, inputs: list[Any], shape: tuple[int, ...], cuts: Cuts, unknowns: Unknowns) -> Any:
+    """The node's result or None, given its inputs' contents, the result's shape, and the cuts if it is a Slice."""
     symbolic = any(each is not None and each.dtype == object for each in inputs)
-    result = _move(node, inputs, shape)
+    result = _move(node, inputs, shape, cuts)
     if result is None:
         with np.errstate(all="ignore"):
             result = _on_sizes(node, inputs, unknowns) if symbolic else _on_numbers(node, inputs)
@@ -45,7 +46,7 @@ def evaluate(node: ir.Node, inputs: list[Any], shape: tuple[int, ...], unknowns:
     return np.asarray(result, object if symbolic else None).reshape(shape)
 
 
-def _move(node: ir.Node, inputs: list[Any], shape: tuple[int, ...]) -> Any:
+def _move(node: ir.Node, inputs: list[Any], shape: tuple[int, ...], cuts: Cuts) -> Any:
     data, *others = inputs
     match node.op_type:
         case name if name in RESHAPES:
@@ -62,18 +63,11 @@ def _move(node: ir.Node, inputs: list[Any], shape: tuple[int, ...]) -> Any:
             length = data.shape[axis := attribute(node, "axis", 0)]
             return np.take(data, others[0], axis) if ((-length <= others[0]) & (others[0] < length)).all() else None
         case "Slice" if all(each is None or each.dtype != object for each in others):
-            given: list[Any] = [None if each is None else each.ravel().tolist() for each in others]
-            starts, ends, axes, steps = (given + [None] * 2)[:4] if given else slice_attributes(node)
             index = [slice(None)] * data.ndim
-            for place, axis in enumerate(axes or range(len(starts))):
-                step = steps[place] if steps else 1
-                index[axis] = constant_slice(starts[place], ends[place], step, data.shape[axis])
+            for axis, start, end, step in cuts:
+                index[axis] = constant_slice(start, end, step, data.shape[axis])
             return data[tuple(index)]
     return None
-
-
-def slice_attributes(node: ir.Node) -> list[Any]:
-    return [attribute(node, name) for name in ("starts", "ends", "axes", "steps")]
 
 
 def constant_slice(start: int, end: int, step: int, length: int) -> slice:

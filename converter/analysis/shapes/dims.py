@@ -1,5 +1,6 @@
 """The size of an axis: a whole number, or a polynomial in unknown sizes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -64,17 +65,12 @@ def _collect(parts: Iterable[Term]) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for dim in dims:
-        result = result * dim
-    return result
+    return math.prod(dims)
 
 
 def substitute(dim: Dim, meaning: Callable[[int], Dim]) -> Dim:
-    result: Dim = 0
-    for numbers, factor in terms(dim):
-        result = result + product(map(meaning, numbers)) * factor
-    return result
+    """The size with each unknown replaced by what it means."""
+    return sum(product(map(meaning, numbers)) * factor for numbers, factor in terms(dim))
 
 
 def is_size(dim: Dim) -> bool:

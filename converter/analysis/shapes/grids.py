@@ -59,8 +59,8 @@ class Grids:
         grid = None if dims is None or self._single(node.outputs[0]) else self._result(node, dims)
         if dims is not None and grid is not None and not any(map(is_unwieldy, (grid.offset, *grid.steps))):
             steps = tuple(0 if dim == 1 else step for dim, step in zip(dims, grid.steps, strict=True))
-            fill = (grid := replace(grid, steps=steps)).fill
-            self._known[node.outputs[0]] = grid if fill is None else _filled(fill, node.outputs[0], len(dims))
+            grid, result = replace(grid, steps=steps), node.outputs[0]
+            self._known[result] = grid if grid.fill is None else _filled(grid.fill, result, len(dims))
 
     def stored(self, value: ir.Value | None) -> Grid | None:
         """Like `[]`, but it also looks through a larger constant for a triangle."""

@@ -63,7 +63,7 @@ class Shapes(Known):
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
             # The rules take a node to be well-formed. One that is not may be in a branch that never runs, so its
             # results are just unknown. Any other failure is a bug.
-            if has_bodies or not self._is_malformed(node):
+            if has_bodies or self._ask_onnx(node) is not None:
                 raise
         for value in node.outputs:
             if value not in self._dims and value.shape is not None and isinstance(value.type, ir.TensorType):
@@ -111,17 +111,9 @@ class Shapes(Known):
             return
         results += [node.outputs[0] for node in results[0].consumers() if op(node) in ("Cast", "Identity")]
         old, new, axis = self[past], self[concat.inputs[1]], attribute(concat, "axis")
-        if (
-            old
-            and new
-            and len(old) > 2
-            and not isinstance(old[axis], int)
-            and any(each.is_graph_output() for each in results)
-        ):
+        is_returned = any(each.is_graph_output() for each in results)
+        if is_returned and old and new and len(old) > 2 and not isinstance(old[axis], int):
             self.unknowns.equate(self._pasts.setdefault((concat.graph, new[axis]), old[axis]), old[axis])
-
-    def _is_malformed(self, node: ir.Node) -> bool:
-        return self._ask_onnx(node) is None
 
     def _evaluate(self, node: ir.Node, name: str) -> None:
         result = node.outputs[0]
@@ -132,17 +124,15 @@ class Shapes(Known):
             return
         if name not in contents.KNOWN_OPS or result.dtype is None or not is_computable(result.dtype):
             return
-        if name == "Slice" and rules.slice_bounds(self, node) is None:
-            return
+        cuts = rules.slice_bounds(self, node) if name == "Slice" else []
         shape = static_sizes(self[result], contents.LIMIT)
-        if shape is None or not all(
-            v in self._contents or weight(v) is not None or name == "Concat" for v in operands(node)
-        ):
+        has_inputs = name == "Concat" or all(v in self._contents or weight(v) is not None for v in operands(node))
+        if cuts is None or shape is None or not has_inputs:
             return
         inputs = [self._contents_or_blanks(value) for value in node.inputs]
         if any(known is None and value is not None for known, value in zip(inputs, node.inputs, strict=True)):
             return
-        known = contents.evaluate(node, inputs, shape, self.unknowns)
+        known = contents.evaluate(node, inputs, shape, cuts, self.unknowns)
         if known is not None and known.dtype != object:
             with np.errstate(all="ignore"):
                 self._contents[result] = known.astype(result.dtype.numpy())

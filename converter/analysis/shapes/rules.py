@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ...graph.nodes import attribute, operand
-from .contents import constant_slice, slice_attributes
+from .contents import Cuts, constant_slice
 from .dims import Dim, Dims, divide, is_size, product
 from .images import resized, windowed
 from .known import Known
@@ -19,9 +19,8 @@ END = (1 << 31) - 1  # Exporters write "to the end" as the largest int32 or int6
 SAME_SHAPE = frozenset({
     "Abs", "BatchNormalization", "Cast", "Ceil", "Clip", "Cos", "CumSum", "Dropout", "Elu", "Erf", "Exp", "Floor",
     "Gelu", "HardSigmoid", "HardSwish", "Identity", "InstanceNormalization", "IsInf", "IsNaN", "LayerNormalization",
-    "LeakyRelu", "Log", "LogSoftmax", "Neg", "Not", "RMSNormalization", "Reciprocal", "Relu", "RotaryEmbedding",
-    "ScatterND", "Sigmoid", "Sin", "Softmax", "Softplus", "Sqrt", "Tanh", "Trilu",
-    "LpNormalization",
+    "LeakyRelu", "Log", "LogSoftmax", "LpNormalization", "Neg", "Not", "RMSNormalization", "Reciprocal", "Relu",
+    "RotaryEmbedding", "ScatterND", "Sigmoid", "Sin", "Softmax", "Softplus", "Sqrt", "Tanh", "Trilu",
 })
 BROADCASTING = frozenset({
     "Add", "And", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Mean", "Min", "Mod",
@@ -84,9 +83,8 @@ def _reshape(shapes: Known, node: ir.Node, data: Dims | None) -> Result:
     if target is None:
         return None
     if not attribute(node, "allowzero"):
-        target = [
-            (data[axis] if data and axis < len(data) else None) if dim == 0 else dim for axis, dim in enumerate(target)
-        ]
+        kept = dict(enumerate(data or ()))
+        target = [kept.get(axis) if dim == 0 else dim for axis, dim in enumerate(target)]
     open_axes = [axis for axis, dim in enumerate(target) if dim is None or not is_size(dim)]
     known = [dim for dim in target if dim is not None and is_size(dim)]
     for axis in open_axes:
@@ -167,10 +165,11 @@ def _range(shapes: Known, node: ir.Node, *_: Dims) -> Result:
     return [limit - start if step == 1 and is_size(limit - start) else shapes.unknowns.result(start, limit, step)]
 
 
-def slice_bounds(shapes: Known, node: ir.Node) -> list[tuple[int, Any, Any, Any]] | None:
+def slice_bounds(shapes: Known, node: ir.Node) -> Cuts | None:
     """The axis, start, end and step of each cut that a Slice makes."""
     given: list[Any] = [shapes.elements(operand(node, index)) for index in range(1, 5)]
-    starts, ends, axes, steps = given if len(node.inputs) > 1 else slice_attributes(node)
+    stated = [attribute(node, name) for name in ("starts", "ends", "axes", "steps")]
+    starts, ends, axes, steps = given if len(node.inputs) > 1 else stated
     if starts is None or ends is None or any(operand(node, i) is not None and given[i - 1] is None for i in (3, 4)):
         return None
     axes, steps, dims = axes or range(len(starts)), steps or [1] * len(starts), shapes[node.inputs[0]]
@@ -197,7 +196,9 @@ def _slice_length(shapes: Known, length: Dim, start: Dim, end: Dim, step: Dim) -
             return len(range(length)[constant_slice(start, end, step, length)])
     elif step == 1 and all(is_size(each) or is_size(-each) for each in (start, end)):
         first = start if is_size(start) else length + start
-        last = length if isinstance(end, int) and end >= END else end if is_size(end) else length + end
+        last = end if is_size(end) else length + end
+        if isinstance(end, int) and end >= END:
+            last = length
         # A symbolic bound that counts from the end means the start when it is zero.
         if all(is_size(each) or isinstance(each, int) for each in (start, end)):
             if is_size(first) and is_size(last - first) and is_size(length - last):
@@ -273,10 +274,10 @@ def results(shapes: Known, node: ir.Node, name: str, inputs: list[Any]) -> list[
             return [shapes.elements(node.inputs[0])]
         case "Shape":
             return [[None if inputs[0] is None else len(shape_part(node, inputs[0]))]]
-        case "NonZero" if (
-            (known := shapes.contents(node.inputs[0])) is not None and known.dtype != object and known.ndim
-        ):
-            return [(known.ndim, int((known != 0).sum()))]
+        case "NonZero":
+            known = shapes.contents(node.inputs[0])
+            if known is not None and known.dtype != object and known.ndim:
+                return [(known.ndim, int((known != 0).sum()))]
         case "Size":
             return [()]
         case "Split" if inputs[0] is not None:
