@@ -9,17 +9,19 @@ from ....analysis.shapes.grids import Grids
 from ....graph.nodes import TYPE_NAMES, label, op, operands
 from ....graph.notes import PINNED
 from ....ops import RESHAPES
+from ....ops.attention import ATTENTION, MULTI_HEAD_ATTENTION, PACKED_ATTENTION
 from ...driver import Context, NearMiss, Rewrite
 from ..base import Fusion, FusionBuilder, Phase, source
 from ..layout import extent
 from . import narrow_masks, sliding_window  # noqa: F401 (each registers its fusion)
+from .alignment import is_dynamic
 from .bias import has_window
 from .call import Call
-from .kernels import ANY_SIZE, can_take_offsets, is_dynamic
+from .kernels import ANY_SIZE, can_take_offsets
 from .match import PRODUCTS, feeds_product, match_attention
 from .ops import Packed, Separate, Standard
 
-CALLS: dict[str, Callable[..., Call]] = {each.op: each for each in (Packed, Separate, Standard)}
+CALLS = {PACKED_ATTENTION: Packed, MULTI_HEAD_ATTENTION: Separate, ATTENTION: Standard}
 _PROJECTION = (*PRODUCTS, *RESHAPES, "Add", "Cast", "Div", "Gather", "Gemm", "Mul", "Slice", "Split", "Transpose")
 _SHORT = 512
 LARGEST = 1024  # The kernels give a thread to each head, or to each element of one.
@@ -64,7 +66,8 @@ class AttentionFusion(Fusion):
             return True
         if not can_take_offsets(call.form, builder) or has_window(attention, self._grids):
             return False
-        if not is_dynamic(batch := extent(call.batch), rows, extent(attention.core.keys)):
+        batch = extent(call.batch)
+        if not is_dynamic(batch, rows, extent(attention.core.keys)):
             return True
         # One thread goes through the offsets in each layer, which takes too long for a batch of an image's windows.
         if isinstance(batch, Symbolic) and batch.unknown not in builder.shapes.input_axes:

@@ -14,6 +14,7 @@ from ....analysis.attention import ABSENT, AttentionSite
 from ....analysis.shapes import Dim, Dims, ShapeBuilder, divide
 from ....analysis.token_region import Seed, TokenRegion
 from ....graph.nodes import op, operands, producer
+from ....targets import AttentionForm
 from ..base import FusionBuilder
 
 MULTIPLE = 8
@@ -26,17 +27,22 @@ BUCKETS = (8, 16, 24, *(steps << shift for shift in range(3, 27) for steps in (4
 class Need:
     """Which of an attention's two lengths must be padded."""
 
-    def __init__(self, site: AttentionSite, *, rows: bool, keys: bool, in_buckets: bool = False) -> None:
+    def __init__(self, site: AttentionSite, form: AttentionForm, *, in_buckets: bool) -> None:
         self.site, self.in_buckets = site, in_buckets
-        self.keys = keys and _is_short(site.keys, in_buckets)
-        self.rows = (rows or (self.keys and site.rows == site.keys)) and _is_short(site.rows, in_buckets)
+        has_bias = site.bias is not None or (in_buckets and is_dynamic(site.keys))  # Padded keys need one.
+        rows = (has_bias and form.aligns_rows) or (in_buckets and is_dynamic(site.rows))
+        self.keys = has_bias and self._is_short(site.keys)
+        self.rows = (rows or (self.keys and site.rows == site.keys)) and self._is_short(site.rows)
+
+    def _is_short(self, length: Dim) -> bool:
+        return divide(length, MULTIPLE) is None or (self.in_buckets and is_dynamic(length))
 
     def lengths(self) -> list[Dim]:
         return [length for length, is_needed in ((self.site.rows, self.rows), (self.site.keys, self.keys)) if is_needed]
 
 
-def _is_short(length: Dim, in_buckets: bool) -> bool:
-    return divide(length, MULTIPLE) is None or (in_buckets and not isinstance(length, int))
+def is_dynamic(*sizes: Dim) -> bool:
+    return not all(isinstance(size, int) for size in sizes)
 
 
 class _Padding:

@@ -30,9 +30,10 @@ def _kind(mask: Mask, attention: Attention, grids: Grids) -> str:
     axes = None if dims is None else broadcast_axes(mask.axes, dims, grids.shapes)
     if grid is None or grid.levels is None or axes is None:
         return "other"
-    added = [
-        level * mask.scale if mask.keeps is None else 0 if bool(level) == mask.keeps else FLOOR for level in grid.levels
-    ]
+    if mask.keeps is None:
+        added = [level * mask.scale for level in grid.levels]
+    else:
+        added = [0 if bool(level) == mask.keeps else FLOOR for level in grid.levels]
     if grid.fill is not None:
         return "none" if added[grid.levels.index(grid.fill)] == 0 else "other"
     rows, keys = leaves(attention.rows), leaves(attention.core.keys)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import ml_dtypes
 import onnx_ir as ir
@@ -19,13 +19,11 @@ from ..layout import Axis, View, arrange, cost, extent, leaves, trace_back, whol
 from .alignment import FIRST_OPSET, MULTIPLE
 from .bias import build_bias, mask_views, plain_masks
 from .match import Attention
-from .projections import Packing
+from .projections import Projections
 
 
 class Call:
     """One attention as one op, built in front of its last node. Only `write`, and what it calls, adds to the graph."""
-
-    op: ClassVar[str]
 
     def __init__(self, attention: Attention, form: AttentionForm, grids: Grids, builder: FusionBuilder) -> None:
         self.attention, self.form, self.builder = attention, form, builder
@@ -73,12 +71,12 @@ class Call:
         """The heads and the rows. As more rows of one head, a group needs no copies of K and V."""
         return self.kv_heads, [*self.attention.rows, *(factor for factor in self.heads if factor not in self.kv_heads)]
 
-    def projected_from(self, found: Packing) -> ir.Value:
+    def projected_from(self, found: Projections) -> ir.Value:
         attention, axes = self.attention, [self.batch, self.attention.rows, found.source.axes[-1]]
         views = whole(trace_back(found.source, attention.last, self.builder.shapes))
         return arrange(self.cheapest(views, axes), axes, self.builder)
 
-    def with_fast_heads(self, found: Packing) -> tuple[Packing, int]:
+    def with_fast_heads(self, found: Projections) -> tuple[Projections, int]:
         """The projections with a head size that the fused kernels take, and that size."""
         depth = extent(self.attention.depth)
         assert isinstance(depth, int)
@@ -86,14 +84,14 @@ class Call:
         return found.widened(depth, extra), depth + extra
 
     def made_from_projections(
-        self, inputs: Sequence[ir.Value | None], found: Packing, depth: int, **attributes: Any
+        self, inputs: Sequence[ir.Value | None], found: Projections, depth: int, **attributes: Any
     ) -> Rewrite:
         attention, builder = self.attention, self.builder
         axes = self.layout(self.heads, attention.rows, attention.value_depth, head_major=False)
         if depth == extent(attention.depth):
             return self.made(inputs, axes, found.nodes, **attributes)
         covers, dims = [*found.nodes, *attention.core.nodes], (*map(extent, axes[:2]), extent(self.heads), depth)
-        result = builder.fused(self.op, inputs, (*dims[:2], dims[2] * depth), covers, **attributes)
+        result = builder.fused(self.form.op, inputs, (*dims[:2], dims[2] * depth), covers, **attributes)
         cut = builder.slice(builder.reshape(result, dims), {3: extent(attention.depth)})
         return self.placed(cut, [*axes[:2], self.heads, attention.value_depth], covers)
 
@@ -134,12 +132,12 @@ class Call:
         """The op, whose result has these axes, in the place of the attention and of `covers`."""
         attention, builder = self.attention, self.builder
         covers, dims = [*covers, *attention.core.nodes], [extent(axis) for axis in axes]
-        return self.placed(builder.fused(self.op, inputs, dims, covers, **attributes), axes, covers)
+        return self.placed(builder.fused(self.form.op, inputs, dims, covers, **attributes), axes, covers)
 
     def placed(self, result: ir.Value, axes: list[Axis], covers: Sequence[ir.Node]) -> Rewrite:
         attention = self.attention
         result = arrange(View(result, axes), attention.result.axes, self.builder)
-        return Rewrite({attention.result.value: result}, self.op, covers, unfused=self._why_unfused())
+        return Rewrite({attention.result.value: result}, self.form.op, covers, unfused=self._why_unfused())
 
     def _why_unfused(self) -> str:
         """Why the op will run its unfused kernel on some card, if it will."""
@@ -148,7 +146,7 @@ class Call:
             return ""
         if not self._has_fast_heads:
             return f"the head size is no multiple of {MULTIPLE}"
-        if dtype in form.unfused_types and (self.has_bias or self.op == PACKED_ATTENTION):
+        if dtype in form.unfused_types and (self.has_bias or form.op == PACKED_ATTENTION):
             return f"in {dtype} only the standard Attention is always fused, and that needs opset 23"
         is_aligned = all(divide(extent(each), MULTIPLE) for each in (self.attention.rows, self.attention.core.keys))
         if self.has_bias and not is_aligned and self.builder.opset < FIRST_OPSET:

@@ -17,7 +17,7 @@ from ....ops import OFFSETS_INPUT
 from ....ops.attention import ATTENTION
 from ....targets import AttentionForm
 from ..base import FusionBuilder
-from .alignment import FIRST_OPSET, MULTIPLE, Need, align
+from .alignment import FIRST_OPSET, MULTIPLE, Need, align, is_dynamic
 
 ANY_SIZE = "attention at any size"
 
@@ -37,7 +37,7 @@ def suit_kernels(builder: FusionBuilder) -> list[ir.Value]:
         takes_offsets = avoids_plans and can_take_offsets(form, builder) and _is_self_attention(site)
         if takes_offsets:
             with_offsets.append(site)
-        needs[node.graph].append(_need(site, form, in_buckets=avoids_plans and not takes_offsets))
+        needs[node.graph].append(Need(site, form, in_buckets=avoids_plans and not takes_offsets))
     for graph, each in needs.items():
         builder.shapes.unknowns.enter(graph)
         extras += align(each, builder)
@@ -48,10 +48,6 @@ def suit_kernels(builder: FusionBuilder) -> list[ir.Value]:
         _state_width(node, builder)
     sweep(builder.editor.model)
     return extras
-
-
-def is_dynamic(*sizes: Dim) -> bool:
-    return not all(isinstance(size, int) for size in sizes)
 
 
 def can_take_offsets(form: AttentionForm, builder: FusionBuilder) -> bool:
@@ -68,12 +64,6 @@ def _has_fast_heads(site: AttentionSite, builder: FusionBuilder) -> bool:
     heads = attribute(site.node, "num_heads") or attribute(site.node, "q_num_heads")
     dims = builder.shapes[site.node.outputs[0]] or (1,)
     return divide(dims[-1], MULTIPLE * (heads if len(dims) == 3 else 1)) is not None
-
-
-def _need(site: AttentionSite, form: AttentionForm, *, in_buckets: bool) -> Need:
-    has_bias = site.bias is not None or (in_buckets and is_dynamic(site.keys))  # Padded keys need one.
-    rows = (has_bias and form.aligns_rows) or (in_buckets and is_dynamic(site.rows))
-    return Need(site, rows=rows, keys=has_bias, in_buckets=in_buckets)
 
 
 def _give_offsets(site: AttentionSite, builder: FusionBuilder) -> None:

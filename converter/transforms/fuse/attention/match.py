@@ -9,7 +9,7 @@ from ....analysis.flow import Readers
 from ....analysis.shapes import Dims
 from ....analysis.shapes.rules import subscripts
 from ....errors import InputError
-from ....graph.nodes import MASKING, attribute, label, op, operand, operands, producer, weight
+from ....graph.nodes import MASKING, attribute, label, op, operands, producer, weight
 from ....ops import RESHAPES
 from ...driver import NearMiss
 from ..base import FusionBuilder, number, uncast
@@ -159,7 +159,7 @@ def _step_back(core: Core, step: Link, axes: list[Axis], builder: FusionBuilder)
     elif name == "Add" and others[0] is not None:
         core.masks.insert(0, Mask(others[0], axes, core.scale))
     else:
-        fill = number(operand(node, 1) if name == "Clip" else others[-1] if others else None)
+        fill = number(others[0 if name == "Clip" else -1]) if others else None
         has_more = name != "Where" and any(value is not None for value in others[1:])
         if fill is None or fill * core.scale > MASKING or has_more:
             raise NearMiss(f"{label(node)} does more to its scores than to mask them")
@@ -171,9 +171,8 @@ def _step_back(core: Core, step: Link, axes: list[Axis], builder: FusionBuilder)
 
 def _step_forward(core: Core, view: View, builder: FusionBuilder) -> tuple[ir.Node, View]:
     """The product with V, and the weights as it reads them."""
-    if (guard := nan_guard(view.value, builder.readers)) is not None and builder.dims(
-        guard[1].outputs[0]
-    ) == builder.dims(view.value):
+    guard = nan_guard(view.value, builder.readers)
+    if guard is not None and builder.dims(guard[1].outputs[0]) == builder.dims(view.value):
         core.nodes += guard
         core.guarded, view = True, replace(view, value=guard[1].outputs[0])
     view = follow(view, builder)

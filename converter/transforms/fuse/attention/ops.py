@@ -5,19 +5,17 @@ import numpy as np
 
 from ....analysis.shapes import Dim, divide
 from ....graph.nodes import producer, weight
-from ....ops.attention import ATTENTION, MULTI_HEAD_ATTENTION, PACKED_ATTENTION
 from ...driver import NearMiss, Rewrite
 from ..layout import Axis, extent
 from .alignment import FIRST_OPSET, MULTIPLE
 from .call import Call
-from .projections import Packing, own_projections
+from .projections import Projections, own_projections
 
 
 class Packed(Call):
     """Self-attention whose three projections become one product, inside ONNX Runtime's own Attention."""
 
-    op = PACKED_ATTENTION
-    _found: Packing
+    _found: Projections
 
     def fits(self) -> bool:
         if (found := own_projections(self.attention, self.batch, self.heads, self.builder)) is not None:
@@ -58,8 +56,6 @@ class Packed(Call):
 
 class Separate(Call):
     """On three tensors, as MultiHeadAttention."""
-
-    op = MULTI_HEAD_ATTENTION
 
     def _require_aligned_keys(self) -> None:
         """Below sm90 the runtime picks its kernel by the rows, and that kernel then refuses unaligned keys."""
@@ -107,8 +103,6 @@ class Separate(Call):
 class Standard(Call):
     """As the standard op, which takes grouped heads as they are."""
 
-    op = ATTENTION
-
     def write(self) -> Rewrite:
         # A runtime's kernel may copy K and V for each head of a group, and gains from one product. A compiler does not.
         for_kernels = self.form.needs_alignment
@@ -131,7 +125,7 @@ class Standard(Call):
             **({} if head_major else _counts(heads, kv_heads)),
         )
 
-    def _from_one_product(self, found: Packing) -> Rewrite:
+    def _from_one_product(self, found: Projections) -> Rewrite:
         builder, attention = self.builder, self.attention
         found, depth = self.with_fast_heads(found)
         dims = (extent(self.batch), extent(attention.rows), extent(self.heads) * depth)

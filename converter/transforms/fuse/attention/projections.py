@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from ..base import FusionBuilder, Linear, linear
-from ..layout import Axis, Factor, View, arrange, extent, leaves, part
+from ..layout import Axis, Factor, View, extent, leaves, part
 from .match import Attention
 
 
 @dataclass(frozen=True)
-class Packing:
+class Projections:
     source: View
     """What all three are made from."""
     layers: list[Linear]
@@ -20,55 +21,40 @@ class Packing:
     """Those of each layer's matrix that are used, ordered by head and depth. -1 stands for a column of zeros."""
     nodes: list[ir.Node]
 
-    @property
-    def has_bias(self) -> bool:
-        return any(each.bias is not None for each in self.layers)
-
-    def data(self, tokens: Sequence[Axis], builder: FusionBuilder) -> ir.Value:
-        return arrange(self.source, [*tokens, self.source.axes[-1]], builder)
-
     def product(self, data: ir.Value, builder: FusionBuilder) -> ir.Value:
         matrix, bias = self.weights(builder)
         product = builder.add("MatMul", data, matrix)
-        return builder.add("Add", product, bias) if self.has_bias else product
+        return builder.add("Add", product, bias) if any(each.bias for each in self.layers) else product
 
-    def widened(self, depth: int, extra: int) -> "Packing":
+    def widened(self, depth: int, extra: int) -> "Projections":
         """With zeros behind each head, which change neither the scores nor the head's own columns of the result."""
         heads = (np.pad(each.reshape(-1, depth), ((0, 0), (0, extra)), constant_values=-1) for each in self.columns)
         return replace(self, columns=[each.ravel() for each in heads])
 
     def weights(self, builder: FusionBuilder, gain: float = 1.0) -> tuple[ir.Value, ir.Value]:
         """The packed matrix and bias, with Q's part times `gain`."""
-        layers, columns = self.layers, self.columns
-        matrices = [each.matrix for each in layers]
-        biases = [each.bias for each in layers if each.bias is not None]
-        has_bias = [each.bias is not None for each in layers]
-
-        def joined(q: np.ndarray, *others: np.ndarray) -> np.ndarray:
-            return np.concatenate([q if gain == 1 else (q.astype(np.float32) * gain).astype(q.dtype), *others], -1)
-
-        def pack_matrices(*arrays: np.ndarray) -> np.ndarray:
-            return joined(*(_taken(array, used) for array, used in zip(arrays, columns, strict=True)))
-
-        def pack_biases(*arrays: np.ndarray) -> np.ndarray:
-            rest = iter(arrays)
-            parts = [
-                _taken(next(rest), used) if has else np.zeros(len(used))
-                for has, used in zip(has_bias, columns, strict=True)
-            ]
-            return joined(*(each.astype(np.float32) for each in parts))
-
-        depth, width = builder.dims(matrices[0])[0], sum(map(len, columns))
+        matrices, biases = [each.matrix for each in self.layers], [each.bias for each in self.layers]
+        depth, width = builder.dims(matrices[0])[0], sum(map(len, self.columns))
         assert isinstance(depth, int)
-        derive, name = builder.editor.derive, f"{matrices[0].name}_qkv"
-        matrix = derive(pack_matrices, matrices, name, shape=[depth, width])
-        return matrix, derive(pack_biases, biases, f"{name}_bias", shape=[width], dtype=builder.dtype)
+        name = f"{matrices[0].name}_qkv"
+
+        def packed(sources: Sequence[ir.Value | None], name: str, shape: list[int]) -> ir.Value:
+            join = partial(_joined, self.columns, [each is not None for each in sources], gain)
+            return builder.editor.derive(join, [*filter(None, sources)], name, shape=shape, dtype=builder.dtype)
+
+        return packed(matrices, name, [depth, width]), packed(biases, f"{name}_bias", [width])
 
 
-def _taken(array: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    taken = array.take(columns, -1)
-    taken[..., columns < 0] = 0
-    return taken
+def _joined(columns: list[np.ndarray], are_given: list[bool], gain: float, *arrays: np.ndarray) -> np.ndarray:
+    """The used columns of Q's, K's and V's arrays, side by side. Zeros stand for an array that is not given."""
+    rest, parts = iter(arrays), []
+    for used, is_given in zip(columns, are_given, strict=True):
+        taken = next(rest).take(used, -1) if is_given else np.zeros(len(used), np.float32)
+        taken[..., used < 0] = 0
+        parts.append(taken)
+    if gain != 1:
+        parts[0] = parts[0].astype(np.float32) * gain
+    return np.concatenate(parts, -1)
 
 
 def packing(
@@ -77,7 +63,7 @@ def packing(
     near: ir.Node,
     builder: FusionBuilder,
     row_of: dict[Factor, Factor] | None = None,
-) -> Packing | None:
+) -> Projections | None:
     """If all three read one tensor in one way. `row_of` gives the query that is the same token as each key."""
     layers, columns, nodes = [], [], list[ir.Node]()
     tokens = leaves(*ends[0].axes[:-1])
@@ -96,7 +82,7 @@ def packing(
     if len({each.data for each in layers}) != 1:
         return None
     data = layers[0].data
-    return Packing(View(data, [*ends[0].axes[:-1], [Factor(builder.dims(data)[-1])]]), layers, columns, nodes)
+    return Projections(View(data, [*ends[0].axes[:-1], [Factor(builder.dims(data)[-1])]]), layers, columns, nodes)
 
 
 def _columns(present: Axis, wanted: Axis) -> np.ndarray | None:
@@ -109,7 +95,7 @@ def _columns(present: Axis, wanted: Axis) -> np.ndarray | None:
     return picked.transpose([free.index(factor) for factor in wanted]).ravel()
 
 
-def own_projections(attention: Attention, batch: Axis, heads: Axis, builder: FusionBuilder) -> Packing | None:
+def own_projections(attention: Attention, batch: Axis, heads: Axis, builder: FusionBuilder) -> Projections | None:
     """The projections, if nothing else needs their results."""
     ends = [attention.q[-1], attention.k[-1], attention.v[-1]]
     rows, keys = leaves(attention.rows), leaves(attention.core.keys)

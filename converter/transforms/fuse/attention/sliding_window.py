@@ -4,6 +4,7 @@ Each block of queries is given the keys that any of them can see. The mask is wo
 from the vectors that it was made of. A sequence that is no longer than those keys is one block.
 """
 
+import math
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -36,20 +37,6 @@ class _Blocks(NamedTuple):
     is_key: ir.Value
 
 
-class _Windowed(NamedTuple):
-    site: AttentionSite
-    back: int
-    ahead: int
-
-    @property
-    def most_rows(self) -> int:
-        return _rounded_up(max((self.back + self.ahead) // 2, 1), _TILE)
-
-    @property
-    def most_keys(self) -> int:
-        return _rounded_up(self.most_rows + self.back + self.ahead, MULTIPLE)
-
-
 class SlidingWindow(Fusion):
     kind, roots, is_reported = "sliding window", (ATTENTION,), False
     phase = Phase.AFTER_ATTENTION
@@ -72,11 +59,13 @@ class SlidingWindow(Fusion):
             self._windows[bias] = window_of(self._grids, bias)
         if (reach := self._windows[bias]) is None:
             return None
-        found = _Windowed(site, *reach)
-        if isinstance(site.rows, int) and site.rows <= 2 * found.most_keys:
+        back, ahead = reach
+        most_rows = math.ceil(max((back + ahead) // 2, 1) / _TILE) * _TILE
+        most_keys = math.ceil((most_rows + back + ahead) / MULTIPLE) * MULTIPLE
+        if isinstance(site.rows, int) and site.rows <= 2 * most_keys:
             return None
         self.builder.require_type([node])
-        builder, blocks = self.builder, self._blocks(found)
+        builder, blocks = self.builder, self._blocks(site.rows, back, most_rows, most_keys)
         batch = site.batch * blocks.number
 
         def in_blocks(value: ir.Value, indices: ir.Value, length: Dim) -> ir.Value:
@@ -95,8 +84,8 @@ class SlidingWindow(Fusion):
         result = builder.reshape(result, (site.batch, blocks.number * blocks.rows, width))
         return builder.slice(result, {1: site.rows})
 
-    def _blocks(self, window: _Windowed) -> _Blocks:
-        builder, length = self.builder, window.site.rows
+    def _blocks(self, length: Dim, back: int, most_rows: int, most_keys: int) -> _Blocks:
+        builder = self.builder
 
         def add(name: str, *inputs: ir.Value | int) -> ir.Value:
             return builder.add(name, *([each] if isinstance(each, int) else each for each in inputs))
@@ -105,20 +94,20 @@ class SlidingWindow(Fusion):
             bounds = (builder.reshape(builder.vector([each]), ()) for each in (0, count * step, step))
             return builder.declare(builder.add("Range", *bounds), (count,))
 
-        rows: Dim = window.most_rows
-        keys: Dim = window.most_keys
+        rows: Dim = most_rows
+        keys: Dim = most_keys
         size = builder.vector([length])
         if isinstance(length, int):
-            count: Dim = -(-length // window.most_rows)
+            count: Dim = -(-length // most_rows)
         else:  # In multiples of 8, so that the bias is known to be aligned.
-            units, most = add("Div", add("Add", size, MULTIPLE - 1), MULTIPLE), window.most_keys // MULTIPLE
+            units, most = add("Div", add("Add", size, MULTIPLE - 1), MULTIPLE), most_keys // MULTIPLE
             is_long = add("Min", add("Div", units, most + 1), 1)
-            row_units = add("Add", units, add("Mul", is_long, add("Sub", window.most_rows // MULTIPLE, units)))
+            row_units = add("Add", units, add("Mul", is_long, add("Sub", most_rows // MULTIPLE, units)))
             count = builder.size_in(add("Div", add("Sub", add("Add", units, row_units), 1), row_units))
             rows, keys = (MULTIPLE * builder.size_in(each) for each in (row_units, add("Min", units, most)))
         firsts = builder.reshape(ramp(count, rows), (count, 1))
         row_indices = add("Add", firsts, ramp(rows, 1))
-        key_indices = add("Add", add("Max", add("Sub", firsts, window.back), 0), ramp(keys, 1))
+        key_indices = add("Add", add("Max", add("Sub", firsts, back), 0), ramp(keys, 1))
         within = (add("Min", each, add("Sub", size, 1)) for each in (row_indices, key_indices))
         is_key = builder.reshape(add("Less", key_indices, size), (count, 1, keys))
         return _Blocks(count, rows, keys, next(within), next(within), is_key)
@@ -137,15 +126,9 @@ class SlidingWindow(Fusion):
             return builder.reshape(gathered, (dims[0], blocks.number, *sizes))
         name = op(value.producer())
         inputs = operands(producer(value)) if name else []
-        if name == "Expand":
-            return self._again(inputs[0], site, blocks, depth + 1)
-        if name in RESHAPES and padded(builder.dims(inputs[0])) == dims:
+        if name == "Expand" or (name in RESHAPES and padded(builder.dims(inputs[0])) == dims):
             return self._again(inputs[0], site, blocks, depth + 1)
         if name not in POINTWISE or None in producer(value).inputs:
             raise NearMiss("its mask is not worked out entry by entry")
         parts = (self._again(each, site, blocks, depth + 1) for each in inputs)
         return builder.repeat(producer(value), *parts)
-
-
-def _rounded_up(number: int, multiple: int) -> int:
-    return number + -number % multiple

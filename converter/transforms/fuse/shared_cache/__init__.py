@@ -31,26 +31,20 @@ def require_possible(model: ir.Model, caches: Caches) -> None:
 
 def shared_form(model: ir.Model, fusion: SharedAttention, outcomes: Iterable[Outcome]) -> SharedCache:
     """After all fusions. Raises NearMiss if a buffer that is not full would change the results."""
-    for miss in (each for each in outcomes if each.kind == fusion.kind and each.why):
-        raise NearMiss(f"at {miss.nodes[0]}, {miss.why}")
+    if misses := [each for each in outcomes if each.kind == fusion.kind and each.why]:
+        raise NearMiss(f"at {misses[0].nodes[0]}, {misses[0].why}")
     steps, pasts = fusion.steps, fusion.caches.growing
     for value in pasts:
         nodes = readers(value)
         if [op(node) for node in nodes] != [GROUP_QUERY_ATTENTION] or any(each.uses() for each in nodes[0].outputs[1:]):
             raise NearMiss(f"{value.name!r} is not the cache of one plain attention alone")
     shapes = shapes_of(model)
-    lengths = {
-        number
-        for value, axis in ((steps.mask, 1), *((each, 2) for each in pasts))
-        for number in unknowns((shapes[value] or ())[axis])
-    }
-    own = [
-        node
-        for node in readers(steps.mask)
-        if op(node) == "Cast" and [op(each) for each in readers(node.outputs[0])] == ["ReduceSum"]
-    ]
-    for node in (each for each in readers(steps.mask) if each not in own[:1]):
-        raise NearMiss(f"{label(node)} reads the mask too")
+    axes = {steps.mask: 1} | dict.fromkeys(pasts, 2)
+    lengths = {number for value, axis in axes.items() for number in unknowns((shapes[value] or ())[axis])}
+    casts = [node for node in readers(steps.mask) if op(node) == "Cast"]
+    own = next((node for node in casts if list(map(op, readers(node.outputs[0]))) == ["ReduceSum"]), None)
+    if others := [node for node in readers(steps.mask) if node is not own]:
+        raise NearMiss(f"{label(others[0])} reads the mask too")
     for node in walk(model.graph):
         sizes = (
             each for value in operands(node) if value not in fusion.totals for each in shapes.elements(value) or ()

@@ -28,10 +28,6 @@ _WIDE = 4096
 NO_WINDOW = 64 * LONGEST
 
 
-class _Grouped(Call):
-    op = GROUP_QUERY_ATTENTION
-
-
 class SharedAttention(Fusion):
     kind, roots, absorbs = "shared cache", ("Softmax",), Rotary.kind
     phase, needs_shared_cache = Phase.SHARED_CACHE, True
@@ -59,9 +55,7 @@ class SharedAttention(Fusion):
             raise NearMiss("it is inside a branch, which no CUDA graph can hold")
         if extent(attention.depth) != extent(attention.value_depth) or extent(attention.depth) not in _HEAD_SIZES:
             raise NearMiss(f"its head size is not one multiple of 8, up to {_HEAD_SIZES[-1]}, for both K and V")
-        call = _Grouped(
-            attention, AttentionForm(GROUP_QUERY_ATTENTION), Grids(builder.shapes), builder.at(attention.last)
-        )
+        call = Call(attention, AttentionForm(GROUP_QUERY_ATTENTION), Grids(builder.shapes), builder.at(attention.last))
         step = self.steps.fitted(Step(2, 3, 5))
         sizes = [self.steps.size(extent(axis), step) for axis in (call.batch, attention.rows, attention.core.keys)]
         if sizes != [step.batch, step.new, step.past + step.new]:
@@ -117,9 +111,7 @@ class SharedAttention(Fusion):
     def _before_rope(self, views: list[list[View]], attention: Attention) -> tuple[list[list[View]], RopeCache | None]:
         """Q and K from before their rotary embedding, if the op can do that too."""
         ends = [each[-1] for each in views[:2]]
-        nodes = [
-            node for end in ends if (node := source(end.value, attention.last, ROTARY, STANDARD_ROTARY)) is not None
-        ]
+        nodes = [*filter(None, (source(end.value, attention.last, ROTARY, STANDARD_ROTARY) for end in ends))]
         if len(nodes) != 2:
             return views, None
         keys = [(*node.inputs[1:], attribute(node, "interleaved"), self.shapes[node.inputs[0]]) for node in nodes]
@@ -154,7 +146,8 @@ def _new_tokens(call: Call, heads: Axis, views: list[list[View]]) -> tuple[list[
     chosen = [each[-1] for each in views]
     inputs: list[ir.Value | None]
     if (packed := packing(chosen, [each[2] for each in layouts], attention.last, builder)) is not None:
-        inputs = [packed.product(packed.data(layouts[0][:2], builder), builder), None, None]
+        data = arrange(packed.source, [*layouts[0][:2], packed.source.axes[-1]], builder)
+        inputs = [packed.product(data, builder), None, None]
     else:
         chosen = [call.cheapest(whole(each), axes) for each, axes in zip(views, layouts, strict=True)]
         inputs = [arrange(view, axes, builder) for view, axes in zip(chosen, layouts, strict=True)]

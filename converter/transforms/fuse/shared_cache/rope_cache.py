@@ -26,10 +26,12 @@ class RopeCache(NamedTuple):
     half: int = 0
 
     @property
+    def stored(self) -> list[np.ndarray]:
+        return [self.columns(tensor.numpy()) for tensor in map(weight, self.tables) if tensor is not None]
+
+    @property
     def longest(self) -> int:
-        return min(
-            (len(self.columns(tensor.numpy())) for each in self.tables if (tensor := weight(each))), default=LONGEST
-        )
+        return min(map(len, self.stored), default=LONGEST)
 
     def columns(self, table: np.ndarray) -> np.ndarray:
         """One of each pair, if the table has both."""
@@ -38,7 +40,7 @@ class RopeCache(NamedTuple):
 
     def at(self, positions: np.ndarray) -> list[np.ndarray]:
         if self.tables:
-            return [self.columns(tensor.numpy())[positions] for each in self.tables if (tensor := weight(each))]
+            return [table[positions] for table in self.stored]
         angles = positions.astype(np.float32)[:, None] * np.array(self.frequencies, np.float32)
         return [self.gain * np.cos(angles), self.gain * np.sin(angles)]
 
@@ -110,12 +112,10 @@ def _guess(given: list[ir.Value], blank: RopeCache, steps: Steps) -> RopeCache |
         if angles.ndim and angles.shape[-1] in widths and angles.dtype == np.float32:
             gain = steps.run(given[0], steps.fitted(Step(1, 0, 1)))[given[0]].flat[0]
             return blank._replace(frequencies=tuple(blank.columns(angles)[0].tolist()), gain=float(gain))
-    stored = [
-        max((each for each in run if weight(each)), key=lambda each: run[each].size, default=None) for run in runs
-    ]
-    tables = tuple(
-        each
-        for each, run in zip(stored, runs, strict=True)
-        if each and run[each].ndim > 1 and run[each].shape[-1] in widths
-    )
-    return blank._replace(tables=tables) if len(tables) == 2 and blank._replace(tables=tables).longest > 16 else None
+    tables = []
+    for run in runs:  # Each is cut from the largest constant that it is made of.
+        table = max((each for each in run if weight(each)), key=lambda each: run[each].size, default=None)
+        if table is not None and run[table].ndim > 1 and run[table].shape[-1] in widths:
+            tables.append(table)
+    rope = blank._replace(tables=tuple(tables))
+    return rope if len(tables) == 2 and rope.longest > 16 else None

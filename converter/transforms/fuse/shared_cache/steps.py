@@ -3,6 +3,7 @@
 Exports spell their masks and rotary tables in endless ways. So these are run, not read.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cache, partial
@@ -25,7 +26,6 @@ from ..layout import Axis, leaves
 
 LONGEST = 1 << 18  # Tokens. Nothing is known of a mask or a table beyond what was run.
 _REFUSALS = (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError)
-_NOT_CAUSAL = "its mask is more than causal, with or without a sliding window"
 
 
 class Step(NamedTuple):
@@ -70,20 +70,24 @@ class Steps:
         value = self._inputs.get(name)
         if value in self.positions:
             return step.new if axis + 1 == rank(value) else step.batch
-        is_cache = value is not None and self.roles[value].kind == "cache"
-        return step.batch if not axis else step.past if is_cache else step.new + step.past * (value is self.mask)
+        if axis == 0:
+            return step.batch
+        if value is not None and self.roles[value].kind == "cache":
+            return step.past
+        return step.past + step.new if value is self.mask else step.new
 
     def by_factor(self, contents: np.ndarray, axes: Sequence[Axis], last: Sequence[Axis], step: Step) -> np.ndarray:
         """An array that is broadcast to `axes`, with each of `last` as one axis at its end."""
         factors, wanted = leaves(*axes), leaves(*last)
         sizes = {factor: self.size(factor.size, step) or 0 for factor in (*factors, *wanted)}
+
+        def lengths(some: Sequence[Axis]) -> list[int]:
+            return [math.prod(sizes[each] for each in leaves(axis)) for axis in some]
+
+        order = [factors.index(each) for each in factors if each not in wanted]
         try:
-            spread = np.broadcast_to(
-                contents, [np.prod([sizes[each] for each in leaves(axis)], dtype=int) for axis in axes]
-            )
-            order = [*(each for each in factors if each not in wanted), *wanted]
-            moved = spread.reshape([sizes[each] for each in factors]).transpose(list(map(factors.index, order)))
-            return moved.reshape(-1, *(np.prod([sizes[each] for each in leaves(axis)], dtype=int) for axis in last))
+            apart = np.broadcast_to(contents, lengths(axes)).reshape([sizes[each] for each in factors])
+            return apart.transpose([*order, *map(factors.index, wanted)]).reshape(-1, *lengths(last))
         except ValueError as error:
             raise OutOfReach("its mask or its angles do not have the shape of a step") from error
 
@@ -150,7 +154,7 @@ class Steps:
     def _is_past_end(self, node: ir.Node, total: int) -> bool:
         step = self.fitted(Step(1, 0, 1))
         try:
-            known = self.run(operands(node)[1], step := step._replace(past=max(total - step.new, 0)))
+            known = self.run(operands(node)[1], step._replace(past=max(total - step.new, 0)))
         except NearMiss:
             return True
         dims = self.shapes[node.inputs[0]]
@@ -190,15 +194,10 @@ def window_of(attention: Attention, steps: Steps) -> tuple[int | None, int]:
         Step(1, max(edge - 2, 0), 5),
         Step(1, (edge + longest) // 3, 3),
     )
-    _require_band(attention, steps, [steps.fitted(each) for each in trials], window)
-    if not _is_band(farthest, Step(1, longest - new, new), window):
-        raise NearMiss(_NOT_CAUSAL)
+    is_band = all(_is_band(_seen(attention, steps, step), step, window) for step in map(steps.fitted, trials))
+    if not is_band or not _is_band(farthest, Step(1, longest - new, new), window):
+        raise NearMiss("its mask is more than causal, with or without a sliding window")
     return window, longest
-
-
-def _require_band(attention: Attention, steps: Steps, trials: Sequence[Step], window: int | None) -> None:
-    if not all(_is_band(_seen(attention, steps, step), step, window) for step in trials):
-        raise NearMiss(_NOT_CAUSAL)
 
 
 def _is_band(seen: np.ndarray, step: Step, window: int | None) -> bool:
@@ -213,11 +212,10 @@ def _seen(attention: Attention, steps: Steps, step: Step) -> np.ndarray:
         contents = steps.run(mask.value, step)[mask.value]
         term = steps.by_factor(contents, mask.axes, (attention.rows, attention.core.keys), step)
         with np.errstate(over="ignore"):
-            added = (
-                added + term.astype(np.float32) * mask.scale
-                if mask.keeps is None
-                else np.where(term == mask.keeps, added, -np.inf)
-            )
+            if mask.keeps is None:
+                added = added + term.astype(np.float32) * mask.scale
+            else:
+                added = np.where(term == mask.keeps, added, -np.inf)
     if not ((added == 0) | (added <= MASKING)).all():
         raise NearMiss("a bias is added to its scores")
     return added == 0
