@@ -15,7 +15,7 @@ from ..analysis.roles import roles_of
 from ..runtime.cpu import Feed, Runner
 from ..runtime.emulation import emulate
 from .generate import Generator
-from .sizes import SIZES, Sizes, symbol
+from .sizes import SIZES, Sizes, axis_names
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Feeder:
         return emulate(self.model)
 
     def give(self, sizes: Sizes, runner: Runner) -> list[Feed]:
-        """For each of the user's samples, or else for one of these sizes. None if it does not run on them."""
+        """The next model's inputs, for each of the user's samples or else a generated one, if it runs on that."""
         feeds = self.samples
         if feeds is None:
             generator = Generator(roles_of(self._runnable), {}, {})
@@ -95,9 +95,7 @@ class Stepper:
     @property
     def _is_past_sized(self) -> bool:
         """Whether the user gave a size for the cache. If not, the prompt has as many tokens as a step."""
-        names = (
-            name for value in self.decoder.growing for name in (value.name, *map(symbol, list(value.shape or ())[1:]))
-        )
+        names = (name for value in self.decoder.growing for name in (value.name, *axis_names(value)[1:]))
         return any(name in self.generator.shapes for name in names)
 
     def after(self, feed: Feed, new: int) -> Feed | None:

@@ -88,7 +88,8 @@ class Generator:
             sample = {}
             for value, role in self.roles.items():
                 if value in flags:
-                    contents = np.full(dims[value], not number >> flags.index(value) % 3 & 1)
+                    bit = flags.index(value) % 3  # Each flag follows one bit of the sample's number.
+                    contents = np.full(dims[value], (number >> bit) & 1 == 0)
                 else:
                     contents = maker.fill(value, role, dims[value], number, self.ranges.get(str(value.name)))
                 assert value.dtype is not None
@@ -119,7 +120,7 @@ class _Maker:
         if ends is not None:
             contents = rng.uniform(*ends, shape).reshape(-1)
             # Both ends are tried: in one sample if there is room, else in turn.
-            contents[:2] = [ends[1], ends[0]][number % 2 if count == 1 else 0 :][: min(count, 2)]
+            contents[:2] = [ends[1], ends[0]] if count > 1 else ends[1 - number % 2]
             return contents.reshape(shape) if is_float else contents.reshape(shape).round()
         if role.values:
             return np.resize(np.roll(role.values, -number), shape)
@@ -171,10 +172,8 @@ class _Maker:
 def _pixel_range(value: ir.Value, number: int) -> tuple[float, float]:
     """Bytes, if the graph brings them down itself. Otherwise each usual way to scale pixels in turn."""
     for node in downstream([value], is_plain):
-        constants = [
-            each for each in (array(each, limit=4) for each in node.inputs[1:]) if each is not None and each.size
-        ]
-        sizes = [float(np.abs(each).max()) for each in constants if op(node) in ("Div", "Mul", "Sub")]
+        constants = [array(each, limit=4) for each in node.inputs[1:]] if op(node) in ("Div", "Mul", "Sub") else []
+        sizes = [float(np.abs(each).max()) for each in constants if each is not None and each.size]
         if any(50 <= (1 / size if op(node) == "Mul" else size) <= 256 for size in sizes if size):
             return 0, 255
     return (0, 255) if value.dtype == ir.DataType.UINT8 else ((-2.1, 2.6), (0, 1), (-1, 1), (0, 1))[number % 4]

@@ -103,11 +103,9 @@ def choose_dims(
     names = {value.name for value in roles}
     known = {name: int(np.ravel(size)[0]) for name, size in shapes.items() if name not in names}
     known |= sizes.named or {}
-    given = {
-        value: [int(each) for each in np.ravel(shapes[str(value.name)])] for value in roles if value.name in shapes
-    }
+    given = {value: list(map(int, np.ravel(shapes[str(value.name)]))) for value in roles if value.name in shapes}
     for value, shape in given.items():
-        known |= {name: size for dim, size in zip(value.shape or (), shape, strict=False) if (name := symbol(dim))}
+        known |= {name: size for name, size in zip(axis_names(value), shape, strict=False) if name}
     dims: dict[ir.Value, list[int]] = {}
     past = new = 0
     # Masks come last: with a cache, they cover both the past and the new tokens.
