@@ -1,7 +1,5 @@
 """Attention as the fastest op that the target has for it."""
 
-from collections.abc import Callable
-
 import onnx_ir as ir
 
 from ....analysis.shapes import Symbolic
