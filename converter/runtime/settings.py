@@ -107,9 +107,8 @@ def library_paths(libraries: Libraries | None) -> tuple[str, ...]:
     """Absolute, so that the system's loader does not look for another file of that name."""
     if libraries is None:
         return ()
-    given: Any = (
-        libraries if isinstance(libraries, Iterable) and not isinstance(libraries, str | bytes) else [libraries]
-    )
+    is_list = isinstance(libraries, Iterable) and not isinstance(libraries, str | bytes)
+    given: Any = libraries if is_list else [libraries]
     try:
         paths = [Path(each) for each in given]
     except TypeError:
