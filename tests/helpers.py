@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 import pytest
 
@@ -152,20 +153,30 @@ def weights_of(model):
     return {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
 
 
-def run_plain(model, feed):
-    """The reference: ONNX Runtime's CPU provider on the model as it is, with nothing of ours in between."""
+def plain(model):
+    """The reference, as a function of a feed: ONNX Runtime's CPU provider, with nothing of ours in between."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
-    return dict(zip((each.name for each in session.get_outputs()), session.run(None, feed), strict=True))
+    return lambda feed: dict(zip((each.name for each in session.get_outputs()), session.run(None, feed), strict=True))
+
+
+def run_plain(model, feed):
+    return plain(model)(feed)
 
 
 def run_emulated(model, feed):
     """Run a model once with true 16-bit storage. Its 16-bit inputs and outputs are float32 arrays here."""
     with Scratch() as scratch:
         return Runner(scratch).run(emulate(load(model)), [feed])[0]
+
+
+def emulated(model):
+    """`run_emulated` as a function of a feed, for a small model that is run many times."""
+    run = plain(ir.to_proto(emulate(load(model))))
+    return lambda feed: run({name: each.astype("f") if each.dtype == "e" else each for name, each in feed.items()})
 
 
 def worst_error(original, converted, feed=None):
