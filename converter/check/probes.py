@@ -17,6 +17,7 @@ from ..graph.nodes import FLOAT, attribute, bodies, is_tensor, op
 from ..precision.plan import Range
 
 _SAMPLED = 4096
+_GROUP = 128  # The tensors that share their outputs. The runtime takes quadratic time in a graph's outputs.
 _AXES = 6  # A row is the least value negated, the largest, and this many sizes.
 
 
@@ -69,16 +70,17 @@ class RangeProbes:
         self._wanted: dict[ir.Graph | None, list[ir.Value]] = defaultdict(list)
         for value in values:
             self._wanted[value.graph].append(value)
-        self._direct = {
-            str(value.name): [_expose(model, each) for each in self._summary(value)]
-            for value in self._wanted.pop(model.graph, ())
-        }
+        main = self._wanted.pop(model.graph, [])
+        self._groups = [self._group(main[start : start + _GROUP]) for start in range(0, len(main), _GROUP)]
         tables = [self._lift(node) for node in list(model.graph)] if self._wanted else []
         self._tables = {_expose(model, table): names for table, names in filter(None, tables)}
 
     def made(self, run: Mapping[str, Any]) -> dict[str, Range]:
         """Of the tensors that were made, and were not empty. An end may be NaN."""
-        found: list[tuple[Any, ...]] = [(name, *map(run.get, outputs)) for name, outputs in self._direct.items()]
+        found: list[tuple[Any, ...]] = []
+        for names, ends, sizes in self._groups:
+            shapes = [each[1:] for each in np.split(run[sizes], np.flatnonzero(run[sizes] < 0))[1:]]
+            found += zip(names, run[ends][::2], run[ends][1::2], shapes, strict=True)
         for table, names in self._tables.items():
             rows = zip(names, run[table].reshape(len(names), -1), strict=True)
             found += [(name, -row[0], row[1], row[2:][row[2:] >= 0]) for name, row in rows if row[2] > -np.inf]
@@ -93,8 +95,17 @@ class RangeProbes:
         return {name: each for name, each in self.made(run).items() if each.low <= each.high}
 
     def _summary(self, value: ir.Value) -> list[ir.Value]:
+        """Three vectors: its least value, its largest and its shape."""
         add = self._builder.after(value).add  # So that the tensor can be freed soon.
-        return [add("ReduceMin", value, keepdims=0), add("ReduceMax", value, keepdims=0), add("Shape", value)]
+        ends = (add("Unsqueeze", add(kind, value, keepdims=0), axes=[0]) for kind in ("ReduceMin", "ReduceMax"))
+        return [*ends, add("Shape", value)]
+
+    def _group(self, values: Sequence[ir.Value]) -> tuple[list[str], str, str]:
+        """The tensors' names, and two outputs: their ends, and their shapes with a -1 in front of each."""
+        summaries, add = list(map(self._summary, values)), self._builder.add
+        ends = add("Concat", *(end for each in summaries for end in each[:2]), axis=0)
+        sizes = add("Concat", *(part for each in summaries for part in ([-1], each[2])), axis=0)
+        return [str(value.name) for value in values], _expose(self._model, ends), _expose(self._model, sizes)
 
     def _constant(self, contents: Any) -> ir.Value:
         return self._builder.constant(contents, FLOAT)
@@ -107,11 +118,7 @@ class RangeProbes:
         for value in self._wanted.get(body, []):
             low, high, shape = self._summary(value)
             sizes = add("Concat", add("Cast", shape, to=FLOAT), self._constant([-1] * _AXES), axis=0)
-            parts += [
-                add("Reshape", add("Neg", low), [1]),
-                add("Reshape", high, [1]),
-                add("Gather", sizes, range(_AXES)),
-            ]
+            parts += [add("Neg", low), high, add("Gather", sizes, range(_AXES))]
             names.append(str(value.name))
         return [*parts, *(table for table, _ in lifted)], [*names, *(name for _, each in lifted for name in each)]
 
