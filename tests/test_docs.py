@@ -3,9 +3,12 @@
 A block that cannot run here has a comment `<!-- Not run: why -->` on the line before it.
 """
 
+import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 
 import onnx
 import pytest
@@ -46,6 +49,20 @@ def test_examples_run(page, tmp_path, monkeypatch):
             if "import torch" in example:
                 pytest.importorskip("torch")
             exec(example, scope)
+
+
+def test_the_worked_fusion_is_one_file_and_one_line(tmp_path):
+    page = (ROOT / "docs" / "contributing.md").read_text(encoding="utf-8")
+    fusion, test = (text for _, language, text in BLOCK.findall(page) if language == "python")
+    package = shutil.copytree(ROOT / "converter", tmp_path / "amp_convert")
+    (package / "transforms" / "fuse" / "leaky.py").write_text(fusion)
+    target = package / "targets" / "cuda.py"
+    target.write_text(target.read_text().replace("fusions=(", 'fusions=("leaky maximum",'))
+    calls = [f"{name}()" for name in re.findall(r"^def (test_\w+)", test, re.MULTILINE)]
+    paths = os.pathsep.join(map(str, (tmp_path, ROOT / "tests")))
+    command = [sys.executable, "-c", "\n".join([test, *calls])]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True)
+    assert (len(calls), done.returncode, done.stderr) == (2, 0, "")
 
 
 def anchors(page):
