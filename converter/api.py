@@ -98,7 +98,7 @@ def convert_model(
         shapes: Sizes for generated samples, by dynamic axis or by input.
         tolerance: The largest relative L2 error of any output. By default 1e-2 for fp16, and 5e-2 for bf16.
         metric: Replaces that error. It gets the original's and the result's outputs for one sample, by name.
-        force: Return a result that misses the tolerance.
+        force: Return a result that misses the tolerance, or that no sample could judge.
         ranges: The lowest and highest value of an input, by its name, for generated samples.
         require_check: Accept only a result whose status is `passed`.
         time_limit: The seconds that one run of a model may take in the check.
@@ -113,7 +113,7 @@ def convert_model(
 
     Raises:
         InputError: The model, the data or an argument cannot be used.
-        ToleranceError: The result misses the tolerance, even after repair, or does not run.
+        ToleranceError: The result misses the tolerance, even after repair, cannot be checked, or does not run.
     """
     with entry_point(model, lists, plan, data, custom_ops) as users_text:
         options = options_from(

@@ -1,6 +1,6 @@
 """Holding converted models against the original, on one set of trials: a conversion's own, or any converter's."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ..errors import CannotRunError, InputError
 from ..files.save import Scratch, saved_size
 from ..graph.metadata import SharedCache, marked_shared_cache
-from ..graph.nodes import is_tensor
+from ..graph.nodes import is_tensor, producer, stands_for
 from ..ops.base import STORED_AS
 from ..ops.standard import UNEMULATED
 from ..runtime.cpu import Feed, all_ran
@@ -21,6 +21,7 @@ from ..runtime.providers import import_runtime
 from ..serve.session import Session
 from . import edges
 from .judge import Judge
+from .noise import Noise
 from .probes import RangeProbes, merged, observable
 from .reference import Criteria
 from .runner import TrialRunner, runnable
@@ -40,6 +41,7 @@ class Checker:
         require_room(original, scratch.folder)
         self._runner, self._tolerance = TrialRunner(original, criteria, scratch, trials), criteria.tolerance
         self.reference, self.judge = self._runner.reference, Judge(self._runner)
+        self._noise = Noise(self._runner)
         self._with_trials = partial(Checker, original, criteria, scratch)
         self._narrower: dict[SharedCache, Checker] = {}
 
@@ -90,7 +92,7 @@ class Checker:
         if (verdict.status != "passed" or is_discrete) and self._runner.decisions:
             own, verdict = verdict, self._emulated(model, pinned=True)
             if own.status == "failed" and own.error is not None:
-                verdict = replace(verdict, measured_on=f"{verdict.measured_on} ({own.error:.1e} with its own)")
+                verdict = self._noise.weigh(own, verdict, model)
         if verdict.status != "failed":
             try:
                 self._runner.cpu.load(model, optimise=saved_size(model) < PIECE_BYTES)
@@ -113,7 +115,8 @@ class Checker:
             for kind in UNEMULATED
             if kind in map(MADE_BY.of, observable(emulated))
         ]
-        return self.judge.verdict(actual, "emulated on the CPU", [*coverage.gaps(actual), *gaps], pinned=pinned)
+        verdict = self.judge.verdict(actual, "emulated on the CPU", [*coverage.gaps(actual), *gaps], pinned=pinned)
+        return replace(verdict, unjudged=_unjudged(emulated, verdict.unjudged, coverage.unseen(actual)))
 
     def _broken(self, error: CannotRunError) -> Verdict:
         return Verdict("failed", self._tolerance, why=f"the original runs, but the result does not: {error}")
@@ -167,6 +170,19 @@ def on_device(converted: ir.Model, checker: Checker, provider: str | None) -> Ve
     plain = [index for index, each in enumerate(trials) if not each.forced]
     actual = [session.run(trials[index].feed) for index in plain]
     return checker.judge.verdict(actual, f"run on {session.provider}", checker.reference.gaps(plain), plain)
+
+
+def _unjudged(emulated: ir.Model, doubted: Collection[str], unseen: Sequence[ir.Value]) -> tuple[str, ...]:
+    """Of the original's nodes that are computed in 16 bits: the doubted, and those that did not run."""
+    low = {each: stands_for(producer(each)) for each in observable(emulated) if MADE_BY.of(each) not in ("", "Cast")}
+    idle, doubted = {*unseen, *(each.graph for each in unseen if each.graph is not emulated.graph)}, set(doubted)
+    found = (
+        origin.output
+        for value, origins in low.items()
+        for origin in origins
+        if origin.output in doubted or value in idle or value.graph in idle
+    )
+    return tuple(dict.fromkeys(found))
 
 
 def _names(values: list[ir.Value]) -> set[str]:

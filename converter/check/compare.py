@@ -38,6 +38,8 @@ class Finding(NamedTuple):
     error: float
     silence: str = ""
     """Why the values prove nothing, if they do not."""
+    judged: tuple[str, ...] = ()
+    """The tensors, of those that it is put together from, whose values do prove something."""
 
 
 class Pair(NamedTuple):
@@ -80,7 +82,9 @@ def judge(
         each.silence for each, part in zip(findings, partition.parts, strict=True) if each.silence and part.is_computed
     ]
     subject = "" if len(silent) == len(findings) else "has a part that "
-    return Finding(max(worst, *(each.error for each in findings)), subject + silent[0] if silent else "")
+    parts = zip(findings, partition.parts, strict=True)
+    judged = tuple(part.tensor for each, part in parts if not (each.silence and part.is_computed))
+    return Finding(max(worst, *(each.error for each in findings)), subject + silent[0] if silent else "", judged)
 
 
 def error(expected: np.ndarray, actual: np.ndarray, real: np.ndarray | None = None) -> float:

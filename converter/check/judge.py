@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Literal
 
+from ..analysis.flow import sources, upstream
 from ..errors import CannotRunError
 from ..graph.builder import Builder
 from ..graph.edit import Editor
-from ..graph.nodes import FLOAT, is_tensor, op, producer, walk
+from ..graph.nodes import FLOAT, is_tensor, op, producer, stands_for, walk
 from ..ops import HEAVY
 from ..runtime.cpu import Feed
 from ..runtime.distance import all_finite
@@ -62,7 +63,17 @@ class Judge:
             why="" if has_failed else next(iter(missing), ""),
             missing=missing,
             holds_for=tuple(tried([each.feed for each in trials], reference.roles)),
+            unjudged=self._unjudged(findings, chaotic) if silent or chaotic or reference.doubts else (),
         )
+
+    def _unjudged(self, findings: dict[str, Finding], chaotic: Sequence[str]) -> tuple[str, ...]:
+        """The original's nodes that lead to nothing on which the trials are evidence."""
+        graph, judged = self._reference.original.graph, set[str]()
+        if not (self._reference.doubts or "metric" in chaotic):
+            judged = {tensor for name, each in findings.items() if name not in chaotic for tensor in each.judged}
+        ends = (value for node in walk(graph) for value in node.outputs if value.name in judged)
+        vouched_for, live = (upstream(each, lambda _: True, sources) for each in (ends, graph.outputs))
+        return tuple(each.output for each in stands_for(*(node for node in live if node not in vouched_for)))
 
     def _findings(self, actual: Sequence[Feed], only: Sequence[int], *, pinned: bool) -> dict[str, Finding]:
         findings = self._reference.judge(actual, only)
@@ -75,7 +86,8 @@ class Judge:
         inner = dict(decided.judge(actual, self._criteria.tolerance))
         worst = sorted(inner, key=lambda name: inner[name].error)[-1:]
         silent = [name for name, each in inner.items() if each.silence][:1]
-        return findings | {name: inner[name] for name in (*worst, *silent)}
+        judged = tuple(tensor for each in inner.values() for tensor in each.judged)
+        return findings | {name: inner[name]._replace(judged=judged) for name in (*worst, *silent)}
 
     def _errors(self, findings: dict[str, Finding], actual: Sequence[Feed], only: Sequence[int]) -> dict[str, float]:
         if (metric := self._criteria.metric) is None:

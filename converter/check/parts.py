@@ -40,6 +40,7 @@ class Part(NamedTuple):
     is_computed: bool = True
     """Whether floats were computed for it from the inputs. If not, rounding cannot hide in it, whatever it holds."""
     is_probability: bool = False
+    tensor: str = ""
 
 
 class Partition(NamedTuple):
@@ -82,7 +83,7 @@ class Parts:
         carriers = upstream([value], lambda node: op(node) in _KEEP_PROBABILITIES)
         makers = [each.producer() for each in (value, *(each for node in carriers for each in float_sources(node)))]
         ends = [op(node) for node in makers if node not in carriers]
-        return Part(value in self._computed, all(name in _SQUASHING for name in ends))
+        return Part(value in self._computed, all(name in _SQUASHING for name in ends), str(value.name))
 
     def partition(self, output: ir.Value, editor: Editor) -> Partition:
         """Gives the model an output with the labels, if this one has several parts."""

@@ -1,38 +1,72 @@
 """What to give up so that a model that missed its tolerance meets it: nodes in 16 bits, or fusions.
 
-The search starts with all of them held back, which passes, and lets groups go, dearest first. A group that breaks the
-model is halved. So one culprit is found in a few rounds, and many take a bounded number.
+1. Tracing the error finds the places that magnify it. Their nodes are the suspects.
+2. The search starts with everything held back, which passes, and lets groups go: all but the suspects, then the dearest.
+3. A group that breaks the model is halved. So one culprit is found in a few rounds, and many take a bounded number.
 """
 
 import heapq
+import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 from itertools import accumulate, count
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import onnx_ir as ir
 
 from ..analysis.flow import float_sources, is_plain
-from ..graph.nodes import key, readers, walk
+from ..errors import CannotRunError
+from ..graph.nodes import key, op, producer, readers, walk
 from ..progress import stage
 from ..transforms.driver import Instance
+from .trace import TensorError
 from .verdict import Verdict
 
 # The search spends the whole allowance, and other inputs will be a little worse than the samples.
 _MARGIN = 0.8
 _REACH = 8
 T = TypeVar("T", bound=Hashable)
+Role = tuple[int, str]  # Of a suspect: its distance from a bad tensor, and its op.
+_NONE: Mapping[Any, Role] = {}
+_MAGNIFIED = 8
+_FEW_PLACES = 3
 ROUNDS = 24
 _NOT_WORTH_A_ROUND = 0.002
 
 
-def nodes_to_widen(low: Mapping[str, int], suspects: set[str], check: Callable[[set[str]], Verdict]) -> set[str] | None:
-    """Of the `low` nodes, given with their costs, those to keep in fp32. None if no part passes in 16 bits."""
+def nodes_to_widen(
+    model: ir.Model,
+    low: Mapping[str, int],
+    miss: Verdict,
+    check: Callable[[Collection[str]], Verdict],
+    trace: Callable[[Collection[str]], Sequence[TensorError]],
+) -> set[str] | None:
+    """Of the `low` nodes, given with their costs, those to keep in fp32. None if no part passes in 16 bits.
 
-    def passes(kept: set[str]) -> bool:
+    `check` and `trace` run the model with some nodes in fp32.
+    """
+
+    @cache
+    def passes(kept: frozenset[str]) -> bool:
         verdict = check(kept)
         return verdict.status != "failed" and (verdict.error or 0) <= verdict.tolerance * _MARGIN
 
-    kept = hold_back("Repairing", low, passes, suspects)
+    values = {str(value.name): value for node in walk(model.graph) for value in node.outputs}
+    bad, suspects = [values[name] for name in [miss.first_bad_tensor] if name in values], dict[str, Role]()
+    with stage("Tracing the error"), suppress(CannotRunError):
+        for round_number in count():
+            if round_number >= _FEW_PLACES:  # One bad place hides those behind it, so layers like it are taken along.
+                forms = set(map(_form, bad))
+                bad = [value for value in values.values() if _form(value) in forms]
+            found = {name: role for value in bad for name, role in _neighbours(value).items() if name in low}
+            if found.keys() <= suspects.keys():
+                break
+            suspects = found | suspects
+            if passes(frozenset(suspects)):
+                break
+            bad = _magnifying(values, trace(suspects), miss.tolerance)
+    kept = hold_back("Repairing", low, lambda kept: passes(frozenset(kept)), suspects)
     return kept if len(kept) < len(low) else None
 
 
@@ -48,22 +82,40 @@ def fusions_to_leave_out(
     return kept | unlisted if len(kept) < len(instances) else faulty
 
 
-def neighbours(model: ir.Model, tensor: str) -> set[str]:
+def _magnifying(values: Mapping[str, ir.Value], steps: Sequence[TensorError], tolerance: float) -> list[ir.Value]:
+    """The tensors that are past the tolerance, and far worse than all that they are made from."""
+    measured = {step.tensor: math.inf if step.overflows else step.error for step in steps}
+    errors: dict[ir.Value, float] = {}
+    found = []
+    for name, value in values.items():
+        before = max((errors.get(each, 0) for each in float_sources(producer(value))), default=0)
+        errors[value] = before if (error := measured.get(name)) is None else error
+        if errors[value] > max(tolerance, _MAGNIFIED * before):
+            found.append(value)
+    return found
+
+
+def _form(value: ir.Value) -> tuple[str, ...]:
+    """The ops around a tensor, which are the same in each of a model's layers."""
+    makers = (each.producer() for each in float_sources(producer(value)))
+    return tuple(map(op, (producer(value), *makers, *readers(value))))
+
+
+def _neighbours(value: ir.Value) -> dict[str, Role]:
     """A bad tensor's readers, and the nodes that lead to it back to the nearest heavy ops.
 
     Where digits cancel, the tensor that shows the error is not the one whose rounding caused it.
     """
-    layer = [value for node in walk(model.graph) for value in node.outputs if value.name == tensor]
-    found = {node for value in layer for node in readers(value)}
-    for _ in range(_REACH):
-        nodes = {node for value in layer if (node := value.producer()) is not None} - found
-        found |= nodes
-        layer = [value for node in nodes if is_plain(node) for value in float_sources(node)]
-    return set(map(key, found))
+    layer, distances = [value], dict.fromkeys(readers(value), -1)
+    for distance in range(_REACH):
+        nodes = [node for each in layer if (node := each.producer()) is not None and node not in distances]
+        distances |= dict.fromkeys(nodes, distance)
+        layer = [each for node in dict.fromkeys(nodes) if is_plain(node) for each in float_sources(node)]
+    return {key(node): (distance, op(node)) for node, distance in distances.items()}
 
 
 def hold_back(
-    title: str, costs: Mapping[T, int], passes: Callable[[set[T]], bool], suspects: Collection[T] = ()
+    title: str, costs: Mapping[T, int], passes: Callable[[set[T]], bool], suspects: Mapping[T, Role] = _NONE
 ) -> set[T]:
     """Of the keys of `costs`, those to hold back: the last set that passed. All but the suspects are tried first."""
     items, order = list(costs), count()
@@ -75,7 +127,11 @@ def hold_back(
             heapq.heappush(queue, (not first, -cost, next(order), group))
 
     def halve(group: list[T]) -> None:
-        if len(group) > 1:
+        roles = sorted({suspects[each] for each in group if each in suspects})
+        if len(roles) > 1 and len(group) >= _FEW_PLACES * len(roles) and all(each in suspects for each in group):
+            for role in roles:  # Many places are bad for one reason, so they need the same nodes.
+                offer([each for each in group if suspects[each] == role])
+        elif len(group) > 1:
             sums = list(accumulate(costs[each] for each in group))
             middle = min(range(1, len(group)), key=lambda index: abs(2 * sums[index - 1] - sums[-1]))
             offer(group[:middle])

@@ -27,6 +27,8 @@ class Verdict:
     """The sizes and values that were tried, and how far beyond them nothing overflows."""
     remedies: tuple[str, ...] = ()
     """What to try after a miss, or where the samples hold heavy ops in fp32. The likeliest comes first."""
+    unjudged: tuple[str, ...] = ()
+    """The original's tensors that are computed in 16 bits, though no sample judged them."""
 
     @classmethod
     def unchecked(cls, tolerance: float, why: str) -> Self:
@@ -39,12 +41,19 @@ class Verdict:
         return self.status == "failed" and not self.errors
 
     @property
+    def is_refused(self) -> bool:
+        """Whether it takes --force to write the result."""
+        return self.status == "failed" or bool(self.unjudged)
+
+    @property
     def error(self) -> float | None:
         """The largest error of the outputs that count."""
         return max((error for name, error in self.errors.items() if name not in self.chaotic), default=None)
 
     def require(self, *, passed: bool = False) -> None:
-        """Raise ToleranceError if the check failed or, with `passed`, if it did not pass."""
+        """Raise ToleranceError if the result is refused or, with `passed`, if it did not pass."""
+        if self.unjudged and self.status != "failed" and not passed:
+            raise ToleranceError(f"the result could not be checked: {self.why}. Or convert it unchecked with --force")
         if passed and self.status == "unchecked":
             raise ToleranceError(f"a check is required, but {self.why}")
         if self.is_broken:

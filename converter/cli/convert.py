@@ -26,7 +26,7 @@ from .run import notices
 
 _output_options = together(
     click.option("-o", "--output", type=click.Path(path_type=Path), help="[default: MODEL_fp16.onnx, beside MODEL]"),
-    click.option("--force", is_flag=True, help="Write the model even if it misses the tolerance."),
+    click.option("--force", is_flag=True, help="Write the model even if it misses the tolerance or cannot be checked."),
     click.option("--save-plan", type=click.Path(path_type=Path), help="Write the plan, for convert --plan to repeat."),
 )
 
@@ -102,12 +102,12 @@ def convert(
             check_target(path, [source, *other_inputs])
         result = convert_model(source, force=True, **by_model.get(source, arguments))
         check = result.check
-        if check.is_broken or (check.status == "failed" and not force) or (check.status != "passed" and require_check):
+        if check.is_broken or (check.is_refused and not force) or (check.status != "passed" and require_check):
             for path in report:  # It is most useful when the model is refused.
                 result.save_report(path)
             if json:
                 echo_json([{"output": None, "model": str(source), **result.summary()}])
-            check.require(passed=True)
+            check.require(passed=require_check)
         result.save(target)
         for path in report:
             result.save_report(path)
@@ -198,7 +198,7 @@ def tune(
 
     with notices():
         result = tune_model(model, provider=provider, budget=budget, force=True, **arguments)
-    failed = [] if force else [each for each in (result.check, result.on_device) if each.status == "failed"]
+    failed = [] if force else [each for each in (result.check, result.on_device) if each.is_refused]
     if not failed:
         result.save(output)
         if save_plan:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import lru_cache
 
 from ..check.checker import Checker
-from ..check.repair import fusions_to_leave_out, neighbours, nodes_to_widen
+from ..check.repair import fusions_to_leave_out, nodes_to_widen
 from ..graph.nodes import key, stands_for
 from ..precision.cost import costs
-from ..precision.plan import REPAIRED, Constraints
+from ..precision.plan import REPAIRED, UNJUDGED, Constraints, Plan
 from ..transforms.driver import Instance
 from ..transforms.fuse import kinds
 from .driver import variant
@@ -25,6 +26,10 @@ def check(job: Job) -> None:
         if job.verdict.errors and job.verdict.status != "failed":
             holds_for = (*job.verdict.holds_for, *job.edges.statements(_limits(job)))
             job.verdict = replace(job.verdict, holds_for=holds_for)
+    is_repeated = job.stored is not None and job.verdict is job.stored.verdict
+    if job.scratch is not None and not is_repeated and job.verdict.status == "unchecked" and not job.verdict.errors:
+        low = stands_for(*(node for node in job.planner.nodes if job.plan.decisions[key(node)].is_low))
+        job.verdict = replace(job.verdict, unjudged=tuple(each.output for each in low))
 
 
 def _limits(job: Job) -> dict[str, float]:
@@ -72,12 +77,36 @@ def _check_replay(job: Job, stored: StoredPlan) -> None:
         job.verdict = checker.diagnose(job.model, job.verdict)
 
 
+def _is_worth_converting(left: Plan, planned: Plan) -> bool:
+    """A model with no heavy op left in 16 bits is no conversion."""
+    return left.low_heavy_ops > 0 if planned.low_heavy_ops else any(each.is_low for each in left.decisions.values())
+
+
 class _Repair:
     def __init__(self, job: Job, checker: Checker) -> None:
         self.job, self.checker = job, checker
 
     def run(self) -> None:
-        """If nothing passes, the job keeps its model, with its failure."""
+        """If nothing passes, the job keeps its model, with a verdict that refuses it."""
+        self._mend_miss()
+        if self.job.verdict.status != "failed" and not self.job.options.lists_only:
+            self._hold_unjudged()
+
+    def _hold_unjudged(self) -> None:
+        """The verdict goes on saying what evidence is lacking."""
+        job = trial = self.job
+        while fresh := [name for name in trial.verdict.unjudged if name not in trial.constraints.held]:
+            held = dict.fromkeys(fresh, UNJUDGED) | dict(trial.constraints.held)
+            if not _is_worth_converting(job.planner.plan(held), job.plan):
+                return
+            trial = self._attempt(replace(job.constraints, held=held))
+            _Repair(trial, self.checker)._mend_miss()
+        if trial is not job and not trial.verdict.is_refused:
+            missing = tuple(dict.fromkeys((*job.verdict.missing, *trial.verdict.missing)))
+            trial.verdict = replace(trial.verdict, status="unchecked", why=missing[0], missing=missing)
+            job.adopt(trial)
+
+    def _mend_miss(self) -> None:
         job = fused = self.job
         if job.verdict.status != "failed":
             return
@@ -85,13 +114,13 @@ class _Repair:
         if job.verdict.is_broken and is_raised and LATER_OPSET not in job.constraints.left_out:
             kept = replace(job.constraints, left_out=job.constraints.left_out | {LATER_OPSET})
             job.adopt(self._attempt(kept))
-            return self.run()
+            return self._mend_miss()
         unfused = self._attempt(job.constraints, fuse=False) if job.fusions.outcomes else job
         if unfused.verdict.is_broken:
             return
         if unfused.verdict.status == "failed":
             job.verdict = self.checker.diagnose(unfused.model, unfused.verdict)
-            if job.options.lists_only or (repaired := self._repaired()) is None:
+            if job.options.lists_only or (repaired := self._repaired(unfused)) is None:
                 return
             fused = self._attempt(repaired)
         job.adopt(fused if fused.verdict.status != "failed" else self._with_fewer_fusions(fused))
@@ -102,7 +131,7 @@ class _Repair:
         trial.verdict = self.checker.check(trial.model)
         return trial
 
-    def _repaired(self) -> Constraints | None:
+    def _repaired(self, unfused: Job) -> Constraints | None:
         job, planner = self.job, self.job.planner
         nodes, cost = {key(node): node for node in planner.nodes}, costs(planner.model, job.constraints.ranges)
 
@@ -110,14 +139,20 @@ class _Repair:
             held = {origin.output: REPAIRED for name in names for origin in stands_for(nodes[name])}
             return replace(job.constraints, held=held | dict(job.constraints.held))
 
+        @lru_cache(maxsize=1)
+        def attempt(names: frozenset[str]) -> Job:
+            return self._attempt(holding(names), fuse=False) if names else unfused
+
         decisions, chosen = job.plan.decisions, job.options.lists.chosen
+        low = {name: cost[name] for name, each in decisions.items() if each.is_low and each.op not in chosen}
         kept = nodes_to_widen(
-            {name: cost[name] for name, each in decisions.items() if each.is_low and each.op not in chosen},
-            neighbours(planner.model, job.verdict.first_bad_tensor),
-            lambda names: self._attempt(holding(names), fuse=False).verdict,
+            planner.model,
+            low,
+            job.verdict,
+            check=lambda names: attempt(frozenset(names)).verdict,
+            trace=lambda names: self.checker.trace(attempt(frozenset(names)).model),
         )
-        # A model with no heavy op left in 16 bits is no conversion.
-        if kept is None or (job.plan.low_heavy_ops and not planner.plan(holding(kept).held).low_heavy_ops):
+        if kept is None or not _is_worth_converting(planner.plan(holding(kept).held), job.plan):
             if not chosen:
                 causes = (job.verdict.why, "nothing in the model can be 16-bit within the tolerance")
                 job.verdict = replace(job.verdict, why="; ".join(filter(None, causes)))

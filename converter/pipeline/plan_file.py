@@ -133,6 +133,8 @@ def dump_plan(job: "Job") -> str:
     options |= {name: bool(options[name]) for name in _SWITCHES}
     errors = {name: error if math.isfinite(error) else None for name, error in job.verdict.errors.items()}
     check, output_digest = asdict(job.verdict) | {"errors": errors}, digest(job.model)
+    if not job.verdict.unjudged:  # So that earlier releases read every plan but a forced one.
+        del check["unjudged"]
     head = {
         "format": FORMAT,
         "written_by": __version__,

@@ -83,6 +83,7 @@ class Plan:
 
 
 REPAIRED = Refusal("repair", "in 16 bits the model missed its tolerance")
+UNJUDGED = Refusal("unjudged", "no sample judged it")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..analysis.flow import downstream, float_sources, is_plain, learned, sources, upstream
-from ..graph.nodes import FLOAT, array, attribute, is_tensor, op, operand, operands, readers, scalar, walk, weight
+from ..graph.nodes import FLOAT, array, attribute, is_tensor, op, operand, operands, readers, scalar, size, walk, weight
 from ..ops import HEAVY, MOVEMENT
 from ..transforms.canonicalize.snake import is_snake
 
@@ -29,6 +29,7 @@ _SELECTING = ("ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "TopK")
 SUMS = frozenset({"CumSum", "ReduceL1", "ReduceL2", "ReduceMean", "ReduceProd", "ReduceSum", "ReduceSumSquare"})
 _STEEP_AT_ZERO = ("Div", "Log", "Pow", "Reciprocal", "ReduceLogSum", "Sqrt")
 _SMALLEST_NORMAL_FP16 = 2.0**-14
+_SQUASHING = ("Sigmoid", "Tanh")
 _PERIODIC = ("Sin", "Cos", "Tan", "Atan")
 _COORDINATE_INPUTS = {
     "AffineGrid": (0,),
@@ -103,8 +104,24 @@ def coordinates(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
         if op(node) not in ("Resize", "Upsample"):
             yield node, "takes boxes or a sampling grid"
     starts = (operand(node, index) for node in users for index in _COORDINATE_INPUTS[op(node)])
-    for node in upstream(starts, is_plain):
+    for node in _making_coordinates(starts):
         yield node, "computes boxes, scales or a sampling grid"
+
+
+def _making_coordinates(values: Iterable[ir.Value | None]) -> list[ir.Node]:
+    """The arithmetic back to the layers, through the products that transform points. Logits are no points."""
+    values = list(values)
+    geometry = upstream(values, lambda node: _moves_points(node) or (is_plain(node) and op(node) not in _SQUASHING))
+    return [*upstream(values, is_plain), *geometry]
+
+
+def _moves_points(node: ir.Node) -> bool:
+    """Whether it is a product of two computed tensors, or one that takes or gives only a point's few coordinates."""
+    if op(node) not in ("Einsum", "Gemm", "MatMul"):
+        return False
+    matrices = operands(node) if op(node) == "Einsum" else operands(node)[1:2]
+    sizes = (each for matrix in matrices for each in list(matrix.shape or ())[-2:])
+    return not any(map(weight, node.inputs)) or any(each in (2, 3, 4) for each in sizes)
 
 
 def _is_integer(value: ir.Value | None) -> bool:
@@ -119,16 +136,25 @@ def _rounds(node: ir.Node) -> bool:
 def indices(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
     """Floats that become integers: fp16 is exact only up to 2048, and bf16 up to 256."""
     ends = (node.outputs[0] for node in walk(model.graph) if _rounds(node) or op(node) in ("Mod", "Range"))
-    for node in upstream(ends, is_plain):
+    for node in _making_coordinates(ends):
         yield node, "computes a shape, an index or an integer"
 
 
 def lengths(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
-    """A predicted length (a speech model's durations) is rounded, so the least error can change a tensor's shape."""
+    """A speech model rounds a duration for each token. In 16 bits one of so many flips, and the result changes shape."""
     sizes = (operand(node, index) for node in walk(model.graph) for index in _SIZE_INPUTS.get(op(node), ()))
     arithmetic = upstream(sizes, lambda node: is_plain(node) and op(node) not in _SELECTING, sources)
-    for node in upstream((node.outputs[0] for node in arithmetic if _rounds(node)), lambda _: True, sources):
+    durations = (node.outputs[0] for node in arithmetic if _rounds(node) and not _is_count(node.outputs[0]))
+    for node in upstream(durations, lambda _: True, sources):
         yield node, "predicts a length, which the least error could round the other way"
+
+
+def _is_count(value: ir.Value) -> bool:
+    """Whether it is one number for each row of the batch. That flips as seldom as any other decision."""
+    is_column = value.shape is not None and all(each == 1 for each in list(value.shape)[1:])
+    return size(value) == 1 or (
+        is_column and any(op(node).startswith("Reduce") for node in upstream([value], is_plain))
+    )
 
 
 def large_integers(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
