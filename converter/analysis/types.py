@@ -8,7 +8,7 @@ from amp_lists.signatures import Signature, signature
 from ..errors import one_line
 from ..files import protos
 from ..files.save import skeleton
-from ..graph.nodes import attribute, bodies, op, opset_of, walk
+from ..graph.nodes import COMPOSITE_DOMAIN, attribute, bodies, op, opset_of, walk
 from ..graph.notes import INFERENCE_FAILURE
 from ..ops import has_disputed_size
 
@@ -26,7 +26,7 @@ def signature_of(node: ir.Node, model: ir.Model) -> Signature | None:
 
 
 def infer_types(model: ir.Model) -> None:
-    """Stored value_info may be stale, so it is only believed for ops that ONNX cannot infer."""
+    """Stored value_info may be stale. For ops that ONNX cannot infer, only its types and ranks are believed."""
     for graph in model.graphs():
         for value in graph.initializers.values():
             if value.const_value is not None and not (value.is_graph_input() or value.is_graph_output()):
@@ -43,6 +43,9 @@ def infer_types(model: ir.Model) -> None:
     ]
     for value in inner:
         value.type = value.shape = None
+    for value in (value for node in walk(model.graph) if node.domain != COMPOSITE_DOMAIN for value in node.outputs):
+        if value.shape is not None and not value.is_graph_output():
+            value.shape = ir.Shape([None] * len(value.shape))
     inferred = _inferred_by_onnx(model)
     declared = [value for graph in model.graphs() for value in (*graph.inputs, *graph.outputs) if value.type is None]
     for value in (*inner, *declared):

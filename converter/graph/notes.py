@@ -36,6 +36,15 @@ class Dropped(NamedTuple):
     output: str
 
 
+class EqualAxes(NamedTuple):
+    """Two axes, each as an input's name and an index."""
+
+    axis: tuple[str, int]
+    other: tuple[str, int]
+    may_be_one: bool
+    """Whether the first may be 1 instead."""
+
+
 # On a node.
 ORIGINS: Note[tuple[Origin, ...]] = Note("origins", ())
 ALIASES: Note[tuple[str, ...]] = Note("aliases", ())  # Other names that it answers to.
@@ -43,6 +52,9 @@ EXCLUDED: Note[str] = Note("excluded", "")  # The user's pattern that keeps it i
 PINNED: Note[bool] = Note("pinned", False)  # The user made a choice about it, so nothing folds across it.
 PARAMETERS_FOLDED: Note[bool] = Note("parameters_folded", False)  # Its parameters no longer need fp32.
 NEAR_ONE: Note[bool] = Note("near_one", False)  # Its result is a factor near 1, which 16 bits hold at any size.
+
+# On any graph.
+EQUAL_AXES: Note[tuple[EqualAxes, ...]] = Note("equal_axes", ())  # What its rewrites rest on.
 
 # On the main graph.
 DROPPED: Note[tuple[Dropped, ...]] = Note("dropped", ())  # Constants, and nodes that nothing read.

@@ -71,6 +71,7 @@ def _carry_over(old: ir.Graph, new: ir.Graph) -> None:
     for before, after in zip((*old.inputs, *old.outputs), (*new.inputs, *new.outputs), strict=True):
         after.type, after.shape, after.doc_string = before.type, before.shape, before.doc_string
         after.metadata_props.update(before.metadata_props)
+        after.meta.update(before.meta)
     nodes = {key(node): node for node in walk(old)}
     for node in walk(new):
         if (source := nodes.get(key(node))) is not None:

@@ -1,6 +1,6 @@
 """One walk over a model that finds each value's shape, and the contents of the small ones."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from ...ops import FUSED, has_disputed_size
 from ..cache import cached
 from . import contents, rules
 from .control_flow import ControlFlow
-from .dims import Dim, product
+from .dims import Dim, product, unknowns
 from .known import Known, is_computable, static_sizes
 
 _REFUSALS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
@@ -23,14 +23,24 @@ class Shapes(Known):
     """What is known about the values of a sorted model, on every run that does not fail."""
 
     def __init__(
-        self, model: ir.Model, masked: Mapping[ir.Node, ir.Value] | None = None, *, trusts_names: bool = False
+        self,
+        model: ir.Model,
+        masked: Mapping[ir.Node, ir.Value] | None = None,
+        *,
+        trusts_names: bool = False,
+        given: Mapping[ir.Value, Sequence[Dim]] | None = None,
+        may_assume: bool = False,
+        broadcast_rows: Container[ir.Value] = (),
     ) -> None:
-        """`masked` gives the nodes that apply a mask, and the operand that the mask is taken not to outgrow.
+        """`masked` is for the fusions, whose ops refuse operands that do not fit. It gives the nodes that apply a mask,
+        and the operand that the mask is taken not to outgrow.
 
-        With `trusts_names`, input axes of one name are equal. The caller must see to it that they are.
+        With `trusts_names`, input axes of one name are equal. `given` has the shapes of some inputs, in unknowns of the
+        caller's that are numbered from 0. The caller must see to it that both hold. The last two are for `assumptions.py`.
         """
         self._masked, self._control_flow = masked or {}, ControlFlow(self, self._visit)
-        self._fed, self._trusts_names = set(model.graph.inputs), trusts_names
+        self._fed, self._trusts_names, self._given = set(model.graph.inputs), trusts_names, given or {}
+        self._may_assume, self._broadcast_rows = may_assume, broadcast_rows
         self.input_axes: dict[int, tuple[str, int]] = {}  # By unknown.
         self._read(model, {})
         least = {number: each for number, each in self.unknowns.least.items() if number in self.input_axes}
@@ -40,13 +50,18 @@ class Shapes(Known):
         self.unknowns.settled = True
 
     def _read(self, model: ir.Model, least: Mapping[int, int]) -> None:
-        Known.__init__(self, model)
+        Known.__init__(self, model, may_assume=self._may_assume)
+        numbers = (each for dims in self._given.values() for dim in dims for each in unknowns(dim))
+        self.unknowns.count = max(numbers, default=-1) + 1
         self.unknowns.least.update(least)
         self._named: dict[str, Dim] = {}
-        self._pasts: dict[tuple[ir.Graph | None, Dim], Dim] = {}  # By the number of tokens that a step adds.
         for value in model.graph.inputs:
-            if value.shape is not None and isinstance(value.type, ir.TensorType):
+            if value in self._given:
+                self[value] = self._given[value]
+            elif value.shape is not None and isinstance(value.type, ir.TensorType):
                 self[value] = [self._input_size(str(value.name), *each) for each in enumerate(value.shape)]
+                if value in self._broadcast_rows:
+                    self.unknowns.broadcast_rows.update(unknowns((self[value] or (1,))[0]))
                 if len(value.shape) > 3 and _is_convolved(value):  # An image has at least one pixel.
                     for dim in (self[value] or ())[2:]:
                         self.unknowns.require_at_least(dim, 1)
@@ -67,9 +82,7 @@ class Shapes(Known):
                 raise
         for value in node.outputs:
             if value not in self._dims and value.shape is not None and isinstance(value.type, ir.TensorType):
-                # Exporters often leave the traced sizes on the outputs of a graph, and so of a body.
-                trusted = not (value.is_graph_output() or has_bodies)
-                self[value] = [dim if trusted and isinstance(dim, int) and dim > 0 else None for dim in value.shape]
+                self[value] = [None] * len(value.shape)  # Declared sizes are often those of the exporter's trace.
 
     def _input_size(self, name: str, axis: int, dim: int | ir.SymbolicDim) -> Dim:
         if isinstance(dim, int) and dim > 0:
@@ -97,14 +110,13 @@ class Shapes(Known):
         if name == "Attention" and len(node.outputs) == 1:  # A fusion may write it before the opset is raised.
             return [rules.attended(node, *inputs[:3])]
         if name == "Concat":
-            self._grow_in_step(node)
+            self._note_growth(node)
         found = rules.results(self, node, name, inputs) or self._ask_onnx(node) or [None]
         if (kept := self[self._masked.get(node)]) and found[0] and len(kept) == len(found[0]):
             return [[wide if dim == 1 else dim for dim, wide in zip(kept, found[0], strict=True)]]
         return found
 
-    def _grow_in_step(self, concat: ir.Node) -> None:
-        """Caches that each step lengthens by as much are of one length, so one mask serves all layers."""
+    def _note_growth(self, concat: ir.Node) -> None:
         past, results = operands(concat)[0], [concat.outputs[0]]
         past = operands(producer(past))[0] if op(past.producer()) == "Cast" else past
         if len(concat.inputs) != 2 or past not in self._fed:
@@ -113,7 +125,7 @@ class Shapes(Known):
         old, new, axis = self[past], self[concat.inputs[1]], attribute(concat, "axis")
         is_returned = any(each.is_graph_output() for each in results)
         if is_returned and old and new and len(old) > 2 and not isinstance(old[axis], int):
-            self.unknowns.equate(self._pasts.setdefault((concat.graph, new[axis]), old[axis]), old[axis])
+            self.unknowns.grows(old[axis], new[axis])
 
     def _evaluate(self, node: ir.Node, name: str) -> None:
         result = node.outputs[0]

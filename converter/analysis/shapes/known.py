@@ -13,8 +13,8 @@ from .unknowns import Unknowns
 
 
 class Known:
-    def __init__(self, model: ir.Model) -> None:
-        self.model, self.unknowns = model, Unknowns()
+    def __init__(self, model: ir.Model, *, may_assume: bool = False) -> None:
+        self.model, self.unknowns = model, Unknowns(may_assume=may_assume)
         self._dims: dict[ir.Value, Dims] = {}
         self._contents: dict[ir.Value, np.ndarray] = {}
 

@@ -99,7 +99,7 @@ def _reshape(shapes: Known, node: ir.Node, data: Dims | None) -> Result:
             quotient = divide(total, rest)
             target[open_axes[0]] = shapes.unknowns.result("Div", total, rest) if quotient is None else quotient
         elif not open_axes:
-            shapes.unknowns.meet(total, rest)
+            shapes.unknowns.meet(total, rest, is_enforced=True)
     return target
 
 
@@ -135,7 +135,7 @@ def _concat(shapes: Known, node: ir.Node, *inputs: Dims) -> Result:
 
 def _agreed(shapes: Known, dims: Dims) -> Dim:
     for dim in dims[:-1]:
-        shapes.unknowns.meet(dim, dims[-1])
+        shapes.unknowns.meet(dim, dims[-1], is_enforced=True)
     return next((dim for dim in dims if isinstance(dim, int) and dim), dims[-1])
 
 

@@ -1,18 +1,28 @@
 """The unknown sizes of a model, and what the graph proves about them.
 
 Exports often give one name to axes that differ, such as the source and target lengths of a translation model. So
-each input axis starts as its own unknown, and two of one name become equal only when they meet on one axis.
+each input axis starts as its own unknown, and two become equal where the model fails unless they are.
+
+Two that meet in a broadcast are equal unless one is 1. Attention cannot be fused without ruling that out, so a caller
+may assume it of two axes of one name, or of two caches under one mask. These are listed, for the result to enforce.
 """
 
 from collections import ChainMap
 from collections.abc import Hashable, MutableMapping
 
-from .dims import Dim, Symbolic, divide, is_size, is_unwieldy, substitute, symbol, terms, unknowns
+from .dims import Dim, Symbolic, divide, is_size, is_unwieldy, product, substitute, symbol, terms, unknowns
 
 
 class Unknowns:
-    def __init__(self) -> None:
-        self.count = 0
+    def __init__(self, *, may_assume: bool = False) -> None:
+        self.count, self._may_assume = 0, may_assume
+        self.assumed: dict[tuple[Hashable, int, int, bool], None] = {}
+        """In which graph an unknown was taken to equal which other, and whether it may be 1 instead."""
+        self.broadcast_rows: set[int] = set()
+        """The batch axes that may be 1 beside a larger namesake, as that of positions which all rows share."""
+        self._graph: Hashable = None
+        self._pasts: dict[Dim, Dim] = {}  # By the length of a cache that has grown: what was added to it.
+        self._masks: dict[Dim, Dim] = {}  # By a length: the first of a grown cache that it was broadcast with.
         self.settled = False  # Once the model has been read, new nodes prove nothing more.
         self._bound: MutableMapping[int, Dim] = {}
         self._first_named: dict[str, Symbolic] = {}
@@ -34,7 +44,7 @@ class Unknowns:
         self.enter(graph)
 
     def enter(self, graph: Hashable) -> None:
-        self._bound, self._results = self._scopes[graph]
+        self._graph, (self._bound, self._results) = graph, self._scopes[graph]
 
     def fresh(self, name: str | None = None) -> Symbolic:
         dim = symbol(self.count)
@@ -78,8 +88,10 @@ class Unknowns:
                 dividend, divisor = self._quotients[bare]
                 self.require_at_least(dividend, (least - offset) * divisor)
 
-    def clipped(self, wished: Dim, length: Dim, *bounds: Dim) -> Symbolic:
+    def clipped(self, wished: Dim, length: Dim, *bounds: Dim) -> Dim:
         """The length of a slice: `wished`, unless the axis, of that length, ends before that."""
+        if {length, wished} <= set(map(self.resolve, self._pasts)) and self.meet(length, wished):
+            return self.resolve(wished)  # A layer cuts the mask to its own keys. Uncut, it fits no other number of them.
         dim = self.result("Slice", length, *bounds)
         if not (isinstance(length, int) and length > 1):
             self._may_be_one.add(dim)
@@ -117,29 +129,78 @@ class Unknowns:
     def equate(self, a: Dim, b: Dim) -> Dim:
         """Note that the model fails unless two sizes are equal."""
         a, b = self.resolve(a), self.resolve(b)
-        if a == b or self.meet(a, b):
-            return self.resolve(a)
+        if a == b:
+            return a
+        if shared := set(terms(a)) & set(terms(b)):  # As in `past + new` on both sides.
+            common = sum(product(map(symbol, numbers)) * factor for numbers, factor in shared)
+            if common != 0:
+                return self.equate(a - common, b - common) + common
         for one, other in sorted([(a, b), (b, a)], key=lambda pair: -max(unknowns(pair[0]), default=-1)):
             number = one.unknown if isinstance(one, Symbolic) else None
             # Binding only to older unknowns rules out cycles.
             if number is not None and not self.settled and number > max(unknowns(other), default=-1):
-                self._bound[number] = other
+                self._bind(number, other)
                 return other
         return b if isinstance(b, int) else a
 
-    def meet(self, a: Dim, b: Dim) -> bool:
-        """Whether two sizes that meet on one axis are equal, given the names of the inputs' axes."""
+    def _bind(self, number: int, dim: Dim) -> None:
+        self._bound[number] = dim
+        if number not in self.broadcast_rows:
+            self.broadcast_rows.difference_update(unknowns(dim))
+
+    def meet(self, a: Dim, b: Dim, *, is_enforced: bool = False) -> bool:
+        """Whether two sizes that meet on one axis are equal, given the names of the inputs' axes.
+
+        With `is_enforced`, the op at hand fails on sizes that differ, so nothing is assumed.
+        """
         a, b = self.resolve(a), self.resolve(b)
         if isinstance(a, int) or isinstance(b, int) or a == b:
             return a == b
-        if self.settled or self._by_name(a) != self._by_name(b):
+        if self.settled or not (self._may_assume or is_enforced) or self._by_name(a) != self._by_name(b):
             return False
         left, right = set(unknowns(a)), set(unknowns(b))
         for one in sorted(left - right):
             twins = [each for each in right - left if self._namesake.get(each) == self._namesake.get(one)]
             if len(twins) == 1 and one not in self._bound and twins[0] not in self._bound:
-                self._bound[max(one, twins[0])] = symbol(min(one, twins[0]))
+                older, newer = sorted((one, twins[0]))
+                self._bind(newer, symbol(older))
+                if not is_enforced:
+                    self.assumed[self._graph, newer, older, False] = None
         return self.resolve(a) == self.resolve(b)
+
+    def grows(self, past: Dim, new: Dim) -> None:
+        """Note that an input of that length comes out with `new` more."""
+        if self._may_assume and isinstance(past, Symbolic) and past.unknown is not None:
+            self._pasts[past + new] = new
+
+    def _share_mask(self, keys: Dim, mask: Dim) -> None:
+        """Caches that grow by as much are of one length if they are broadcast with one length, as layers share a mask."""
+        self._pasts = {self.resolve(total): new for total, new in self._pasts.items()}
+        if keys not in self._pasts:
+            return
+        for length in map(self.resolve, self._covers.get(mask, [mask])):
+            first = length if length in self._pasts else self.resolve(self._masks.setdefault(length, keys))
+            if first in self._pasts and self.resolve(self._pasts[first]) == self.resolve(self._pasts[keys]):
+                self._assume_equal(*(self.resolve(each - self._pasts[each]) for each in (first, keys)))
+
+    def _assume_equal(self, a: Dim, b: Dim) -> None:
+        numbers = {each.unknown for each in (a, b) if isinstance(each, Symbolic) and each.unknown is not None}
+        if len(numbers) == 2 and not self.settled:
+            self._bind(max(numbers), symbol(min(numbers)))
+            self.assumed[self._graph, max(numbers), min(numbers), False] = None
+
+    def _spreads_over(self, rows: Dim, batch: Dim) -> bool:
+        """Whether `rows` is taken to be 1 or `batch`."""
+        if not isinstance(batch, Symbolic) or batch.unknown is None or self._is_broadcast_row(batch):
+            return False
+        parts = [self.resolve(each) for each in self._covers.get(rows, [rows])]
+        if not all(self._is_broadcast_row(each) and self._by_name(each) == self._by_name(batch) for each in parts):
+            return False
+        self.assumed.update(dict.fromkeys((self._graph, unknowns(each)[0], batch.unknown, True) for each in parts))
+        return True
+
+    def _is_broadcast_row(self, dim: Dim) -> bool:
+        return isinstance(dim, Symbolic) and dim.unknown in self.broadcast_rows
 
     def _by_name(self, dim: Dim) -> Dim:
         return substitute(dim, lambda number: self._namesake.get(number) or symbol(number))
@@ -149,8 +210,14 @@ class Unknowns:
             return b if a == 1 else a
         if isinstance(a, int) or isinstance(b, int):
             return a if isinstance(a, int) else b
+        self._share_mask(a, b)
+        self._share_mask(b, a)
+        a, b = self.resolve(a), self.resolve(b)
         for one, other in ((a, b), (b, a)):
-            if self.meet(self._ends.get(other) or self.unclipped(other), one):
+            if self._spreads_over(other, one):
+                return one
+            length = self._ends.get(other) or self.unclipped(other)
+            if length == one or (not any(map(self._is_broadcast_row, (length, one))) and self.meet(length, one)):
                 return self.resolve(one)
         covers = [frozenset(map(self.resolve, self._covers.get(dim, [dim]))) for dim in (a, b)]
         both = covers[0] | covers[1]

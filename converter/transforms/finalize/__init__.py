@@ -11,6 +11,7 @@ from ..normalise import denormalise
 from .casts import CastOrder, NormBarrier, RecurrenceBarrier
 from .constant_work import ConstantWork
 from .norm_rows import NormRows
+from .size_guards import guard_sizes
 from .sums import Fp32Sums
 
 
@@ -27,4 +28,5 @@ STEPS = (NormRows, LowerComposites, ConstantWork, NormBarrier, CastOrder, Fp32Su
 
 def finalize(model: ir.Model, target: Target) -> None:
     apply_in_turn((each for each in STEPS if each is LowerComposites or each.kind in target.steps), model, target)
+    guard_sizes(model)
     denormalise(model)

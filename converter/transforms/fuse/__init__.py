@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from ...analysis.assumptions import assuming_shapes, record_assumptions
 from ...analysis.caches import caches_of
 from ...analysis.shapes import Shapes, Symbolic
 from ...analysis.shapes.dims import terms, unknowns
@@ -46,7 +47,7 @@ def fuse(
             raise NearMiss(f"the {target.name} target has no attention op that appends to a cache")
         require_possible(model, caches_of(model))
     softmaxes = [node for node in walk(model.graph) if op(node) == "Softmax"]
-    editor, shapes = Editor(model), Shapes(model, dict(step for node in softmaxes for step in mask_steps(node)))
+    editor, shapes = Editor(model), assuming_shapes(model, dict(step for node in softmaxes for step in mask_steps(node)))
     chosen = [each for kind in kinds(target) for each in FUSIONS if each.kind == kind]
     chosen = [each for each in chosen if share or not each.needs_shared_cache]
     outcomes, sharing = [], []
@@ -56,6 +57,7 @@ def fuse(
         sharing += [each for each in patterns if isinstance(each, SharedAttention)]
         outcomes += apply(patterns, left_out)
     PADDING.set(model, [each.name for each in suit_kernels(FusionBuilder(editor, shapes, target, dtype))])
+    record_assumptions(shapes)
     for fusion in sharing:
         form = shared_form(model, fusion, outcomes)
         SHARED_CACHE.set(model, form, refuses=form.refuses)

@@ -15,18 +15,12 @@ _FILLS = ("ConstantOfShape", "Range")  # These take a size and give a tensor on 
 
 
 class EarlyShape(Fusion):
-    """A Shape reads its sizes from where they first appear, so that it keeps no tensor alive that a fusion removes."""
+    """A Shape of a tensor that the fusions have left with nothing else to give reads its sizes where they first appear.
+
+    Any other stays: the fusions assume more of the sizes than the graph shows, and only their own ops enforce that.
+    """
 
     kind, roots, is_reported = "early shape", ("Shape",), False
-    phase = Phase.FIRST
-
-    def rewrite(self, node: ir.Node) -> ir.Value | None:
-        return None if node.outputs[0].is_graph_output() else earlier_shape(node, self.builder)
-
-
-class LastShape(EarlyShape):
-    """The same again, for each tensor that the fusions have left with nothing but its shape to give."""
-
     phase = Phase.LAST
 
     def prepare(self) -> None:
@@ -34,7 +28,9 @@ class LastShape(EarlyShape):
 
     def rewrite(self, node: ir.Node) -> ir.Value | None:
         maker = operands(node)[0].producer()
-        return None if maker is None or maker in self._live else super().rewrite(node)
+        if maker is None or maker in self._live or node.outputs[0].is_graph_output():
+            return None
+        return earlier_shape(node, self.builder)
 
 
 class HostSizes(Fusion):

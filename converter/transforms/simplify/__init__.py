@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from ...analysis.assumptions import assuming_shapes, record_assumptions
 from ...analysis.shapes import ShapeBuilder, Shapes
 from ...analysis.shapes.grids import Grids
 from ...graph.edit import Editor, sweep
@@ -20,7 +21,7 @@ WIDEST = 256  # onnx-ir copies all of a node's inputs to change one, so a wider 
 
 def simplify(model: ir.Model, *, trusts_names: bool = False) -> None:
     """Simplify a normalised model in place. The values that remain keep their names."""
-    editor, shapes = Editor(model), Shapes(model, trusts_names=trusts_names)
+    editor, shapes = Editor(model), Shapes(model, trusts_names=True) if trusts_names else assuming_shapes(model)
     builder, grids = ShapeBuilder(editor, shapes), Grids(shapes)
     constants, duplicates = ConstantPool(editor, shapes), Duplicates(shapes, builder)
     for node in shapes.nodes():
@@ -54,4 +55,5 @@ def simplify(model: ir.Model, *, trusts_names: bool = False) -> None:
     for value in [value for node in walk(model.graph) if op(node) in LAYERS for value in operands(node)[1:]]:
         if constants.readers.few(value) and (stored := computed_weight(value, shapes, constants)) is not None:
             value.replace_all_uses_with(stored)
+    record_assumptions(shapes)
     sweep(model)

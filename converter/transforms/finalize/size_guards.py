@@ -1,0 +1,42 @@
+"""Making a model fail on input sizes that its rewrites have ruled out. See `analysis/assumptions.py`."""
+
+from functools import cache
+
+import onnx_ir as ir
+
+from ...graph.builder import Builder
+from ...graph.edit import Editor
+from ...graph.guards import joined, require_zeros
+from ...graph.nodes import operands, rank, walk
+from ...graph.notes import EQUAL_AXES
+
+
+def guard_sizes(model: ir.Model) -> None:
+    editor = Editor(model)
+    for graph in [each for each in model.graphs() if EQUAL_AXES.of(each) and len(each)]:
+        _guard(graph, Builder(editor, graph[0]))
+        EQUAL_AXES.set(graph, ())
+
+
+def _guard(graph: ir.Graph, builder: Builder) -> None:
+    inputs = {value.name: value for value in builder.editor.model.graph.inputs}
+    nodes = list(walk(graph))
+    read = {value for node in nodes for value in operands(node)}
+    # Any input that the graph reads can carry the test. The last of the smallest hides the least from an optimiser.
+    carriers = [value for value in reversed(inputs.values()) if value in read and rank(value)]
+    if not carriers:
+        return
+    carrier = min(carriers, key=lambda value: abs((rank(value) or 0) - 2))
+    shape = cache(lambda name: builder.add("Shape", inputs[name]))
+    size = cache(lambda name, axis: builder.add("Gather", shape(name), [axis]))
+    axes, others, flags = zip(*EQUAL_AXES.of(graph), strict=True)
+    gaps = []
+    for may_be_one in sorted(set(flags)):
+        chosen = [index for index, flag in enumerate(flags) if flag == may_be_one]
+        sizes, wanted = (joined(builder, [size(*side[i]) for i in chosen]) for side in (axes, others))
+        gap = builder.add("Sub", sizes, wanted)
+        gaps.append(builder.add("Mul", gap, builder.add("Sub", sizes, 1)) if may_be_one else gap)
+    guarded = require_zeros(builder, carrier, gaps, "input_axes_of_one_name_and_all_caches_must_be_equally_long")
+    for node in nodes:
+        for index in [index for index, value in enumerate(node.inputs) if value is carrier]:
+            node.replace_input_with(index, guarded)
