@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from .builder import Builder
-from .nodes import FLOAT, INT64
+from .nodes import FLOAT, INT64, op, operands
 
 
 def joined(builder: Builder, parts: Sequence[ir.Value], axis: int = 0) -> ir.Value:
@@ -22,6 +22,17 @@ def require_zeros(builder: Builder, carrier: ir.Value, gaps: Sequence[ir.Value],
     guarded = builder.add("Reshape", carrier, target, name=condition)
     guarded.shape = carrier.shape
     return guarded
+
+
+def is_size_guard(node: ir.Node) -> bool:
+    """Whether it is such a Reshape, which keeps its input's shape on every run that does not fail."""
+    target = node.inputs[1].producer() if op(node) == "Reshape" and node.inputs[1] else None
+    if target is None or op(target) != "Add":
+        return False
+    shape, worst = (each.producer() for each in operands(target))
+    if op(shape) != "Shape" or op(worst) != "ReduceMax" or shape is None or worst is None:
+        return False
+    return shape.inputs[0] is node.inputs[0] and not shape.attributes and op(operands(worst)[0].producer()) == "Abs"
 
 
 def one_if_zero(builder: Builder, faults: ir.Value, dtype: ir.DataType, condition: str) -> ir.Value:

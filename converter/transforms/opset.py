@@ -11,7 +11,7 @@ from amp_lists.targets import KernelTable
 from ..errors import InputError
 from ..files.protos import hide_maps, scopes
 from ..files.save import skeleton
-from ..graph.nodes import key, op, stands_for, walk
+from ..graph.nodes import bodies, key, op, stands_for, walk
 from ..graph.notes import ORIGINS
 from ..ops import HEAVY, RANDOM
 from .normalise import normalise
@@ -71,12 +71,14 @@ def _carry_over(old: ir.Graph, new: ir.Graph) -> None:
     for before, after in zip((*old.inputs, *old.outputs), (*new.inputs, *new.outputs), strict=True):
         after.type, after.shape, after.doc_string = before.type, before.shape, before.doc_string
         after.metadata_props.update(before.metadata_props)
-        after.meta.update(before.meta)
     nodes = {key(node): node for node in walk(old)}
     for node in walk(new):
         if (source := nodes.get(key(node))) is not None:
             node.meta.update(source.meta)
             node.metadata_props.update(source.metadata_props)
+            for name, body in node.attributes.items():
+                if body.type == ir.AttributeType.GRAPH:
+                    body.value.meta.update(source.attributes[name].value.meta)
 
 
 def raise_for_type(model: ir.Model, target: KernelTable, dtype: str) -> list[str]:

@@ -28,14 +28,14 @@ class Shapes(Known):
         masked: Mapping[ir.Node, ir.Value] | None = None,
         *,
         trusts_names: bool = False,
-        given: Mapping[ir.Value, Sequence[Dim]] | None = None,
+        given: Mapping[ir.Value, Sequence[Dim | None]] | None = None,
         may_assume: bool = False,
         broadcast_rows: Container[ir.Value] = (),
     ) -> None:
         """`masked` is for the fusions, whose ops refuse operands that do not fit. It gives the nodes that apply a mask,
         and the operand that the mask is taken not to outgrow.
 
-        With `trusts_names`, input axes of one name are equal. `given` has the shapes of some inputs, in unknowns of the
+        With `trusts_names`, input axes of one name are equal. `given` has some sizes of the inputs, in unknowns of the
         caller's that are numbered from 0. The caller must see to it that both hold. The last two are for `assumptions.py`.
         """
         self._masked, self._control_flow = masked or {}, ControlFlow(self, self._visit)
@@ -51,15 +51,14 @@ class Shapes(Known):
 
     def _read(self, model: ir.Model, least: Mapping[int, int]) -> None:
         Known.__init__(self, model, may_assume=self._may_assume)
-        numbers = (each for dims in self._given.values() for dim in dims for each in unknowns(dim))
+        numbers = (each for dims in self._given.values() for dim in dims for each in unknowns(dim or 0))
         self.unknowns.count = max(numbers, default=-1) + 1
         self.unknowns.least.update(least)
         self._named: dict[str, Dim] = {}
         for value in model.graph.inputs:
-            if value in self._given:
-                self[value] = self._given[value]
-            elif value.shape is not None and isinstance(value.type, ir.TensorType):
-                self[value] = [self._input_size(str(value.name), *each) for each in enumerate(value.shape)]
+            if value.shape is not None and isinstance(value.type, ir.TensorType):
+                sizes = zip(self._given.get(value, [None] * len(value.shape)), enumerate(value.shape), strict=True)
+                self[value] = [given or self._input_size(str(value.name), *declared) for given, declared in sizes]
                 if value in self._broadcast_rows:
                     self.unknowns.broadcast_rows.update(unknowns((self[value] or (1,))[0]))
                 if len(value.shape) > 3 and _is_convolved(value):  # An image has at least one pixel.

@@ -6,6 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ...graph.guards import is_size_guard
 from ...graph.nodes import attribute, operand
 from .contents import Cuts, constant_slice
 from .dims import Dim, Dims, divide, is_size, product
@@ -200,7 +201,7 @@ def _slice_length(shapes: Known, length: Dim, start: Dim, end: Dim, step: Dim) -
         if isinstance(end, int) and end >= END:
             last = length
         # A symbolic bound that counts from the end means the start when it is zero.
-        if all(is_size(each) or isinstance(each, int) for each in (start, end)):
+        if all(is_size(each) or is_size(-each - 1) for each in (start, end)):
             if is_size(first) and is_size(last - first) and is_size(length - last):
                 return last - first
             if is_size(last - first):
@@ -257,7 +258,7 @@ RULES: dict[str, Callable[..., Result]] = {
 
 def results(shapes: Known, node: ir.Node, name: str, inputs: list[Any]) -> list[Result] | None:
     """The shapes of the node's first results, or None if there is no rule for it."""
-    if name in SAME_SHAPE:
+    if name in SAME_SHAPE or is_size_guard(node):
         return [inputs[0]]
     if name == "MaxPool" and inputs[0] is not None:  # Its indices have the shape of its result.
         return [windowed(shapes, node, inputs[0])] * len(node.outputs)

@@ -90,8 +90,12 @@ class Unknowns:
 
     def clipped(self, wished: Dim, length: Dim, *bounds: Dim) -> Dim:
         """The length of a slice: `wished`, unless the axis, of that length, ends before that."""
-        if {length, wished} <= set(map(self.resolve, self._pasts)) and self.meet(length, wished):
-            return self.resolve(wished)  # A layer cuts the mask to its own keys. Uncut, it fits no other number of them.
+        if wished in (grown := set(map(self.resolve, self._pasts))):  # A layer cuts the mask to its own keys.
+            self.meet(length if length in grown else self._masks.setdefault(length, wished), wished)
+            wished, length = self.resolve(wished), self.resolve(length)
+            if wished == length and bounds[0] == 0:
+                return wished
+            bounds = tuple(map(self.resolve, bounds))
         dim = self.result("Slice", length, *bounds)
         if not (isinstance(length, int) and length > 1):
             self._may_be_one.add(dim)

@@ -19,7 +19,7 @@ from ..driver import Context, Instance, NearMiss, Outcome, apply
 from .attention.kernels import suit_kernels
 from .attention.match import mask_steps
 from .base import FUSIONS, FusionBuilder
-from .shared_cache import SharedAttention, require_possible, shared_form
+from .shared_cache import SharedAttention, guard, require_possible, shared_form
 from .sizes import EarlyShape
 
 for _module in iter_modules(__path__):  # Importing a fusion registers it.
@@ -60,6 +60,7 @@ def fuse(
     record_assumptions(shapes)
     for fusion in sharing:
         form = shared_form(model, fusion, outcomes)
+        guard(model, form, fusion.caches.growing)
         SHARED_CACHE.set(model, form, refuses=form.refuses)
     for outer in (each for each in chosen if each.absorbs):
         inside = {name for each in outcomes if each.kind == outer.kind and each.op for name in each.nodes}

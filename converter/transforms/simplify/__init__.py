@@ -6,6 +6,7 @@ from ...analysis.assumptions import assuming_shapes, record_assumptions
 from ...analysis.shapes import ShapeBuilder, Shapes
 from ...analysis.shapes.grids import Grids
 from ...graph.edit import Editor, sweep
+from ...graph.guards import is_size_guard
 from ...graph.nodes import op, operands, walk
 from ...ops import LAYERS
 from .constants import ConstantPool
@@ -27,6 +28,8 @@ def simplify(model: ir.Model, *, trusts_names: bool = False) -> None:
     for node in shapes.nodes():
         if len(node.inputs) <= WIDEST:
             constants.share(node)
+        if is_size_guard(node) and not trusts_names:
+            continue
         constant_target(node, shapes, constants)
         grids.learn(node)
         for value in node.outputs:

@@ -12,8 +12,9 @@ from ....graph.nodes import label, op, operands, readers, walk
 from ....ops.attention import GROUP_QUERY_ATTENTION
 from ...driver import NearMiss, Outcome
 from .grouped import SharedAttention
+from .guard import guard
 
-__all__ = ["SharedAttention", "require_possible", "shared_form"]
+__all__ = ["SharedAttention", "guard", "require_possible", "shared_form"]
 
 _GRID_LIMIT = 65535
 

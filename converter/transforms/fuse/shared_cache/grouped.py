@@ -12,13 +12,13 @@ from ....ops.attention import GROUP_QUERY_ATTENTION, ROTARY
 from ....targets import AttentionForm
 from ...driver import Context, NearMiss, Rewrite
 from ..attention.call import Call
-from ..attention.match import Attention, feeds_product, match_attention
+from ..attention.match import feeds_product, match_attention
 from ..attention.projections import packing
 from ..base import Fusion, FusionBuilder, Phase, source
 from ..layout import Axis, View, arrange, extent, leaves, trace_back, whole
 from ..rotary import STANDARD_ROTARY, Rotary
 from .rope_cache import RopeCache, rope_cache_of
-from .steps import LONGEST, Step, Steps, window_of
+from .steps import LONGEST, Steps, window_of
 
 _HEAD_SIZES = range(8, 257, 8)
 # Below sm80, K and V are repeated for their groups. Past this width, that kernel has the tokens on a short axis.
@@ -56,18 +56,18 @@ class SharedAttention(Fusion):
         if extent(attention.depth) != extent(attention.value_depth) or extent(attention.depth) not in _HEAD_SIZES:
             raise NearMiss(f"its head size is not one multiple of 8, up to {_HEAD_SIZES[-1]}, for both K and V")
         call = Call(attention, AttentionForm(GROUP_QUERY_ATTENTION), Grids(builder.shapes), builder.at(attention.last))
-        step = self.steps.fitted(Step(2, 3, 5))
-        sizes = [self.steps.size(extent(axis), step) for axis in (call.batch, attention.rows, attention.core.keys)]
-        if sizes != [step.batch, step.new, step.past + step.new]:
+        steps = self.steps
+        sizes = [steps.size(extent(axis)) for axis in (call.batch, attention.rows, attention.core.keys)]
+        if sizes != [steps.batch, steps.new, steps.past + steps.new]:
             raise NearMiss("its sizes do not follow from those of the tokens and the cache")
         (k, past_k, present_k), (v, past_v, present_v) = (
             self._appended(views, depth, call)
             for views, depth in ((attention.k, attention.depth), (attention.v, attention.value_depth))
         )
-        views, rope = self._before_rope([whole(attention.q), k, v], attention)
+        views, rope = self._before_rope([whole(attention.q), k, v], call)
         masks = tuple((mask.value, mask.scale, mask.keeps) for mask in attention.core.masks)
         if masks not in self._windows:
-            self._windows[masks] = window_of(attention, self.steps)
+            self._windows[masks] = window_of(attention, call.batch, steps)
         window, longest = self._windows[masks]
         self.longest += [longest, *([rope.longest] if rope else [])]
         builder = call.builder
@@ -108,16 +108,16 @@ class SharedAttention(Fusion):
         new = View(operands(join)[1], call.layout(call.kv_heads, attention.rows, depth, head_major=True))
         return trace_back(new, join, self.shapes), operands(join)[0], present
 
-    def _before_rope(self, views: list[list[View]], attention: Attention) -> tuple[list[list[View]], RopeCache | None]:
+    def _before_rope(self, views: list[list[View]], call: Call) -> tuple[list[list[View]], RopeCache | None]:
         """Q and K from before their rotary embedding, if the op can do that too."""
-        ends = [each[-1] for each in views[:2]]
+        attention, ends = call.attention, [each[-1] for each in views[:2]]
         nodes = [*filter(None, (source(end.value, attention.last, ROTARY, STANDARD_ROTARY) for end in ends))]
         if len(nodes) != 2:
             return views, None
         keys = [(*node.inputs[1:], attribute(node, "interleaved"), self.shapes[node.inputs[0]]) for node in nodes]
         for key, end in zip(keys, ends, strict=True):
             if key not in self._ropes:
-                self._ropes[key] = rope_cache_of(end, attention.rows, attention.depth, self.steps)
+                self._ropes[key] = rope_cache_of(end, call.batch, attention.rows, attention.depth, self.steps)
         if (rope := self._ropes[keys[0]]) is None or rope != self._ropes[keys[1]]:
             return views, None
         earlier = (
@@ -130,6 +130,7 @@ class SharedAttention(Fusion):
         """Each row's tokens less one, the longest row's, and the rotary tables."""
         flags = builder.add("Cast", self.steps.mask, to=FLOAT)  # Integers are summed in three kernels.
         last = builder.add("Sub", builder.add("ReduceSum", flags, axes=[1], keepdims=0), 1)
+        last = builder.add("Relu", last)  # The guard fails on a row with no token. Until then, it must be in range.
         total = builder.size(self.steps.mask, 1)
         lengths = [builder.cast(each, INT32) for each in (last, total)]
         self.totals |= {total, lengths[1]}

@@ -1,221 +1,156 @@
-"""What a decoder makes of its mask and positions alone, worked out for a step of given sizes.
+"""What a decoder makes of its mask and positions, proved for a step of any size that a shared cache takes.
 
-Exports spell their masks and rotary tables in endless ways. So these are run, not read.
+Such a step has only right padding, so all keys up to a real token are real. `guard.py` makes the model fail on others.
 """
 
-import math
-from bisect import bisect_left
-from collections.abc import Sequence
-from functools import cache, partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
 
-import numpy as np
 import onnx_ir as ir
 
 from ....analysis.decoder import decoder_of
+from ....analysis.elements import Element, Elements
 from ....analysis.flow import downstream, is_plain
 from ....analysis.roles import roles_of
-from ....analysis.shapes import Dim, Shapes
-from ....analysis.shapes.dims import substitute, unknowns
-from ....analysis.shapes.rules import shape_part
-from ....graph.nodes import MASKING, SHAPE_READERS, attribute, bodies, op, operands, rank, weight
-from ....ops import RANDOM
+from ....analysis.shapes import Dim, Dims, Shapes, Symbolic
+from ....analysis.shapes.dims import substitute, symbol, unknowns
+from ....graph.nodes import MASKING, attribute, op, operands
 from ...driver import NearMiss
 from ..attention.match import Attention
-from ..layout import Axis, leaves
+from ..layout import Axis, Factor, extent, leaves
 
-LONGEST = 1 << 18  # Tokens. Nothing is known of a mask or a table beyond what was run.
-_REFUSALS = (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError)
-
-
-class Step(NamedTuple):
-    batch: int
-    past: int
-    new: int
-    padding: int = 0
-    """At the end of the last row."""
-
-    @property
-    def positions(self) -> np.ndarray:
-        return np.arange(self.past, self.past + self.new)
-
-
-class OutOfReach(NearMiss):
-    """The model does not run at that length, as when a stored table ends."""
+LONGEST = 1 << 18  # Tokens. The rotary tables have a row for each.
+T = TypeVar("T")
 
 
 class Steps:
-    def __init__(self, model: ir.Model, shapes: Shapes) -> None:
-        self.model, self.shapes, self.roles = model, shapes, roles_of(model)
-        decoder = decoder_of(model, self.roles)
+    """`row` and `token` stand for any real token among the new ones, and `key` for any key."""
+
+    def __init__(self, model: ir.Model, fused: Shapes) -> None:
+        """`fused` has the shapes that the fusions work with."""
+        decoder = decoder_of(model, roles_of(model))
         if decoder is None or decoder.mask is None or decoder.padding:
             raise NearMiss("it has no mask of [batch, tokens] from which to tell how full the cache is")
         self.mask, self.tokens, self.positions = decoder.mask, decoder.tokens[0], decoder.positions
-        self._inputs = {str(value.name): value for value in self.roles}
-        self._kernel = cache(self._load)
+        batch, new = (fused[self.tokens] or (1, 1))[:2]
+        self.past: Dim = symbol(0)
+        self.batch = batch if isinstance(batch, int) else symbol(1)
+        self.new = new if isinstance(new, int) else symbol(2) + 1
+        given: dict[ir.Value, list[Dim | None]] = {}
+        for value in (each for each in model.graph.inputs if fused[each] and not each.is_initializer()):
+            given[value] = dims = [{batch: self.batch, new: self.new}.get(dim) if isinstance(dim, Symbolic) else dim for dim in fused[value] or ()]
+            if value in decoder.growing and len(dims) == 4:
+                dims[2] = self.past
+            elif value in self.positions:
+                dims[-1] = self.new
+        given[self.mask] = [self.batch, self.past + self.new]
+        self._fused, self._inputs = fused, {value.name: value for value in model.graph.inputs}
+        self.shapes = Shapes(model, given=given)
+        self.row, self.token = (0 if size == 1 else self.shapes.unknowns.fresh() for size in (self.batch, self.new))
+        self.key = self.shapes.unknowns.fresh()
+        self.position = self.past + self.token
 
-    def fitted(self, step: Step) -> Step:
-        """With the sizes that the model has fixed."""
-        batch, new = (self.shapes[self.tokens] or (None, None))[:2]
-        step = step._replace(batch=batch) if isinstance(batch, int) else step
-        return step._replace(new=new, padding=min(step.padding, new - 1)) if isinstance(new, int) else step
-
-    def size(self, dim: Dim, step: Step) -> int | None:
-        if not self.shapes.input_axes.keys() >= set(unknowns(dim)):
+    def size(self, dim: Dim) -> Dim | None:
+        """One of the fusions' sizes, in those of the step."""
+        axes = self._fused.input_axes
+        if not axes.keys() >= set(unknowns(dim)):
             return None
-        found = substitute(dim, lambda number: self._axis(*self.shapes.input_axes[number], step))
-        return found if isinstance(found, int) else None
+        return substitute(dim, lambda number: (self.shapes[self._inputs[axes[number][0]]] or ())[axes[number][1]])
 
-    def _axis(self, name: str, axis: int, step: Step) -> int:
-        value = self._inputs.get(name)
-        if value in self.positions:
-            return step.new if axis + 1 == rank(value) else step.batch
-        if axis == 0:
-            return step.batch
-        if value is not None and self.roles[value].kind == "cache":
-            return step.past
-        return step.past + step.new if value is self.mask else step.new
+    def elements(self, longest: int, *facts: Dim, is_key_real: bool = True, counts: bool = False) -> Elements:
+        """With `counts`, the positions are taken to count the tokens from 0."""
+        total = self.past + self.new
 
-    def by_factor(self, contents: np.ndarray, axes: Sequence[Axis], last: Sequence[Axis], step: Step) -> np.ndarray:
-        """An array that is broadcast to `axes`, with each of `last` as one axis at its end."""
-        factors, wanted = leaves(*axes), leaves(*last)
-        sizes = {factor: self.size(factor.size, step) or 0 for factor in (*factors, *wanted)}
-
-        def lengths(some: Sequence[Axis]) -> list[int]:
-            return [math.prod(sizes[each] for each in leaves(axis)) for axis in some]
-
-        order = [factors.index(each) for each in factors if each not in wanted]
-        try:
-            apart = np.broadcast_to(contents, lengths(axes)).reshape([sizes[each] for each in factors])
-            return apart.transpose([*order, *map(factors.index, wanted)]).reshape(-1, *lengths(last))
-        except ValueError as error:
-            raise OutOfReach("its mask or its angles do not have the shape of a step") from error
-
-    def run(self, value: ir.Value, step: Step) -> dict[ir.Value, np.ndarray]:
-        """The value, and all that it is made from."""
-        known: dict[ir.Value, np.ndarray] = {}
-        pending = [value]
-        while pending:
-            if (each := pending[-1]) not in known and (found := self._given(each, step)) is not None:
-                known[each] = found
-            if each in known:
-                pending.pop()
-            elif (node := each.producer()) is None or node.domain or op(node) in RANDOM or any(bodies(node)):
-                raise NearMiss(f"its mask or its angles depend on {each.name!r}")
-            elif missing := [source for source in operands(node) if source not in known]:
-                pending += missing
-            else:
-                known |= zip(node.outputs, self._evaluate(node, known), strict=False)
-        return known
-
-    def _given(self, value: ir.Value, step: Step) -> np.ndarray | None:
-        node = value.producer()
-        if (tensor := weight(value)) is not None:
-            return tensor.numpy()
-        source = operands(node)[0] if node is not None and op(node) in SHAPE_READERS else value
-        if (source is value and value not in (self.mask, *self.positions)) or (dims := self.shapes[source]) is None:
+        def given(elements: Elements, value: ir.Value, index: Dims) -> Element:
+            if value is self.mask and index[0] == self.row:
+                if elements.facts.prove(self.position - index[1]):
+                    return 1
+                return int(is_key_real) if index[1] == self.key else None
+            if counts and value in self.positions and elements.is_broadcast_of(index[-1], self.token):
+                is_shared = (self.shapes[value] or ())[-2:-1] in ((), (1,))
+                return self.position if is_shared or elements.is_broadcast_of(index[-2], self.row) else None
             return None
-        sizes: list[Any] = [
-            self.size(dim, step) for dim in (shape_part(node, dims) if node and op(node) == "Shape" else dims)
-        ]
-        if None in sizes or value.dtype is None:
-            return None
-        if value is self.mask:
-            contents = np.ones(sizes)
-            contents[-1, sizes[1] - step.padding :] = 0
-        else:
-            contents = np.broadcast_to(step.positions, sizes) if node is None else np.array(sizes)
-        return (contents.prod() if op(node) == "Size" else contents).astype(value.dtype.numpy())
 
-    def _load(self, node: ir.Node) -> Any:
-        from onnx import GraphProto, ValueInfoProto
-        from onnx.reference import ReferenceEvaluator
+        bounds = [self.batch - self.row - 1, self.new - self.token - 1, total - self.key - 1, longest - total]
+        return Elements(self.shapes, [*facts, *bounds], given, [self.position])
 
-        # A node that is in no graph is taken to be of the newest opset.
-        outputs = [ValueInfoProto(name=value.name) for value in node.outputs]
-        graph = GraphProto(node=[ir.serde.serialize_node(node)], output=outputs)
-        return ReferenceEvaluator(graph, opsets=dict(self.model.opset_imports))
-
-    def _evaluate(self, node: ir.Node, known: dict[ir.Value, np.ndarray]) -> list[np.ndarray]:
-        try:
-            with np.errstate(all="ignore"):
-                return self._kernel(node).run(None, {each.name: known[each] for each in operands(node)})
-        except _REFUSALS as error:
-            raise OutOfReach(f"its {op(node)} cannot be worked out ahead of time") from error
+    def index(self, axes: Sequence[Axis], known: Sequence[tuple[Axis, Dim]], elements: Elements) -> tuple[Dims, Dims]:
+        """An index along these axes, and their sizes. `known` has its part along some factors, and the rest is free."""
+        places: dict[Factor, Dim] = {leaves(axis)[0]: each for axis, each in known if len(leaves(axis)) == 1}
+        index, dims = [], []
+        for axis in axes:
+            flat: Dim = 0
+            for factor in leaves(axis):
+                if (size := self.size(factor.size)) is None:
+                    raise NearMiss("its sizes do not follow from those of the tokens and the cache")
+                flat = flat * size + (places[factor] if factor in places else elements.below(size))
+            index.append(flat)
+            dims.append(self.size(extent(axis)) or 0)
+        return tuple(index), tuple(dims)
 
     def longest(self) -> int:
         """The most tokens that the tables hold which the positions index. CUDA's Gather would not refuse more."""
-        most = LONGEST
-        for node in downstream(self.positions, is_plain):
-            if op(node).startswith("Gather") and not self._is_past_end(node, 1) and self._is_past_end(node, most):
-                most = bisect_left(range(most), True, lo=1, key=partial(self._is_past_end, node)) - 1
+        most, elements = LONGEST, self.elements(LONGEST, counts=True)
+        for node in (each for each in downstream(self.positions, is_plain) if op(each) == "Gather"):
+            table, dims = (self.shapes[each] or () for each in node.inputs)
+            index = [self.token if dim == self.new else self.row for dim in dims]
+            picked = elements.at(operands(node)[1], index)
+            if table and isinstance(picked, Symbolic):
+                rows = table[attribute(node, "axis", 0)] - (picked - self.position)
+                most = min(most, rows) if isinstance(rows, int) and rows > 0 else most
         return most
 
-    def _is_past_end(self, node: ir.Node, total: int) -> bool:
-        step = self.fitted(Step(1, 0, 1))
-        try:
-            known = self.run(operands(node)[1], step._replace(past=max(total - step.new, 0)))
-        except NearMiss:
-            return True
-        dims = self.shapes[node.inputs[0]]
-        rows = dims[attribute(node, "axis", 0)] if dims else None
-        return not isinstance(rows, int) or known[operands(node)[1]].max(initial=0) >= rows
 
-    def require_linear(self, value: ir.Value) -> None:
-        """One that is cut from a square of all tokens cannot be run at a great length."""
-        runs = (self.run(value, self.fitted(Step(1, past, 1))) for past in (15, 127))
-        short, long = (
-            max((each.size for name, each in run.items() if weight(name) is None), default=0) for run in runs
-        )
-        if long > 16 * short:
-            raise NearMiss("its mask grows with the square of the cache")
-
-
-def window_of(attention: Attention, steps: Steps) -> tuple[int | None, int]:
-    """The tokens that each one sees, itself included, if that is bounded; and up to what length that holds."""
-    for mask in attention.core.masks:
-        steps.require_linear(mask.value)
-    longest, new = LONGEST, steps.fitted(Step(1, 0, 1)).new
+def within_tables(attempt: Callable[[int, set[int]], T | None]) -> tuple[T, int] | None:
+    """What an attempt finds for the greatest length at which it succeeds. It notes the tables that end before that."""
+    longest = LONGEST
     while True:
-        try:
-            farthest = _seen(attention, steps, steps.fitted(Step(1, max(longest - new, 0), new)))
-            break
-        except OutOfReach:  # A stored table ends before that.
-            if longest <= 32:
-                raise
-            longest //= 2
-    count = int(farthest[0, -1].sum())
-    window = count if count < longest else None
-    edge = min(count, longest - 8)
-    trials = (
-        Step(2, 0, 5, 2),
-        Step(2, 3, 1),
-        Step(1, 2, 4),
-        Step(1, max(edge - 2, 0), 5),
-        Step(1, (edge + longest) // 3, 3),
-    )
-    is_band = all(_is_band(_seen(attention, steps, step), step, window) for step in map(steps.fitted, trials))
-    if not is_band or not _is_band(farthest, Step(1, longest - new, new), window):
-        raise NearMiss("its mask is more than causal, with or without a sliding window")
-    return window, longest
+        lengths: set[int] = set()
+        if (found := attempt(longest, lengths)) is not None:
+            return found, longest
+        if not (longest := max((each for each in lengths if each < longest), default=0)):
+            return None
 
 
-def _is_band(seen: np.ndarray, step: Step, window: int | None) -> bool:
-    distance = step.positions[:, None] - np.arange(step.past + step.new)
-    return bool((seen == ((distance >= 0) & (distance < (window or np.inf))))[:, : step.new - step.padding].all())
+def window_of(attention: Attention, batch: Axis, steps: Steps) -> tuple[int | None, int]:
+    """The tokens that each one sees, itself included, if that is bounded; and up to what length that holds."""
+    distance = steps.position - steps.key
+    known = [(batch, steps.row), (attention.rows, steps.token), (attention.core.keys, steps.key)]
+    biases: list[Element] = []
 
+    def is_seen(elements: Elements) -> bool | None:
+        added = 0.0
+        for mask in attention.core.masks:
+            term = elements.broadcast(mask.value, *steps.index(mask.axes, known, elements))
+            if not isinstance(term, int | float):
+                biases.extend(filter(None, [term]))
+                return None
+            if mask.keeps is not None and bool(term) != mask.keeps:
+                return False
+            added += term * mask.scale if mask.keeps is None else 0
+        biases.extend([added] if MASKING < added != 0 else [])
+        return True if added == 0 else False if added <= MASKING else None
 
-def _seen(attention: Attention, steps: Steps, step: Step) -> np.ndarray:
-    """By batch and head, row and key."""
-    added = np.zeros((1, step.new, step.past + step.new), np.float32)
-    for mask in attention.core.masks:
-        contents = steps.run(mask.value, step)[mask.value]
-        term = steps.by_factor(contents, mask.axes, (attention.rows, attention.core.keys), step)
-        with np.errstate(over="ignore"):
-            if mask.keeps is None:
-                added = added + term.astype(np.float32) * mask.scale
-            else:
-                added = np.where(term == mask.keeps, added, -np.inf)
-    if not ((added == 0) | (added <= MASKING)).all():
+    def holds(longest: int, lengths: set[int], *facts: Dim, seen: bool, is_key_real: bool = True) -> bool:
+        elements = steps.elements(longest, *facts, is_key_real=is_key_real)
+        elements.table_lengths = lengths
+        return elements.prove(lambda each: is_seen(each) is seen)
+
+    def attempt(longest: int, lengths: set[int]) -> int | None:
+        prove = partial(holds, longest, lengths)
+        if not all(prove(-distance - 1, seen=False, is_key_real=each) for each in (True, False)):
+            return None
+        if prove(distance, seen=True):
+            return 0
+        low, high = 1, longest
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (low, middle) if prove(distance - middle, seen=False) else (middle + 1, high)
+        return low if prove(distance, low - 1 - distance, seen=True) else None
+
+    if (found := within_tables(attempt)) is not None:
+        return found[0] or None, found[1]
+    if biases:
         raise NearMiss("a bias is added to its scores")
-    return added == 0
+    raise NearMiss("its mask cannot be shown to be just causal, with or without a sliding window")
