@@ -8,7 +8,6 @@ import hashlib
 import json
 import logging
 import math
-import pickle
 import statistics
 import sys
 import tempfile
@@ -20,7 +19,6 @@ from functools import partial
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 from decode import head_size_of
 from estimate import Run, price
@@ -30,15 +28,11 @@ from tracing import Call, Tracer, give_token_counts, stand_ins, taken_bytes
 # isort: split
 from harness import DiedError, forked  # tracing puts it on the path.
 
-from amp_convert import Session
 from amp_convert.errors import one_line
-from amp_convert.serve.buckets import Buckets
-from amp_convert.serve.padding_proof import prove
 from amp_convert.serve.validation import log
 
 ROW_SECONDS = 1800
 MIB = 2**20
-SHORT_PROOF = (4,)
 
 Result = dict[str, Any]
 
@@ -92,20 +86,10 @@ def digest(calls: Sequence[Call]) -> str:
     return hashlib.sha256(repr(outline).encode()).hexdigest()
 
 
-def prove_once(kept: Path, buckets: Buckets, *others: Any) -> None:
-    """Session's proof of its buckets, at one small size and once for all cards. In full it is minutes of the CPU."""
-    if not kept.exists():
-        sizes, buckets.sizes = buckets.sizes, dict.fromkeys(buckets.sizes, SHORT_PROOF)
-        prove(buckets, *others)
-        kept.write_bytes(pickle.dumps(vars(buckets) | {"sizes": sizes}))
-    vars(buckets).update(pickle.loads(kept.read_bytes()))
-
-
 def count(job: Job, sm: int, estimates: Mapping[str, float]) -> Result:
     """`estimates` are those of the other cards, by digest."""
     stand_ins().dry_run_pose(sm)
-    proof = partial(prove_once, job.events.with_name("proof"))
-    with Tracer(job.events, clears_results=job.row.is_ours) as tracer, patch(f"{Session.__module__}.prove", proof):
+    with Tracer(job.events, clears_results=job.row.is_ours) as tracer:
         serve = job.start()
         first_plans, first_captures, peak = tracer.plans, tracer.captures, taken_bytes()
         tracer.calls, tracer.seconds_inside, seconds = [], 0.0, 0.0

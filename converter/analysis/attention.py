@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ..graph.nodes import attribute, op, operand
+from ..graph.nodes import attribute, op, operand, operands, producer
 from ..ops import BIAS_INPUT, OFFSETS_INPUT
 from ..ops.attention import PACKED_ATTENTION
 from .shapes import Dim, Shapes
@@ -39,6 +39,14 @@ class AttentionSite(NamedTuple):
     def mask(self) -> ir.Value | None:
         """Lengths, offsets or a flag for each key, which only ONNX Runtime's own ops take."""
         return operand(self.node, OFFSETS_INPUT[op(self.node)]) if op(self.node) in OFFSETS_INPUT else None
+
+    @property
+    def has_only_offsets(self) -> bool:
+        """Whether its other mask, if it has one, is what a conversion adds to say that each row has all its tokens."""
+        if self.mask is None:
+            return True
+        parts = operands(producer(self.mask)) if op(self.mask.producer()) == "Concat" else []
+        return [op(each.producer()) for each in parts] == ["Expand", "Range", "Range"] and parts[1] is parts[2]
 
     def set_input(self, index: int, value: ir.Value) -> None:
         self.node.resize_inputs(max(len(self.node.inputs), index + 1))

@@ -317,7 +317,9 @@ class Elements:
             return Score()
         places, sizes = (dict(zip(letters[-1], each, strict=True)) for each in (index, dims))
         sides = list(zip(operands(node), letters, shapes, strict=False))
-        if any(dim != 1 and each not in places for _, own, shape in sides for each, dim in zip(own, shape, strict=True)):
+        if any(
+            dim != 1 and each not in places for _, own, shape in sides for each, dim in zip(own, shape, strict=True)
+        ):
             return Score()
         parts = (
             self.broadcast(value, [places.get(each, 0) for each in own], [sizes.get(each, 1) for each in own])
@@ -367,7 +369,9 @@ class Elements:
                 found = first
                 for place, (side, key) in enumerate((("Max", "min"), ("Min", "max")), 1):
                     if operand(node, place) is not None or key in node.attributes:
-                        found = self._extreme(side, found, attribute(node, key, parts[place : place + 1] and parts[place]))
+                        found = self._extreme(
+                            side, found, attribute(node, key, parts[place : place + 1] and parts[place])
+                        )
                 return found
             case "Div" if dtype not in INTEGERS and isinstance(last, int | float) and last:
                 return self._narrowed(_product(first, 1 / last), dtype)
@@ -470,4 +474,19 @@ _ORDERS = {
     "Less": operator.lt,
     "LessOrEqual": operator.le,
 }
-_POINTWISE = {*_ARITHMETIC, *_ORDERS, "Abs", "And", "Cast", "Clip", "Cos", "Div", "Max", "Min", "Not", "Or", "Sin", "Where"}
+_POINTWISE = {
+    *_ARITHMETIC,
+    *_ORDERS,
+    "Abs",
+    "And",
+    "Cast",
+    "Clip",
+    "Cos",
+    "Div",
+    "Max",
+    "Min",
+    "Not",
+    "Or",
+    "Sin",
+    "Where",
+}

@@ -1,4 +1,4 @@
-"""How far apart two arrays are. The check, the CUDA graphs and the buckets all measure it this way."""
+"""How far apart two arrays are. The check and the CUDA graphs both measure it this way."""
 
 import math
 import sys

@@ -208,7 +208,7 @@ def synthetic_request(
         if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING or value.shape is None:
             raise InputError(
                 f"input {value.name!r} is no tensor of numbers with a declared shape, so none can be made up: "
-                "leave out buckets, and give warm_up a request"
+                "give warm_up a request"
             )
     pixels = max(other, _LEAST_PIXELS) if any(role.kind == "image" for role in roles.values()) else other
     sizes = Sizes(batch, other, other, pixels, max(other, _LEAST_AUDIO), steps=1, latent=other, named=named)

@@ -37,7 +37,7 @@ from ..samples.generate import synthetic_request
 from ..spelling import warn
 from ..targets import CPU
 from ..transforms.normalise import normalised_copy
-from .buckets import Buckets, PaddingWatch
+from .buckets import Buckets
 from .cuda_graphs import placement_obstacle
 from .decoding import Decoding, GrowingCache, SharedBuffers
 from .dispatch import Dispatcher
@@ -93,9 +93,8 @@ class Session:
         settings = settings_from(session_options, libraries, import_runtime(), has_custom_ops=is_custom)
         self._settings, self._padding = settings, None
         if buckets is not None and (padded := Buckets(graph, buckets)).sizes:
-            with settings.lost_ops_explained():
-                prove(padded, graph, settings)
-            self._padding = PaddingWatch(padded, graph)
+            prove(padded, graph)
+            self._padding = padded
 
         require_safe(options, settings, graph, self._device)
         tuned = tuned_settings(graph, self._device)
@@ -158,7 +157,7 @@ class Session:
         """Run each combination of buckets once, and capture its CUDA graph for good.
 
         Args:
-            feed: A request, whose sizes the axes with no buckets get. Padding is checked on it.
+            feed: A request, whose sizes the axes with no buckets get.
         """
         if feed is None or self._model.graphs:
             self._model.loaded.require_unchanged()
@@ -169,10 +168,8 @@ class Session:
             if self._has_gpu_inputs(fitted):
                 fitted = {name: self._on_host(name, each) for name, each in fitted.items()}
             self._warm_up(fitted)
-            if self._padding:
-                self.run(fitted)
             return
-        sizes = self._padding.buckets.smallest if self._padding else {}
+        sizes = self._padding.smallest if self._padding else {}
         synthetic = synthetic_request(roles_of(normalised_copy(load(self._path))), sizes)
         try:
             _require_no_crash(self._path, self._settings.libraries, synthetic)
@@ -181,7 +178,7 @@ class Session:
             raise InputError(f"the warm-up's own inputs do not fit ({error}): give warm_up a request") from error
 
     def _warm_up(self, feed: dict[str, Any]) -> None:
-        for each in self._padding.buckets.every_size(feed) if self._padding else [feed]:
+        for each in self._padding.every_size(feed) if self._padding else [feed]:
             if not (self._packing and self._packing.run(each, self._model.interface.select(None), pins=True)):
                 self.run(each)
                 self._model.pin(each)

@@ -11,7 +11,7 @@ from amp_lists.targets import KernelTable
 from ..errors import InputError
 from ..files.protos import hide_maps, scopes
 from ..files.save import skeleton
-from ..graph.nodes import bodies, key, op, stands_for, walk
+from ..graph.nodes import key, op, stands_for, walk
 from ..graph.notes import ORIGINS
 from ..ops import HEAVY, RANDOM
 from .normalise import normalise

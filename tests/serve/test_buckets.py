@@ -9,7 +9,6 @@ import pytest
 
 from amp_convert import InputError, Session, convert_model
 from amp_convert.runtime import execute
-from amp_convert.serve import padding_proof
 from helpers import fetched, parse, relative_error, run_plain
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -63,42 +62,39 @@ def test_the_warm_up_runs_each_combination(monkeypatch):
     seen = sizes_run(session, monkeypatch)
     session.warm_up()
     session.warm_up(request(3, 12))
-    assert seen == [(1, 8), (1, 16), (3, 8), (3, 16), (3, 16), (3, 16)]  # The request itself is padded both ways.
+    assert seen == [(1, 8), (1, 16), (3, 8), (3, 16)]
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
-def test_rounding_is_not_taken_for_a_change_and_hides_none(dtype):
+def test_a_converted_model_is_padded_unless_its_mask_is_weak(dtype):
     warnings.filterwarnings("ignore", "the CPU provider")
     session = Session(convert_model(encoder(), dtype=dtype, check=False), "cpu", buckets={"S": [16]})
     assert relative_error(session.run(request(2, 5))["y"], run_plain(encoder(), request(2, 5))["y"]) < 2e-2
-    with pytest.raises(InputError, match="changes output"):  # A thousandth of each weight goes to the padding.
+    with pytest.raises(InputError, match="may read the padding"):  # A thousandth of each weight goes to the padding.
         Session(convert_model(encoder(fill=-7), dtype=dtype, check=False), "cpu", buckets={"S": [16]})
 
 
 @pytest.mark.parametrize(
     ("body", "result", "reason"),
     [
-        ("y = ReduceMean<axes=[1]>(x)", "float[B, 1, 4]", "changes output 'y'.*no input is a mask"),
-        ("h = Slice(x, start, end, axis) y = ReduceMean<axes=[1]>(h)", "float[B, 1, 4]", "from size 2 to 16"),
-        ("g = Greater(x, big) c = Cast<to=1>(g) n = ReduceSum(c) y = Add(x, n)", "float[B, S, 4]", "changes output"),
-        (
-            "f = Slice(x, start, axis, axis) b = Mul(f, huge) m = ReduceMean<axes=[1]>(x) y = Concat<axis=2>(b, m)",
-            "float[B, 1, 8]",
-            "changes output 'y'",
-        ),
-        ("m = ReduceMean<axes=[1]>(x) s = Add(m, huge) t = Sub(s, huge) y = Sigmoid(t)", "float[B, 1, 4]", "made from"),
-        ("y = Gather<axis=1>(x, last)", "float[B, 4]", "changes output 'y'"),
-        ("y = Concat<axis=1>(x, x)", "float[B, T, 4]", r"goes from \[3, 10, 4\] to \[3, 32, 4\]"),
-        ("y = Slice(x, start, end, axis)", "float[B, T, 4]", "from size 1 to 16"),
-        ("m = ReduceMean<axes=[1]>(x) s = Add(m, big) y = Greater(s, one)", "bool[B, 1, 4]", "'y' is made from"),
-        ("s = Sub(x, big) y = Relu(s)", "float[B, S, 4]", "nothing can be shown"),
+        ("y = ReduceMean<axes=[1]>(x)", "float[B, 1, 4]", "change output 'y'.*no input is a mask"),
+        ("y = Slice(x, start, end, axis)", "float[B, T, 4]", "Slice.* may read the padding"),
+        ("g = Greater(x, big) c = Cast<to=1>(g) n = ReduceSum(c) y = Add(x, n)", "float[B, S, 4]", "ReduceSum"),
+        ("m = ReduceMean<axes=[1]>(x) s = Add(m, big) y = Greater(s, one)", "bool[B, 1, 4]", "ReduceMean"),
+        ("y = Gather<axis=1>(x, last)", "float[B, 4]", "Gather.* may read the padding"),
+        ("y = Concat<axis=1>(x, x)", "float[B, T, 4]", "Concat"),
+        ("y = CumSum<reverse=1>(x, first)", "float[B, S, 4]", "CumSum"),
+        ("y = Softmax<axis=1>(x)", "float[B, S, 4]", "Softmax"),
+        ("y = Reshape(x, flat)", "float[T, 4]", "merged with another axis"),
+        ("f = Reshape(x, flat) c = CumSum(f, zero) s = Shape(x) y = Reshape(c, s)", "float[B, S, 4]", "merged"),
+        ("s = Shape<start=1, end=2>(x) n = Cast<to=1>(s) y = Div(x, n)", "float[B, S, 4]", "reads its size"),
+        ("s = Shape<start=1, end=2>(x) n = Neg(s) p = Slice(rows, n, far) y = Add(x, p)", "float[B, S, 4]", "its size"),
         ("y = RandomNormalLike(x)", "float[B, S, 4]", "RandomNormalLike"),
-        ("s = Shape<start=1, end=2>(x) p = Slice(rows, start, s) y = Add(x, p)", "float[B, S, 4]", "at size 16"),
     ],
 )
 def test_padding_that_changes_anything_is_refused_with_the_reason(body, result, reason):
     weights = {"start": np.array([0]), "end": np.array([3]), "big": np.float32(9), "rows": (12, 4)}
-    weights["huge"] = np.float32(1e4)
+    weights |= {"first": np.array(1), "flat": np.array([-1, 4]), "far": np.array([99])}
     model = parse(f"g (float[B, S, 4] x) => ({result} y) {{ {body} }}", **weights, **CONSTANTS)
     with pytest.raises(InputError, match=f"'S' cannot be padded, since .*{reason}.*leave it out"):
         Session(model, "cpu", buckets={"S": [16]})
@@ -112,31 +108,38 @@ def pooled(compared, end):
     return parse(text, table=(5000, 8), end=np.array(end), start=np.array([0]), axis=np.array([1]), last=np.array([-1]))
 
 
-def test_a_token_that_the_graph_looks_out_for_is_in_the_proof():
-    with pytest.raises(InputError, match="changes output 'y'"):
-        Session(pooled("ids", 2), "cpu", buckets={"S": [16]})
+@pytest.mark.parametrize(("compared", "end"), [("ids", 2), ("negated", -2)])
+def test_a_sum_over_tokens_that_padding_may_repeat_is_refused(compared, end):
+    with pytest.raises(InputError, match="change output 'y'"):
+        Session(pooled(compared, end), "cpu", buckets={"S": [16]})
 
 
-@pytest.mark.parametrize("call", ["run", "warm_up"])
-def test_a_real_request_that_padding_changes_ends_the_padding(call, monkeypatch):
-    session, feed = (
-        Session(model := pooled("negated", -2), "cpu", buckets={"S": [16]}),
-        {"ids": np.array([[7, 8, 9, 2]])},
-    )
-    with pytest.warns(RuntimeWarning, match="padding 'S' changes output 'y'"):
-        first = getattr(session, call)(feed)
+def test_a_negative_index_is_not_padded_however_late_it_comes(monkeypatch):
+    text = "g (int64[B, S] ids, int64[K] at) => (float[B, K, 8] y) { x = Gather(table, ids) y = Gather<axis=1>(x, at) }"
+    session = Session(model := parse(text, table=(50, 8)), "cpu", buckets={"S": [16]})
     seen = sizes_run(session, monkeypatch)
-    for results in filter(None, (first, session.run(feed))):
-        assert relative_error(results["y"], run_plain(model, feed)["y"]) < 1e-6
-    assert seen == [(1, 4)]
+    for index in (*[1] * 20, -2):
+        feed = {"ids": np.array([[3, 1, 4, 5, 9]]), "at": np.array([index])}
+        assert np.array_equal(session.run(feed)["y"], run_plain(model, feed)["y"])
+    assert seen == [(1, 16)] * 20 + [(1, 5)]
 
 
-def test_ever_fewer_calls_are_checked(monkeypatch):
-    session = Session(encoder(), "cpu", buckets={"S": [8]})
-    seen = sizes_run(session, monkeypatch)
-    for _ in range(70):
-        session.run(request(1, 5))
-    assert seen == [(1, 8)] * (70 + 8 + len([16, 32, 64]))
+@pytest.mark.parametrize(
+    "pooling",
+    [
+        "k = Mul(x, u) s = ReduceSum(k, axis) n = ReduceSum(u, axis) y = Div(s, n)",
+        "b = Cast<to=9>(u) k = Where(b, x, fill) y = ReduceMax<axes=[1]>(k)",
+        "t = Transpose<perm=[0, 2, 1]>(u) y = MatMul(t, x)",
+        "n = ReduceSum(m, axis) i = Add(n, last) j = GatherElements<axis=1>(ids, i) y = Gather(table, j)",
+    ],
+)
+def test_pooling_under_the_mask_is_padded(pooling, monkeypatch):
+    text = f"""g (int64[B, S] ids, int64[B, S] attention_mask) => (float[B, 1, 8] y) {{ m = Identity(attention_mask)
+        x = Gather(table, ids) f = Cast<to=1>(m) u = Unsqueeze(f, third) {pooling} }}"""
+    model = parse(text, table=(50, 8), third=np.array([2]), fill=np.float32(-1e9), **CONSTANTS)
+    session, feed = Session(model, "cpu", buckets={"S": [16]}), request(3, 6)
+    feed["attention_mask"], seen = feed.pop("m"), sizes_run(session, monkeypatch)
+    assert relative_error(session.run(feed)["y"], run_plain(model, feed)["y"]) < 1e-6 and seen == [(3, 16)]
 
 
 def test_a_length_past_the_axis_is_not_padded():
@@ -152,14 +155,6 @@ def test_a_length_past_the_axis_is_not_padded():
     [
         # The first of the largest ids, which no repeat can move.
         ("int64[B, S] x", "i = ArgMax<axis=1>(x) j = GatherElements<axis=1>(x, i) y = Gather(table, j)", "S", [4, 9]),
-        # It fails unless each row has one end token.
-        (
-            "int64[B, S] x",
-            "e = Equal(x, end) g = Gather(table, x) t = CumSum(g, one) a = Reshape(t, flat) f = Reshape(e, all)"
-            " c = Compress<axis=0>(a, f) b = Shape<end=1>(x) s = Concat<axis=0>(b, row) y = Reshape(c, s)",
-            "B",
-            [4, 2],
-        ),
         # A short input leaves nothing of it.
         ("float[B, S] x", "t = Slice(x, ten, far, axis) s = ReduceSum(t, axis) y = Unsqueeze(s, axis)", "B", [1] * 20),
     ],
@@ -198,9 +193,6 @@ class Abort:
 
 def test_made_up_inputs_that_crash_the_runtime_do_not_end_the_process(monkeypatch):
     monkeypatch.setattr(execute, "run", Abort())
-    monkeypatch.setattr(padding_proof, "_OTHER_SIZES", padding_proof._OTHER_SIZES[:1])
-    with pytest.raises(InputError, match=r"crashed.*leave it out"):
-        Session(encoder(), "cpu", buckets={"S": [2]})
     with pytest.raises(InputError, match=r"crashed.*give warm_up a request"):
         Session(encoder(), "cpu").warm_up()
 

@@ -40,7 +40,7 @@ def test_a_session_takes_it_directly_or_in_its_options(library):
         {"session_options": registered},
         {"session_options": bare, "custom_ops": [library]},
     ):
-        session = Session(model(), "cpu", buckets={"N": [4]}, **arguments)
+        session = Session(model(), "cpu", **arguments)
         assert relative_error(session.run(FEED)["y"], FEED["x"] @ w @ w / 2) < 1e-6
     with pytest.raises(CannotRunError, match="Halve"):
         Session(model(), "cpu", session_options=bare)
@@ -82,9 +82,13 @@ def test_two_libraries_with_one_domain(call, library, tmp_path):
         call(model(), custom_ops=[library, shutil.copy(library, tmp_path / "again.so")])
 
 
-@pytest.mark.parametrize("buckets", [None, {"N": [4]}])
-def test_ops_in_the_options_are_not_used_beside_custom_ops(buckets, library, tmp_path):
+def test_nothing_shows_that_it_can_be_padded(library):
+    with pytest.raises(InputError, match="'N' cannot be padded.*Halve"):
+        Session(model(), "cpu", buckets={"N": [4]}, custom_ops=library)
+
+
+def test_ops_in_the_options_are_not_used_beside_custom_ops(library, tmp_path):
     (other := tmp_path / "other.so").write_bytes(library.read_bytes().replace(b"test\0", b"else\0"))
     (options := onnxruntime.SessionOptions()).register_custom_ops_library(str(library))
     with pytest.raises(InputError, match=r"Halve.*in one of the two ways"):
-        Session(model(), "cpu", session_options=options, custom_ops=other, buckets=buckets)
+        Session(model(), "cpu", session_options=options, custom_ops=other)

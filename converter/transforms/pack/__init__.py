@@ -71,12 +71,12 @@ class Packed(NamedTuple):
 
 def pack(model: ir.Model) -> Packed:
     """Edits a normalised model in place. Raises NearMiss unless it can show that real tokens' results stay the same."""
-    _drop_alignment(model)
+    drop_alignment(model)
     return _Packer(Encoder(Shapes(model, trusts_names=True))).pack()
 
 
-def _drop_alignment(model: ir.Model) -> None:
-    """The packed rows are aligned as they are."""
+def drop_alignment(model: ir.Model) -> None:
+    """Take out the padding that a conversion has added for its kernels, and simplify. Axes of one name must be equal."""
     names, zero = set(PADDING.of(model)), Editor(model).constant(np.zeros(1, np.int64), "zero")
     for value in [value for node in walk(model.graph) for value in node.outputs if value.name in names]:
         value.replace_all_uses_with(zero)

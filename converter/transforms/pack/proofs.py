@@ -58,7 +58,7 @@ class Encoder:
         if first is not None and (site.batch, site.rows) != (first.batch, first.rows):
             raise NearMiss(f"{label(node)} has a sliding window, or reads other texts than the first attention")
         dims = self.shapes[site.bias] or ()
-        if site.bias is None or site.bias.dtype == ir.DataType.BOOL or not _has_only_offsets(site):
+        if site.bias is None or site.bias.dtype == ir.DataType.BOOL or not site.has_only_offsets:
             raise NearMiss(f"{label(node)} has no mask in the form of a bias")
         if len(dims) != 4 or dims[0] != site.batch or not isinstance(dims[1], int):
             raise NearMiss(f"{label(node)} has no mask for each text")
@@ -145,11 +145,3 @@ class PackedRegion(TokenRegion):
 
 def _given(mask: ir.Value, number: int, *sides: str) -> dict[tuple[ir.Value, Labels], Interval]:
     return {(mask, (BATCH, side)): Interval(number, number) for side in sides}
-
-
-def _has_only_offsets(site: AttentionSite) -> bool:
-    """Whether its other mask, if it has one, is what a conversion adds to say that each row has all its tokens."""
-    if site.mask is None:
-        return True
-    parts = operands(producer(site.mask)) if op(site.mask.producer()) == "Concat" else []
-    return [op(each.producer()) for each in parts] == ["Expand", "Range", "Range"] and parts[1] is parts[2]

@@ -5,8 +5,10 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from ....analysis.caches import Caches
+from ....analysis.flow import upstream
 from ....analysis.shapes import shapes_of
 from ....analysis.shapes.dims import unknowns
+from ....graph.guards import is_size_guard
 from ....graph.metadata import SharedCache
 from ....graph.nodes import label, op, operands, readers, walk
 from ....ops.attention import GROUP_QUERY_ATTENTION
@@ -46,7 +48,8 @@ def shared_form(model: ir.Model, fusion: SharedAttention, outcomes: Iterable[Out
     own = next((node for node in casts if list(map(op, readers(node.outputs[0]))) == ["ReduceSum"]), None)
     if others := [node for node in readers(steps.mask) if node is not own]:
         raise NearMiss(f"{label(others[0])} reads the mask too")
-    for node in walk(model.graph):
+    guards = upstream((node.inputs[1] for node in model.graph if is_size_guard(node)), lambda _: True, operands)
+    for node in (each for each in walk(model.graph) if each not in guards):
         sizes = (
             each for value in operands(node) if value not in fusion.totals for each in shapes.elements(value) or ()
         )

@@ -39,7 +39,10 @@ class Steps:
         self.new = new if isinstance(new, int) else symbol(2) + 1
         given: dict[ir.Value, list[Dim | None]] = {}
         for value in (each for each in model.graph.inputs if fused[each] and not each.is_initializer()):
-            given[value] = dims = [{batch: self.batch, new: self.new}.get(dim) if isinstance(dim, Symbolic) else dim for dim in fused[value] or ()]
+            given[value] = dims = [
+                {batch: self.batch, new: self.new}.get(dim) if isinstance(dim, Symbolic) else dim
+                for dim in fused[value] or ()
+            ]
             if value in decoder.growing and len(dims) == 4:
                 dims[2] = self.past
             elif value in self.positions:
