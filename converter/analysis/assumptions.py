@@ -1,6 +1,6 @@
 """Shapes for a pass that needs more than the graph proves, and the record of what it has assumed.
 
-An export does not say that its mask is as long as its tokens: either might be 1, and be broadcast. No attention could be
+An export does not say that its mask is as long as its tokens: either might be 1, and be broadcast. No attention can be
 fused on that footing. So in a model with attention, two input axes of one name are taken to be equal where they meet,
 as are the lengths of caches under one mask. `finalize/size_guards.py` makes the model fail where they are not.
 """

@@ -33,7 +33,7 @@ _ALONG_AN_AXIS = {
 
 
 def axis_map(node: ir.Node, index: int, result: ir.Value, shapes: Shapes) -> AxisMap:
-    """From one input to one result. It is empty for an op of which nothing is known. Reshapes are left to the caller."""
+    """From one input to one result. It is empty for an unknown op. Reshapes are left to the caller."""
     name, dims, after = op(node), shapes[node.inputs[index]] or (), shapes[result] or ()
     axes, extra = range(len(dims)), len(after) - len(dims)
 
