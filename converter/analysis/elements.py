@@ -69,7 +69,7 @@ def is_ordinary(element: Element) -> bool:
 
 class Elements:
     def __init__(self, shapes: Shapes, facts: Iterable[Dim], given: Given, witnesses: Sequence[Dim] = ()) -> None:
-        """`given` is asked first about each element. `witnesses` are indices to try where any one entry settles a flag."""
+        """`given` is asked first about each element. `witnesses` are indices to try where one entry settles a flag."""
         self.shapes, self.facts, self._given, self._witnesses = shapes, Facts(facts), given, witnesses
         self.table_lengths: set[int] = set()
         """Of the tables that a slice could not be shown to stay within."""
@@ -205,6 +205,9 @@ class Elements:
                 elif not isinstance(picked, int | Symbolic) or not self.facts.prove(picked):
                     picked = self.below(before[axis])
                 return (*index[:axis], picked, *index[end:])
+            case "GatherElements":
+                axis = attribute(node, "axis", 0) % len(before)
+                return (*index[:axis], self.below(before[axis]), *index[axis + 1 :])
             case "GatherND" if not attribute(node, "batch_dims") and (stack := self.dims(node.inputs[1])):
                 count = len(stack) - 1
                 depth = stack[-1] if isinstance(stack[-1], int) else 0

@@ -128,7 +128,7 @@ class PaddingProof:
         return layout
 
     def _grown(self, node: ir.Node, layout: Layout) -> Layout:
-        """The axes that a node makes as long as the padded one. A longer result of these ops only has more at its end."""
+        """The axes that a node makes as long as the padded one. A longer result only has more at its end."""
         found = {}
         for axis, dim in enumerate(self._dims(node.outputs[0])):
             inner = divide(dim, self.length) if axis not in layout and op(node) not in ("Reshape", "Resize") else None

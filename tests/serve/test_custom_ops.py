@@ -83,7 +83,7 @@ def test_two_libraries_with_one_domain(call, library, tmp_path):
 
 
 def test_nothing_shows_that_it_can_be_padded(library):
-    with pytest.raises(InputError, match="'N' cannot be padded.*Halve"):
+    with pytest.raises(InputError, match=r"'N' cannot be padded.*Halve"):
         Session(model(), "cpu", buckets={"N": [4]}, custom_ops=library)
 
 

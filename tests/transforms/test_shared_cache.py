@@ -211,12 +211,102 @@ def test_prompts_alone_are_samples_and_get_a_step_on_their_cache():
     assert check.status == "passed" and check.measured_on.startswith("1 given and 1 generated")
 
 
-def test_the_check_sees_a_fault_that_only_left_padding_shows():
-    result = convert_model(model := decoder(), cache="shared", check=False).model
-    del result.metadata_props[:]
-    assert verify_model(model, result).status == "failed"
-    feed = step(model, 4)
-    assert relative_error(run_emulated(result, feed)["logits"], run_plain(model, feed)["logits"]) < 5e-3
+REFUSED = {
+    "left padding": ((3, 0, 2), {"attention_mask": [[1, 1, 1], [0, 1, 1]]}, "right_padding"),
+    "a hole": ((3, 0, 1), {"attention_mask": [[1, 0, 1]]}, "right_padding"),
+    "no token": ((2, 0, 1), {"attention_mask": [[0, 0]]}, "right_padding"),
+    "a mask that numbers texts": ((3, 0, 1), {"attention_mask": [[1, 2, 0]]}, "right_padding"),
+    "later padding": ((1, 2, 1), {"attention_mask": [[1, 1, 0]]}, "right_padding"),
+    "shifted positions": ((2, 0, 1), {"position_ids": [[1, 2]]}, "positions_from_0"),
+    "a late position": ((1, 4, 2), {"position_ids": [[4], [9]]}, "positions_from_0"),
+    "a long mask": ((1, 2, 1), {"attention_mask": [[1] * 5]}, "mask_must_cover"),
+    "past the tables": ((1, 100, 1), {}, "up_to_100"),
+    "unequal caches": ((1, 4, 1), {"past1k": np.ones((1, 2, 2, 16), "f")}, "equally_long"),
+    "several tokens on a past in a batch": ((2, 2, 2), {}, "batch_size must be 1"),
+}
+
+
+@pytest.fixture(scope="module")
+def shared():
+    model = decoder(angles="stored")
+    return model, convert_model(model, cache="shared", check=False).model
+
+
+@pytest.mark.parametrize("call", REFUSED)
+def test_the_graph_itself_fails_on_what_it_would_get_wrong(call, shared):
+    (model, result), (sizes, change, why) = shared, REFUSED[call]
+    feed = step(model, *sizes) | {name: np.array(each) for name, each in change.items()}
+    with pytest.raises(Exception, match=why):
+        run_plain(result, {name: each.astype(np.float16) if each.ndim == 4 else each for name, each in feed.items()})
+
+
+def test_the_positions_of_padding_are_free(shared):
+    feed = step(shared[0], 3, 0, 2) | {"attention_mask": np.array([[1, 1, 1], [1, 0, 0]])}
+    feed["position_ids"][1, 1:], real = 1, feed["attention_mask"] == 1
+    assert (
+        relative_error(run_emulated(shared[1], feed)["logits"][real], run_plain(shared[0], feed)["logits"][real]) < 5e-3
+    )
+
+
+@pytest.mark.parametrize("rows", ["batch", 1])
+@pytest.mark.parametrize("cache", ["keep", "shared"])
+@pytest.mark.parametrize("angles", ["computed", "stored"])
+def test_one_row_of_positions_serves_any_batch(angles, cache, rows):
+    model = decoder(angles=angles, layers=1)
+    if rows == 1:
+        model.graph.input[2].type.tensor_type.shape.dim[0].dim_value = 1
+    result = convert_model(model, cache=cache, check=False).model
+    assert op_counts(result)[GROUPED if cache == "shared" else "RotaryEmbedding"] and not op_counts(result)["Softmax"]
+    for feed in (step(model, 4, 0, 3), step(model, 1, 5, 2)):
+        assert worst_error(model, result, feed | {"position_ids": feed["position_ids"][:1]}) < 1e-2
+
+
+def respelled(text):
+    """`decoder` with `seen`, the keys that each new token may see, made by this text."""
+    model = decoder(layers=1, window=7)
+    nodes = [each for each in onnx.parser.parse_graph(f"g () => () {{ {text} }}").node]
+    place = next(index for index, node in enumerate(model.graph.node) if node.output == ["seen"])
+    nodes = [*model.graph.node[:place], *nodes, *model.graph.node[place + 1 :]]
+    graph = model.graph
+    tables = [onnx.numpy_helper.from_array(np.tri(40, dtype=bool), "triangle")]
+    graph.CopyFrom(onnx.helper.make_graph(nodes, graph.name, graph.input, graph.output, [*graph.initializer, *tables]))
+    return model
+
+
+SIZES_AS_VECTORS = "pv = Unsqueeze(p, zero)  nv = Unsqueeze(n, zero)  tv = Unsqueeze(t, zero)  "
+
+
+@pytest.mark.parametrize(
+    ("text", "longest"),
+    [
+        ("nt = Concat<axis=0>(nv, tv)  e = Expand(one_f, nt)  l = Trilu<upper=0>(e, p)  seen = Cast<to=9>(l)", 1 << 18),
+        ("r = Slice(triangle, pv, tv, zero)  seen = Slice(r, zero, tv, one)", 40),
+        (
+            "i = Range(none, n, first)  ic = Unsqueeze(i, last)  own = LessOrEqual(i, ic)  np = Concat<axis=0>(nv, pv)"
+            "  e = Expand(one_f, np)  old = Cast<to=9>(e)  seen = Concat<axis=1>(old, own)",
+            1 << 18,
+        ),
+    ],
+)
+def test_other_spellings_of_a_causal_mask_are_shared(text, longest):
+    result = convert_model(model := respelled(SIZES_AS_VECTORS + text), cache="shared", check=False)
+    assert f"more than {longest} tokens" in " ".join(str(result).split())
+    assert all(worst_error(model, result.model, step(model, *sizes)) < 1e-2 for sizes in SIZES)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "odd = Equal(n, window)  seen = Or(before, odd)",
+        "hole = Equal(keys, window)  other = Not(hole)  seen = And(before, other)",
+        "sink = Less(keys, second)  kept = Or(near, sink)  seen = And(before, kept)",
+        "b = Gather(given, none)  many = Greater(b, window)  seen = Or(before, many)",
+    ],
+)
+def test_a_mask_that_is_causal_only_at_most_sizes_is_not_dropped(text):
+    assert "cannot be shown to be just causal" in " ".join(
+        str(convert_model(respelled(text), cache="shared", check=False)).split()
+    )
 
 
 @pytest.mark.dry_run

@@ -36,7 +36,9 @@ class Shapes(Known):
         and the operand that the mask is taken not to outgrow.
 
         With `trusts_names`, input axes of one name are equal. `given` has some sizes of the inputs, in unknowns of the
-        caller's that are numbered from 0. The caller must see to it that both hold. The last two are for `assumptions.py`.
+        caller's that are numbered from 0. The caller must see to it that both hold.
+
+        `may_assume` and `broadcast_rows` are for `assumptions.py`.
         """
         self._masked, self._control_flow = masked or {}, ControlFlow(self, self._visit)
         self._fed, self._trusts_names, self._given = set(model.graph.inputs), trusts_names, given or {}

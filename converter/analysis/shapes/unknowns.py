@@ -178,7 +178,7 @@ class Unknowns:
             self._pasts[past + new] = new
 
     def _share_mask(self, keys: Dim, mask: Dim) -> None:
-        """Caches that grow by as much are of one length if they are broadcast with one length, as layers share a mask."""
+        """Caches that grow by as much are taken to be of one length if their layers share a mask."""
         self._pasts = {self.resolve(total): new for total, new in self._pasts.items()}
         if keys not in self._pasts:
             return

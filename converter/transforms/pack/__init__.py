@@ -76,7 +76,7 @@ def pack(model: ir.Model) -> Packed:
 
 
 def drop_alignment(model: ir.Model) -> None:
-    """Take out the padding that a conversion has added for its kernels, and simplify. Axes of one name must be equal."""
+    """Take out the padding that a conversion has added, and simplify. Axes of one name must be equal."""
     names, zero = set(PADDING.of(model)), Editor(model).constant(np.zeros(1, np.int64), "zero")
     for value in [value for node in walk(model.graph) for value in node.outputs if value.name in names]:
         value.replace_all_uses_with(zero)

@@ -1,7 +1,7 @@
 """Making a model with a shared cache fail on the calls that it would get wrong.
 
-`SharedCache.refusal` lists them. GroupQueryAttention itself refuses several new tokens on a past in a batch. In a buffer
-that is shared, the past is at least as long as the mask, and the mask's ones say how much of it is filled.
+`SharedCache.refusal` lists them. GroupQueryAttention itself refuses several new tokens on a past in a batch. In a
+shared buffer, the past is at least as long as the mask, and the mask's ones say how much of it is filled.
 """
 
 from collections.abc import Sequence

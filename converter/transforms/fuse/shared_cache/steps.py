@@ -37,6 +37,7 @@ class Steps:
         self.past: Dim = symbol(0)
         self.batch = batch if isinstance(batch, int) else symbol(1)
         self.new = new if isinstance(new, int) else symbol(2) + 1
+        known = {batch: self.batch, new: self.new}
         given: dict[ir.Value, list[Dim | None]] = {}
         for value in (each for each in model.graph.inputs if fused[each] and not each.is_initializer()):
             given[value] = dims = [

@@ -1,0 +1,51 @@
+"""What is assumed of the inputs' sizes is enforced, and nothing else is assumed."""
+
+import numpy as np
+import pytest
+
+from graphs import fused, ints, simplified
+from helpers import op_counts, parse, relative_error, run_plain
+
+MEAN = "s = Add(a, b)  n = Shape<start=1, end=2>({})  f = Cast<to=1>(n)  h = Div(s, f)"
+ATTEND = "k = Transpose<perm=[0,2,1]>(h)  r = MatMul(h, k)  p = Softmax(r)  y = MatMul(p, h)"
+
+
+def feed(a, b):
+    rng = np.random.default_rng(0)
+    return {"a": rng.standard_normal((2, a, 8), "f"), "b": rng.standard_normal((2, b, 8), "f")}
+
+
+@pytest.mark.parametrize("read", "abs")
+def test_without_attention_axes_of_one_name_may_differ(read):
+    model = parse(f"g (float[B,S,8] a, float[B,S,8] b) => (float[B,S,8] h) {{ {MEAN.format(read)} }}")
+    for each in (feed(1, 5), feed(5, 1)):
+        assert relative_error(run_plain(simplified(model), each)["h"], run_plain(model, each)["h"]) < 1e-6
+
+
+def test_with_attention_the_model_fails_where_they_differ():
+    model = parse(f"g (float[B,S,8] a, float[B,S,8] b) => (float[B,S,8] y) {{ {MEAN.format('b')} {ATTEND} }}")
+    result, _ = fused(model)
+    assert not op_counts(result)["Softmax"]
+    assert relative_error(run_plain(result, feed(5, 5))["y"], run_plain(model, feed(5, 5))["y"]) < 1e-5
+    with pytest.raises(Exception, match="must_be_equally_long"):
+        run_plain(result, feed(5, 1))
+
+
+def test_what_a_branch_assumes_holds_only_in_that_branch():
+    model = parse(
+        f"""g (float[B,S,8] a, float[B,S,8] b, bool c) => (float[B,S,8] z) {{ z = If(c) <
+            then_branch = t () => (float[B,S,8] y) {{ {MEAN.format("b")} {ATTEND} }},
+            else_branch = e () => (float[B,S,8] w) {{ w = Neg(a) }}> }}"""
+    )
+    result, _ = fused(model)
+    assert np.array_equal(run_plain(result, feed(5, 1) | {"c": np.array(False)})["z"], -feed(5, 1)["a"])
+    with pytest.raises(Exception, match="must_be_equally_long"):
+        run_plain(result, feed(5, 1) | {"c": np.array(True)})
+
+
+def test_streams_that_grow_together_beside_attention_keep_their_own_lengths():
+    text = f"""g (float[B,S,8] a, float[B,T,8] b, float[B,1,8] end) => (float[B,?,8] y, float[B,?,8] u, float[B,?,8] v) {{
+        u = Concat<axis=1>(a, end)  v = Concat<axis=1>(b, end)  n = Shape(v)  m = Gather(n, axis)  f = Cast<to=1>(m)
+        h = Div(u, f)  {ATTEND} }}"""
+    model, given = parse(text, axis=ints(1)), feed(9, 2) | {"end": np.ones((2, 1, 8), "f")}
+    assert relative_error(run_plain(fused(model)[0], given)["y"], run_plain(model, given)["y"]) < 1e-5
