@@ -37,7 +37,7 @@ def test_what_a_branch_assumes_holds_only_in_that_branch():
             then_branch = t () => (float[B,S,8] y) {{ {MEAN.format("b")} {ATTEND} }},
             else_branch = e () => (float[B,S,8] w) {{ w = Neg(a) }}> }}"""
     )
-    result, _ = fused(model)
+    result = simplified(model)
     assert np.array_equal(run_plain(result, feed(5, 1) | {"c": np.array(False)})["z"], -feed(5, 1)["a"])
     with pytest.raises(Exception, match="must_be_equally_long"):
         run_plain(result, feed(5, 1) | {"c": np.array(True)})

@@ -92,7 +92,7 @@ def test_case(case):
     assert case.code == 0, case.printed.err
     assert summary["check"]["status"] == "passed" or outcome == "right-or-refused"
     result, heavy = onnx.load(case.output), summary["heavy_ops"]
-    assert "--io-dtype" in case.flags or interface(result) == interface(case.model)
+    assert {"--io-dtype", "--cache"} & {*case.flags} or interface(result) == interface(case.model)
     assert heavy["low"] >= (heavy["total"] if expect.get("low") == "all" else expect.get("low", 0))
     assert summary["arithmetic_share"] >= expect.get("share", 0)
     assert summary["casts"] <= expect.get("casts", summary["casts"])

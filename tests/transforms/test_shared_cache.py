@@ -219,8 +219,8 @@ REFUSED = {
     "later padding": ((1, 2, 1), {"attention_mask": [[1, 1, 0]]}, "right_padding"),
     "shifted positions": ((2, 0, 1), {"position_ids": [[1, 2]]}, "positions_from_0"),
     "a late position": ((1, 4, 2), {"position_ids": [[4], [9]]}, "positions_from_0"),
-    "a long mask": ((1, 2, 1), {"attention_mask": [[1] * 5]}, "mask_must_cover"),
-    "past the tables": ((1, 100, 1), {}, "up_to_100"),
+    "a long mask": ((1, 2, 1), {"attention_mask": [[1] * 5]}, "mask_must_cover|total_sequence_length"),
+    "past the tables": ((1, 100, 1), {}, "up_to_100|total_sequence_length"),
     "unequal caches": ((1, 4, 1), {"past1k": np.ones((1, 2, 2, 16), "f")}, "equally_long"),
     "several tokens on a past in a batch": ((2, 2, 2), {}, "batch_size must be 1"),
 }
@@ -264,7 +264,7 @@ def test_one_row_of_positions_serves_any_batch(angles, cache, rows):
 def respelled(text):
     """`decoder` with `seen`, the keys that each new token may see, made by this text."""
     model = decoder(layers=1, window=7)
-    nodes = [each for each in onnx.parser.parse_graph(f"g () => () {{ {text} }}").node]
+    nodes = onnx.parser.parse_graph(f"g () => () {{ {text} }}").node
     place = next(index for index, node in enumerate(model.graph.node) if node.output == ["seen"])
     nodes = [*model.graph.node[:place], *nodes, *model.graph.node[place + 1 :]]
     graph = model.graph

@@ -61,6 +61,8 @@ class Shapes(Known):
             if value.shape is not None and isinstance(value.type, ir.TensorType):
                 sizes = zip(self._given.get(value, [None] * len(value.shape)), enumerate(value.shape), strict=True)
                 self[value] = [given or self._input_size(str(value.name), *declared) for given, declared in sizes]
+                if value in self._given and len(value.shape):
+                    self.unknowns.name(self._given[value][0], _label(value.shape[0]))
                 if value in self._broadcast_rows:
                     self.unknowns.broadcast_rows.update(unknowns((self[value] or (1,))[0]))
                 if len(value.shape) > 3 and _is_convolved(value):  # An image has at least one pixel.
@@ -88,7 +90,7 @@ class Shapes(Known):
     def _input_size(self, name: str, axis: int, dim: int | ir.SymbolicDim) -> Dim:
         if isinstance(dim, int) and dim > 0:
             return dim
-        label = None if isinstance(dim, int) or dim.value in _NO_NAMES else dim.value
+        label = _label(dim)
         if label in self._named:
             return self._named[label]
         self.input_axes[self.unknowns.count] = name, axis
@@ -192,6 +194,10 @@ def shapes_of(model: ir.Model) -> Shapes:
     shapes = _infer(model)
     shapes.unknowns.enter(model.graph)
     return shapes
+
+
+def _label(dim: int | ir.SymbolicDim) -> str | None:
+    return None if isinstance(dim, int) or dim.value in _NO_NAMES else dim.value
 
 
 def _is_convolved(value: ir.Value) -> bool:

@@ -48,10 +48,13 @@ class Unknowns:
 
     def fresh(self, name: str | None = None) -> Symbolic:
         dim = symbol(self.count)
-        if name:
-            self._namesake[self.count] = self._first_named.setdefault(name, dim)
+        self.name(dim, name)
         self.count += 1
         return dim
+
+    def name(self, dim: Dim | None, name: str | None) -> None:
+        if name and isinstance(dim, Symbolic) and dim.unknown is not None:
+            self._namesake[dim.unknown] = self._first_named.setdefault(name, dim)
 
     def result(self, *formula: Hashable) -> Symbolic:
         """The size that a formula gives, where no polynomial can say it."""

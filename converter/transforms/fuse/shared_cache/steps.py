@@ -40,17 +40,15 @@ class Steps:
         known = {batch: self.batch, new: self.new}
         given: dict[ir.Value, list[Dim | None]] = {}
         for value in (each for each in model.graph.inputs if fused[each] and not each.is_initializer()):
-            given[value] = dims = [
-                {batch: self.batch, new: self.new}.get(dim) if isinstance(dim, Symbolic) else dim
-                for dim in fused[value] or ()
-            ]
+            given[value] = dims = [dim if isinstance(dim, int) else known.get(dim) for dim in fused[value] or ()]
             if value in decoder.growing and len(dims) == 4:
                 dims[2] = self.past
             elif value in self.positions:
                 dims[-1] = self.new
         given[self.mask] = [self.batch, self.past + self.new]
         self._fused, self._inputs = fused, {value.name: value for value in model.graph.inputs}
-        self.shapes = Shapes(model, given=given)
+        shared = [each for each in self.positions if len(given.get(each, ())) == 2 and given[each][0] is None]
+        self.shapes = Shapes(model, given=given, broadcast_rows=shared)
         self.row, self.token = (0 if size == 1 else self.shapes.unknowns.fresh() for size in (self.batch, self.new))
         self.key = self.shapes.unknowns.fresh()
         self.position = self.past + self.token
