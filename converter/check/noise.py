@@ -1,7 +1,7 @@
 """How far near ties move the original's own results, as the measure for a converted model that makes its own decisions.
 
-From sm80 a GPU rounds the operands of an fp32 product to 11 bits (TF32), so the original flips its near ties too. Whether
-a single tie flips is chance, so before a result is called worse, the original is also rounded to one and two bits less.
+From sm80 a GPU rounds the operands of an fp32 product to 11 bits (TF32), so the original flips its near ties too.
+Whether one tie flips is chance, so before a result is called worse, the original is also given one and two bits less.
 """
 
 import math

@@ -1,7 +1,7 @@
 """What to give up so that a model that missed its tolerance meets it: nodes in 16 bits, or fusions.
 
 1. Tracing the error finds the places that magnify it. Their nodes are the suspects.
-2. The search starts with everything held back, which passes, and lets groups go: all but the suspects, then the dearest.
+2. The search starts with all held back, which passes, and lets groups go: all but the suspects, then the dearest.
 3. A group that breaks the model is halved. So one culprit is found in a few rounds, and many take a bounded number.
 """
 

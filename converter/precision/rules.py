@@ -141,7 +141,7 @@ def indices(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
 
 
 def lengths(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
-    """A speech model rounds a duration for each token. In 16 bits one of so many flips, and the result changes shape."""
+    """A speech model rounds a duration for each token. In 16 bits one of so many flips, and the shape changes."""
     sizes = (operand(node, index) for node in walk(model.graph) for index in _SIZE_INPUTS.get(op(node), ()))
     arithmetic = upstream(sizes, lambda node: is_plain(node) and op(node) not in _SELECTING, sources)
     durations = (node.outputs[0] for node in arithmetic if _rounds(node) and not _is_count(node.outputs[0]))
