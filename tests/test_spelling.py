@@ -11,8 +11,7 @@ import pytest
 
 from amp_convert import InputError, Session, ToleranceError, convert_model, tune_model, verify_model
 from amp_convert.cli.main import commands, main
-from amp_convert.serve.loaded import notify
-from amp_convert.spelling import as_arguments, as_flags, entry_point, flag
+from amp_convert.spelling import as_arguments, as_flags, entry_point, flag, warn
 from helpers import ROOT, parse
 
 FLAGS = {name for command in commands.commands.values() for each in command.params for name in each.opts}
@@ -113,9 +112,9 @@ def test_a_verdict_of_verify_names_arguments(model):
 def test_a_warning_is_spelled_for_the_outermost_caller():
     message = "use provider tensorrt, or convert with --target cuda"
     with entry_point(), pytest.warns(RuntimeWarning, match="use provider tensorrt, or convert with target='cuda'"):
-        notify(message)
+        warn(message)
     with entry_point(caller="command"), entry_point(), pytest.warns(RuntimeWarning, match="--provider.*--target cuda"):
-        notify(message)
+        warn(message)
 
 
 @pytest.mark.parametrize("name", ["--data", "--shape", "my --opset 11"])
