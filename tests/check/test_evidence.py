@@ -51,8 +51,8 @@ def test_a_detector_fails_once_its_scores_are_zeroed(bias):
 
 
 def test_a_detector_that_finds_nothing_is_not_passed():
-    check = convert(detector(-20), check=True).check
-    assert check.status == "unchecked" and re.search("'y' has a part that holds probabilities .*data=", check.why)
+    with pytest.raises(ToleranceError, match="'y' has a part that holds probabilities .*data="):
+        convert(detector(-20), check=True)
 
 
 DECIDING = {
@@ -75,6 +75,22 @@ def test_near_ties_do_not_count_and_wrong_weights_do(kind):
     assert (result.check.status, result.summary()["heavy_ops"]["low"]) == ("passed", 1)
     assert result.check.measured_on.endswith("with its own)")
     assert verify_model(model, changed(result.model, "a", np.negative)).status == "failed"
+
+
+def test_the_error_with_its_own_decisions_is_set_beside_the_originals_noise():
+    output, body = DECIDING["quantising"]
+    model = parse(f"g (float[8,64,16] x) => ({output}) {{ h = MatMul(x, a)  {body} }}", a=(16, 16), step=f32(0.3))
+    said = convert(model, check=True, tolerance=7e-3).check.holds_for
+    assert re.search(r"near ties that flip move 'y' by \S+, and the original's moves by", " ".join(said))
+
+
+def test_decisions_that_flip_far_more_often_than_the_originals_are_repaired():
+    text = """g (float[64,16] x) => (float[64,16] y) { h = MatMul(x, a)  up = Add(h, far)  down = Sub(up, far)
+        t = Greater(down, edge)  s = Where(t, one, edge)  k = MatMul(x, b)  y = Mul(k, s) }"""
+    model = parse(text, **W, far=f32(24), edge=f32(0.1), one=f32(1))
+    assert worst_error(model, convert(model).model, standard_feed(model)) > 1e-2
+    result = convert(model, check=True)
+    assert result.check.status == "passed" and "up" in in_fp32(result) and "k" not in in_fp32(result)
 
 
 def test_a_decision_whose_differences_are_rounded_away_is_repaired():
@@ -115,12 +131,41 @@ def test_a_branch_that_cannot_be_entered_is_named(tmp_path, capsys):
     onnx.save(model, source := str(tmp_path / "model.onnx"))
     assert main([source, "-o", output := str(tmp_path / "out.onnx"), "--require-check"]) == 1
     assert "then branch of If 'y' never ran" in capsys.readouterr().err and not (tmp_path / "out.onnx").exists()
-    assert main([source, "-o", output]) == 0 and "UNCHECKED" in capsys.readouterr().out
+    assert main([source, "-o", output]) == 1 and "--force" in capsys.readouterr().err
+    assert not (tmp_path / "out.onnx").exists()
+    assert main([source, "-o", output, "--force"]) == 0 and "UNCHECKED" in capsys.readouterr().out
     assert main(["verify", source, output, "--json"]) == 1
     assert "--data" in json.loads(capsys.readouterr().out)["missing"][0]
     assert {each.key: each.value for each in onnx.load(output).metadata_props}["amp_convert.error"] == "unchecked"
     with pytest.raises(ToleranceError, match="a check is required"):
         convert_model(model, require_check=True, force=True)
+
+
+def test_a_branch_that_never_ran_stays_fp32_and_the_rest_is_converted(tmp_path):
+    model = parse(
+        """g (float[n,m] x, float[n,16] z) => (float[n,?] y, float[n,16] h) <float never = {99}> { h = MatMul(z, a)
+            m = ReduceMax<keepdims=0>(x)  go = Greater(m, never)
+            y = If(go) <then_branch = t () => (float[n,7] u) { u = MatMul(x, odd) },
+                        else_branch = e () => (float[n,m] v) { v = Neg(x) }> }""",
+        odd=(7, 7),
+        a=(16, 16),
+    )
+    result = convert(model, check=True)
+    assert result.plan.decisions["u"].rule == "unjudged" and "h" not in in_fp32(result)
+    assert result.check.status == "unchecked" and "never ran" in result.check.why
+    result.save_plan(plan := tmp_path / "plan.json")
+    assert convert_model(model, plan=plan).model == result.model
+    with pytest.raises(ToleranceError, match="a check is required"):
+        convert_model(model, require_check=True)
+
+
+def test_a_forced_plan_takes_force_again(tmp_path):
+    model, zeros = parse("g (float[n,16] x) => (float[n,16] y) { y = MatMul(x, a) }", **W), {"x": np.zeros((2, 16))}
+    result = convert_model(model, data=zeros, force=True)
+    result.save_plan(plan := tmp_path / "plan.json")
+    with pytest.raises(ToleranceError, match="could not be checked"):
+        convert_model(model, plan=plan)
+    assert convert_model(model, plan=plan, force=True).model == result.model
 
 
 BODIES = {
@@ -338,7 +383,8 @@ def test_an_output_that_is_rightly_constant_needs_no_evidence():
 
 def test_samples_of_zeros_and_a_refused_range_are_no_evidence():
     model = parse("g (int64[n] ids) => (float[n,16] y) { e = Gather(a, ids)  y = MatMul(e, b) }", **W)
-    assert "only zeros" in convert(model, check=True, data={"ids": [0, 0]}).check.why
+    with pytest.raises(ToleranceError, match="only zeros"):
+        convert(model, check=True, data={"ids": [0, 0]})
     assert "narrower ranges=" in " ".join(convert(model, check=True, ranges={"ids": (1, 17)}).check.missing)
 
 

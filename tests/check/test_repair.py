@@ -25,6 +25,21 @@ def test_repair_moves_only_the_culprits():
     assert result.check.status == "passed" and worst_error(CANCELLING, result.model) < 3e-3
 
 
+@pytest.mark.parametrize("places", [5, 30])
+def test_repair_finds_many_places_of_several_forms(places):
+    forms = ["u# = Add(h#, far)  d# = Sub(u#, far)", "u# = Sub(far, h#)  d# = Sub(far, u#)"]
+    layer = "h# = MatMul($, turn)  {}  "
+    body = "".join(
+        layer.format(forms[index % 2]).replace("#", str(index)).replace("$", f"d{index - 1}" if index else "x")
+        for index in range(places)
+    )
+    turn = np.linalg.qr(np.random.default_rng(0).standard_normal((16, 16)))[0].astype(np.float32)
+    text = f"g (float[8,16] x) => (float[8,16] y) <float far = {{3000}}> {{ {body} y = MatMul(d{places - 1}, a) }}"
+    result = convert(model := parse(text, turn=turn, **W), check=True)
+    assert result.check.status == "passed" and worst_error(model, result.model) < 1e-2
+    assert result.summary()["heavy_ops"]["low"] >= places
+
+
 def test_repair_reaches_into_bodies():
     text = """g (float[8,16] x) => (float[8,16] y) <float far = {3000}, int64 n = {2}> { h = MatMul(x, a)
         y = Loop(n, "", h) <body = l (int64 i, bool go, float[8,16] s) => (bool on, float[8,16] t) {
@@ -60,7 +75,8 @@ def test_a_chaotic_output_is_reported_and_does_not_drag_the_model_back():
     text = f"""g (float[8,16] x) => (float[8,16] y, float[8,16] s40) <float one = {{1}}, float two = {{2}}> {{
         h = MatMul(x, a)  y = MatMul(h, b)  s0 = Tanh(h)  {steps} }}"""
     result = convert(parse(text, **W), check=True)
-    assert (result.check.status, result.check.chaotic, in_fp32(result)) == ("unchecked", ("s40",), set())
+    assert (result.check.status, result.check.chaotic) == ("unchecked", ("s40",))
+    assert {"h", "y"}.isdisjoint(in_fp32(result)) and result.plan.decisions["m20"].rule == "unjudged"
     assert result.check.error < 1e-2 and "UNCHECKED  output 's40' is chaotic" in str(result)
 
 
@@ -73,16 +89,18 @@ def test_the_same_input_gives_the_same_bytes():
     assert len({convert(CANCELLING, check=True).model.SerializeToString() for _ in range(3)}) == 1
 
 
-def test_with_no_runtime_the_result_is_converted_and_marked_unchecked(monkeypatch):
+def test_with_no_runtime_the_result_takes_force(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    result = convert(CANCELLING, check=True)
-    assert result.check.status == "unchecked" and not in_fp32(result)
-    assert "UNCHECKED" in str(result) and "install" in result.check.why
+    with pytest.raises(ToleranceError, match="could not be checked: .* install .* force=True"):
+        convert(CANCELLING, check=True)
+    result = convert(CANCELLING, check=True, force=True)
+    assert result.check.status == "unchecked" and not in_fp32(result) and "UNCHECKED" in str(result)
 
 
 def test_too_little_memory_is_said_before_anything_runs(monkeypatch):
     monkeypatch.setattr(memory, "available_memory", lambda: 1000)
-    assert "GB of memory" in convert(CANCELLING, check=True).check.why
+    with pytest.raises(ToleranceError, match="GB of memory"):
+        convert(CANCELLING, check=True)
 
 
 def test_verify_names_the_tensor_that_overflows_in_another_converters_output():
