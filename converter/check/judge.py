@@ -51,7 +51,8 @@ class Judge:
             for name, each in findings.items()
             if each.silence
         ]
-        missing = (*(silent or reference.doubts), *(f"output {name!r} {_CHAOTIC}" for name in chaotic), *gaps)
+        doubts = silent or (*reference.doubts, *reference.refused_ranges)
+        missing = (*doubts, *(f"output {name!r} {_CHAOTIC}" for name in chaotic), *gaps)
         trials, has_failed = [reference.trials[index] for index in only] or reference.trials, len(missed) > len(chaotic)
         unless_failed: Literal["unchecked", "passed"] = "unchecked" if missing else "passed"
         return Verdict(

@@ -8,15 +8,18 @@ import math
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
 import onnx_ir as ir
 
 from ..errors import CannotRunError
 from ..graph.builder import Builder
 from ..graph.edit import Editor
-from ..graph.nodes import FLOAT, is_tensor, op, walk
+from ..graph.nodes import FLOAT, MASKING, is_tensor, op, walk
 from ..ops import HEAVY
+from ..runtime.distance import relative_error
 from ..runtime.traits import uses
-from .runner import TrialRunner
+from .compare import FLIPS
+from .runner import TrialRunner, runnable
 from .verdict import Verdict
 
 _WORSE = 1.5  # Two draws of the same noise differ by about this factor.
@@ -25,28 +28,29 @@ _FP32_BITS, _TF32_BITS, _BF16_BITS = 24, 11, 8
 
 class Noise:
     def __init__(self, runner: TrialRunner) -> None:
-        self._runner, self._errors = runner, cache(self._measure)
+        self._runner, self._of_original = runner, cache(self._with_rounded_products)
 
     def weigh(self, own: Verdict, pinned: Verdict, model: ir.Model) -> Verdict:
         """The verdict on a model that missed with its `own` decisions. `pinned` is that with the original's."""
         verdict = replace(pinned, measured_on=f"{pinned.measured_on} ({own.error:.1e} with its own)")
-        # An infinite error is another number of results, which only the share of flipped decisions can judge.
-        misses = {name: each for name, each in own.errors.items() if own.tolerance < each < math.inf}
-        if pinned.status == "failed" or not (misses := {n: e for n, e in misses.items() if n not in pinned.chaotic}):
+        if pinned.status == "failed":
             return verdict
-        finest = _BF16_BITS if uses(model, ir.DataType.BFLOAT16) else _TF32_BITS
-        worse = misses
+        # An infinite distance is another number of results, which only the share of flipped decisions can judge.
+        distances = {name: each for name, each in self._distances(runnable(model)).items() if own.tolerance < each}
+        misses = {name: each for name, each in distances.items() if each < math.inf and name not in pinned.chaotic}
+        if not misses:
+            return verdict
+        finest, worse = _BF16_BITS if uses(model, ir.DataType.BFLOAT16) else _TF32_BITS, misses
         for bits in (finest, finest - 1, finest - 2):
-            name, noise = max(worse, key=worse.__getitem__), self._errors(bits)
+            name, noise = max(worse, key=worse.__getitem__), self._of_original(bits)
             if not (worse := {each: error for each, error in worse.items() if error > _WORSE * noise.get(each, 0)}):
                 text = f"a noise like the original's: {_compared(name, misses[name], noise[name], bits)}"
                 return replace(verdict, holds_for=(*verdict.holds_for, text))
         name = max(worse, key=worse.__getitem__)
-        return replace(own, why=_compared(name, misses[name], self._errors(finest).get(name, 0), finest))
+        return replace(own, why=_compared(name, misses[name], self._of_original(finest).get(name, 0), finest))
 
-    def _measure(self, bits: int) -> dict[str, float]:
-        reference = self._runner.reference
-        model = reference.original.clone()
+    def _with_rounded_products(self, bits: int) -> dict[str, float]:
+        model = self._runner.reference.original.clone()
         builder = Builder(Editor(model))
         for node in [node for node in walk(model.graph) if op(node) in HEAVY]:
             for index, value in enumerate(node.inputs[:2]):
@@ -55,10 +59,26 @@ class Noise:
                     large = add("Mul", value, 2.0 ** (_FP32_BITS - bits) + 1)
                     node.replace_input_with(index, add("Sub", large, add("Sub", large, value)))
         try:
-            findings = reference.judge(self._runner.run(model, reference.trials))
+            return self._distances(model)
         except CannotRunError:  # That leaves a miss a miss.
             return {}
-        return {name: each.error for name, each in findings.items()}
+
+    def _distances(self, model: ir.Model) -> dict[str, float]:
+        """From the original, for each output over all trials. The worst trial or row would only show that one flips."""
+        reference = self._runner.reference
+        runs = list(zip(reference.expected, self._runner.run(model, reference.trials), strict=True))
+        names = (name for name in reference.partitions if isinstance(reference.expected[0][name], np.ndarray))
+        return {name: _distance([(wanted[name], found[name]) for wanted, found in runs]) for name in names}
+
+
+def _distance(pairs: list[tuple[np.ndarray, np.ndarray]]) -> float:
+    if any(wanted.shape != found.shape for wanted, found in pairs):
+        return math.inf
+    expected, actual = (np.concatenate([each.ravel() for each in side]) for side in zip(*pairs, strict=True))
+    if expected.dtype.kind != "f":
+        return np.count_nonzero(expected != actual) / max(expected.size, 1) / FLIPS
+    counted = np.isfinite(expected) & np.isfinite(actual) & (expected > MASKING) & (actual > MASKING)
+    return relative_error(expected[counted], actual[counted])
 
 
 def _compared(name: str, error: float, noise: float, bits: int) -> str:

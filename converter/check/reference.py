@@ -187,14 +187,6 @@ class Reference:
             isinstance(feed[n], np.ndarray) and not feed[n].any() for feed in feeds for n in self._data
         ):
             doubts.append("the samples hold only zeros; give other --data")
-        for name, (low, high) in (self.criteria.ranges or {}).items():
-            seen = np.concatenate([feed[name].ravel() for feed in feeds])
-            kind = next(role.kind for value, role in self.roles.items() if value.name == name)
-            if (
-                kind not in ("audio", "image")
-                and max(seen.min(initial=high) - low, high - seen.max(initial=low)) > (high - low) / 100 + 0.5
-            ):
-                doubts.append(f"the original refuses the ends of the range of {name!r}; give a narrower --range")
         # A detector that finds nothing at all in a made-up sample does not take it for its kind of input.
         for name, partition in self.partitions.items() if self.criteria.samples is None else ():
             if any(finds_nothing(run[name], run.get(partition.labels), partition) for run in self.expected):
@@ -202,6 +194,18 @@ class Reference:
                     f"output {name!r} finds nothing in some generated samples, unlike in real ones; give --data"
                 )
         return doubts
+
+    @cached_property
+    def refused_ranges(self) -> list[str]:
+        """The trials are evidence for all that the original takes, which is less than the user's range."""
+        refused = []
+        for name, (low, high) in (self.criteria.ranges or {}).items():
+            seen = np.concatenate([each.feed[name].ravel() for each in self.trials])
+            kind = next(role.kind for value, role in self.roles.items() if value.name == name)
+            untried = max(seen.min(initial=high) - low, high - seen.max(initial=low))
+            if kind not in ("audio", "image") and untried > (high - low) / 100 + 0.5:
+                refused.append(f"the original refuses the ends of the range of {name!r}; give a narrower --range")
+        return refused
 
     def gaps(self, only: Sequence[int]) -> list[str]:
         """What these trials do not reach."""

@@ -18,6 +18,7 @@ import onnx_ir as ir
 from ..analysis.flow import float_sources, is_plain
 from ..errors import CannotRunError
 from ..graph.nodes import key, op, producer, readers, walk
+from ..ops import HEAVY
 from ..progress import stage
 from ..transforms.driver import Instance
 from .trace import TensorError
@@ -59,10 +60,11 @@ def nodes_to_widen(
             if round_number >= _FEW_PLACES:  # One bad place hides those behind it, so layers like it are taken along.
                 forms = set(map(_form, bad))
                 bad = [value for value in values.values() if _form(value) in forms]
-            found = {name: role for value in bad for name, role in _neighbours(value).items() if name in low}
-            if found.keys() <= suspects.keys():
+            near = {name: role for value in bad for name, role in _neighbours(value).items() if name in low}
+            if not (found := {name: role for name, role in near.items() if name not in suspects}):
                 break
-            suspects = found | suspects
+            # Heavy ops come last. Their fp32 results would also widen the next bad place, and so hide it.
+            suspects |= {name: role for name, role in found.items() if role[1] not in HEAVY} or found
             if passes(frozenset(suspects)):
                 break
             bad = _magnifying(values, trace(suspects), miss.tolerance)

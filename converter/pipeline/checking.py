@@ -7,7 +7,7 @@ from functools import lru_cache
 from ..check.checker import Checker
 from ..check.repair import fusions_to_leave_out, nodes_to_widen
 from ..graph.nodes import key, stands_for
-from ..precision.cost import costs
+from ..precision.cost import CASTS_COST_MORE, costs
 from ..precision.plan import REPAIRED, UNJUDGED, Constraints, Plan
 from ..transforms.driver import Instance
 from ..transforms.fuse import kinds
@@ -152,12 +152,15 @@ class _Repair:
             check=lambda names: attempt(frozenset(names)).verdict,
             trace=lambda names: self.checker.trace(attempt(frozenset(names)).model),
         )
-        if kept is None or not _is_worth_converting(planner.plan(holding(kept).held), job.plan):
-            if not chosen:
-                causes = (job.verdict.why, "nothing in the model can be 16-bit within the tolerance")
-                job.verdict = replace(job.verdict, why="; ".join(filter(None, causes)))
-            return None
-        return holding(kept)
+        cause = "nothing in the model can be 16-bit within the tolerance"
+        if kept is not None:
+            if _is_worth_converting(left := planner.plan(holding(kept).held), job.plan):
+                return holding(kept)
+            if any(each.rule == CASTS_COST_MORE.rule for each in left.heavy):
+                cause = "the layers that can be 16-bit within the tolerance are too small to repay their Casts"
+        if not chosen:
+            job.verdict = replace(job.verdict, why="; ".join(filter(None, (job.verdict.why, cause))))
+        return None
 
     def _with_fewer_fusions(self, fused: Job) -> Job:
         def without(left_out: Iterable[Instance]) -> Job:

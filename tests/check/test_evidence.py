@@ -51,7 +51,7 @@ def test_a_detector_fails_once_its_scores_are_zeroed(bias):
 
 
 def test_a_detector_that_finds_nothing_is_not_passed():
-    with pytest.raises(ToleranceError, match="'y' has a part that holds probabilities .*data="):
+    with pytest.raises(ToleranceError, match=r"'y' has a part that holds probabilities .*data="):
         convert(detector(-20), check=True)
 
 
@@ -85,7 +85,7 @@ def test_the_error_with_its_own_decisions_is_set_beside_the_originals_noise():
 
 
 def test_decisions_that_flip_far_more_often_than_the_originals_are_repaired():
-    text = """g (float[64,16] x) => (float[64,16] y) { h = MatMul(x, a)  up = Add(h, far)  down = Sub(up, far)
+    text = """g (float[2048,16] x) => (float[2048,16] y) { h = MatMul(x, a)  up = Add(h, far)  down = Sub(up, far)
         t = Greater(down, edge)  s = Where(t, one, edge)  k = MatMul(x, b)  y = Mul(k, s) }"""
     model = parse(text, **W, far=f32(24), edge=f32(0.1), one=f32(1))
     assert worst_error(model, convert(model).model, standard_feed(model)) > 1e-2

@@ -25,19 +25,27 @@ def test_repair_moves_only_the_culprits():
     assert result.check.status == "passed" and worst_error(CANCELLING, result.model) < 3e-3
 
 
-@pytest.mark.parametrize("places", [5, 30])
-def test_repair_finds_many_places_of_several_forms(places):
+def cancelling_layers(count, rows, width):
     forms = ["u# = Add(h#, far)  d# = Sub(u#, far)", "u# = Sub(far, h#)  d# = Sub(far, u#)"]
-    layer = "h# = MatMul($, turn)  {}  "
-    body = "".join(
-        layer.format(forms[index % 2]).replace("#", str(index)).replace("$", f"d{index - 1}" if index else "x")
-        for index in range(places)
+    layers = (
+        f"h# = MatMul({f'd{index - 1}' if index else 'x'}, turn)  {forms[index % 2]}  ".replace("#", str(index))
+        for index in range(count)
     )
-    turn = np.linalg.qr(np.random.default_rng(0).standard_normal((16, 16)))[0].astype(np.float32)
-    text = f"g (float[8,16] x) => (float[8,16] y) <float far = {{3000}}> {{ {body} y = MatMul(d{places - 1}, a) }}"
-    result = convert(model := parse(text, turn=turn, **W), check=True)
+    kind, turn = f"float[{rows},{width}]", np.linalg.qr(np.random.default_rng(0).standard_normal((width, width)))[0]
+    text = f"g ({kind} x) => ({kind} y) {{ {''.join(layers)} y = MatMul(d{count - 1}, turn) }}"
+    return parse(text, turn=turn.astype(np.float32), far=np.float32(3000))
+
+
+@pytest.mark.parametrize(("places", "rows", "width"), [(5, 8, 16), (20, "n", 512)])
+def test_repair_finds_many_places_of_several_forms(places, rows, width):
+    result = convert(model := cancelling_layers(places, rows, width), check=True)
     assert result.check.status == "passed" and worst_error(model, result.model) < 1e-2
-    assert result.summary()["heavy_ops"]["low"] >= places
+    assert result.summary()["heavy_ops"]["low"] == places + 1
+
+
+def test_a_repair_that_leaves_nothing_to_gain_says_so():
+    with pytest.raises(ToleranceError, match="too small to repay their Casts"):
+        convert(cancelling_layers(20, 8, 16), check=True)
 
 
 def test_repair_reaches_into_bodies():
@@ -91,7 +99,7 @@ def test_the_same_input_gives_the_same_bytes():
 
 def test_with_no_runtime_the_result_takes_force(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(ToleranceError, match="could not be checked: .* install .* force=True"):
+    with pytest.raises(ToleranceError, match=r"could not be checked: .* install .* force=True"):
         convert(CANCELLING, check=True)
     result = convert(CANCELLING, check=True, force=True)
     assert result.check.status == "unchecked" and not in_fp32(result) and "UNCHECKED" in str(result)

@@ -39,7 +39,7 @@ def ruled(model, rule, **options):
         ("r = Relu(h)  s = Mul(r, r)  y = MatMul(s, w)", "float[4,4]", "sums", ""),
         ("a = Abs(h)  e = Add(a, eps)  y = Div(h, e)", "float[4,4]", "epsilons", "e"),
         ("s = Sigmoid(h)  m = Mul(s, ten)  y = Cast<to=7>(m)", "int64[4,4]", "indices", "smy"),
-        ("m = Mul(h, ten)  r = Round(m)  y = MatMul(r, w)", "float[4,4]", "indices", "mr"),
+        ("m = Mul(h, ten)  r = Round(m)  y = MatMul(r, w)", "float[4,4]", "indices", "hmr"),
         ("k = MatMul(h, w)  m = Mul(k, ten)  y = Atan(m)", "float[4,4]", "angles", "my"),
         ("m = Mul(h, ten)  y = Sin(m)", "float[4,4]", "angles", "hmy"),
         ("p = Sigmoid(h)  q = Sub(one, p)  y = Log(q)", "float[4,4]", "log_of_probabilities", "pqy"),
@@ -74,8 +74,24 @@ def test_a_layer_that_reads_large_integers_stays_fp32_and_one_that_reads_bytes_d
 def test_all_that_predicts_a_length_stays_fp32():
     body = """e = Exp(h)  c = Ceil(e)  s = ReduceSum<keepdims=0>(c)  r = Range(zero, s, one)  u = Unsqueeze(r, last)
               k = MatMul(x, w)  m = ReduceMax<axes=[0]>(k)  y = Mul(u, m)"""
-    result = convert(graph(body, "float[n,4]", last=np.int64([1])), lists_only=False)
-    assert result.plan.decisions["h"].rule == "lengths"
+    text = f"g (float[4,8] x) => (float[n,8] y) {{ h = MatMul(x, w)  {body} }}"
+    assert convert(parse(text, w=(8, 8), last=np.int64([1]), **NUMBERS)).plan.decisions["h"].rule == "lengths"
+
+
+def test_a_single_predicted_count_does_not_hold_its_encoder():
+    body = """p = Sigmoid(h)  s = ReduceSum<keepdims=0>(p)  c = Floor(s)  r = Range(zero, c, one)  u = Unsqueeze(r, last)
+              m = ReduceMax<axes=[0]>(h)  y = Mul(u, m)"""
+    text = f"g (float[4,8] x) => (float[n,8] y) {{ h = MatMul(x, w)  {body} }}"
+    assert "h" not in in_fp32(convert(parse(text, w=(8, 8), last=np.int64([1]), **NUMBERS)))
+
+
+@pytest.mark.parametrize(
+    "product", ["MatMul(points, turn)", 'Einsum<equation="nhwi,ij->nhwj">(points, turn)', "MatMul(points, fixed)"]
+)
+def test_the_products_that_make_a_sampling_grid_stay_fp32(product):
+    text = f"""g (float[1,2,8,8] x, float[1,8,8,3] points, float[3,2] turn) => (float[1,2,8,8] y) {{
+        c = Conv(x, k)  moved = {product}  grid = Mul(moved, half)  y = GridSample(c, grid) }}"""
+    assert in_fp32(convert(parse(text, k=(2, 2, 1, 1), fixed=(3, 2), **NUMBERS))) == {"moved", "grid", "y"}
 
 
 def test_roi_align_and_its_boxes_stay_fp32():
