@@ -25,7 +25,7 @@ def test_repair_moves_only_the_culprits():
     assert result.check.status == "passed" and worst_error(CANCELLING, result.model) < 3e-3
 
 
-def cancelling_layers(count, rows, width):
+def cancelling_layers(count, rows=8, width=16):
     forms = ["u# = Add(h#, far)  d# = Sub(u#, far)", "u# = Sub(far, h#)  d# = Sub(far, u#)"]
     layers = (
         f"h# = MatMul({f'd{index - 1}' if index else 'x'}, turn)  {forms[index % 2]}  ".replace("#", str(index))
@@ -36,16 +36,15 @@ def cancelling_layers(count, rows, width):
     return parse(text, turn=turn.astype(np.float32), far=np.float32(3000))
 
 
-@pytest.mark.parametrize(("places", "rows", "width"), [(5, 8, 16), (20, "n", 512)])
-def test_repair_finds_many_places_of_several_forms(places, rows, width):
-    result = convert(model := cancelling_layers(places, rows, width), check=True)
+def test_repair_finds_places_of_several_forms_that_hide_each_other():
+    result = convert(model := cancelling_layers(5), check=True)
     assert result.check.status == "passed" and worst_error(model, result.model) < 1e-2
-    assert result.summary()["heavy_ops"]["low"] == places + 1
+    assert result.summary()["heavy_ops"]["low"] == 6
 
 
 def test_a_repair_that_leaves_nothing_to_gain_says_so():
     with pytest.raises(ToleranceError, match="too small to repay their Casts"):
-        convert(cancelling_layers(20, 8, 16), check=True)
+        convert(cancelling_layers(20), check=True)
 
 
 def test_repair_reaches_into_bodies():

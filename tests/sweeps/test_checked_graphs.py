@@ -1,6 +1,7 @@
 """Seeded random networks with dynamic axes: a passed result holds at other sizes, and `verify` fails a spoiled one."""
 
 import random
+import re
 from itertools import pairwise
 
 import numpy as np
@@ -50,6 +51,20 @@ def test_a_passed_result_holds_at_other_sizes(seed):
         feed = {"x": rng.standard_normal((batch, length, 16), np.float32), "flag": np.array(flag)}
         expected, actual = run_plain(model, feed)["y"], run_emulated(result.model, feed)["y"]
         assert max(relative_error(actual[..., part], expected[..., part]) for part in (slice(4), slice(4, None))) < 2e-2
+
+
+@pytest.mark.parametrize("seed", range(30, 60))
+def test_a_passed_result_holds_at_other_scales(seed):
+    """The check's floats are standard normal. These have other spreads, means and tails, at sizes that it did not try."""
+    result, rng = convert(model := draw(seed), check=True), np.random.default_rng(seed)
+    stated = re.search(r"float inputs up to about (\S+)", str(result))
+    for scale in (0.01, 0.2, 5, 30):
+        shape = (rng.integers(3, 6), rng.integers(2, 300), 16)
+        x = (scale * (rng.laplace(size=shape) + rng.uniform(-1, 1, 16))).astype(np.float32)
+        if stated and np.abs(x).max() > float(stated[1]) / 2:
+            continue
+        feed = {"x": x, "flag": np.array(rng.random() < 0.5)}
+        assert relative_error(run_emulated(result.model, feed)["y"], run_plain(model, feed)["y"]) < 1e-2, scale
 
 
 def zero_channel(matrix, rng):
