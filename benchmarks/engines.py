@@ -50,7 +50,7 @@ def build(feed: Feed, path: Path) -> Build | Failure:
 
 def milliseconds(files: Files, provider: str, feed: Feed) -> dict[str, Any]:
     def ready(path: Path) -> Any:
-        (call := session_call(Session(path, provider), feed))()
+        (call := session_call(Session(path, provider, cuda_graphs="auto"), feed))()
         return call
 
     calls = each_file(files, ready)

@@ -131,7 +131,10 @@ def latencies(name: str, files: Files, shape: Shape, args: argparse.Namespace) -
 
     calls = each_file(files, lambda path: tried(plain_call(path, PROVIDERS[args.provider], feed)))
     if OURS in files:
-        calls |= each_file({SESSION: files[OURS]}, lambda path: tried(session_call(Session(path, args.provider), feed)))
+        calls |= each_file(
+            {SESSION: files[OURS]},
+            lambda path: tried(session_call(Session(path, args.provider, cuda_graphs="auto"), feed)),
+        )
     if TORCH in args.peers and not WORKLOADS[name].torch_class:
         calls[TORCH] = Failure("not compared", "the benchmark has no PyTorch model for it")
     elif TORCH in args.peers:

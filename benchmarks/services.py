@@ -108,7 +108,7 @@ def plain(deployment: Deployment) -> Serve:
 
 
 def session(deployment: Deployment, **options: Any) -> Serve:
-    opened = Session(deployment.model, "cuda", **options)
+    opened = Session(deployment.model, "cuda", cuda_graphs="auto", **options)
     opened.warm_up(deployment.first)
     return opened.run
 

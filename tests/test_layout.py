@@ -2,9 +2,11 @@
 
 import ast
 import graphlib
+import tomllib
 from importlib.util import resolve_name
 
 import pytest
+from packaging.version import Version
 
 from amp_convert.targets import TARGETS
 from amp_convert.transforms.finalize import STEPS
@@ -88,3 +90,10 @@ def test_a_target_names_only_what_exists(name):
     assert set(target.fusions) <= {ANY_SIZE, *(pattern.kind for pattern in FUSIONS)}
     assert set(target.legalizations) <= set(LEGALIZATIONS) and set(target.steps) <= {each.kind for each in STEPS}
     assert {form.op for form in target.attention} <= set(CALLS)
+
+
+@pytest.mark.parametrize(("extra", "target"), [("gpu", "cuda"), ("rocm", "rocm"), ("migraphx", "migraphx")])
+def test_an_extra_admits_no_runtime_that_is_too_old_for_its_target(extra, target):
+    (runtime,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"][extra]
+    lowest = Version(runtime.rpartition(">=")[2])
+    assert all(Version(needed) <= lowest for needed in TARGETS[target].oldest_runtime.values())

@@ -69,6 +69,7 @@ def _remove_reports(words: Sequence[str]) -> None:
 @click.option("--require-check", is_flag=True, help="Write the model only if its check passed.")
 @click.option("--report", type=click.Path(path_type=Path), multiple=True, help="Write an .html or .json report.")
 @json_option
+@notices()
 def convert(
     model: Path,
     output: Path | None,
@@ -152,6 +153,7 @@ def convert(
 @click.argument("nodes", nargs=-1, metavar="[NODE or GLOB]...")
 @conversion_options
 @json_option
+@notices()
 def explain(model: str, nodes: tuple[str, ...], json: bool, **flags: Any) -> None:
     """Say what precision each node gets, why, and what would change it. Writes nothing."""
     from ..api import convert_model

@@ -37,6 +37,7 @@ def notices() -> Iterator[None]:
         yield
 
 
+@notices()
 def _samples(model: Path, data: Path | None, shapes: Mapping[str, Any]) -> list[dict[str, Any]]:
     from ..files.load import load
     from ..samples.generate import usual_sample
@@ -148,7 +149,7 @@ def bench(
         calls = [
             plain_call(model, chosen, feed, custom_ops)
             if plain
-            else session_call(Session(model, provider, custom_ops=custom_ops), feed)
+            else session_call(Session(model, provider, cuda_graphs="auto", custom_ops=custom_ops), feed)
             for model, feed in zip(models, feeds, strict=True)
         ]
     times = median_ms(calls, runs)

@@ -5,12 +5,13 @@ import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from ..errors import InputError, one_line
 from .lock import locked
+from .ownership import TEMPORARY, Ownership, data_path
 
 
 @contextmanager
@@ -25,7 +26,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def temporary_name(folder: Path) -> Path:
-    return folder / f".amp-convert-{secrets.token_hex(6)}.tmp"
+    return folder / f"{TEMPORARY}{secrets.token_hex(6)}.tmp"
 
 
 def check_target(path: Path, protected: Iterable[Path] = ()) -> None:
@@ -66,36 +67,56 @@ def write_file(path: Path, write: Callable[[BinaryIO], object]) -> None:
         os.replace(temporary, path)
 
 
-def write_pair(
-    path: Path, data: Path, model_bytes: Callable[[str], bytes], write_data: Callable[[BinaryIO], object]
-) -> None:
-    """Write a model and its data file so that, at every moment, the model at `path` has its own weights.
+def write_single(path: Path, inputs: Iterable[Path], write: Callable[[BinaryIO], object]) -> None:
+    """Write a model that has no data file, and remove that of the model which it replaces."""
+    with staged(path, write) as model, locked(path.parent):
+        ownership = Ownership(path, inputs)
+        os.replace(model, path)
+        ownership.remove_all_but(None)
 
-    `model_bytes` gives the model for a data file of a given name.
+
+def write_pair(
+    path: Path, inputs: Iterable[Path], model_bytes: Callable[[str], bytes], write_data: Callable[[BinaryIO], object]
+) -> Path:
+    """Write a model and its data file so that, at every moment, each model in the folder has its own weights.
+
+    `model_bytes` gives the model for a data file of a given name. Returns the data file.
     """
-    with (
-        staged(data, write_data) as new_data,
-        staged(path, lambda file: file.write(model_bytes(data.name))) as model,
-        locked(path.parent),  # Otherwise the renames of two writers could interleave.
-    ):
-        if not (path.exists() and data.exists()):
-            os.replace(new_data, data)
-            os.replace(model, path)
-            return
-        # Two files cannot be replaced at once, so for a moment the new model reads a copy of its data under a spare
-        # name. A hard link would be cheaper, but onnx.load refuses a data file that has one.
-        spare = path.with_name(f"amp-convert-{secrets.token_hex(6)}.data")
-        with (
-            new_data.open("rb") as source,
-            staged(data, lambda file: shutil.copyfileobj(source, file, 1 << 20)) as copy,
-            staged(path, lambda file: file.write(model_bytes(spare.name))) as interim,
-        ):
-            source.close()  # Windows cannot move an open file.
-            try:
-                os.replace(copy, spare)
-                os.replace(interim, path)
-                os.replace(new_data, data)
+
+    def model_for(data: Path) -> AbstractContextManager[Path]:
+        return staged(path, lambda file: file.write(model_bytes(data.name)))
+
+    # Without the lock, two writers could choose one name, or their renames could interleave.
+    with staged(data_path(path), write_data) as new_data, locked(path.parent):
+        ownership = Ownership(path, inputs)
+        data, is_there = ownership.place_for(new_data)
+        with model_for(data) as model:
+            if is_there:
                 os.replace(model, path)
-            finally:
-                if interim.exists() or not model.exists():  # Otherwise the model at `path` reads the spare.
-                    spare.unlink(missing_ok=True)
+            elif data not in ownership.owned:
+                _move_pair(new_data, data, model, path)
+            else:
+                # Two files cannot be replaced at once, so for a moment the new model reads a copy of its data under a
+                # spare name. A hard link would be cheaper, but onnx.load refuses a data file that has one.
+                spare = ownership.spare()
+                with (
+                    new_data.open("rb") as source,
+                    staged(data, lambda file: shutil.copyfileobj(source, file, 1 << 20)) as copy,
+                    model_for(spare) as interim,
+                ):
+                    source.close()  # Windows cannot move an open file.
+                    _move_pair(copy, spare, interim, path)
+                    _move_pair(new_data, data, model, path)
+                    spare.unlink()
+        ownership.remove_all_but(data)
+    return data
+
+
+def _move_pair(new_data: Path, data: Path, new_model: Path, model: Path) -> None:
+    """Nothing reads `data` yet, so it is removed again if its model does not arrive."""
+    try:
+        os.replace(new_data, data)
+        os.replace(new_model, model)
+    finally:
+        if new_model.exists():
+            data.unlink(missing_ok=True)

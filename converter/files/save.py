@@ -10,9 +10,11 @@ import onnx
 import onnx_ir as ir
 
 from ..errors import InputError
+from ..spelling import warn
 from . import wire
-from .atomic import check_target, write_file, write_pair, writing
+from .atomic import check_target, write_file, write_pair, write_single, writing
 from .load import Source, source_of
+from .ownership import data_path
 from .serialise import DataFile, inline, serialise, single_file, stub, write_piece
 from .text import TEXT_SUFFIX, print_text
 
@@ -35,18 +37,20 @@ def save(model: ir.Model, path: AnyPath, source: Source | None = None) -> int:
         if not source.external:
             pieces = single_file(model)
             if (size := wire.length(pieces)) <= MAX_FILE_BYTES:
-                write_file(path, partial(_write_pieces, pieces))
+                write_single(path, source.files, partial(_write_pieces, pieces))
                 return size
         _check_data_name(path)
         data = DataFile()
         model_bytes = cache(partial(data.model_bytes, model))
-        graph = model_bytes(_data_path(path).name)
+        graph = model_bytes(data_path(path).name)
         if not data.size:
-            write_whole(path, graph)
-        else:
-            check_target(_data_path(path), source.files)
-            write_pair(path, _data_path(path), model_bytes, data.write)
-        return len(graph) + data.size
+            write_single(path, source.files, lambda file: file.write(graph))
+            return len(graph)
+        check_target(data_path(path), source.files)
+        name = write_pair(path, source.files, model_bytes, data.write).name
+    if name != data_path(path).name:
+        warn(f"the weights of {path.name!r} are in {name!r}, since another model may need {data_path(path).name!r}")
+    return len(model_bytes(name)) + data.size
 
 
 def check_destination(path: AnyPath, source: Source | None = None) -> None:
@@ -55,7 +59,7 @@ def check_destination(path: AnyPath, source: Source | None = None) -> None:
     check_target(path, source.files if source else ())
     if source and source.external and not _is_text(path):
         _check_data_name(path)
-        check_target(_data_path(path), source.files)
+        check_target(data_path(path), source.files)
 
 
 def _check_data_name(path: Path) -> None:
@@ -129,7 +133,3 @@ def _write_pieces(pieces: list[wire.Piece], file: BinaryIO) -> None:
 
 def _is_text(path: Path) -> bool:
     return path.suffix.lower() == TEXT_SUFFIX
-
-
-def _data_path(path: Path) -> Path:
-    return path.with_name(f"{path.name}.data")

@@ -3,6 +3,7 @@
 import ctypes
 import sys
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from ctypes.util import find_library
@@ -55,6 +56,8 @@ class Device:
         self.provider, self.number = provider, number
         self.copiers: dict[tuple[int, ...], Any] = {}
         """The sessions of `Copier`, by their element types."""
+        self.returned: deque[Any] = deque()
+        """What keeps the memory of results that another library has dropped. Its kernels may still be reading them."""
 
     def open(self, model: bytes, **options: Any) -> Any:
         """A session that runs the model as it is written."""
@@ -77,6 +80,18 @@ class Device:
             if has_gpu:
                 self.select()
             yield
+
+    def reclaim(self) -> None:
+        """Let runs use the memory of the returned results again, once all the GPU's work so far is done."""
+        if not self.returned:
+            return
+        with self.in_use():
+            waiting = []
+            with suppress(IndexError):  # Other threads add to it and take from it.
+                while True:
+                    waiting.append(self.returned.popleft())
+            self._idle.io_binding().synchronize_inputs()
+            waiting.clear()
 
     @cached_property
     def _idle(self) -> Any:

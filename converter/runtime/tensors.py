@@ -1,7 +1,8 @@
 """Tensors into and out of ONNX Runtime: bf16, which `run` cannot handle, and GPU tensors through DLPack."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -17,6 +18,10 @@ from .providers import import_runtime
 DLPACK_GPUS = {2, 10}  # kDLCUDA and kDLROCM. Pinned host memory has codes of its own.
 # A direct copy holds the GIL, so it must be short. Beside a longer one, the cost of a run does not count.
 _DIRECT_BYTES = 8 << 20
+_DLTENSOR_BYTES = 48  # A DLPack capsule points to a DLTensor, which its owner's context and deleter follow.
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 class GpuTensor:
@@ -38,10 +43,25 @@ class GpuTensor:
 
     def __dlpack__(self, **options: Any) -> Any:
         # The run has finished, so no stream has to wait. In old versions only the native value has these methods.
-        return self._value._get_c_value().__dlpack__()
+        capsule = self._value._get_c_value().__dlpack__()
+        # A consumer drops a tensor as soon as its kernels are queued, and the runtime would reuse the memory at once.
+        return _lent(capsule, self._device.returned.append)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._value._get_c_value().__dlpack_device__()
+
+
+def _lent(capsule: Any, take_back: Callable[[Any], None]) -> Any:
+    """Another DLPack capsule of the same tensor. When its consumer is done with it, `take_back` gets the first.
+
+    It is an empty array's capsule, pointed at the tensor: numpy's deleter is safe on any thread and while Python exits,
+    which one that is written in Python is not.
+    """
+    owner = np.empty(0)
+    lent = owner.__dlpack__()
+    ctypes.memmove(_capsule_pointer(lent, b"dltensor"), _capsule_pointer(capsule, b"dltensor"), _DLTENSOR_BYTES)
+    weakref.finalize(owner, take_back, capsule).atexit = False
+    return lent
 
 
 def is_on_gpu(tensor: Any) -> bool:

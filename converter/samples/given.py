@@ -1,8 +1,10 @@
 """The user's sample inputs: an .npz or .npy file, a folder of them, ONNX test data, or dicts of arrays."""
 
 import os
+import re
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,10 +19,14 @@ from ..errors import InputError, one_line
 from ..files.blame import blaming
 from ..runtime.cpu import Feed
 from ..runtime.feeds import Interface
+from ..spelling import warn
 
 Data = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Mapping[str, Any]]
 
 _COMPLEX = (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
+# Words by which the name of an .npy file or a folder says that it holds what a model gives, or should give.
+_RESULTS = {"expected", "label", "labels", "out", "output", "outputs", "target", "targets"}
+_MOST_NAMED = 3
 
 
 class Sample(Feed):
@@ -30,23 +36,28 @@ class Sample(Feed):
 
 
 def read_samples(data: Data, model: ir.Model) -> list[Sample]:
-    if isinstance(data, str | os.PathLike):
-        named = _read_path(Path(data), model)
-    else:
-        given = [data] if isinstance(data, Mapping) or not isinstance(data, Iterable) else data
-        named = [(f"sample {number}", feed) for number, feed in enumerate(given, start=1)]
-    if not named:
+    with blaming(model):
+        samples, decoder = [], decoder_of(model, roles_of(model))
+    is_path = isinstance(data, str | os.PathLike)
+    for name, feed in _named(data, model):
+        try:
+            fitted = _fit(feed, model, decoder)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from error
+        # Copied before the next is drawn, since a generator may refill its buffers.
+        samples.append(Sample(name, fitted if is_path else deepcopy(fitted)))
+    if not samples:
         raise InputError(
             "the data holds no sample; give .npz or .npy files, test_data_set_N folders, or dicts of arrays"
         )
-    with blaming(model):
-        samples, decoder = [], decoder_of(model, roles_of(model))
-    for name, feed in named:
-        try:
-            samples.append(Sample(name, _fit(feed, model, decoder)))
-        except InputError as error:
-            raise InputError(f"{name}: {error}") from error
     return samples
+
+
+def _named(data: Data, model: ir.Model) -> Iterable[tuple[str, Any]]:
+    if isinstance(data, str | os.PathLike):
+        return _read_path(Path(data), model)
+    given = [data] if isinstance(data, Mapping) or not isinstance(data, Iterable) else data
+    return ((f"sample {number}", feed) for number, feed in enumerate(given, start=1))
 
 
 def _fit(feed: Any, model: ir.Model, decoder: Decoder | None) -> Feed:
@@ -81,17 +92,70 @@ def _read_path(path: Path, model: ir.Model) -> list[tuple[str, Any]]:
     if not path.exists():
         raise InputError(f"{path} does not exist; give an .npz file or a folder of samples")
     if not path.is_dir():
-        return [(str(path), _read_file(path, model))]
-    folders = [each for each in (path, *sorted(path.glob("test_data_set_*"))) if any(each.glob("input_*.pb"))]
-    visible = sorted(each for each in path.iterdir() if not each.name.startswith("."))
-    files = [(str(each), _read_file(each, model)) for each in visible if each.suffix.lower() in (".npy", ".npz")]
-    return files + [(str(folder), _read_test_data(folder, model)) for folder in folders]
+        return [(str(path), _read_file(path, _fed(model)))]
+    skipped: list[Path] = []
+    named = list(_read_folder(path, model, skipped, set()))
+    if skipped:
+        names = ", ".join(repr(str(each.relative_to(path))) for each in skipped[:_MOST_NAMED])
+        more = f" and {len(skipped) - _MOST_NAMED} more" if len(skipped) > _MOST_NAMED else ""
+        warn(f"no sample was taken from {names}{more} in {str(path)!r}; if they are inputs, name them after the inputs")
+    return named
 
 
-def _read_file(path: Path, model: ir.Model) -> Feed:
+def _read_folder(folder: Path, model: ir.Model, skipped: list[Path], seen: set[Path]) -> Iterator[tuple[str, Feed]]:
+    """The samples in it and below it. Arrays and subfolders that give none are added to `skipped`."""
+    seen.add(folder.resolve())  # A link may lead back.
+    try:
+        visible = sorted(each for each in folder.iterdir() if not each.name.startswith("."))
+        subfolders = dict.fromkeys(each for each in visible if each.is_dir())
+    except OSError as error:
+        raise InputError(f"cannot read {folder}: {error.strerror}; check its permissions") from error
+    files, fed = [each for each in visible if each not in subfolders], _fed(model)
+    archives, arrays = ([each for each in files if each.suffix.lower() == suffix] for suffix in (".npz", ".npy"))
+    by_stem = {each.stem.casefold(): each for each in arrays}
+    # With several inputs, the arrays that have their names are one sample together.
+    parts = {name: by_stem[name.casefold()] for name in fed if len(fed) > 1 and name.casefold() in by_stem}
+    singles = [] if parts else _input_arrays(arrays, model)
+    skipped += sorted(set(arrays) - {*singles, *parts.values()})
+    yield from ((str(each), _read_file(each, fed)) for each in sorted([*archives, *singles]))
+    if parts:
+        yield str(folder), {name: _read_file(each, [name])[name] for name, each in parts.items()}
+    if any(folder.glob("input_*.pb")):
+        yield str(folder), _read_test_data(folder, model)
+    for each in subfolders:
+        if each.resolve() not in seen:
+            inside: list[Path] = []
+            found = [] if each.name.casefold() in _RESULTS else list(_read_folder(each, model, inside, seen))
+            skipped += inside if found else [each]
+            yield from found
+
+
+def _input_arrays(arrays: list[Path], model: ir.Model) -> list[Path]:
+    """An .npy file has only its name to say what it holds. Where some are named as inputs, the others are none."""
+    inputs = [words for words in map(_words, ("input", "inputs", *_fed(model))) if words]
+    outputs = [_words(str(value.name)) for value in model.graph.outputs if _words(str(value.name))]
+
+    def is_result(words: set[str]) -> bool:
+        return words not in inputs and (words in outputs or not _RESULTS.isdisjoint(words))
+
+    rest = [each for each in arrays if not is_result(_words(each.stem))]
+    if not any(_words(each.stem) in inputs for each in rest):
+        return rest
+    return [each for each in rest if any(words <= _words(each.stem) for words in inputs)]
+
+
+def _words(name: str) -> set[str]:
+    """Without the numbers, which count the samples."""
+    return set(re.findall(r"[^\W\d_]+", name.casefold()))
+
+
+def _fed(model: ir.Model) -> list[str]:
+    return [str(value.name) for value in model.graph.inputs if not value.is_initializer()]
+
+
+def _read_file(path: Path, fed: list[str]) -> Feed:
     kind = ".npy" if path.suffix.lower() == ".npy" else ".npz"
     remedy = "write it with numpy.savez(path, input_name=array), with plain arrays"
-    fed = [str(value.name) for value in model.graph.inputs if not value.is_initializer()]
     if kind == ".npy" and len(fed) != 1:
         raise InputError(f"{path} holds one array, and the model takes {', '.join(fed) or 'none'}; {remedy}")
     try:
@@ -131,13 +195,13 @@ def _read_test_data(folder: Path, model: ir.Model) -> Feed:
     """`input_N.pb` is the input of its own name if the model has one, else the Nth input that must be fed."""
     names = {value.name for value in model.graph.inputs}
     feed = {}
-    for index, value in enumerate(value for value in model.graph.inputs if not value.is_initializer()):
+    for index, name in enumerate(_fed(model)):
         if (path := folder / f"input_{index}.pb").exists():
             try:
                 tensor = onnx.load_tensor(path)
                 if onnx.external_data_helper.uses_external_data(tensor):
                     raise ValueError("its data is in another file")
-                feed[tensor.name if tensor.name in names else str(value.name)] = onnx.numpy_helper.to_array(tensor)
+                feed[tensor.name if tensor.name in names else name] = onnx.numpy_helper.to_array(tensor)
             except (OSError, ValueError, TypeError, KeyError, DecodeError) as error:
                 raise InputError(
                     f"{path} is not an ONNX tensor ({one_line(error):.200}); give the samples as .npz"

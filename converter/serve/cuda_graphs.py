@@ -4,13 +4,16 @@ The graphs share the weights, but each has an InferenceSession and a thread of i
 - A replay reuses the addresses of the recorded run's scratch memory. Another run in the same session could be given
   those addresses for its results, or free them. And closing the session is the only way to release a graph.
 - ONNX Runtime keeps a graph with the thread that recorded it.
+
+ONNX Runtime captures in CUDA's global mode, in which no other thread of the process may allocate or synchronise. Only
+our own calls can be made to wait, so nothing is captured unless the caller has asked for it.
 """
 
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -23,7 +26,7 @@ from .loaded import Loaded
 from .validation import log
 
 DEFAULT_GRAPHS = 32
-PRIVATE_BYTES = 2 << 30  # By default, the most that the graphs together hold of weights that cannot be shared.
+PRIVATE_BYTES = 2 << 30  # For "auto", the most that the graphs together hold of weights that cannot be shared.
 # Each graph keeps the scratch memory of a run. Past this many, there is another only while so much of the GPU is free.
 SURE_GRAPHS, FREE_SHARE = 4, 0.5
 # A capture loads the model again, which a shape that comes back only by chance would never repay.
@@ -33,6 +36,7 @@ SHAPES_COUNTED = 1024
 AGREEMENT = 0.05  # Relative L2. Two sessions may pick different bf16 kernels; a broken replay is much further off.
 
 Values = Mapping[str, Any]
+MostGraphs = int | Literal["auto"] | None  # As `Session` takes it.
 
 
 class Graph:
@@ -122,12 +126,13 @@ def placement_obstacle(session: Any, unread: Container[str] = ()) -> str | None:
 class GraphCache:
     """Graphs for the input shapes that are used most. The plain session runs all other shapes."""
 
-    def __init__(self, loaded: Loaded, capacity: int | None, caches: Mapping[str, str]) -> None:
+    def __init__(self, loaded: Loaded, most: MostGraphs, caches: Mapping[str, str]) -> None:
         """`caches` are the outputs that are fed back, by input."""
-        self._loaded, self._caches, self._is_limited = loaded, caches, capacity is not None
-        if capacity is None:
-            capacity = min(DEFAULT_GRAPHS, PRIVATE_BYTES // max(loaded.private_bytes, 1))
-        self._capacity = capacity
+        self._loaded, self._caches, self._is_limited = loaded, caches, most not in (None, "auto")
+        self._is_automatic = most is not None  # Whether `run` captures too, and not only `pin`.
+        if most is None or most == "auto":
+            most = min(DEFAULT_GRAPHS, PRIVATE_BYTES // max(loaded.private_bytes, 1))
+        self._capacity = most
         self._graphs: dict[Hashable, Graph] = {}
         self._pinned: set[Hashable] = set()
         self._calls: Counter[Hashable] = Counter()
@@ -145,7 +150,8 @@ class GraphCache:
             results = graph.run(inputs, device, names) if graph else run_bound(plain, inputs, device, names)
         # Only calls that succeed count, so bad input never reaches a capture. Nor does a call that overrides an
         # initializer, which may be one that the host reads.
-        if len(inputs) == self._input_count and self._count(shapes) and self._capturing.acquire(blocking=False):
+        counts = self._is_automatic and len(inputs) == self._input_count
+        if counts and self._count(shapes) and self._capturing.acquire(blocking=False):
             try:
                 self._try_capture(shapes, inputs, self._make_room)
             finally:

@@ -148,6 +148,7 @@ class SharedBuffers:
         given = {name: each for name, each in whole.items() if name not in self._presents}
         inputs = self._values(given)
         with self._refusals():
+            self._device.reclaim()
             if not self._buffers or self._buffers[self._form.past].shape()[0] != len(real):
                 self._allocate(empty)
             elif self._is_spoilt and real.shape[1] == new:

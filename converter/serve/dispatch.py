@@ -11,14 +11,13 @@ from ..runtime.device import GPU
 from ..runtime.feeds import Interface
 from ..runtime.tensors import GpuTensor, run_bound, to_array
 from ..targets import CPU
-from .cuda_graphs import GraphCache, placement_obstacle
+from .cuda_graphs import GraphCache, MostGraphs, placement_obstacle
 from .loaded import Loaded
 from .validation import log
 
 
 class Dispatcher:
-    def __init__(self, loaded: Loaded, model: ir.Model, cuda_graphs: int | None) -> None:
-        """`cuda_graphs` is the most of them, or None for as many as memory allows."""
+    def __init__(self, loaded: Loaded, model: ir.Model, cuda_graphs: MostGraphs) -> None:
         self.loaded, self.interface = loaded, Interface(model)
         self.graphs: GraphCache | None = None
         if cuda_graphs == 0:
@@ -33,6 +32,7 @@ class Dispatcher:
     ) -> dict[str, Any]:
         """The results stay on the GPU `device`, if there is one."""
         loaded, interface = self.loaded, self.interface
+        loaded.device.reclaim()
         if uses_gpu_tensors:
             with GPU.shared():
                 loaded.device.select()

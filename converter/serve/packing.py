@@ -26,7 +26,7 @@ from ..samples.sizes import axis_names
 from ..transforms.driver import NearMiss
 from ..transforms.normalise import normalised_copy
 from ..transforms.pack import Packed, pack
-from .cuda_graphs import RecentShapes
+from .cuda_graphs import MostGraphs, RecentShapes
 from .dispatch import Dispatcher
 from .validation import log
 
@@ -157,7 +157,7 @@ class Parts(NamedTuple):
 
 class Packing:
     def __init__(
-        self, form: Packed, model: ir.Model, plain: Dispatcher, cuda_graphs: int | None, *, may_zero: bool
+        self, form: Packed, model: ir.Model, plain: Dispatcher, cuda_graphs: MostGraphs, *, may_zero: bool
     ) -> None:
         """With `may_zero`, padded tokens get zeros. Without, the packed model is opened only at its first use."""
         self._form, self._plain, self._cuda_graphs = form, plain.loaded, cuda_graphs
@@ -194,7 +194,7 @@ class Packing:
         scratch = files.enter_context(Scratch())
         layers, head = scratch.write(form.layers), scratch.write(form.head) if form.head else None
 
-        def opened(path: Path, cuda_graphs: int | None) -> Dispatcher:
+        def opened(path: Path, cuda_graphs: MostGraphs) -> Dispatcher:
             model = load(path)
             return Dispatcher(self._plain.variant(path, model), model, cuda_graphs)
 
@@ -228,7 +228,7 @@ class Packing:
             return False
         if pins:
             self._pinned.add(shape)
-        return self._recent.add(shape) >= STEADY_CALLS or shape in self._pinned
+        return shape in self._pinned or (self._cuda_graphs is not None and self._recent.add(shape) >= STEADY_CALLS)
 
     def _give_up(self, why: str) -> Feed | None:
         log.info("padding is computed for this call and the next %d: %s", PAUSE, why)
@@ -272,7 +272,8 @@ class Packing:
         layout = TokenLayout(is_real)
         saves_work = layout.size <= min(MOST_KEPT * mask.size, mask.size - FEWEST_SAVED)
         has_graphs = self._has_few_shapes and self._parts is not None and self._parts.layers.graphs is not None
-        return layout if saves_work or (has_graphs and layout.size <= LAUNCH_BOUND) else None
+        will_replay = has_graphs and self._cuda_graphs is not None and layout.size <= LAUNCH_BOUND
+        return layout if saves_work or will_replay else None
 
     def _has_sizes_as_named(self, feed: Feed) -> bool:
         sizes: dict[str, int] = {}

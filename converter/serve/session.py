@@ -38,7 +38,7 @@ from ..spelling import warn
 from ..targets import CPU
 from ..transforms.normalise import normalised_copy
 from .buckets import Buckets, PaddingWatch
-from .cuda_graphs import placement_obstacle
+from .cuda_graphs import MostGraphs, placement_obstacle
 from .decoding import Decoding, GrowingCache, SharedBuffers
 from .dispatch import Dispatcher
 from .loaded import Loaded
@@ -58,7 +58,9 @@ class Session:
         provider: `cuda`, `migraphx`, `rocm` or `cpu`. By default, the first of these that works here.
             `tensorrt` and `tensorrt-rtx` are used only when they are named.
         provider_options: ONNX Runtime's options for the provider, such as `device_id`. They win over the defaults.
-        cuda_graphs: How many sets of input shapes get a CUDA graph. By default up to 32, as memory allows.
+        cuda_graphs: By default, only `warm_up` and `decode` capture CUDA graphs. With a number, `run` captures them
+            too, for that many sets of input shapes at most; `"auto"` is up to 32, as memory allows. 0 is for none.
+            During a capture, other threads of the process must not use CUDA except through a `Session`.
         buckets: For a dynamic axis, by its name, the sizes that inputs are padded up to. Outputs are cut back.
         skip_padding: Whether to compute only the real tokens of a padded batch. By default, where no result changes.
             With True, results for the tokens that the mask hides may be zeros.
@@ -72,7 +74,7 @@ class Session:
         provider: str | None = None,
         *,
         provider_options: Mapping[str, Any] | None = None,
-        cuda_graphs: int | None = None,
+        cuda_graphs: MostGraphs = None,
         buckets: Mapping[str, Iterable[int]] | None = None,
         skip_padding: bool | None = None,
         session_options: Any = None,
@@ -101,7 +103,7 @@ class Session:
         tuned = tuned_settings(graph, self._device)
         if GEMM_TUNING in tuned:
             settings = replace(settings, entries={GEMM_TUNING: tuned.pop(GEMM_TUNING)})
-        if tuned.pop(GRAPHS, None) and cuda_graphs is None:
+        if tuned.pop(GRAPHS, None) and cuda_graphs in (None, "auto"):
             cuda_graphs = 0
         if self._provider.has_graphs and settings.given_entry("session.use_env_allocators") == "1":
             log.info("no CUDA graphs: with session.use_env_allocators, other runs would be given their scratch memory")
@@ -157,6 +159,8 @@ class Session:
     def warm_up(self, feed: Mapping[str, Any] | None = None) -> None:
         """Run each combination of buckets once, and capture its CUDA graph for good.
 
+        Meanwhile, other threads of the process must not use CUDA except through a `Session`.
+
         Args:
             feed: A request, whose sizes the axes with no buckets get. Padding is checked on it.
         """
@@ -190,6 +194,9 @@ class Session:
 
     def decode(self, max_length: int) -> Decoding:
         """For a decoder with a cache: an object whose `step` takes only the new tokens, and keeps all else.
+
+        With a shared cache, the first step of one token captures a CUDA graph as `warm_up` does, unless `cuda_graphs`
+        is 0. So does the first at another batch size.
 
         Args:
             max_length: The most tokens in all, the prompt's included. A shared cache is allocated at this length.

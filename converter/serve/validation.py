@@ -26,8 +26,8 @@ def is_count(number: Any) -> bool:
 def provider_options_of(given: Any, cuda_graphs: Any) -> dict[str, Any]:
     if not isinstance(given, Mapping | None):
         raise InputError(f'provider_options is a {type(given).__name__}: give a dict, such as {{"device_id": 1}}')
-    if cuda_graphs is not None and not is_count(cuda_graphs):
-        raise InputError(f"cuda_graphs is {cuda_graphs!r}: give a whole number of graphs, or 0 for none")
+    if not (is_count(cuda_graphs) or cuda_graphs is None or str(cuda_graphs) == "auto"):
+        raise InputError(f"cuda_graphs is {cuda_graphs!r}: give 'auto', a whole number of graphs, or 0 for none")
     if "enable_cuda_graph" in (options := dict(given or {})):
         raise InputError("Session captures CUDA graphs itself: set cuda_graphs to their number, or 0 for none")
     return options

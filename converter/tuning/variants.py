@@ -55,7 +55,7 @@ class Variants:
         for setting in _settings(candidate or ()):  # A later choice may have changed the graph under it.
             if self._device and (why := hazard(setting, model, self._device)):
                 raise CannotRunError(f"it does not go with {setting}: {why}")
-        session = Session(model, self._provider, custom_ops=self._job.criteria.libraries)
+        session = Session(model, self._provider, cuda_graphs="auto", custom_ops=self._job.criteria.libraries)
         stack.callback(session._close)
         self._device, self._gpu = session._device, session._device.name
         return session

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import warnings
 import weakref
 
 import numpy as np
@@ -190,6 +191,9 @@ def test_the_output_has_its_own_weights_at_every_step(store, weights, tmp_path, 
             except KeyboardInterrupt:
                 pass
         assert weights(killed / "m.onnx") in whole and weights(out) in whole
+        with warnings.catch_warnings(action="ignore"):  # What is left may hold the data file's usual name.
+            save(models[1], killed / "m.onnx")
+        assert weights(killed / "m.onnx") == whole[1]
     assert 2 < stop < 99 and weights(out) == whole[1]
 
 
@@ -209,6 +213,59 @@ save(model, sys.argv[2])"""
     assert subprocess.run([sys.executable, "-c", script, path, out]).returncode == -9
     assert before.items() < contents(tmp_path).items()
     assert weights(out) == weights(tmp_path / "old/in.onnx")
+
+
+@pytest.fixture
+def convert(store, weights):
+    """Saves the model whose weights have this scale, and returns them."""
+
+    def write(scale, out, location="w.bin"):
+        save(load(path := store(f"in/{scale}{location}/m.onnx", location, scale)), out)
+        return weights(path)
+
+    return write
+
+
+@pytest.mark.filterwarnings("ignore:the weights of")
+@pytest.mark.parametrize("keep", [os.rename, shutil.copy, os.link], ids=["renamed", "copied", "linked"])
+@pytest.mark.parametrize("name", ["v1.onnx", "out.onnx.bak", ".old"])
+def test_a_model_that_was_set_aside_keeps_its_weights(convert, weights, tmp_path, keep, name):
+    first = convert(1, out := tmp_path / "out.onnx")
+    keep(out, kept := tmp_path / name)
+    for scale in (2, 3, 4):
+        assert convert(scale, out) == weights(out)
+        assert contents(tmp_path).keys() == {name, "out.onnx", "out.onnx.data", "out.onnx.2.data"}
+    convert(5, out, location=None)
+    assert weights(kept) == first and contents(tmp_path).keys() == {name, "out.onnx", "out.onnx.data"}
+
+
+def test_a_data_file_that_the_replaced_model_does_not_read_stays(convert, weights, store, tmp_path):
+    (tmp_path / "out.onnx.data").write_text("of a model that is elsewhere")
+    out = store("out.onnx", "shared.bin")
+    before = contents(tmp_path)
+    with pytest.warns(RuntimeWarning, match="weights of 'out.onnx' are in 'out.onnx.2.data'"):
+        assert convert(2, out) == weights(out)
+    assert all(contents(tmp_path)[name] == before[name] for name in ("out.onnx.data", "shared.bin"))
+
+
+@pytest.mark.filterwarnings("ignore:the weights of")
+def test_a_model_that_lost_its_data_file_gets_no_other(convert, tmp_path):
+    convert(1, out := tmp_path / "out.onnx")
+    for suffix in ("", ".data"):
+        os.rename(f"{out}{suffix}", tmp_path / f"v1.onnx{suffix}")
+    convert(2, out)
+    with pytest.raises(InputError, match="is missing"):
+        load(tmp_path / "v1.onnx")
+
+
+def test_converting_again_leaves_no_other_file(convert, weights, tmp_path):
+    (tmp_path / "latest.onnx").symlink_to(out := tmp_path / "out.onnx")
+    os.mkfifo(tmp_path / "pipe")
+    for scale, location in [(1, "w.bin"), (2, "w.bin"), (3, None), (4, "w.bin")]:
+        assert convert(scale, out, location) == weights(out)
+        assert sorted(contents(tmp_path)) == ["latest.onnx", "out.onnx", "out.onnx.data"][: 2 + bool(location)]
+    out.unlink()
+    assert convert(4, out) == weights(out) and len(contents(tmp_path)) == 3
 
 
 def test_scratch_writes_each_tensor_once(dense):

@@ -6,13 +6,14 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from transforms.test_attention import PADDED, attention
+from tuning.support import favour
 
 from amp_convert import InputError, ToleranceError, convert_model
+from amp_convert.cli.main import main
 from amp_convert.graph.nodes import op, operands, weight
 from amp_convert.transforms import canonicalize
 from amp_convert.transforms.canonicalize.base import Canonicalization
-from helpers import ROOT, convert, in_fp32, op_counts, parse, standard_feed, worst_error
+from helpers import CASES, ROOT, convert, in_fp32, op_counts, parse, standard_feed, worst_error
 
 PLANS = ROOT / "tests" / "stored" / "plans"
 
@@ -227,7 +228,35 @@ def test_a_plan_that_was_written_can_be_read(tmp_path, given):
     assert convert_model(model, plan=path).model == first.model
 
 
-def test_a_plan_with_an_infinite_range_opens(tmp_path):
-    model = attention(PADDED)
-    (result := convert_model(model)).save_plan(path := tmp_path / "plan.json")
-    assert '"low": "-inf"' in path.read_text() and convert_model(model, plan=path).model == result.model
+def test_a_stored_plan_with_an_infinite_range_gives_a_right_model():
+    plan, model = PLANS / "infinite" / "mask.plan-3.json", PLANS / "infinite" / "mask.onnxtxt"
+    result = convert_model(model, plan=plan)
+    assert '"low": "-inf"' in plan.read_text() and result.check.status == "passed"
+    assert (
+        result.summary()["arithmetic_share"] == 1
+        and worst_error(onnx.parser.parse_model(model.read_text()), result.model) < 3e-3
+    )
+
+
+@pytest.mark.parametrize("command", [["convert"], ["tune", "--provider=cpu"]], ids=lambda words: words[0])
+def test_the_commands_save_and_replay_an_infinite_range(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    favour(monkeypatch, "without attention")
+    model = str(PLANS / "infinite" / "mask.onnxtxt")
+    assert main([*command, model, "-o", "first.onnx", "--save-plan", "plan.json"]) == 0
+    assert main([model, "-o", "second.onnx", "--plan", "plan.json"]) == 0
+    assert '"-inf"' in (tmp_path / "plan.json").read_text() and onnx.load("first.onnx") == onnx.load("second.onnx")
+
+
+@pytest.mark.parametrize("path", sorted(CASES.glob("*/*.onnxtxt")), ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_every_cases_plan_replays(path, tmp_path, monkeypatch):
+    data = path.with_suffix(".npz")
+    try:
+        first = convert_model(path, data=data if data.exists() else None, force=True)
+    except InputError as error:
+        assert "export" in str(error)  # A case of bad input.
+        return
+    first.save_plan(plan := tmp_path / "plan.json")
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)  # So it cannot have been checked and repaired again.
+    second = convert_model(path, plan=plan, force=True)
+    assert second.model == first.model and second.check == first.check

@@ -50,6 +50,64 @@ def test_an_npy_is_the_one_input(tmp_path):
         read_samples(path, single)
 
 
+SINGLE = load(parse("g (float[1] x) => (float[1] logits) { logits = Neg(x) }"))
+
+
+def values(data):
+    return [each["x"].item() for each in read_samples(data, SINGLE)]
+
+
+@pytest.mark.parametrize("kind", ["array", "list", "torch"])
+def test_a_generator_may_refill_its_buffer(kind):
+    def refilled():
+        feed = {"x": pytest.importorskip("torch").zeros(1) if kind == "torch" else np.zeros(1, np.float32)}
+        feed = {"x": [0]} if kind == "list" else feed
+        for number in range(3):
+            feed["x"][0] = number
+            yield feed
+
+    assert values(refilled()) == [0, 1, 2]
+
+
+def test_a_generator_may_refill_a_sequence():
+    model = load(parse("g (seq(float[1]) x) => (int64 y) { y = SequenceLength(x) }"))
+    feed = {"x": [np.zeros(1, np.float32)]}
+    samples = read_samples((feed["x"][0].fill(number) or feed for number in range(3)), model)
+    assert [each["x"][0].item() for each in samples] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "others"),
+    [
+        ("a.npz more/b.npz more/deep/c.npy", ""),
+        ("input.npy", "output.npy"),
+        ("a.npz", "output.npy"),
+        ("0.npy 1.npy", "expected_0.npy logits.npy outputs/0.npy"),
+        ("x.npy x_long.npy", "golden.npy x_out.npy"),
+        ("0/input_0.npy 1/input_0.npy", "0/output_0.npy 1/reference.npy"),
+        ("a.npz", "pictures/cat.png"),
+    ],
+)
+def test_a_folder_gives_all_its_inputs_and_names_what_it_skips(inputs, others, tmp_path, recwarn):
+    for number, name in enumerate(f"{inputs} {others}".split()):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        with (tmp_path / name).open("wb") as file:
+            np.savez(file, x=[number]) if name.endswith(".npz") else np.save(file, [number])
+    (tmp_path / "loop").symlink_to(tmp_path)
+    assert values(tmp_path) == list(range(len(inputs.split())))
+    assert len(recwarn) == bool(others)
+    assert all(f"'{name.split('/')[0]}" in str(recwarn[0].message) for name in others.split())
+
+
+def test_arrays_with_the_names_of_the_inputs_are_one_sample(tmp_path):
+    np.savez(tmp_path / "a.npz", **FEED)
+    (tmp_path / "b").mkdir()
+    for name, array in (FEED | {"y": FEED["x"]}).items():
+        np.save(tmp_path / "b" / name, array)
+    with pytest.warns(RuntimeWarning, match="no sample was taken from 'b/y.npy' in"):
+        assert_fitted(read_samples(tmp_path, MODEL), 2)
+
+
 def test_a_sample_that_the_original_refuses_is_named():
     model = parse("g (int64[n] ids) => (float[n,4] y) { e = Gather(t, ids)  y = MatMul(e, t) }", t=(4, 4))
     with pytest.raises(InputError, match="sample 2: the original does not run"):

@@ -33,7 +33,7 @@ def test_the_dry_run_counts_a_captured_run_once(tmp_path):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("fp16", 1e-2), ("bf16", 5e-2)])
 def test_threads_get_the_fp32_results(dtype, tolerance):
     original = Session(network(), "cpu")
-    converted = Session(amp_convert.convert_model(network(), target_dtype=dtype), "cuda")
+    converted = Session(amp_convert.convert_model(network(), target_dtype=dtype), "cuda", cuda_graphs="auto")
     rng = np.random.default_rng(0)
     feeds = [{"x": rng.standard_normal((batch, 64))} for batch in [1, 8, 300, 2, 5, 4000] * 20]
     with ThreadPoolExecutor(8) as pool:
@@ -47,7 +47,7 @@ def test_torch_tensors_go_in_and_out():
     torch = pytest.importorskip("torch")
     if not torch.cuda.is_available():
         pytest.skip("this PyTorch has no GPU support")
-    on_cpu, on_gpu = Session(network(), "cpu"), Session(network())
+    on_cpu, on_gpu = Session(network(), "cpu"), Session(network(), cuda_graphs="auto")
     inputs = [torch.randn(4, 64, device="cuda") for _ in range(8)]
     results = [torch.from_dlpack(on_gpu.run({"x": x})["y"]) for x in inputs]
     for x, y in zip(inputs, results, strict=True):
@@ -57,7 +57,7 @@ def test_torch_tensors_go_in_and_out():
 
 @pytest.mark.gpu
 def test_random_numbers_stay_random():
-    session = Session(parse("g (float[8] x) => (float[8] y) { y = RandomNormalLike(x) }"), "cuda")
+    session = Session(parse("g (float[8] x) => (float[8] y) { y = RandomNormalLike(x) }"), "cuda", cuda_graphs="auto")
     assert len({session.run({"x": np.zeros(8)})["y"].tobytes() for _ in range(8)}) == 8
 
 
@@ -67,7 +67,7 @@ def test_random_numbers_stay_random():
 def test_real_models_replay_on_new_inputs(name, caplog):
     path = fetched(name)
     caplog.set_level("INFO", "amp_convert")
-    original, converted = Session(path, "cpu"), Session(amp_convert.convert_model(path), "cuda")
+    original, converted = Session(path, "cpu"), Session(amp_convert.convert_model(path), "cuda", cuda_graphs="auto")
     feed = dict(np.load(path.with_suffix(".npz")))
     for shift in range(6):
         rolled = {key: np.roll(array, shift, axis=0) for key, array in feed.items()}

@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -30,6 +31,7 @@ pytestmark = runs_on(cuda(), GPU)
 
 CUDA = PROVIDERS["cuda"]
 stand_ins_only = runs_on(cuda())  # These count the stand-ins' events.
+capturing = partial(Session, cuda_graphs="auto")
 
 
 def mover(kind="float"):
@@ -71,8 +73,21 @@ def test_cuda_is_the_default():
     assert Session(mover()).provider == "CUDAExecutionProvider"
 
 
-def test_a_replay_reads_new_inputs_and_leaves_old_results_alone(caplog):
+@stand_ins_only
+def test_by_default_only_the_warm_up_captures():
     session = Session(mover())
+    for start in range(120):
+        assert session.run({"x": rows(3, start)})["y"].tolist() == list(range(start, start + 6))
+    assert noted("capture") == 0
+    session.warm_up({"x": rows(3)})
+    before = noted("replay")
+    for count in [3, 4] * 10:
+        session.run({"x": rows(count)})
+    assert (noted("capture"), noted("replay") - before) == (1, 10)
+
+
+def test_a_replay_reads_new_inputs_and_leaves_old_results_alone(caplog):
+    session = capturing(mover())
     results = [session.run({"x": rows(3, start)})["y"] for start in range(8)]
     assert captures(caplog) == 1
     assert [result.tolist() for result in results] == [list(range(start, start + 6)) for start in range(8)]
@@ -80,7 +95,7 @@ def test_a_replay_reads_new_inputs_and_leaves_old_results_alone(caplog):
 
 @stand_ins_only
 def test_a_captured_shape_costs_one_replay_from_any_thread():
-    session = Session(mover())
+    session = capturing(mover())
     for _ in range(3):
         session.run({"x": rows(3)})
     before = noted("replay")
@@ -128,7 +143,7 @@ def test_dlpack_shares_memory_and_nothing_is_read_back():
 
 @pytest.mark.parametrize(("kind", "dtype"), [("bfloat16", ml_dtypes.bfloat16), ("float16", np.float16), ("bool", bool)])
 def test_each_type_goes_in_and_out_before_and_after_capture(kind, dtype, caplog):
-    session = Session(mover(kind))
+    session = capturing(mover(kind))
     strided = np.array([[0, 1, 1], [1, 0, 1]], dtype).T
     for _ in range(5):
         result = session.run({"x": strided})["y"]
@@ -162,26 +177,28 @@ def test_a_much_busier_shape_evicts_a_graph():
 
 
 def test_a_shape_that_comes_from_values_is_never_replayed(caplog):
-    session = Session(parse("g (float[N, 2] x, int64[2] s) => (float[A, B] y) { y = Reshape(x, s) }"))
+    session = capturing(parse("g (float[N, 2] x, int64[2] s) => (float[A, B] y) { y = Reshape(x, s) }"))
     for shape in [(2, 3)] * 5 + [(6, 1)]:
         assert session.run({"x": rows(3), "s": shape})["y"].shape == shape
     assert "depends on input values" in caplog.text
 
 
 def test_an_overridden_initializer_is_never_replayed():
-    session = Session(parse("g (float[N, 2] x, int64[2] s) => (float[A, B] y) { y = Reshape(x, s) }", s=[1, -1]))
+    session = capturing(parse("g (float[N, 2] x, int64[2] s) => (float[A, B] y) { y = Reshape(x, s) }", s=[1, -1]))
     for shape in [(2, 3)] * 5 + [(6, 1)]:
         assert session.run({"x": rows(3), "s": shape})["y"].shape == shape
 
 
 def test_an_output_that_the_host_makes_is_never_replayed(caplog):
-    session = Session(parse("g (float[N, 2] x) => (int64[2] y) { y = Shape(x) }"))
+    session = capturing(parse("g (float[N, 2] x) => (int64[2] y) { y = Shape(x) }"))
     assert [session.run({"x": rows(3)})["y"].tolist() for _ in range(5)] == [[3, 2]] * 5
     assert "on the CPU" in caplog.text
 
 
 def test_a_refused_capture_falls_back_once(caplog):
-    session = Session(parse("g (float[N, 2] x) => (float[N, 2] y) { a = Acosh(x) y = Identity(a) }"))  # No CUDA kernel.
+    session = capturing(
+        parse("g (float[N, 2] x) => (float[N, 2] y) { a = Acosh(x) y = Identity(a) }")
+    )  # No CUDA kernel.
     for start in range(1, 9):
         np.testing.assert_allclose(session.run({"x": rows(2, start)})["y"], np.arccosh(rows(2, start)), rtol=1e-5)
     assert (captures(caplog), caplog.text.count("CUDA graphs")) == (0, 1)
@@ -189,14 +206,14 @@ def test_a_refused_capture_falls_back_once(caplog):
 
 def test_a_replay_that_disagrees_is_dropped(caplog, monkeypatch):
     monkeypatch.setattr(cuda_graphs.Copier, "overwrite", lambda *_: None)
-    session = Session(mover())
+    session = capturing(mover())
     assert [session.run({"x": rows(1, 7)})["y"].tolist() for _ in range(5)] == [[7, 8]] * 5
     assert "did not give the results" in caplog.text
 
 
 def test_a_replaced_file_is_not_captured(tmp_path, caplog):
     onnx.save(mover(), path := tmp_path / "model.onnx")
-    session = Session(path)
+    session = capturing(path)
     os.utime(path, (0, 0))
     assert [session.run({"x": rows(1)})["y"].tolist() for _ in range(5)] == [[0, 1]] * 5
     assert "has changed" in caplog.text
@@ -212,7 +229,7 @@ def test_a_warm_up_that_captures_nothing_says_so(monkeypatch):
 
 
 def test_bad_input_is_an_error_and_does_not_end_capturing(caplog):
-    session = Session(mover())
+    session = capturing(mover())
     for _ in range(5):
         with pytest.raises(InputError, match=r"has shape \[2, 3\]"):
             session.run({"x": np.zeros((2, 3))})
@@ -241,7 +258,7 @@ def test_a_bad_option_is_an_error_and_not_the_cpu():
 
 def test_timed_calls_keep_their_data_on_the_gpu(tmp_path, caplog):
     onnx.save(mover(), path := tmp_path / "model.onnx")
-    calls = [timing.plain_call(path, CUDA, {"x": rows(2)}), timing.session_call(Session(path), {"x": rows(2)})]
+    calls = [timing.plain_call(path, CUDA, {"x": rows(2)}), timing.session_call(capturing(path), {"x": rows(2)})]
     assert min(timing.median_ms(calls, 3)) > 0
     assert captures(caplog) == 1
     assert download(calls[1]()["y"]).tolist() == [0, 1, 2, 3]
@@ -275,7 +292,7 @@ def test_chosen_outputs_stay_on_the_gpu_or_come_back(graphs):
 @pytest.mark.parametrize(("end", "expected"), [("Identity(all)", 0), ("Slice(all, one, far, one)", 1)])
 def test_only_a_cache_that_keeps_its_size_is_captured(end, expected, caplog):
     text = f"g (float[1, P, 2] c, float[1, 1, 2] x) => (float[1, Q, 2] d) {{ all = Concat<axis=1>(c, x) d = {end} }}"
-    session = Session(parse(text, one=np.array([1]), far=np.array([1 << 30])))
+    session = capturing(parse(text, one=np.array([1]), far=np.array([1 << 30])))
     for _ in range(5):
         session.run({"c": np.zeros((1, 3, 2)), "x": np.zeros((1, 1, 2))})
     assert (captures(caplog), "grows with each call" in caplog.text) == (expected, not expected)
@@ -322,7 +339,7 @@ def test_warmed_graphs_are_never_evicted(caplog):
 @pytest.mark.parametrize(("free", "expected"), [(0.9, 6), (0.1, 4)])
 def test_past_four_graphs_the_card_must_have_room(free, expected, caplog, monkeypatch):
     monkeypatch.setattr(Device, "memory", lambda _: (free * 2**30, 2**30))
-    session = Session(mover())
+    session = capturing(mover())
     for count in [*range(1, 7)] * 4:
         session.run({"x": rows(count)})
     assert captures(caplog) == expected
@@ -382,7 +399,7 @@ def test_sessions_that_share_an_allocator_have_no_graphs(caplog):
 def test_weights_that_the_runtime_folds_count_against_the_limit(caplog, monkeypatch):
     text = "g (float16[N, 2048] x) => (float16[N, 2048] y) { t = Transpose(w) a = MatMul(x, w) y = MatMul(a, t) }"
     monkeypatch.setattr(cuda_graphs, "PRIVATE_BYTES", 12 << 20)
-    session = Session(parse(text, w=np.ones((2048, 2048), np.float16)))
+    session = capturing(parse(text, w=np.ones((2048, 2048), np.float16)))
     for count in [1, 2, 3] * 3:
         session.run({"x": np.zeros((count, 2048))})
     assert list(session._model.loaded._settings.weights) == ["w"] and captures(caplog) == 1
