@@ -67,8 +67,9 @@ class Conversion:
 
     def save_plan(self, path: AnyPath) -> None:
         """Write the plan, which `convert_model(plan=...)` repeats."""
+        job = self._job
         with entry_point(path):
-            self._write(path, dump_plan(self._job))
+            self._write(path, dump_plan(job.original, job.model, job.options, job.constraints, job.verdict))
 
     def save_report(self, path: AnyPath) -> None:
         """Write a report: a self-contained page for a name that ends in .html, or its data for one in .json."""

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
+from typing import Annotated, Any, Literal, get_type_hints
 
 import msgspec
 import numpy as np
@@ -28,9 +28,6 @@ from ..targets import TARGETS
 from ..transforms.driver import Instance
 from ..version import __version__
 from .plan_format_1 import Decided, FormatOne
-
-if TYPE_CHECKING:
-    from .job import Job
 
 FORMAT = 3
 
@@ -127,19 +124,18 @@ def digest(model: ir.Model) -> str:
     return hasher.hexdigest()
 
 
-def dump_plan(job: "Job") -> str:
-    constraints, given = job.constraints, job.options
+def dump_plan(original: ir.Model, result: ir.Model, given: Options, constraints: Constraints, verdict: Verdict) -> str:
     options = {each.name: getattr(given, each.name) for each in fields(Options)}
     options |= {name: bool(options[name]) for name in _SWITCHES}
-    errors = {name: error if math.isfinite(error) else None for name, error in job.verdict.errors.items()}
-    check, output_digest = asdict(job.verdict) | {"errors": errors}, digest(job.model)
-    if not job.verdict.unjudged:  # So that earlier releases read every plan but a forced one.
+    errors = {name: error if math.isfinite(error) else None for name, error in verdict.errors.items()}
+    check, output_digest = asdict(verdict) | {"errors": errors}, digest(result)
+    if not verdict.unjudged:  # So that earlier releases read every plan but a forced one.
         del check["unjudged"]
     head = {
         "format": FORMAT,
         "written_by": __version__,
         "options": options | {"lists": given.lists.to_toml(), "chosen": sorted(given.lists.chosen)},
-        "model_sha256": digest(job.original),
+        "model_sha256": digest(original),
         "output_sha256": output_digest,
         "check": check,
         "check_sha256": _seal(check, output_digest),
@@ -154,7 +150,7 @@ def dump_plan(job: "Job") -> str:
             | ({"is_grown": True} if each.is_grown else {})
             for name, each in constraints.ranges.items()
         ),
-        "nodes": ({"output": key(node), "is": _wiring(node)} for node in walk(job.original.graph)),
+        "nodes": ({"output": key(node), "is": _wiring(node)} for node in walk(original.graph)),
     }
     # One line for each row keeps a diff of two plans readable.
     parts = (
