@@ -6,7 +6,7 @@ The graphs share the weights, but each has an InferenceSession and a thread of i
 - ONNX Runtime keeps a graph with the thread that recorded it.
 
 ONNX Runtime captures in CUDA's global mode, in which no other thread of the process may allocate or synchronise. Only
-our own calls can be made to wait, so nothing is captured unless the caller has asked for it.
+our own calls can be made to wait, so a capture needs the caller's consent, or a process with no other thread.
 """
 
 import threading
@@ -34,6 +34,7 @@ CALLS_BEFORE_CAPTURE, RECENT_CALLS = 3, 100
 CALLS_BEFORE_EVICTION = 100
 SHAPES_COUNTED = 1024
 AGREEMENT = 0.05  # Relative L2. Two sessions may pick different bf16 kernels; a broken replay is much further off.
+_THREAD_NAME = "amp-convert-cuda-graph"
 
 Values = Mapping[str, Any]
 MostGraphs = int | Literal["auto"] | None  # As `Session` takes it.
@@ -52,7 +53,7 @@ class Graph:
         self._in_place, self._device = in_place, loaded.device
         with self._device.in_use():
             self._session = loaded.open_for_capture()
-            self._thread = ThreadPoolExecutor(1, "amp-convert-cuda-graph", initializer=self._device.select)
+            self._thread = ThreadPoolExecutor(1, _THREAD_NAME, initializer=self._device.select)
             self._inputs, self._outputs = allocate(inputs, self._device), allocate(outputs, self._device)
             self._to_inputs = Copier(inputs, self._device)
             self._binding = self._bind(self._session, self._inputs)
@@ -110,6 +111,12 @@ class RecentShapes:
         """Note a call, and return how many of the recent ones had these shapes."""
         self._shapes.append(shapes)
         return self._shapes.copy().count(shapes)  # Other threads append.
+
+
+def has_other_threads() -> bool:
+    """Whether there is a Python thread that a capture could disturb. The graphs' own work only for calls that wait."""
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    return any(not thread.name.startswith(_THREAD_NAME) for thread in others)
 
 
 def placement_obstacle(session: Any, unread: Container[str] = ()) -> str | None:

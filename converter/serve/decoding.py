@@ -14,7 +14,7 @@ from ..runtime.cpu import Feed
 from ..runtime.device import GPU, Device
 from ..runtime.distance import all_finite
 from ..runtime.tensors import Copier, GpuTensor, bind, is_on_gpu, to_array, to_value, upload
-from .cuda_graphs import Graph
+from .cuda_graphs import Graph, MostGraphs, has_other_threads
 from .dispatch import Dispatcher
 from .validation import log
 
@@ -124,11 +124,18 @@ class SharedBuffers:
     """
 
     def __init__(
-        self, decoder: Decoder, form: SharedCache, length: int, model: Dispatcher, refusals: Refusals, captures: bool
+        self,
+        decoder: Decoder,
+        form: SharedCache,
+        length: int,
+        model: Dispatcher,
+        refusals: Refusals,
+        graphs: MostGraphs,
     ) -> None:
         self._decoder, self._form, self._length = decoder, form, length
         self._loaded, self._interface, self._device = model.loaded, model.interface, model.loaded.device
-        self._refusals, self._captures = refusals, captures
+        self._refusals, self._captures = refusals, graphs != 0
+        self._has_consent = graphs is not None  # To a capture while other threads run.
         self._has_gpu = self._device.provider.takes_gpu_tensors
         self._presents = {str(value.name): decoder.caches[value].present for value in decoder.growing}
         self._outputs = [name for name in model.interface.select(None) if name not in self._presents.values()]
@@ -221,7 +228,7 @@ class SharedBuffers:
             with GPU.shared():
                 return self._graphs[shapes].run(inputs, device)
         results = self._plain(inputs, device)
-        if self._captures:
+        if self._captures and (self._has_consent or not has_other_threads()):
             self._close_graph()
             try:
                 self._graphs[shapes] = Graph(self._loaded, inputs, results, self._in_place)

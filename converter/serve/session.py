@@ -58,8 +58,8 @@ class Session:
         provider: `cuda`, `migraphx`, `rocm` or `cpu`. By default, the first of these that works here.
             `tensorrt` and `tensorrt-rtx` are used only when they are named.
         provider_options: ONNX Runtime's options for the provider, such as `device_id`. They win over the defaults.
-        cuda_graphs: By default, only `warm_up` and `decode` capture CUDA graphs. With a number, `run` captures them
-            too, for that many sets of input shapes at most; `"auto"` is up to 32, as memory allows. 0 is for none.
+        cuda_graphs: By default, only `warm_up` captures CUDA graphs, and `decode` in a process with one thread. With a
+            number, any call may, for that many sets of input shapes; `"auto"` is up to 32, as memory allows. 0 is none.
             During a capture, other threads of the process must not use CUDA except through a `Session`.
         buckets: For a dynamic axis, by its name, the sizes that inputs are padded up to. Outputs are cut back.
         skip_padding: Whether to compute only the real tokens of a padded batch. By default, where no result changes.
@@ -195,8 +195,8 @@ class Session:
     def decode(self, max_length: int) -> Decoding:
         """For a decoder with a cache: an object whose `step` takes only the new tokens, and keeps all else.
 
-        With a shared cache, the first step of one token captures a CUDA graph as `warm_up` does, unless `cuda_graphs`
-        is 0. So does the first at another batch size.
+        With a shared cache, steps of one token replay a CUDA graph. Unless `cuda_graphs` is given, it is captured only
+        while the process has no other Python thread.
 
         Args:
             max_length: The most tokens in all, the prompt's included. A shared cache is allocated at this length.
@@ -210,7 +210,8 @@ class Session:
         if form is None:
             growing = GrowingCache(decoder, self._device, self._model.interface.fit, self.run)
             return Decoding(decoder, growing, max_length)
-        shared = SharedBuffers(decoder, form, max_length, self._model, self._refusals, captures=can_replay)
+        graphs = self._most_graphs if can_replay else 0
+        shared = SharedBuffers(decoder, form, max_length, self._model, self._refusals, graphs)
         return Decoding(decoder, shared, max_length)
 
     @cached_property

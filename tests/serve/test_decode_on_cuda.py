@@ -1,6 +1,7 @@
 """What a decode step does on the CUDA provider, under the dry run's stand-ins."""
 
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -36,6 +37,15 @@ def test_one_graph_serves_every_length_and_the_next_text(dtype):
         assert events_of(steps, tokens(batch))["capture"] == captures
         assert all(events_of(steps, tokens(batch)) == {"replay": 1, "readback": 1} for _ in range(30))
     assert steps.step(tokens(3), on_gpu=True)["logits"].numpy().shape == (3, 1, WORDS)
+
+
+@pytest.mark.parametrize(("graphs", "beside", "alone"), [(None, 0, 1), ("auto", 1, 0), (0, 0, 0)])
+def test_a_step_captures_beside_another_thread_only_when_asked(graphs, beside, alone):
+    steps = Session(convert_model(decoder(), cache="shared", check=False), "cuda", cuda_graphs=graphs).decode(40)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(steps.step, tokens(1, 5)).result()  # Its thread lives until the block ends.
+        assert sum(events_of(steps, tokens(1))["capture"] for _ in range(4)) == beside
+    assert sum(events_of(steps, tokens(1))["capture"] for _ in range(4)) == alone
 
 
 def test_no_step_builds_a_plan_and_a_replay_is_one_run(monkeypatch):
