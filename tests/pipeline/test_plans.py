@@ -2,6 +2,7 @@
 
 import json
 import sys
+import tomllib
 
 import numpy as np
 import onnx
@@ -248,15 +249,21 @@ def test_the_commands_save_and_replay_an_infinite_range(command, tmp_path, monke
     assert '"-inf"' in (tmp_path / "plan.json").read_text() and onnx.load("first.onnx") == onnx.load("second.onnx")
 
 
-@pytest.mark.parametrize("path", sorted(CASES.glob("*/*.onnxtxt")), ids=lambda path: f"{path.parent.name}/{path.stem}")
-def test_every_cases_plan_replays(path, tmp_path, monkeypatch):
-    data = path.with_suffix(".npz")
-    try:
-        first = convert_model(path, data=data if data.exists() else None, force=True)
-    except InputError as error:
-        assert "export" in str(error)  # A case of bad input.
-        return
-    first.save_plan(plan := tmp_path / "plan.json")
-    monkeypatch.setitem(sys.modules, "onnxruntime", None)  # So it cannot have been checked and repaired again.
-    second = convert_model(path, plan=plan, force=True)
-    assert second.model == first.model and second.check == first.check
+def expected_of(case):
+    table = case.with_name("expect.toml")
+    return tomllib.loads(table.read_text()).get(case.stem, {}) if table.exists() else {}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [each for each in sorted(CASES.glob("*/*.onnxtxt")) if expected_of(each).get("outcome") != "refused"],
+    ids=lambda case: f"{case.parent.name}/{case.stem}",
+)
+def test_every_cases_plan_replays(case, tmp_path, monkeypatch):
+    monkeypatch.chdir(case.parent)
+    flags = expected_of(case).get("flags", "").replace("DATA", f"{case.stem}.npz").split()
+    first, second, plan = (str(tmp_path / name) for name in ("first.onnx", "second.onnx", "plan.json"))
+    code = main([case.name, "-o", first, "--force", "--save-plan", plan, *flags])
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)  # So it cannot be checked and repaired again.
+    assert main([case.name, "-o", second, "--force", "--plan", plan]) == code
+    assert onnx.load(second) == onnx.load(first)
