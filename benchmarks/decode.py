@@ -120,7 +120,7 @@ def by_hand(path: Path, longest: int, head_size: int, *, shares: bool) -> Step:
 
 
 def through_decode(path: Path, longest: int) -> Step:
-    decoding = Session(path, "cuda").decode(longest)
+    decoding = Session(path, "cuda", cuda_graphs="auto").decode(longest)
 
     def run(tokens: np.ndarray) -> np.ndarray:
         if tokens.shape[1] > 1:

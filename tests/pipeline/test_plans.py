@@ -86,7 +86,8 @@ def test_a_users_rule_holds_without_the_rule(saved):
 
 def test_a_verdict_of_format_1_is_never_repeated(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    assert convert_model(read("cancelling"), plan=PLANS / "cancelling.plan-1.json").check.status == "unchecked"
+    result = convert_model(read("cancelling"), plan=PLANS / "cancelling.plan-1.json", force=True)
+    assert result.check.status == "unchecked"
 
 
 def undo_repairs(document):
@@ -122,7 +123,7 @@ def test_options_that_do_not_exist_are_refused(edit, saved):
 def test_generated_samples_do_not_overrule_the_users(saved):
     model = read("cancelling")
     plan = saved(convert_model(model, data=standard_feed(model)), undo_repairs)
-    result = convert_model(model, plan=plan)
+    result = convert_model(model, plan=plan, force=True)
     assert result.check.status == "unchecked" and "on generated samples it is off by" in result.check.why
     assert in_fp32(convert_model(model, plan=plan, data=standard_feed(model))) == {"up", "down"}
 
