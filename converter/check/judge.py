@@ -51,8 +51,7 @@ class Judge:
             for name, each in findings.items()
             if each.silence
         ]
-        doubts = silent or (*reference.doubts, *reference.refused_ranges)
-        missing = (*doubts, *(f"output {name!r} {_CHAOTIC}" for name in chaotic), *gaps)
+        missing = (*(silent or reference.doubts), *(f"output {name!r} {_CHAOTIC}" for name in chaotic), *gaps)
         trials, has_failed = [reference.trials[index] for index in only] or reference.trials, len(missed) > len(chaotic)
         unless_failed: Literal["unchecked", "passed"] = "unchecked" if missing else "passed"
         return Verdict(
@@ -64,13 +63,13 @@ class Judge:
             why="" if has_failed else next(iter(missing), ""),
             missing=missing,
             holds_for=tuple(tried([each.feed for each in trials], reference.roles)),
-            unjudged=self._unjudged(findings, chaotic) if silent or chaotic or reference.doubts else (),
+            unjudged=self._unjudged(findings, chaotic) if silent or chaotic or reference.is_all_zeros else (),
         )
 
     def _unjudged(self, findings: dict[str, Finding], chaotic: Sequence[str]) -> tuple[str, ...]:
         """The original's nodes that lead to nothing on which the trials are evidence."""
         graph, judged = self._reference.original.graph, set[str]()
-        if not (self._reference.doubts or "metric" in chaotic):
+        if not (self._reference.is_all_zeros or "metric" in chaotic):
             judged = {tensor for name, each in findings.items() if name not in chaotic for tensor in each.judged}
         ends = (value for node in walk(graph) for value in node.outputs if value.name in judged)
         vouched_for, live = (upstream(each, lambda _: True, sources) for each in (ends, graph.outputs))

@@ -180,13 +180,25 @@ class Reference:
         return [index for index, count in enumerate(left) if not index or count < left[index - 1]]
 
     @cached_property
+    def is_all_zeros(self) -> bool:
+        """Such trials judge nothing, whatever the biases make of them."""
+        data = [each.feed[name] for each in self.trials for name in self._data]
+        return bool(data) and all(isinstance(each, np.ndarray) and not each.any() for each in data)
+
+    @cached_property
     def doubts(self) -> list[str]:
-        """Why the trials may be no evidence, though every output says something on them."""
+        """Why the trials may be too little evidence, though every output says something on them."""
         feeds, doubts = [each.feed for each in self.trials], []
-        if self._data and all(
-            isinstance(feed[n], np.ndarray) and not feed[n].any() for feed in feeds for n in self._data
-        ):
+        if self.is_all_zeros:
             doubts.append("the samples hold only zeros; give other --data")
+        for name, (low, high) in (self.criteria.ranges or {}).items():
+            seen = np.concatenate([feed[name].ravel() for feed in feeds])
+            kind = next(role.kind for value, role in self.roles.items() if value.name == name)
+            if (
+                kind not in ("audio", "image")
+                and max(seen.min(initial=high) - low, high - seen.max(initial=low)) > (high - low) / 100 + 0.5
+            ):
+                doubts.append(f"the original refuses the ends of the range of {name!r}; give a narrower --range")
         # A detector that finds nothing at all in a made-up sample does not take it for its kind of input.
         for name, partition in self.partitions.items() if self.criteria.samples is None else ():
             if any(finds_nothing(run[name], run.get(partition.labels), partition) for run in self.expected):
@@ -194,18 +206,6 @@ class Reference:
                     f"output {name!r} finds nothing in some generated samples, unlike in real ones; give --data"
                 )
         return doubts
-
-    @cached_property
-    def refused_ranges(self) -> list[str]:
-        """The trials are evidence for all that the original takes, which is less than the user's range."""
-        refused = []
-        for name, (low, high) in (self.criteria.ranges or {}).items():
-            seen = np.concatenate([each.feed[name].ravel() for each in self.trials])
-            kind = next(role.kind for value, role in self.roles.items() if value.name == name)
-            untried = max(seen.min(initial=high) - low, high - seen.max(initial=low))
-            if kind not in ("audio", "image") and untried > (high - low) / 100 + 0.5:
-                refused.append(f"the original refuses the ends of the range of {name!r}; give a narrower --range")
-        return refused
 
     def gaps(self, only: Sequence[int]) -> list[str]:
         """What these trials do not reach."""

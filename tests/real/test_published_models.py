@@ -20,13 +20,10 @@ pytestmark = pytest.mark.real
 
 @pytest.mark.parametrize("has_data", [False, True])
 @pytest.mark.parametrize("name", EXPECTED)
-def test_it_is_right_on_real_input_or_not_called_passed(name, has_data):
+def test_it_is_right_on_real_input_whatever_its_status(name, has_data):
     (low, status), feed = EXPECTED[name], dict(np.load(fetched(name).with_suffix(".npz")))
     result = convert_model(fetched(name), data=feed if has_data else None)
     assert result.check.status == ("passed" if has_data else status) and result.summary()["heavy_ops"]["low"] >= low
     assert ("Nothing in this model can be 16-bit" in str(result)) == (low == 0)
-    if result.check.status == "passed":
-        actual = run_emulated(result.model, feed)
-        assert (
-            max(relative_error(actual[each], wanted) for each, wanted in run_plain(fetched(name), feed).items()) < 1e-2
-        )
+    actual = run_emulated(result.model, feed)
+    assert max(relative_error(actual[each], wanted) for each, wanted in run_plain(fetched(name), feed).items()) < 1e-2

@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 
-from amp_convert import InputError
+from amp_convert import InputError, ToleranceError
 from amp_convert.files.load import load
 from amp_convert.samples.generate import generate_samples
 from amp_convert.samples.given import read_samples
@@ -200,7 +200,8 @@ def test_other_sizes_are_tried_when_the_model_refuses_the_first():
     text = "g (float[n,3,h,w] x) => (float[n,2] y) { p = MaxPool<kernel_shape=[112,112], strides=[112,112]>(x)  f = Flatten(p)  y = MatMul(f, k) }"
     assert convert(parse(text, k=(12, 2)), check=True).check.status == "passed"
     refusing = parse(text, k=(27, 2))
-    assert convert(refusing, check=True).check.status == "unchecked"
+    with pytest.raises(ToleranceError, match="shapes="):
+        convert(refusing, check=True)
     assert convert(refusing, check=True, shapes={"h": 336, "w": 336}).check.status == "passed"
 
 
