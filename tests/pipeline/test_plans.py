@@ -2,17 +2,19 @@
 
 import json
 import sys
+import tomllib
 
 import numpy as np
 import onnx
 import pytest
-from transforms.test_attention import PADDED, attention
+from tuning.support import favour
 
 from amp_convert import InputError, ToleranceError, convert_model
+from amp_convert.cli.main import main
 from amp_convert.graph.nodes import op, operands, weight
 from amp_convert.transforms import canonicalize
 from amp_convert.transforms.canonicalize.base import Canonicalization
-from helpers import ROOT, convert, in_fp32, op_counts, parse, standard_feed, worst_error
+from helpers import CASES, ROOT, convert, in_fp32, op_counts, parse, standard_feed, worst_error
 
 PLANS = ROOT / "tests" / "stored" / "plans"
 
@@ -84,7 +86,8 @@ def test_a_users_rule_holds_without_the_rule(saved):
 
 def test_a_verdict_of_format_1_is_never_repeated(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    assert convert_model(read("cancelling"), plan=PLANS / "cancelling.plan-1.json").check.status == "unchecked"
+    result = convert_model(read("cancelling"), plan=PLANS / "cancelling.plan-1.json", force=True)
+    assert result.check.status == "unchecked"
 
 
 def undo_repairs(document):
@@ -120,7 +123,7 @@ def test_options_that_do_not_exist_are_refused(edit, saved):
 def test_generated_samples_do_not_overrule_the_users(saved):
     model = read("cancelling")
     plan = saved(convert_model(model, data=standard_feed(model)), undo_repairs)
-    result = convert_model(model, plan=plan)
+    result = convert_model(model, plan=plan, force=True)
     assert result.check.status == "unchecked" and "on generated samples it is off by" in result.check.why
     assert in_fp32(convert_model(model, plan=plan, data=standard_feed(model))) == {"up", "down"}
 
@@ -227,7 +230,41 @@ def test_a_plan_that_was_written_can_be_read(tmp_path, given):
     assert convert_model(model, plan=path).model == first.model
 
 
-def test_a_plan_with_an_infinite_range_opens(tmp_path):
-    model = attention(PADDED)
-    (result := convert_model(model)).save_plan(path := tmp_path / "plan.json")
-    assert '"low": "-inf"' in path.read_text() and convert_model(model, plan=path).model == result.model
+def test_a_stored_plan_with_an_infinite_range_gives_a_right_model():
+    plan, model = PLANS / "infinite" / "mask.plan-3.json", PLANS / "infinite" / "mask.onnxtxt"
+    result = convert_model(model, plan=plan)
+    assert '"low": "-inf"' in plan.read_text() and result.check.status == "passed"
+    assert (
+        result.summary()["arithmetic_share"] == 1
+        and worst_error(onnx.parser.parse_model(model.read_text()), result.model) < 3e-3
+    )
+
+
+@pytest.mark.parametrize("command", [["convert"], ["tune", "--provider=cpu"]], ids=lambda words: words[0])
+def test_the_commands_save_and_replay_an_infinite_range(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    favour(monkeypatch, "without attention")
+    model = str(PLANS / "infinite" / "mask.onnxtxt")
+    assert main([*command, model, "-o", "first.onnx", "--save-plan", "plan.json"]) == 0
+    assert main([model, "-o", "second.onnx", "--plan", "plan.json"]) == 0
+    assert '"-inf"' in (tmp_path / "plan.json").read_text() and onnx.load("first.onnx") == onnx.load("second.onnx")
+
+
+def expected_of(case):
+    table = case.with_name("expect.toml")
+    return tomllib.loads(table.read_text()).get(case.stem, {}) if table.exists() else {}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [each for each in sorted(CASES.glob("*/*.onnxtxt")) if expected_of(each).get("outcome") != "refused"],
+    ids=lambda case: f"{case.parent.name}/{case.stem}",
+)
+def test_every_cases_plan_replays(case, tmp_path, monkeypatch):
+    monkeypatch.chdir(case.parent)
+    flags = expected_of(case).get("flags", "").replace("DATA", f"{case.stem}.npz").split()
+    first, second, plan = (str(tmp_path / name) for name in ("first.onnx", "second.onnx", "plan.json"))
+    code = main([case.name, "-o", first, "--force", "--save-plan", plan, *flags])
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)  # So it cannot be checked and repaired again.
+    assert main([case.name, "-o", second, "--force", "--plan", plan]) == code
+    assert onnx.load(second) == onnx.load(first)

@@ -57,7 +57,7 @@ def _faults(builder: Builder, form: SharedCache, layer: ir.Node) -> ir.Value:
 
     def ramp(start: ir.Value, count: ir.Value) -> ir.Value:
         """A Range reads its bounds on the host and writes on the GPU, so no copy bars CUDA graphs."""
-        bounds = (add("Squeeze", add("Cast", each, to=FLOAT), axes=[0]) for each in (start, add("Add", start, count)))
+        bounds = (add("Squeeze", each, axes=[0]) for each in (start, add("Add", start, count)))
         return add("Range", *bounds, 1)
 
     # The nodes that the layer counts each row's tokens with.
@@ -70,19 +70,25 @@ def _faults(builder: Builder, form: SharedCache, layer: ir.Node) -> ir.Value:
     flags = require_zeros(builder, flags, gaps, f"mask_must_cover_past_and_new_tokens_up_to_{form.longest}")
 
     # On a past of its own, no row may be padded. The ramp then starts so low that all of it counts as real.
-    last = add("Unsqueeze", last, axes=[1])
+    last = add("Unsqueeze", add("Cast", last, to=INT64), axes=[1])
     is_later = add("Cast", add("Mul", unshared, past), to=BOOL)
     start = add("Mul", add("Cast", is_later, to=INT64), add("Neg", total))
     is_padding = add("Greater", ramp(start, total), last)
     parts = [add("Sub", add("Where", is_padding, builder.constant(0, FLOAT), 1), flags)]
     if form.positions:
         counted = ramp(builder.constant([0]), new)
-        expected = add("Max", add("Add", last, ramp(add("Sub", [1], new), new)), counted)
+        at_end = add("Add", last, ramp(add("Sub", [1], new), new))
+        # In a first step that is padded, a row's tokens end before the last place.
+        if builder.opset >= 12:
+            expected = add("Max", at_end, counted)
+        else:
+            expected = add("Where", add("Greater", at_end, counted), at_end, counted)
         is_padding = add("Greater", counted, last)
     for name in form.positions:
-        gap = add("Where", is_padding, 0, add("Sub", add("Cast", inputs[name], to=FLOAT), expected))
+        gap = add("Where", is_padding, 0, add("Sub", builder.cast(inputs[name], INT64), expected))
+        gap = add("Cast", gap, to=FLOAT)
         if (outer := (rank(inputs[name]) or 0) - 2) > 0:
-            gap = add("ReduceMax", add("Abs", gap), axes=list(range(outer)), keepdims=0)
+            gap = add("ReduceSum", add("Abs", gap), axes=list(range(outer)), keepdims=0)
         parts.append(gap)
-    faults = add("ReduceMax", add("Abs", joined(builder, parts, axis=1)), keepdims=0)
+    faults = add("ReduceSum", add("Abs", joined(builder, parts, axis=1)), keepdims=0)
     return add("Ceil", faults) if inputs[form.mask].dtype not in (BOOL, *INTEGERS) else faults
