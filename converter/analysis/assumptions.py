@@ -13,7 +13,7 @@ from ..graph.nodes import op, rank, walk
 from ..graph.notes import EQUAL_AXES, EqualAxes
 from ..ops import CACHE_SLOTS
 from .flow import downstream
-from .roles import roles_of
+from .roles import Role, roles_of
 from .shapes import Shapes
 
 _FEW_ROWS = 16  # A table of segments, and not of words.
@@ -23,13 +23,8 @@ def assuming_shapes(model: ir.Model, masked: Mapping[ir.Node, ir.Value] | None =
     """Call `record_assumptions` once the pass is done."""
     if not _may_attend(model):
         return Shapes(model, masked)
-    shared_by_rows = {
-        value
-        for value, role in roles_of(model).items()
-        if role.kind == "positions" or (role.kind == "ids" and role.rows <= _FEW_ROWS)
-    }
-    batched = {value for value in shared_by_rows if (rank(value) or 0) > 1}
-    return Shapes(model, masked, may_assume=True, broadcast_rows=batched)
+    shared = {value for value, role in roles_of(model).items() if _may_serve_all_rows(value, role)}
+    return Shapes(model, masked, may_assume=True, broadcast_rows=shared)
 
 
 def record_assumptions(shapes: Shapes) -> None:
@@ -39,6 +34,14 @@ def record_assumptions(shapes: Shapes) -> None:
         found = EqualAxes(shapes.input_axes[one], shapes.input_axes[other], may_be_one)
         if found not in (known := EQUAL_AXES.of(graph)):
             EQUAL_AXES.set(graph, (*known, found))
+
+
+def _may_serve_all_rows(value: ir.Value, role: Role) -> bool:
+    """Whether callers often give it a batch of 1, whatever its axis is called."""
+    if role.kind == "time":
+        return bool(rank(value)) and "Expand" in map(op, value.consumers())
+    is_by_place = role.kind == "positions" or (role.kind == "ids" and role.rows <= _FEW_ROWS)
+    return is_by_place and (rank(value) or 0) > 1
 
 
 def _may_attend(model: ir.Model) -> bool:

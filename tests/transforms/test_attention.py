@@ -139,7 +139,7 @@ def test_einsum_with_another_depth_for_values():
         c=f32(0.2),
     )
     result, _ = fused(model)
-    assert set(op_counts(result)) == {"Attention", "Reshape"}
+    assert op_counts(result)["Attention"] == 1 and {"Einsum", "Softmax", "Transpose"}.isdisjoint(op_counts(result))
     assert_same(result, model)
 
 

@@ -10,9 +10,10 @@ from helpers import op_counts, parse
 f32 = np.float32
 
 
-def rotary(tables, *, positions="float[B,S,1] at", turned="high", opset=17):
+def rotary(tables, *, positions="Identity(each)", turned="high", opset=17):
     return parse(
-        f"""g(float[B,S,4,8] heads, {positions}) => (float[B,S,4,8] y) {{
+        f"""g(float[B,S,4,8] heads) => (float[B,S,4,8] y) {{
+            head = Gather<axis=2>(heads, first)  each = Gather<axis=2>(head, one)  at = {positions}
             x = Transpose<perm=[0,2,1,3]>(heads)  half = Mul(at, rates)  {tables}
             lifted = Unsqueeze(angles, one)  cos = Cos(lifted)  sin = Sin(lifted)
             low, high = Split<axis=3>(x, halves)  minus = Neg({turned})  r = Concat<axis=-1>(minus, low)
@@ -20,12 +21,14 @@ def rotary(tables, *, positions="float[B,S,1] at", turned="high", opset=17):
         opset,
         10,
         rates=(4,),
+        first=np.int64(0),
+        zero=ints(0),
         one=ints(1),
         halves=ints(4, 4),
     )
 
 
-@pytest.mark.parametrize("positions", ["float[B,S,1] at", "float[1,S,1] at"])
+@pytest.mark.parametrize("positions", ["Identity(each)", "Gather(each, zero)"])
 @pytest.mark.parametrize(("to", "opset"), [("cuda", 17), ("onnx", 23)])
 def test_rotary_embedding(positions, to, opset):
     model = rotary("angles = Concat<axis=-1>(half, half)", positions=positions, opset=opset)
@@ -43,10 +46,10 @@ def test_the_wrong_half_is_no_rotation():
     assert fused(rotary("angles = Concat<axis=-1>(half, half)", turned="low"))[1] == []
 
 
-def residual(norm, *, shape="B,S,16", skip=None, outputs="", opset=17):
+def residual(norm, *, shape="B,S,16", skip="Neg(x)", outputs="", opset=17):
     return parse(
-        f"""g(float[{shape}] x, float[{skip or shape}] skip) => (float[{shape}] y {outputs}) {{
-            h = MatMul(x, w)  biased = Add(bias, h)  sum = Add(skip, biased)  {norm} }}""",
+        f"""g(float[{shape}] x) => (float[{shape}] y {outputs}) {{
+            skip = {skip}  h = MatMul(x, w)  biased = Add(bias, h)  sum = Add(skip, biased)  {norm} }}""",
         opset,
         10,
         w=(16, 16),
@@ -65,7 +68,7 @@ LAYER_NORM = "y = LayerNormalization<epsilon=0.1>(sum, scale, shift)"
         (residual(LAYER_NORM), "SkipLayerNormalization"),
         (residual("y = LayerNormalization(sum, scale)"), "SkipLayerNormalization"),
         (residual(LAYER_NORM, outputs=", float[B,S,16] sum"), "SkipLayerNormalization"),
-        (residual(LAYER_NORM, skip="S,16"), "SkipLayerNormalization"),
+        (residual(LAYER_NORM, skip="ReduceMax<axes=[0], keepdims=0>(x)"), "SkipLayerNormalization"),
         (residual(LAYER_NORM, shape="B,S,T,16", outputs=", float[B,S,T,16] sum"), "SkipLayerNormalization"),
         (residual("y = RMSNormalization<epsilon=0.1>(sum, scale)", opset=23), "SkipSimplifiedLayerNormalization"),
     ],
@@ -86,7 +89,7 @@ def test_a_sum_that_is_read_before_the_norm():
 @pytest.mark.parametrize(
     ("model", "why"),
     [
-        (residual(LAYER_NORM, skip="B,1,16"), "one shape"),
+        (residual(LAYER_NORM, skip="ReduceMax<axes=[1]>(x)"), "one shape"),
         (residual("y = LayerNormalization<axis=1>(sum, scale)", shape="B,1,16"), "last axis"),
         (residual("y, mean = LayerNormalization(sum, scale)", outputs=", float[B,S,1] mean"), "statistics"),
     ],
