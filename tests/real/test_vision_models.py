@@ -19,7 +19,7 @@ class Expected(NamedTuple):
 
 DIFFUSION = ("Conv", "InstanceNormalization")
 EXPECTED = {
-    "unet": Expected(195, 8, DIFFUSION),
+    "unet": Expected(196, 8, DIFFUSION),
     "unet_dynamo": Expected(197, 8, DIFFUSION),
     "vae_decoder": Expected(63, 1, DIFFUSION),
     "layout": Expected(340, 0, ("Clip", "Div")),

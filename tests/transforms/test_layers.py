@@ -102,7 +102,7 @@ def test_a_norm_that_the_kernel_cannot_do_is_left_alone(model, why):
 @pytest.mark.parametrize("options", [{"exclude": ["residual"]}, {"target": "migraphx"}])
 def test_a_residual_that_needs_fp32_stays_apart(options):
     model = residual(LAYER_NORM)
-    model.graph.node[2].name, model.graph.node[2].input[0] = "residual", "h"
+    model.graph.node[3].name, model.graph.node[3].input[0] = "residual", "h"
     assert op_counts(convert_model(model, check=False).model)["SkipLayerNormalization"] == 1
     assert not op_counts(convert_model(model, check=False, **options).model)["SkipLayerNormalization"]
 
