@@ -1,0 +1,102 @@
+"""The state of a streaming model: an input that comes out again, updated, for the caller to feed back."""
+
+import heapq
+from collections.abc import Iterator, Mapping
+from itertools import count
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from ..graph.nodes import FLOAT, SHAPE_READERS, array, is_tensor, op, operands, size
+from ..ops import HEAVY, MOVEMENT, NORMS
+from .flow import Owners, downstream, sources, upstream
+from .roles import Role
+
+_RECURRENT = ("GRU", "LSTM", "RNN")
+_RESULT_OF_STATE = {5: 1, 6: 2}  # By the input of a recurrent op.
+_MOST_LAYERS = 3  # An update is shallow. A deep path belongs to a model whose output merely has its input's shape.
+
+
+class _Path(NamedTuple):
+    layers: int = 0
+    nodes: int = 0
+    is_gated: bool = False
+
+
+def states_of(
+    model: ir.Model, roles: Mapping[ir.Value, Role], shapes: Mapping[str, tuple[int, ...]]
+) -> dict[ir.Value, ir.Value]:
+    """Each state's input and its output. `shapes` has those of the inputs and outputs in one run.
+
+    1. The output has the input's shape, and is made from it and from the step's own data. The shortest paths win.
+    2. A gate or a recurrent op carries it over. Or else the model has another result, and no Softmax is on the way:
+       a block of a transformer has one.
+    """
+    data = [value for value, role in roles.items() if is_step_data(value, role)]
+    if len(data) < 2:
+        return {}
+    owners, outputs = Owners(model), list(model.graph.outputs)
+    found = [
+        (path, -place, outputs.index(result), value)
+        for place, value in enumerate(data)
+        if roles[value].kind == "other" and is_tensor(value, FLOAT)
+        for result, path in _paths(value, owners)
+        if result in outputs and shapes.get(str(result.name), ()) == shapes.get(str(value.name))
+    ]
+    pairs: dict[ir.Value, ir.Value] = {}
+    gated = set()
+    for path, _, index, value in sorted(found, key=lambda each: each[:3]):
+        is_free = value not in pairs and outputs[index] not in pairs.values()
+        if is_free and (path.is_gated or not _attends(value, outputs[index])):
+            pairs[value] = outputs[index]
+            gated |= {value} if path.is_gated else set()
+    if len(pairs) == len(data):  # A frame that comes out in its own shape, as from a denoiser.
+        del pairs[data[0]]
+    fresh = {node for value in data if value not in pairs for node in downstream([value])}
+    has_other_result = len(pairs) < len(outputs)
+    return {
+        value: result
+        for value, result in pairs.items()
+        if (value in gated or has_other_result) and not fresh.isdisjoint(upstream([result], lambda _: True, sources))
+    }
+
+
+def is_step_data(value: ir.Value, role: Role) -> bool:
+    """Whether it is new in each step, unlike a setting or a mask."""
+    is_data = role.kind in ("audio", "ids", "image", "number", "other") and not role.values and not role.is_gate
+    return is_data and value.dtype != ir.DataType.BOOL and (size(value) != 1 or len(value.shape or ()) > 1)
+
+
+def _paths(start: ir.Value, owners: Owners) -> Iterator[tuple[ir.Value, _Path]]:
+    """Each value that is a few layers away, with the shortest path to it."""
+    order, seen = count(1), set()
+    queue = [(_Path(), 0, start)]
+    while queue:
+        path, _, value = heapq.heappop(queue)
+        if value in seen or path.layers > _MOST_LAYERS:
+            continue
+        seen.add(value)
+        yield value, path
+        steps = [(result, path) for result in owners.returned_as(value)]
+        for node, index in (use for use in value.uses() if op(use.node) not in SHAPE_READERS):
+            for place, result in enumerate(node.outputs):
+                is_carried = op(node) in _RECURRENT and _RESULT_OF_STATE.get(index) == place
+                layers = path.layers + (op(node) in HEAVY | NORMS and not is_carried)
+                is_gated = not layers and (path.is_gated or is_carried or _is_gate(node, value))
+                steps.append((result, _Path(layers, path.nodes + 1, is_gated)))
+        for result, longer in steps:
+            heapq.heappush(queue, (longer, next(order), result))
+
+
+def _is_gate(node: ir.Node, state: ir.Value) -> bool:
+    """Whether it multiplies the state by a factor between 0 and 1."""
+    factors = [each for each in operands(node) if each is not state] if op(node) == "Mul" else []
+    if factors and (decay := array(factors[0])) is not None:
+        return bool(((decay > 0.5) & (decay < 1)).any())
+    makers = upstream(factors, lambda each: op(each) in MOVEMENT | {"Exp", "HardSigmoid", "Sigmoid", "Sub"})
+    return not {"Exp", "HardSigmoid", "Sigmoid"}.isdisjoint(map(op, makers))
+
+
+def _attends(value: ir.Value, result: ir.Value) -> bool:
+    between = downstream([value]).keys() & upstream([result], lambda _: True, sources).keys()
+    return any(op(node) == "Softmax" or "Attention" in op(node) for node in between)
