@@ -13,9 +13,10 @@ from ..ops import BIAS_INPUT, MOVEMENT
 from ..ops.norms import EMBED_LAYER_NORM
 from .cache import cached
 from .caches import caches_of
-from .flow import Owners, downstream, is_plain
+from .flow import Owners, downstream, is_plain, upstream
 from .shapes import Dim, shapes_of
 from .shapes.dims import symbol
+from .tables import Keys, keys_of
 
 Kind = Literal[
     "ids", "positions", "mask", "lengths", "steps", "choice", "time", "number", "cache", "image", "audio", "other"
@@ -31,6 +32,7 @@ _COMPARISONS: dict[str, Callable[[float, float], float]] = {
 _ARITHMETIC = _COMPARISONS | {"Add": operator.add, "Mul": operator.mul, "Sub": operator.sub}
 # What is done with a mask besides masking: counting its tokens, and weighing them.
 _COUNTS = ("And", "CumSum", "Mul", "Or", "ReduceMax", "ReduceSum", "Where")
+SCATTERS = ("Scatter", "ScatterElements", "ScatterND")
 _FEW_ROWS = 16
 _MILD_FILL = -50  # As in `(1 - mask) * -100`.
 
@@ -54,13 +56,22 @@ class Role:
     """For an image."""
     has_batch: bool = True
     """If not, the model sums or steps along its first axis."""
+    keys: Keys = ()
+    """Those of the tables in which it is looked up."""
+    is_gate: bool = False
+    """Whether it keeps or drops entries of another tensor, though it is no padding mask."""
+    is_scatter_index: bool = False
 
 
 @cached
 def roles_of(model: ir.Model) -> Mapping[ir.Value, Role]:
     """Of the inputs that must be fed."""
     owners = Owners(model)
-    roles = {value: _role(value, owners) for value in model.graph.inputs if not value.is_initializer()}
+    roles = {
+        value: _with_uses(_role(value, owners), value, owners)
+        for value in model.graph.inputs
+        if not value.is_initializer()
+    }
     caches = caches_of(model)
     for value, present in caches.pasts.items():
         roles[value] = Role("cache", present=str(present.name) if present else "", grows=value in caches.growing)
@@ -94,6 +105,21 @@ def _mixed_first_axes(model: ir.Model) -> set[str]:
         shapes.unknowns.resolve(symbol(number)): place for number, place in shapes.input_axes.items() if not place[1]
     }
     return {axes[dim][0] for dim in along if dim in axes}
+
+
+def _with_uses(role: Role, value: ir.Value, owners: Owners) -> Role:
+    if role.kind not in ("ids", "number", "other") or not isinstance(value.type, ir.TensorType) or not value.dtype:
+        return role
+    uses = [use for each in owners.copies(value) for use in each.uses()]
+    factors = [node.inputs[1 - index] for node, index in uses if op(node) == "Mul"]
+    weighs = "Softmax" in map(op, upstream(factors, lambda node: op(node) in MOVEMENT | {"Softmax"}))
+    is_gate = value.dtype == ir.DataType.BOOL or (weighs and role.kind != "ids")
+    return replace(
+        role,
+        keys=() if role.kind == "ids" else keys_of(value),
+        is_gate=is_gate and size(value) != 1 and bool(rank(value)),
+        is_scatter_index=value.dtype.is_integer() and any(op(node) in SCATTERS and at == 1 for node, at in uses),
+    )
 
 
 def _role(value: ir.Value, owners: Owners) -> Role:

@@ -61,7 +61,7 @@ class Checker:
 
     @property
     def samples(self) -> list[Feed]:
-        return [each.feed for each in self.reference.trials if not each.forced]
+        return [each.feed for each in self.reference.trials if not each.forced and each.kind != "corner"]
 
     def calibrate(self, model: ir.Model, only: Container[str | None] | None = None) -> edges.Edges:
         """The ranges of a model's tensors on the trials, and beyond them."""

@@ -1,7 +1,9 @@
 """Choosing the trials, and running the original on them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,16 +15,21 @@ from ..errors import CannotRunError, InputError
 from ..graph.edit import Editor
 from ..graph.nodes import key, op, walk
 from ..runtime.cpu import Feed, Runner
+from ..runtime.worker import TimeLimitError
+from ..samples.corners import Corners
+from ..samples.features import raw_features
 from ..samples.feeder import Feeder, Stepper, around
 from ..samples.generate import Generator, InputRanges, most_steps
 from ..samples.given import Sample
 from ..samples.sizes import SIZES, SampleShapes, Sizes, affordable
+from ..samples.streams import long_stream
 from .compare import Finding, Metric, finds_nothing, follows_padding, judge, real_tokens, with_other_padding
-from .edges import LOUDER, louder
+from .edges import LOUDER, louder, positive
 from .parts import Parts
 from .trials import Coverage, Trial, run_trials
 
 _MOST_FORCED = 8
+_RAW_SAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -63,9 +70,13 @@ class Reference:
             return
         if criteria.samples is not None:
             self._take(criteria.samples)
-        if criteria.samples is None or criteria.ranges:
-            self._generate()
+        generated = self._generate() if criteria.samples is None or criteria.ranges else None
         self._enter_branches()
+        with suppress(TimeLimitError):  # A loop need not end on inputs that it was not meant for.
+            if generated:
+                self._add_features(*generated)
+                self._add_corners(*generated)
+            self._add_stream()
 
     def _run(self, trials: Sequence[Trial]) -> list[Feed | CannotRunError]:
         return run_trials(trials, self._model, self._branches, self.runner)
@@ -81,7 +92,8 @@ class Reference:
 
     def _take(self, samples: Sequence[Sample]) -> None:
         refusals = self._try([Trial(feed, is_given=True) for feed in samples])
-        for name in (feed.name for feed in samples if all(feed is not each.feed for each in self.trials)):
+        taken = {id(each.feed) for each in self.trials}
+        for name in (feed.name for feed in samples if id(feed) not in taken):
             raise InputError(
                 f"{name}: the original does not run on this sample; correct it or leave it out ({refusals[0]})"
             )
@@ -102,9 +114,12 @@ class Reference:
     def _affordable(self, sizes: Sizes) -> Sizes:
         return affordable(self.original, self.roles, self._generator.shapes, sizes)
 
-    def _generate(self) -> None:
-        """Until the original runs on some, every branch is entered, and every output says something."""
-        refusals, tried, accepted = [], [], 0
+    def _generate(self) -> tuple[Feed, Sizes]:
+        """Until the original runs on some, every branch is entered, and every output says something.
+
+        Returns the first that it ran on, with its sizes.
+        """
+        refusals, tried, accepted = [], [], list[tuple[Feed, Sizes]]()
         steps = self._generator.most_steps if self._iterates else 0
         for sizes, other in SIZES:
             if sizes == SIZES[0][0] and steps:  # An error may build up along the axis that is stepped through.
@@ -121,13 +136,61 @@ class Reference:
             before = len(self.trials)
             refusals += self._try([Trial(each) for each in samples])
             self._drop_runaways(before)
-            accepted += len(self.trials) > before
-            if accepted == 2 or (accepted and not self._is_silent() and not self._coverage.unseen(self.expected)):
+            if len(self.trials) > before:
+                first = self.trials[before].feed
+                accepted.append((first, sizes if _outline(first) != other_outline else other))
+            if len(accepted) == 2 or (accepted and not self._is_silent() and not self._coverage.unseen(self.expected)):
                 break
         if not accepted:
             raise CannotRunError(f"the original refuses generated samples ({refusals[0]}); give --data or --shape")
         if self._is_silent() and not self.criteria.ranges and (loud := louder(self.trials[0].feed, self.roles)):
             self._try([Trial(loud)])
+        return accepted[0]
+
+    def _add_features(self, usual: Feed, sizes: Sizes) -> None:
+        """Samples of the raw features that the graph scales. Or positive ones, if a root or a logarithm gave NaN."""
+        if self.criteria.feeder is not None or self._stepper:
+            return
+        free = {value: role for value, role in self.roles.items() if value.name not in self._generator.ranges}
+        if spreads := raw_features(self.original, free, usual, self.runner):
+            feeds = replace(self._generator, spreads=spreads).samples(sizes, count=_RAW_SAMPLES)
+            self._keep_sound(Trial(each, kind="features") for each in feeds)
+        if all(any(_has_nan(run[name]) for name in self.partitions) for run in self.expected):
+            feeds = [positive(each.feed, free) for each in self.trials if not each.forced and not each.is_given]
+            self._keep_sound(Trial(each, kind="features") for each in feeds)
+
+    def _add_corners(self, usual: Feed, sizes: Sizes) -> None:
+        """All cases are tried together, since loading the model costs more than running it."""
+        fed = self.criteria.feeder.links if self.criteria.feeder else ()
+        corners = Corners(self.original, self._generator, usual, sizes, fixed={*fed, *self._generator.ranges})
+        tried = [each.feed for each in self.trials]
+        cases = [corners.past_windows(tried, lambda longer: self._samples(longer, count=1))]
+        if not self._stepper:
+            cases += [*corners.of_contents(), *([] if fed else corners.of_sizes(tried))]
+        while offers := [(case, feeds) for case in cases if (feeds := next(case, None)) is not None]:
+            kept = self._keep_sound(Trial(feed, kind="corner") for _, feeds in offers for feed in feeds)
+            cases = [case for case, feeds in offers if kept.isdisjoint(map(id, feeds))]
+
+    def _keep_sound(self, trials: Iterable[Trial]) -> set[int]:
+        """Keeps those that the original runs with no NaN, and returns the ids of their feeds."""
+        trials, kept = list(trials), set()
+        for trial, run in zip(trials, self._run(trials), strict=True):
+            is_unsound = _has_run_away if self._iterates and trial.kind == "corner" else _has_nan
+            if isinstance(run, dict) and not any(is_unsound(run[name]) for name in self.partitions):
+                self.trials.append(trial)
+                self.expected.append(run)
+                kept.add(id(trial.feed))
+        return kept
+
+    def _add_stream(self) -> None:
+        """An error that one step hides builds up in a state that is fed back."""
+        if self._stepper:
+            return
+        given, first = [each.feed for each in self.trials if each.is_given and not each.forced], self.trials[0].feed
+        results = {name: self.expected[0][name] for name in self.partitions}
+        found = long_stream(self.original, self._generator, self.runner, first, results, given)
+        if found is not None:
+            self._try([Trial(found[0], kind="corner", lead_in=found[1])])
 
     def _drop_runaways(self, start: int) -> None:
         """A state that explodes or dies out has run for more steps than the model is meant for."""
@@ -176,8 +239,7 @@ class Reference:
     @cached_property
     def leading(self) -> list[int]:
         """The first trial, and each that was the first to reach something."""
-        left = [len(self._coverage.unseen(self.expected[: count + 1])) for count in range(len(self.trials))]
-        return [index for index, count in enumerate(left) if not index or count < left[index - 1]]
+        return self._coverage.first_to_reach(self.expected)
 
     @cached_property
     def doubts(self) -> list[str]:
@@ -197,7 +259,8 @@ class Reference:
                 doubts.append(f"the original refuses the ends of the range of {name!r}; give a narrower --range")
         # A detector that finds nothing at all in a made-up sample does not take it for its kind of input.
         for name, partition in self.partitions.items() if self.criteria.samples is None else ():
-            if any(finds_nothing(run[name], run.get(partition.labels), partition) for run in self.expected):
+            runs = (run for trial, run in zip(self.trials, self.expected, strict=True) if trial.kind == "usual")
+            if any(finds_nothing(run[name], run.get(partition.labels), partition) for run in runs):
                 doubts.append(
                     f"output {name!r} finds nothing in some generated samples, unlike in real ones; give --data"
                 )
@@ -210,19 +273,33 @@ class Reference:
     def judge(self, actual: Sequence[Feed], only: Sequence[int] = ()) -> dict[str, Finding]:
         """Each output. `only` names the trials that `actual` is for, if they are not all."""
         indices, tolerance = only or range(len(self.trials)), self.criteria.tolerance
-        first, *others = (each.feed for each in self.trials)
-        must_vary = any(
-            self._data and not any(np.array_equal(first[n], feed[n]) for n in self._data) for feed in others
+        runs, first = dict(zip(indices, actual, strict=True)), self.trials[0].feed
+        others = (each.feed for each in self.trials if each.kind == "usual")
+        must_vary = bool(self._data) and any(
+            not any(np.array_equal(first[name], feed[name]) for name in self._data) for feed in others
         )
+        by_kind: dict[str, list[int]] = defaultdict(list)
+        for index in indices:
+            by_kind[self.trials[index].kind].append(index)
+        corners = by_kind.pop("corner", [])
 
-        def finding(name: str, real: Sequence[np.ndarray | None]) -> Finding:
-            wanted, found = [self.expected[index][name] for index in indices], [run[name] for run in actual]
-            labels = [self.expected[index].get(self.partitions[name].labels) for index in indices]
-            return judge(wanted, found, tolerance, self.partitions[name], labels, real, must_vary=must_vary)
+        def among(group: list[int], name: str, real: Mapping[tuple[int, str], np.ndarray]) -> Finding:
+            wanted, found = [self.expected[index][name] for index in group], [runs[index][name] for index in group]
+            labels = [self.expected[index].get(self.partitions[name].labels) for index in group]
+            tokens = [real.get((index, name)) for index in group]
+            return judge(wanted, found, tolerance, self.partitions[name], labels, tokens, must_vary=must_vary)
 
-        findings = {name: finding(name, [None] * len(indices)) for name in self.partitions}
-        for name in (name for name, each in findings.items() if each.error > tolerance and self._real):
-            findings[name] = finding(name, [self._real.get((index, name)) for index in indices])
+        def finding(name: str, real: Mapping[tuple[int, str], np.ndarray]) -> Finding:
+            """Large results of one kind must not hide another's errors. Corner cases can only show a miss."""
+            own = [among(group, name, real) for group in by_kind.values() or [corners]]
+            errors = [each.error for each in own]
+            if corners:  # They are too few to give a scale of their own.
+                errors.append(among([*by_kind.get("usual", ()), *corners], name, real).error)
+            return min(own, key=lambda each: bool(each.silence))._replace(error=max(errors))
+
+        findings = {name: finding(name, {}) for name in self.partitions}
+        for name in [name for name, each in findings.items() if each.error > tolerance and self._real]:
+            findings[name] = finding(name, self._real)
         return findings
 
     @cached_property

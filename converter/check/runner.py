@@ -63,9 +63,9 @@ class TrialRunner:
         if not pinned or (decided := self.decisions) is None:
             return self.reference.trials
         decisions.pin(model, decided.matching(twins(decided.nodes.values(), self.reference.original, model), model))
-        return [
-            each._replace(feed=each.feed | decided.given(index)) for index, each in enumerate(self.reference.trials)
-        ]
+        # The decisions are those of one step, so that step starts from the original's states.
+        trials = enumerate(self.reference.trials)
+        return [each._replace(feed=each.feed | decided.given(index), lead_in=None) for index, each in trials]
 
     def run(self, model: ir.Model, trials: Sequence[Trial]) -> list[Feed]:
         return all_ran(self.attempt(model, trials, self._impatient))

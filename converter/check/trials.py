@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +13,7 @@ from ..graph.edit import Editor
 from ..graph.nodes import attribute, key, op, operands, origins, walk, weight
 from ..ops import HEAVY, MOVEMENT
 from ..runtime.cpu import Feed, Runner
+from ..runtime.execute import LeadIn
 from .probes import RangeProbes, observable
 
 # The side that each If takes, by its output in the original.
@@ -23,6 +24,10 @@ class Trial(NamedTuple):
     feed: Feed
     forced: Forced = frozenset()
     is_given: bool = False
+    kind: Literal["usual", "features", "corner"] = "usual"
+    """Raw features have results of another size than the usual samples. A corner case is rare in use."""
+    lead_in: LeadIn | None = None
+    """The feed holds the states that the original has after these steps. Each model goes on from its own."""
 
 
 def twins(nodes: Iterable[ir.Node], original: ir.Model, other: ir.Model) -> dict[str, ir.Node]:
@@ -67,7 +72,9 @@ def run_trials(
         try:
             for node, side in sides.items():
                 node.replace_input_with(0, Editor(model).constant(np.array(side), "forced"))
-            results |= zip(indices, runner.attempt(model, [trials[index].feed for index in indices]), strict=True)
+            group = [trials[index] for index in indices]
+            runs = runner.attempt(model, [each.feed for each in group], [each.lead_in for each in group])
+            results |= zip(indices, runs, strict=True)
         finally:
             for node, condition in conditions.items():
                 node.replace_input_with(0, condition)
@@ -103,8 +110,25 @@ class Coverage:
         return any(each is not None and bool(each.numpy().all()) != side for each, side in conditions)
 
     def unseen(self, runs: Iterable[Feed]) -> list[ir.Value]:
-        seen = {name for run in runs for name in self._probes.made(run)}
-        return [group[0] for group in self._groups if seen.isdisjoint(value.name for value in group)]
+        left = self._groups
+        for run in runs:
+            if not (left := self._not_in(run, left)):
+                break
+        return [group[0] for group in left]
+
+    def _not_in(self, run: Feed, groups: list[list[ir.Value]]) -> list[list[ir.Value]]:
+        made = self._probes.made(run) if groups else {}
+        return [group for group in groups if not any(value.name in made for value in group)]
+
+    def first_to_reach(self, runs: Iterable[Feed]) -> list[int]:
+        """The first run, and each that reaches what none before it did."""
+        firsts, left = [], self._groups
+        for index, run in enumerate(runs):
+            unseen = self._not_in(run, left)
+            if not index or len(unseen) < len(left):
+                firsts.append(index)
+            left = unseen
+        return firsts
 
     def ways_in(self, runs: Iterable[Feed]) -> list[Forced]:
         """For each branch with something unseen, the sides that lead there."""

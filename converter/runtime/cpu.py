@@ -50,6 +50,10 @@ class WorkerSession(Worker):
             self.load()
         return self.call(execute.run, self._path, feed, seconds=seconds)
 
+    def states_after(self, lead_in: execute.LeadIn, seconds: float) -> Feed:
+        """`seconds` is the limit for each step."""
+        return self.call(execute.states_after, self._path, lead_in, seconds=seconds * lead_in.steps)
+
 
 @dataclass
 class Runner:
@@ -67,12 +71,17 @@ class Runner:
         """Every output for each feed."""
         return all_ran(self.attempt(model, feeds))
 
-    def attempt(self, model: ir.Model, feeds: Sequence[Mapping[str, Any]]) -> list[Feed | CannotRunError]:
-        """For each feed, the outputs or why it was refused. One that cannot run or end here raises instead."""
+    def attempt(
+        self, model: ir.Model, feeds: Sequence[Mapping[str, Any]], lead_ins: Sequence[execute.LeadIn | None] = ()
+    ) -> list[Feed | CannotRunError]:
+        """For each feed, the outputs or why it was refused. One that cannot run or end here raises instead.
+
+        A feed with a lead-in gets the model's own states in place of its own, unless the model runs in pieces.
+        """
         states: list[Feed | CannotRunError] = [dict(feed) for feed in feeds]
         for piece in pieces(model):
             with WorkerSession(self.scratch.write(piece), self.libraries) as session:
-                self._advance(states, piece, session)
+                self._advance(states, piece, session, dict(enumerate(lead_ins)) if piece is model else {})
         names = [str(value.name) for value in model.graph.outputs]
         return [{name: each[name] for name in names} if isinstance(each, dict) else each for each in states]
 
@@ -81,18 +90,30 @@ class Runner:
         with WorkerSession(self.scratch.write(model), self.libraries) as session:
             session.load(optimise=optimise)
 
-    def _advance(self, states: list[Feed | CannotRunError], model: ir.Model, session: WorkerSession) -> None:
+    def _advance(
+        self,
+        states: list[Feed | CannotRunError],
+        model: ir.Model,
+        session: WorkerSession,
+        lead_ins: Mapping[int, execute.LeadIn | None],
+    ) -> None:
         is_float = {value.name: is_tensor(value, FLOAT) for value in model.graph.inputs}
         # In a new session, seeded random ops start afresh. So no feed's draws depend on the feeds before it.
         is_random = any(op(node) in RANDOM or op(node) == "Dropout" for node in walk(model.graph))
+
+        def typed(feed: Mapping[str, Any]) -> Feed:
+            return {k: np.asarray(v, np.float32) if is_float[k] else v for k, v in feed.items() if k in is_float}
+
         for index, state in enumerate(states):
             if not isinstance(state, dict):
                 continue
             if is_random or not session.is_loaded:
                 session.load()
-            feed = {k: np.asarray(v, np.float32) if is_float[k] else v for k, v in state.items() if k in is_float}
-            start = time.monotonic()
+            feed, start = typed(state), time.monotonic()
             try:
+                if lead_in := lead_ins.get(index):
+                    feed |= session.states_after(lead_in._replace(frames=[*map(typed, lead_in.frames)]), self.seconds)
+                    start = time.monotonic()
                 state |= session.run(feed, self.seconds)
             except (TimeLimitError, execute.MissingKernelError):
                 raise

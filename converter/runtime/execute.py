@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import CannotRunError, InputError, one_line
 
@@ -20,6 +20,16 @@ class LoadError(CannotRunError):
 
 class MissingKernelError(LoadError):
     """The CPU provider lacks a kernel that a GPU may have."""
+
+
+class LeadIn(NamedTuple):
+    """The steps that a streaming model takes before a sample, each on the states that the one before returned."""
+
+    feedback: Mapping[str, str]
+    """Each state's output, by its input."""
+    frames: Sequence[Mapping[str, Any]]
+    """The feeds of the steps, in a cycle. The first also has the states to start from."""
+    steps: int
 
 
 def load(path: str, optimise: bool = False, libraries: Sequence[str] = ()) -> None:
@@ -62,6 +72,14 @@ def require_distinct_domains(error: Exception) -> None:
 
 def run(path: str, feed: Mapping[str, Any]) -> dict[str, Any]:
     return outputs_of(_open[path], path, feed)
+
+
+def states_after(path: str, lead_in: LeadIn) -> dict[str, Any]:
+    states: dict[str, Any] = {}
+    for step in range(lead_in.steps):
+        results = run(path, {**lead_in.frames[step % len(lead_in.frames)], **states})
+        states = {name: results[output] for name, output in lead_in.feedback.items()}
+    return states
 
 
 def outputs_of(session: Any, path: str, feed: Mapping[str, Any]) -> dict[str, Any]:

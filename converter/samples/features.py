@@ -43,7 +43,7 @@ def raw_features(model: ir.Model, roles: Mapping[ir.Value, Role], feed: Feed, ru
     inputs = [
         value
         for value, role in roles.items()
-        if role.kind in ("number", "other") and not role.is_gate and not role.keys and _is_wide(value)
+        if role.kind in ("number", "other") and not role.is_gate and _is_wide(value)
         if feed[str(value.name)].ndim and feed[str(value.name)].size
     ]
     for layers in (0, 1):  # A scaler of its own is exact. A layer may have fewer results than features.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
@@ -10,11 +10,13 @@ import onnx_ir as ir
 from ..analysis.decoder import decoder_of
 from ..analysis.flow import downstream, is_plain
 from ..analysis.roles import Role, roles_of
+from ..analysis.tables import Keys
 from ..errors import CannotRunError, InputError
 from ..graph.nodes import array, op
 from ..runtime.cpu import Feed
 from ..runtime.traits import weight_bytes
 from . import signals
+from .features import Spread
 from .sizes import SIZES, SampleShapes, Sizes, check_shapes, choose_dims, open_axes, unknown_name
 
 InputRanges = Mapping[str, tuple[float, float]]
@@ -58,14 +60,16 @@ class Generator:
     most_steps: int = 1000
     is_bland: bool = False
     """With no padding and no special token, and with noise for a picture or a sound, which has no blank stretch."""
+    spreads: Mapping[str, Spread] = field(default_factory=dict)
+    """Of the inputs that hold raw features."""
 
     def samples(self, sizes: Sizes, first: int = 0, count: int | None = None) -> list[Feed]:
         """Samples differ by their number. By default there are enough to give each input each of its values."""
-        for value in self.roles:
-            if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING:
-                raise CannotRunError(
-                    f"no sample can be made up for input {value.name!r}, which is no tensor of numbers"
-                )
+        for value, role in self.roles.items():
+            if not isinstance(value.type, ir.TensorType):
+                raise CannotRunError(f"no sample can be made up for input {value.name!r}, which is no tensor")
+            if value.dtype == ir.DataType.STRING and not role.keys and _is_interpreted(value):
+                raise CannotRunError(f"no sample can be made up for input {value.name!r}: no table lists its strings")
             if value.shape is None and value.name not in self.shapes:
                 raise CannotRunError(f"input {value.name!r} has no declared shape; give one with --shape")
         dims, past = choose_dims(self.roles, self.shapes, sizes)
@@ -91,11 +95,40 @@ class Generator:
                     bit = flags.index(value) % 3  # Each flag follows one bit of the sample's number.
                     contents = np.full(dims[value], (number >> bit) & 1 == 0)
                 else:
-                    contents = maker.fill(value, role, dims[value], number, self.ranges.get(str(value.name)))
+                    contents = self._contents(maker, value, dims[value], number)
                 assert value.dtype is not None
                 sample[str(value.name)] = np.array(contents, value.dtype.numpy(), order="C")
             samples.append(sample)
         return samples
+
+    def _contents(self, maker: "_Maker", value: ir.Value, shape: list[int], number: int) -> np.ndarray:
+        role, ends = self.roles[value], self.ranges.get(str(value.name))
+        if value.dtype == ir.DataType.STRING:
+            contents = np.full(shape, "", object)
+        elif ends is None and (spread := self.spreads.get(str(value.name))):
+            contents = spread.mean + spread.deviation * maker.rng.standard_normal(shape)
+        else:
+            contents = maker.fill(value, role, shape, number, ends)
+        if ends is not None or not role.keys:
+            return contents
+        # Later samples go on down each list of keys. Columns whose lists are alike start at different keys.
+        rows = math.prod(shape) // len(role.keys)
+        return with_keys(contents, role.keys, (number * rows + np.arange(rows))[:, None] + np.arange(len(role.keys)))
+
+
+def with_keys(contents: np.ndarray, keys: Keys, places: np.ndarray | int) -> np.ndarray:
+    """A copy in which each column that has keys holds those at these places of its list, in a cycle."""
+    table = np.array(contents, object).reshape(-1, len(keys))
+    for column, listed in enumerate(keys):
+        if listed:
+            chosen = np.broadcast_to(places, table.shape)[:, column] % len(listed)
+            table[:, column] = np.array(listed, object)[chosen]
+    return table.reshape(np.shape(contents))
+
+
+def _is_interpreted(text: ir.Value) -> bool:
+    """If not, the strings are only handed on, as a record's name is."""
+    return any(each.dtype != ir.DataType.STRING for node in downstream([text]) for each in node.outputs)
 
 
 @dataclass(frozen=True)

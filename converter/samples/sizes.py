@@ -131,7 +131,7 @@ def affordable(model: ir.Model, roles: Mapping[ir.Value, Role], shapes: SampleSh
     """Smaller ones, while a tensor would be large. That takes two open axes, as for attention among pixels."""
     if not any(len(open_axes(value, role)) > 1 for value, role in roles.items() if role.kind not in ("cache", "mask")):
         return sizes
-    while _largest_tensor(model, dims := choose_dims(roles, shapes, sizes)[0]) > _MOST_ELEMENTS:
+    while largest_tensor(model, dims := choose_dims(roles, shapes, sizes)[0]) > _MOST_ELEMENTS:
         pixels = max(sizes.pixels * 3 // 4 // 32 * 32, min(sizes.pixels, 32))
         smaller = sizes._replace(pixels=pixels, tokens=max(sizes.tokens // 2, 1), signal=max(sizes.signal // 2, 1))
         if choose_dims(roles, shapes, smaller)[0] == dims:
@@ -140,7 +140,7 @@ def affordable(model: ir.Model, roles: Mapping[ir.Value, Role], shapes: SampleSh
     return sizes
 
 
-def _largest_tensor(model: ir.Model, dims: Mapping[ir.Value, Sequence[int]]) -> int:
+def largest_tensor(model: ir.Model, dims: Mapping[ir.Value, Sequence[int]]) -> int:
     """Of the inputs, and what is made from them at a size that follows from theirs."""
     model, by_name = model.clone(), {value.name: shape for value, shape in dims.items()}
     for value in (each for each in model.graph.inputs if each.name in by_name):
@@ -153,7 +153,7 @@ def _largest_tensor(model: ir.Model, dims: Mapping[ir.Value, Sequence[int]]) -> 
 
 def _require_room(value: ir.Value, dims: Sequence[int]) -> None:
     count = math.prod(max(size, 1) for size in dims)
-    if count > _ALWAYS_FITS and count * (value.dtype or ir.DataType.FLOAT).bitwidth // 8 > available_memory():
+    if count > _ALWAYS_FITS and count * (value.dtype or ir.DataType.FLOAT).numpy().itemsize > available_memory():
         raise InputError(
             f"a sample of {'x'.join(map(str, dims)):.100} for input {value.name!r} does not fit in memory; "
             "give smaller sizes with --shape, or convert with --no-check"

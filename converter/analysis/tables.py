@@ -1,0 +1,105 @@
+"""The keys that a graph looks an input up by: a category's names or numbers, or the words of a vocabulary."""
+
+from collections.abc import Sequence
+from itertools import chain, zip_longest
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph.nodes import array, attribute, is_tensor, op, operand, other_operand
+from ..ops import MOVEMENT
+
+Key = str | float
+Keys = tuple[tuple[Key, ...], ...]
+"""For each column, which is an entry along the last axis. Just one tuple if that axis is dynamic."""
+
+_STRING = ir.DataType.STRING
+_ML = "ai.onnx.ml."
+_TEXT_LISTS = ("cats_strings", "classes_strings", "keys_strings", "pool_strings")
+_NUMBER_LISTS = ("cats_int64s", "keys_floats", "keys_int64s")
+_NUMERALS = ("1", "0", "2", "7", "30")
+_MOST_COLUMNS = 4096
+
+
+def keys_of(value: ir.Value) -> Keys:
+    """Empty if no table reads it. Each table's keys are in the order in which to try them."""
+    last = value.shape[-1] if value.shape else None
+    width = last if isinstance(last, int) and 0 < last <= _MOST_COLUMNS else 1
+    found: list[dict[Key, None]] = [{} for _ in range(width)]
+    pending, seen = [(value, tuple(range(width)))], set()
+    for each, columns in pending:
+        for node, index in each.uses():
+            if (node, columns) in seen:
+                continue
+            seen.add((node, columns))
+            if keys := _table(node, each):
+                for column in columns:
+                    found[column] |= dict.fromkeys(key for key in keys if _suits(key, value))
+            elif _hands_on(node, index):
+                pending += zip(node.outputs, _picked(node, columns), strict=False)
+    return tuple(map(tuple, found)) if any(found) else ()
+
+
+def _suits(key: Key, value: ir.Value) -> bool:
+    return is_tensor(value, _STRING) or not isinstance(key, str)
+
+
+def _hands_on(node: ir.Node, index: int) -> bool:
+    if is_tensor(node.inputs[index], _STRING) and is_tensor(node.outputs[0], _STRING):
+        return True
+    return op(node) == "Concat" or (not index and op(node) in MOVEMENT | {"Cast", _ML + "ArrayFeatureExtractor"})
+
+
+def _table(node: ir.Node, looked_up: ir.Value) -> Sequence[Key]:
+    is_text = is_tensor(looked_up, _STRING)
+    if is_text and op(node) == "Cast" and not is_tensor(node.outputs[0], _STRING):
+        return _NUMERALS
+    if is_text and op(node) == "Equal":
+        return _listed(array(other_operand(node, looked_up)))
+    if op(node) == "TfIdfVectorizer":
+        return _listed(attribute(node, "pool_strings" if is_text else "pool_int64s"))
+    if op(node) == "OneHot" and node.inputs[0] is looked_up and (depth := array(node.inputs[1], 1)) is not None:
+        return _from_both_ends(range(min(int(depth.item()), _MOST_COLUMNS)))
+    if op(node) not in (_ML + "CategoryMapper", _ML + "LabelEncoder", _ML + "OneHotEncoder"):
+        return ()
+    keys = _first_list(node, "keys_tensor", *(_TEXT_LISTS if is_text else _NUMBER_LISTS))
+    results = _first_list(node, "values_tensor", "values_floats", "values_int64s")
+    if len(results) != len(keys) or isinstance(next(iter(results), ""), str):
+        return _from_both_ends(keys)
+    # The largest and the smallest results are the likeliest to leave the range of 16 bits.
+    return _from_both_ends([keys[index] for index in np.argsort(np.abs(np.array(results)))])
+
+
+def _first_list(node: ir.Node, *names: str) -> list[Key]:
+    return next(filter(None, (_listed(attribute(node, name)) for name in names)), [])
+
+
+def _listed(contents: object) -> list[Key]:
+    if contents is None:
+        return []
+    entries = np.ravel(contents.numpy() if isinstance(contents, ir.TensorProtocol) else np.array(contents, object))
+    keys = (each.decode(errors="replace") if isinstance(each, bytes) else each for each in entries.tolist())
+    return [each for each in keys if isinstance(each, str) or np.isfinite(each)]
+
+
+def _from_both_ends(keys: Sequence[Key]) -> list[Key]:
+    return list(chain.from_iterable(zip_longest(reversed(keys), keys)))[: len(keys)]
+
+
+def _picked(node: ir.Node, columns: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """The input's columns that each of the node's results holds. All of them, where that is not clear."""
+    shape, table = node.inputs[0].shape if node.inputs[0] else None, np.array(columns)
+    if shape and shape[-1] == len(columns) > 1:
+        last, indices = (-1, len(shape) - 1), array(operand(node, 1))
+        is_last = attribute(node, "axis", 0) in last or op(node) == _ML + "ArrayFeatureExtractor"
+        if op(node) in ("Gather", _ML + "ArrayFeatureExtractor") and is_last and indices is not None:
+            return [tuple(table.take(indices.ravel(), mode="wrap").tolist())]
+        if op(node) == "Split" and is_last:
+            sizes = attribute(node, "split", indices)
+            parts = np.array_split(table, len(node.outputs) if sizes is None else np.cumsum(sizes)[:-1])
+            return [tuple(each.tolist()) for each in parts]
+        ends, axes = array(operand(node, 2)), array(operand(node, 3))
+        if op(node) == "Slice" and indices is not None and ends is not None:
+            cuts = zip(range(len(indices)) if axes is None else axes, indices, ends, strict=False)
+            return [next((columns[start:end] for axis, start, end in cuts if axis in last), columns)]
+    return [columns] * len(node.outputs)

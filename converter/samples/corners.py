@@ -1,0 +1,228 @@
+"""Corner cases: inputs that occur in use, but that random samples never hit. A model gets those that its graph calls for.
+
+The graph does not show all that its original accepts. So a case offers samples in turn, until the original runs one.
+"""
+
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from ..analysis.flow import downstream
+from ..analysis.roles import SCATTERS, Role
+from ..analysis.windows import windows_of
+from ..graph.nodes import op, rank, reduced_axes
+from ..runtime.cpu import Feed
+from ..runtime.traits import weight_bytes
+from .generate import Generator, with_keys
+from .sizes import Sizes, axis_names, choose_dims, largest_tensor, open_axes
+
+Case = Iterator[list[Feed]]
+Axis = str | tuple[str, int]
+"""A dynamic axis: its name, or else its input and its place there."""
+
+_ACCUMULATING = ("CumSum", "GRU", "InstanceNormalization", "LSTM", "Loop", "RNN", "Scan", *SCATTERS)
+_UPDATES = 8192  # In fp16, a sum of equal terms stops growing at 2048 of them.
+_MOST_KEYS, _MOST_AXES, _MOST_WINDOWS = 16, 4, 3
+_MOST_ELEMENTS = 1 << 25
+_MOST_READS = 1 << 37  # The bytes of the weights, times the tokens of a long sample.
+
+
+@dataclass(frozen=True)
+class Corners:
+    model: ir.Model
+    generator: Generator
+    usual: Feed
+    """A sample that the original runs, of these `sizes`."""
+    sizes: Sizes
+    fixed: Container[str]
+    """The inputs whose contents must stay."""
+
+    def of_contents(self) -> list[Case]:
+        return [self._each_key(), self._unknown_key(), self._integers(), self._masks(), self._padded_sound()]
+
+    def of_sizes(self, tried: Sequence[Feed]) -> list[Case]:
+        return [self._own_sizes(tried), self._spread_indices(), self._one_index()]
+
+    def _inputs(self, test: Callable[[ir.Value, Role], object]) -> dict[str, Role]:
+        roles = self.generator.roles.items()
+        chosen = {str(value.name): role for value, role in roles if value.name not in self.fixed and test(value, role)}
+        return {name: role for name, role in chosen.items() if self.usual[name].size}
+
+    def _with(self, changes: Mapping[str, np.ndarray], feed: Feed | None = None) -> Feed:
+        feed = feed or self.usual
+        return feed | {name: np.array(each, feed[name].dtype, order="C") for name, each in changes.items()}
+
+    def _each_key(self) -> Case:
+        """A sample for each, so that no large result hides the error of a small one."""
+        tables = self._inputs(lambda _, role: role.keys)
+        count = max((len(keys) for role in tables.values() for keys in role.keys), default=0)
+        yield [
+            self._with({name: with_keys(self.usual[name], role.keys, place) for name, role in tables.items()})
+            for place in range(min(count, _MOST_KEYS))
+        ]
+
+    def _unknown_key(self) -> Case:
+        """For a table's default."""
+        if tables := self._inputs(lambda _, role: role.keys):
+            unknown = {name: tuple(keys and (_unlisted(keys),) for keys in role.keys) for name, role in tables.items()}
+            yield [self._with({name: with_keys(self.usual[name], keys, 0) for name, keys in unknown.items()})]
+
+    def _integers(self) -> Case:
+        """Equal terms add up where random ones cancel, and have no variance. One-hot rows hit single weights."""
+        rng = np.random.default_rng(0)
+        ids = self._inputs(lambda value, role: role.kind == "ids" and rank(value) and _is_accumulated(value))
+        numbers = self._inputs(lambda _, role: role.kind == "number" and not role.is_gate and not role.keys)
+        rows = {name: self.usual[name] for name in (*ids, *numbers) if self.usual[name].shape[-1] > 1}
+        equal = {name: np.broadcast_to(each[..., -1:], each.shape) for name, each in rows.items()}
+        one_hot = {name: _some(rows[name].shape, 1, rng) for name in numbers if name in rows}
+        yield [self._with(each) for each in (equal, one_hot) if each]
+
+    def _masks(self) -> Case:
+        """Rows that keep little, and a last row that keeps nothing. If that row gives NaN, only the first kind."""
+        masks = self._inputs(lambda value, role: role.is_gate or (role.kind in ("lengths", "mask") and rank(value)))
+        if not masks:
+            return
+        rng = np.random.default_rng(0)
+
+        def sample(kept: int, *, has_empty_row: bool = False, is_inverted: bool = False) -> Feed:
+            changes = {}
+            for name, role in masks.items():
+                usual = self.usual[name]
+                if role.kind == "lengths":
+                    mask = np.minimum(usual, kept)
+                elif role.is_gate:
+                    mask = _some(usual.shape, kept, rng)
+                else:
+                    mask = np.broadcast_to(np.arange(usual.shape[-1]) < kept, usual.shape).copy()
+                if has_empty_row:
+                    mask[slice(-1, None) if mask.ndim > 1 or role.kind == "lengths" else ...] = 0
+                changes[name] = mask == 0 if role.padding or (is_inverted and role.is_gate) else mask
+            return self._with(changes)
+
+        if any(role.is_gate for role in masks.values()):  # Either value may be the one that keeps.
+            sides = [(kept, side) for kept in (2, 3, 5) for side in (False, True)]
+            yield [
+                *(sample(kept, is_inverted=side) for kept, side in sides),
+                *(sample(1, has_empty_row=True, is_inverted=side) for side in (False, True)),
+            ]
+        elif all(len(self.usual[name]) > 1 for name in masks):
+            yield [sample(2, has_empty_row=True)]
+            yield [sample(2)]
+        else:
+            yield [sample(2), sample(2, has_empty_row=True)]
+
+    def _padded_sound(self) -> Case:
+        """In a batch, a short recording is padded with zeros, which no microphone gives."""
+        if sounds := {name: self.usual[name].copy() for name in self._inputs(lambda _, role: role.kind == "audio")}:
+            for sound in sounds.values():
+                along = np.moveaxis(sound, int(np.argmax(sound.shape)), 0)
+                along[len(along) // 2 :] = 0
+            yield [self._with(sounds)]
+
+    def _axes(self, feed: Feed) -> dict[Axis, int]:
+        """The size of each dynamic axis that the user left open."""
+        axes: dict[Axis, int] = {}
+        for value in self.generator.roles:
+            axes |= {
+                axis: size for axis, size in zip(_axes_of(value), feed[str(value.name)].shape, strict=False) if axis
+            }
+        shapes = self.generator.shapes
+        given = {axis for value in self.generator.roles if value.name in shapes for axis in _axes_of(value)}
+        return {axis: size for axis, size in axes.items() if axis not in given and axis not in shapes}
+
+    def _resized(self, sizes: Mapping[Axis, int]) -> list[Feed]:
+        """One sample, or none if it would be too large."""
+        shapes = {}
+        for value in self.generator.roles:
+            usual, axes = self.usual[str(value.name)].shape, dict(enumerate(_axes_of(value)))
+            shapes[value] = [sizes.get(axes.get(place) or "", size) for place, size in enumerate(usual)]
+        if largest_tensor(self.model, shapes) > _MOST_ELEMENTS:
+            return []
+        by_name = {str(value.name): shape for value, shape in shapes.items()}
+        return replace(self.generator, shapes=by_name).samples(self.sizes, count=1)
+
+    def _own_sizes(self, tried: Sequence[Feed]) -> Case:
+        """For axes that were equal in every sample so far: all at once, and else each alone."""
+        runs, alike = [self._axes(each) for each in tried], dict[tuple[int, ...], list[Axis]]()
+        for axis in self._axes(self.usual):
+            alike.setdefault(tuple(run[axis] for run in runs), []).append(axis)
+        usual, sizes = self._axes(self.usual), dict[Axis, int]()
+        for axes in alike.values():
+            for place, axis in enumerate(axes[1:], start=1):
+                # In steps that keep it a multiple of the strides.
+                sizes[axis] = usual[axis] + place * max(min(usual[axis] // 2, 32), 1)
+        if sizes:
+            yield self._resized(sizes)
+        if len(sizes) > 1:
+            yield [feed for axis in list(sizes)[-_MOST_AXES:] for feed in self._resized({axis: sizes[axis]})]
+
+    def _scatter_axes(self) -> tuple[list[str], list[Axis]]:
+        """The inputs that hold a scatter's indices, and their dynamic axes."""
+        names, free = self._inputs(lambda _, role: role.is_scatter_index), self._axes(self.usual)
+        values = (value for value in self.generator.roles if value.name in names)
+        return list(names), [axis for value in values for axis in _axes_of(value) if axis and axis in free]
+
+    def _spread_indices(self) -> Case:
+        """The usual samples hold only ones there, since the graph does not show the largest index."""
+        names = [name for name in self._scatter_axes()[0] if (self.usual[name] == 1).all()]
+        rng = np.random.default_rng(0)
+        for feed in self._resized(dict.fromkeys(self._axes(self.usual), 32)) + [self.usual] if names else ():
+            for rows in (32, 2):
+                yield [self._with({name: rng.integers(0, rows, feed[name].shape) for name in names}, feed)]
+
+    def _one_index(self) -> Case:
+        names, axes = self._scatter_axes()
+        if names:
+            for feed in [*(self._resized({axes[-1]: _UPDATES}) if axes else ()), self.usual]:
+                yield [self._with({name: np.zeros_like(feed[name]) for name in names}, feed)]
+
+    def past_windows(self, tried: Sequence[Feed], make: Callable[[Sizes], list[Feed]]) -> Case:
+        """Longer than the longest window that can be afforded. `make` gives the samples of some sizes."""
+        roles = self.generator.roles
+        lengths = [
+            feed[str(value.name)].shape[axis]
+            for value, role in roles.items()
+            if role.kind not in ("audio", "image") and (role.kind in ("cache", "mask") or (rank(value) or 0) < 4)
+            for axis in open_axes(value, role)
+            for feed in tried
+        ]
+        if not lengths:
+            return
+        windows = windows_of(self.model, (value for value, role in roles.items() if role.kind == "positions"))
+        longer = [each + each // 8 + 3 for each in windows if each + 2 >= max(lengths)]
+        for length in [each for each in longer if each * weight_bytes(self.model) <= _MOST_READS][:_MOST_WINDOWS]:
+            sizes = self.sizes._replace(batch=1, tokens=length, signal=length)
+            dims = choose_dims(roles, self.generator.shapes, sizes)[0]
+            if any(length in each for each in dims.values()) and largest_tensor(self.model, dims) <= _MOST_ELEMENTS:
+                yield make(sizes)
+
+
+def _axes_of(value: ir.Value) -> list[Axis | None]:
+    """None for a static axis."""
+    axes = enumerate(zip(value.shape or (), axis_names(value), strict=True))
+    return [None if isinstance(dim, int) and dim >= 0 else name or (str(value.name), at) for at, (dim, name) in axes]
+
+
+def _some(shape: tuple[int, ...], count: int, rng: np.random.Generator) -> np.ndarray:
+    """True at this many random places of each row."""
+    return rng.random(shape).argsort(-1) < count
+
+
+def _unlisted(keys: Sequence[str | float]) -> str | float:
+    numbers = [each for each in keys if not isinstance(each, str)]
+    return max(numbers) + 1 if numbers else max(map(str, keys)) + "0"
+
+
+def _is_accumulated(value: ir.Value) -> bool:
+    """Whether some node sums or steps over its entries. A sum over the last axis is one over features."""
+
+    def is_over_features(node: ir.Node) -> bool:
+        axes, last = reduced_axes(node), (rank(node.inputs[0]) or 0) - 1
+        return axes is not None and set(np.ravel(axes).tolist()) <= {-1, last} and last > 1
+
+    nodes = downstream([value])
+    return any(
+        op(node) in _ACCUMULATING or (op(node).startswith("Reduce") and not is_over_features(node)) for node in nodes
+    )
