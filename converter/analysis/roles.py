@@ -67,11 +67,8 @@ class Role:
 def roles_of(model: ir.Model) -> Mapping[ir.Value, Role]:
     """Of the inputs that must be fed."""
     owners = Owners(model)
-    roles = {
-        value: _with_uses(_role(value, owners), value, owners)
-        for value in model.graph.inputs
-        if not value.is_initializer()
-    }
+    fed = (value for value in model.graph.inputs if not value.is_initializer())
+    roles = {value: _with_uses(_role(value, owners), value, owners) for value in fed}
     caches = caches_of(model)
     for value, present in caches.pasts.items():
         roles[value] = Role("cache", present=str(present.name) if present else "", grows=value in caches.growing)

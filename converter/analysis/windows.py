@@ -34,10 +34,8 @@ def _is_integer(value: ir.Value) -> bool:
 
 def _keeps_positions(node: ir.Node) -> bool:
     """A position ends where it selects, is turned into an angle, or is looked up in a table."""
-    is_read = op(node) in ("Cos", "Sin", "Softmax", "Where") or (
-        op(node) == "Gather" and not _is_integer(node.outputs[0])
-    )
-    return is_plain(node) and not is_read
+    is_looked_up = op(node) == "Gather" and not _is_integer(node.outputs[0])
+    return is_plain(node) and not is_looked_up and op(node) not in ("Cos", "Sin", "Softmax", "Where")
 
 
 def _own_windows(node: ir.Node) -> Iterator[float | None]:

@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ..analysis.flow import float_sources, sources, upstream
-from ..analysis.roles import SCATTERS, Role
-from ..graph.nodes import FLOAT, SHAPE_READERS, attribute, is_tensor, op, operands, size, walk, weight
+from ..analysis.roles import Role
+from ..graph.nodes import FLOAT, SHAPE_READERS, is_tensor, op, operands, size, walk, weight
 from ..ops import MOVEMENT, NORMS
 from ..precision.plan import Range, Ranges
 from ..runtime.cpu import Feed
@@ -99,12 +99,6 @@ def resized(feed: Feed, roles: Mapping[ir.Value, Role]) -> Resized | None:
 
 def _terms(node: ir.Node, ranges: Ranges) -> float:
     """A measure of how many terms each entry of the result sums. A mean under a Softmax's weights is no sum."""
-    if (
-        op(node) in SCATTERS
-        and attribute(node, "reduction") == "add"
-        and (name := str(operands(node)[2].name)) in ranges
-    ):
-        return math.prod(ranges[name].shape)
     if op(node) not in _SUMMING or "Softmax" in map(op, upstream(operands(node), lambda each: op(each) in _WEIGHING)):
         return 0
     shapes, results = (

@@ -1,10 +1,11 @@
-"""Corner cases: inputs that occur in use, but that random samples never hit. A model gets those that its graph calls for.
+"""Corner cases: inputs that occur in use, but not in random samples. A model gets those that its graph calls for.
 
 The graph does not show all that its original accepts. So a case offers samples in turn, until the original runs one.
 """
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 import onnx_ir as ir
@@ -23,7 +24,7 @@ Axis = str | tuple[str, int]
 """A dynamic axis: its name, or else its input and its place there."""
 
 _ACCUMULATING = ("CumSum", "GRU", "InstanceNormalization", "LSTM", "Loop", "RNN", "Scan", *SCATTERS)
-_UPDATES = 8192  # In fp16, a sum of equal terms stops growing at 2048 of them.
+_UPDATES = (32768, 4096)  # In fp16, a sum of equal terms stops growing at 2048 of them.
 _MOST_KEYS, _MOST_AXES, _MOST_WINDOWS = 16, 4, 3
 _MOST_ELEMENTS = 1 << 25
 _MOST_READS = 1 << 37  # The bytes of the weights, times the tokens of a long sample.
@@ -125,9 +126,8 @@ class Corners:
         """The size of each dynamic axis that the user left open."""
         axes: dict[Axis, int] = {}
         for value in self.generator.roles:
-            axes |= {
-                axis: size for axis, size in zip(_axes_of(value), feed[str(value.name)].shape, strict=False) if axis
-            }
+            sizes = zip(_axes_of(value), feed[str(value.name)].shape, strict=False)
+            axes |= {axis: size for axis, size in sizes if axis}
         shapes = self.generator.shapes
         given = {axis for value in self.generator.roles if value.name in shapes for axis in _axes_of(value)}
         return {axis: size for axis, size in axes.items() if axis not in given and axis not in shapes}
@@ -168,15 +168,19 @@ class Corners:
         """The usual samples hold only ones there, since the graph does not show the largest index."""
         names = [name for name in self._scatter_axes()[0] if (self.usual[name] == 1).all()]
         rng = np.random.default_rng(0)
-        for feed in self._resized(dict.fromkeys(self._axes(self.usual), 32)) + [self.usual] if names else ():
+        for feed in [*self._resized(dict.fromkeys(self._axes(self.usual), 32)), self.usual] if names else ():
             for rows in (32, 2):
                 yield [self._with({name: rng.integers(0, rows, feed[name].shape) for name in names}, feed)]
 
     def _one_index(self) -> Case:
+        """In a list of pairs, such as a graph's edges, each end in turn: a node that sends all to itself is no use."""
         names, axes = self._scatter_axes()
-        if names:
-            for feed in [*(self._resized({axes[-1]: _UPDATES}) if axes else ()), self.usual]:
-                yield [self._with({name: np.zeros_like(feed[name]) for name in names}, feed)]
+        if not names:
+            return
+        counts = (each for each in _UPDATES if axes and each * weight_bytes(self.model) <= _MOST_READS)
+        for feed in chain((feed for count in counts for feed in self._resized({axes[-1]: count})), [self.usual]):
+            ends = ({name: _zero_at(feed[name], end) for name in names} for end in (0, 1))
+            yield [self._with(each, feed) for each in ends][: 1 + any(_is_pairs(feed[name]) for name in names)]
 
     def past_windows(self, tried: Sequence[Feed], make: Callable[[Sizes], list[Feed]]) -> Case:
         """Longer than the longest window that can be afforded. `make` gives the samples of some sizes."""
@@ -210,6 +214,17 @@ def _some(shape: tuple[int, ...], count: int, rng: np.random.Generator) -> np.nd
     return rng.random(shape).argsort(-1) < count
 
 
+def _is_pairs(indices: np.ndarray) -> bool:
+    return indices.ndim == 2 and 2 in indices.shape
+
+
+def _zero_at(indices: np.ndarray, end: int) -> np.ndarray:
+    """Zeros at this end of each pair, or everywhere if they are no pairs."""
+    if not _is_pairs(indices):
+        return np.zeros_like(indices)
+    return indices * np.expand_dims(np.arange(2) != end, 1 - indices.shape.index(2))
+
+
 def _unlisted(keys: Sequence[str | float]) -> str | float:
     numbers = [each for each in keys if not isinstance(each, str)]
     return max(numbers) + 1 if numbers else max(map(str, keys)) + "0"
@@ -223,6 +238,5 @@ def _is_accumulated(value: ir.Value) -> bool:
         return axes is not None and set(np.ravel(axes).tolist()) <= {-1, last} and last > 1
 
     nodes = downstream([value])
-    return any(
-        op(node) in _ACCUMULATING or (op(node).startswith("Reduce") and not is_over_features(node)) for node in nodes
-    )
+    reductions = (node for node in nodes if op(node).startswith("Reduce"))
+    return any(op(node) in _ACCUMULATING for node in nodes) or not all(map(is_over_features, reductions))

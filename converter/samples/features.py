@@ -1,7 +1,7 @@
 """Raw features, such as a year or an income: the constants that cancel them tell where they lie.
 
-The start of the graph, up to its first layer, is an affine map. It is measured by running it, so that a scaler may be
-spelled in any way, or be folded into that layer. The features are those that it maps to about a standard normal.
+The start of the graph, up to its first activation, is an affine map. It is measured by running it, so that a scaler may be
+spelled in any way, or be folded into a layer. The features are those that it maps to about a standard normal.
 """
 
 from collections.abc import Mapping
@@ -46,8 +46,8 @@ def raw_features(model: ir.Model, roles: Mapping[ir.Value, Role], feed: Feed, ru
         if role.kind in ("number", "other") and not role.is_gate and _is_wide(value)
         if feed[str(value.name)].ndim and feed[str(value.name)].size
     ]
-    for layers in (0, 1):  # A scaler of its own is exact. A layer may have fewer results than features.
-        nodes = _affine_nodes(model, inputs, layers)
+    for ops in (_LINEAR, _LINEAR | _LAYERS):  # A scaler of its own is exact, and a layer's weights only suggest one.
+        nodes = _affine_nodes(model, inputs, ops)
         if any(map(_may_scale, nodes)) and (found := _solve(model, inputs, nodes, feed, runner)):
             return found
     return {}
@@ -57,21 +57,19 @@ def _is_wide(value: ir.Value) -> bool:
     return is_tensor(value, FLOAT, ir.DataType.DOUBLE, ir.DataType.INT32, ir.DataType.INT64)
 
 
-def _affine_nodes(model: ir.Model, inputs: list[ir.Value], most_layers: int) -> list[ir.Node]:
-    depths, nodes = dict.fromkeys(inputs, 0), []
+def _affine_nodes(model: ir.Model, inputs: list[ir.Value], linear: set[str]) -> list[ir.Node]:
+    reached, nodes = set(inputs), []
     for node in model.graph:
         data = [value for value in operands(node) if weight(value) is None]
-        known = [depths[value] for value in data if value in depths]
-        is_linear = op(node) in _LINEAR | _LAYERS and len(data) == 1 and known
+        known = [value for value in data if value in reached]
+        is_linear = op(node) in linear and len(data) == 1 and bool(known)
         if op(node) in ("Div", "Gather"):
             is_linear = is_linear and data[0] is node.inputs[0]
         # The rest of a Concat may be anything, such as a category's embedding.
         is_sum = op(node) in _SUMS and known and (len(known) == len(data) or op(node) == "Concat")
         if (is_linear or is_sum) and all(map(_is_wide, node.outputs)):
-            depth = max(known) + (op(node) in _LAYERS)
-            if depth <= most_layers:
-                depths |= dict.fromkeys(node.outputs, depth)
-                nodes.append(node)
+            reached.update(node.outputs)
+            nodes.append(node)
     return nodes
 
 
@@ -108,7 +106,10 @@ def _solve(
     has_layer = any(op(node) in _LAYERS for node in nodes)
     # One number that is added to all of a layer's results comes from no scaler.
     is_far = np.abs(offset).max() > _FAR and (not has_layer or np.ptp(offset) > 0 or slopes.shape[1] == 1)
-    cancels = is_far and np.linalg.norm(slopes @ mean + offset) < np.linalg.norm(offset) / 2
+    # With no more results than features, any offset can be cancelled. It takes weights of unlike sizes to suggest it.
+    is_determined = not has_layer or len(np.unique(offset)) > is_alive.sum()
+    is_suggested = is_determined or np.abs(np.log(deviation[is_alive])).max() > np.log(_FAR)
+    cancels = is_far and is_suggested and np.linalg.norm(slopes @ mean + offset) < np.linalg.norm(offset) / 2
     is_unlike = deviation[is_alive].max() > _UNLIKE * max(deviation[is_alive].min(), 1 / _FAR)
     if not (cancels or is_unlike or (not has_layer and np.abs(mean).max() > _UNLIKE)):
         return {}
@@ -132,7 +133,7 @@ def _measure(
     sweep(start)
     feeds = [zeros := feed | {name: np.zeros_like(feed[name]) for name in shapes}]
     for name, shape in shapes.items():
-        steps = _STEP * np.eye(np.prod(shape), dtype=feed[name].dtype)
+        steps = _STEP * np.eye(int(np.prod(shape)), dtype=feed[name].dtype)
         feeds += [zeros | {name: zeros[name] + step.reshape(shape)} for step in steps]
     columns = []
     for run in runner.attempt(start, feeds):

@@ -90,7 +90,7 @@ class Generator:
         samples = []
         for number in range(first, first + (count or min(needed, _MOST))):
             sample = {}
-            for value, role in self.roles.items():
+            for value in self.roles:
                 if value in flags:
                     bit = flags.index(value) % 3  # Each flag follows one bit of the sample's number.
                     contents = np.full(dims[value], (number >> bit) & 1 == 0)

@@ -53,7 +53,8 @@ def _shapes(feed: Feed) -> dict[str, tuple[int, ...]]:
 def _new_data(generator: Generator, first: Feed, states: dict[str, str], count: int) -> list[Feed]:
     roles = generator.roles.items()
     data = {value: role for value, role in roles if is_step_data(value, role) and value.name not in states}
-    return replace(generator, roles=data, shapes=_shapes(first)).samples(SIZES[0][0], count=count)
+    shapes = {str(value.name): first[str(value.name)].shape for value in data}
+    return replace(generator, roles=data, shapes=shapes).samples(SIZES[0][0], count=count)
 
 
 def _stable_states(model: ir.Model, runner: Runner, lead_in: LeadIn) -> Feed | None:
