@@ -235,7 +235,7 @@ def test_an_unknown_op_keeps_its_types():
         "g (float[4,8] x) => (float[4,8] y) { h = MatMul(x, w)  u = my.Op(h)  r = Relu(u)  y = MatMul(r, w) }", w=W
     )
     model.opset_import.add(domain="my", version=1)
-    result = convert(model, check=True)
+    result = convert(model, check=True, force=True)
     assert casts(result.model) == ["h", "r", "x", "y_fp16"]
     assert result.check.status == "unchecked" and "custom_ops=" in str(result)
 

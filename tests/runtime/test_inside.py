@@ -81,5 +81,5 @@ def test_a_nan_that_is_masked_later_does_not_hide_that_a_node_ran():
 
 def test_a_form_that_only_a_gpu_has_is_not_blamed_on_the_sample():
     model = parse(f"g (float[1,3,2,3,8] x) => (float[1,3,16] y) {{ y = {MHA}>(x) }}")
-    check = convert(model, check=True, data={"x": np.ones((1, 3, 2, 3, 8))}).check
+    check = convert(model, check=True, force=True, data={"x": np.ones((1, 3, 2, 3, 8))}).check
     assert check.status == "unchecked" and "the original does not run on the CPU" in check.why

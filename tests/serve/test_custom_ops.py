@@ -9,7 +9,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from amp_convert import CannotRunError, InputError, Session, convert_model, verify_model
+from amp_convert import CannotRunError, InputError, Session, ToleranceError, convert_model, verify_model
 from amp_convert.cli.main import main
 from helpers import parse, relative_error, weights_of
 
@@ -52,8 +52,8 @@ def test_the_check_runs_with_it_and_no_file_remembers_it(library, tmp_path):
     assert verify_model(model(), result.model, custom_ops=library, provider="cpu").status == "passed"
     result.save_plan(plan := tmp_path / "plan.json")
     assert b"halve.so" not in plan.read_bytes() + result.model.SerializeToString()
-    without = convert_model(model()).check
-    assert without.status == "unchecked" and "custom_ops=" in without.why
+    with pytest.raises(ToleranceError, match="custom_ops="):
+        convert_model(model())
 
 
 @pytest.mark.parametrize(
