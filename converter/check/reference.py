@@ -242,12 +242,16 @@ class Reference:
         return self._coverage.first_to_reach(self.expected)
 
     @cached_property
+    def is_all_zeros(self) -> bool:
+        """Such trials judge nothing, whatever the biases make of them."""
+        data = [each.feed[name] for each in self.trials for name in self._data]
+        return bool(data) and all(isinstance(each, np.ndarray) and not each.any() for each in data)
+
+    @cached_property
     def doubts(self) -> list[str]:
-        """Why the trials may be no evidence, though every output says something on them."""
+        """Why the trials may be too little evidence, though every output says something on them."""
         feeds, doubts = [each.feed for each in self.trials], []
-        if self._data and all(
-            isinstance(feed[n], np.ndarray) and not feed[n].any() for feed in feeds for n in self._data
-        ):
+        if self.is_all_zeros:
             doubts.append("the samples hold only zeros; give other --data")
         for name, (low, high) in (self.criteria.ranges or {}).items():
             seen = np.concatenate([feed[name].ravel() for feed in feeds])
