@@ -25,6 +25,7 @@ Axis = str | tuple[str, int]
 
 _ACCUMULATING = ("CumSum", "GRU", "InstanceNormalization", "LSTM", "Loop", "RNN", "Scan", *SCATTERS)
 _UPDATES = (32768, 4096)  # In fp16, a sum of equal terms stops growing at 2048 of them.
+_PADDED_SOUND = 4 * 16000
 _MOST_KEYS, _MOST_AXES, _MOST_WINDOWS = 16, 4, 3
 _MOST_ELEMENTS = 1 << 25
 _MOST_READS = 1 << 37  # The bytes of the weights, times the tokens of a long sample.
@@ -41,10 +42,10 @@ class Corners:
     """The inputs whose contents must stay."""
 
     def of_contents(self) -> list[Case]:
-        return [self._each_key(), self._unknown_key(), self._integers(), self._masks(), self._padded_sound()]
+        return [self._each_key(), self._unknown_key(), self._integers(), self._masks()]
 
     def of_sizes(self, tried: Sequence[Feed]) -> list[Case]:
-        return [self._own_sizes(tried), self._spread_indices(), self._one_index()]
+        return [self._own_sizes(tried), self._spread_indices(), self._one_index(), self._padded_sound()]
 
     def _inputs(self, test: Callable[[ir.Value, Role], object]) -> dict[str, Role]:
         roles = self.generator.roles.items()
@@ -115,12 +116,18 @@ class Corners:
             yield [sample(2), sample(2, has_empty_row=True)]
 
     def _padded_sound(self) -> Case:
-        """In a batch, a short recording is padded with zeros, which no microphone gives."""
-        if sounds := {name: self.usual[name].copy() for name in self._inputs(lambda _, role: role.kind == "audio")}:
+        """In a batch, a short recording is mostly padding: zeros, which no microphone gives."""
+        names, free, sizes = self._inputs(lambda _, role: role.kind == "audio"), self._axes(self.usual), {}
+        for value, role in ((value, role) for value, role in self.generator.roles.items() if value.name in names):
+            for place, axis in enumerate(_axes_of(value)):
+                if axis and axis in free:
+                    sizes[axis] = max(free[axis], _PADDED_SOUND) if place in open_axes(value, role) else 1
+        for feed in [*(self._resized(sizes) if sizes else ()), self.usual] if names else ():
+            sounds = {name: feed[name].copy() for name in names}
             for sound in sounds.values():
                 along = np.moveaxis(sound, int(np.argmax(sound.shape)), 0)
-                along[len(along) // 2 :] = 0
-            yield [self._with(sounds)]
+                along[len(along) // 4 :] = 0
+            yield [self._with(sounds, feed)]
 
     def _axes(self, feed: Feed) -> dict[Axis, int]:
         """The size of each dynamic axis that the user left open."""

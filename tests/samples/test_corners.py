@@ -197,3 +197,10 @@ def test_the_work_is_linear_in_the_samples(monkeypatch):
     model = parse(f"g (float[n,8] z) => (float[n,8] y) {{ {HEAD} }}", w=(8, 8), v=(8, 8))
     data = [{"z": each} for each in np.random.default_rng(0).standard_normal((60, 4, 8))]
     assert convert(model, check=True, data=data).check.status == "passed" and 60 <= len(reads) < 5 * 60
+
+
+@pytest.mark.parametrize(("length", "padded"), [("s", 64000), ("800", 800)])
+def test_a_sound_is_also_mostly_padding(length, padded):
+    text = f"g (float[n,1,{length}] x) => (float[n,4,?] y) {{ y = Conv<strides=[100]>(x, k) }}"
+    sound = samples_of("x", parse(text, k=(4, 1, 100)))[-1]
+    assert sound.shape[-1] == padded and sound.any() and not sound[..., padded // 4 :].any()
