@@ -33,15 +33,18 @@ def keys_of(value: ir.Value) -> Keys:
                 continue
             seen.add((node, columns))
             if keys := _table(node, each):
+                suited = dict.fromkeys(key for key in keys if _suits(key, value))
                 for column in columns:
-                    found[column] |= dict.fromkeys(key for key in keys if _suits(key, value))
+                    found[column] |= suited
             elif _hands_on(node, index):
                 pending += zip(node.outputs, _picked(node, columns), strict=False)
     return tuple(map(tuple, found)) if any(found) else ()
 
 
 def _suits(key: Key, value: ir.Value) -> bool:
-    return is_tensor(value, _STRING) or not isinstance(key, str)
+    if value.dtype is None or isinstance(key, str):
+        return value.dtype == _STRING
+    return not value.dtype.is_integer() or bool(value.dtype.min <= key <= value.dtype.max)
 
 
 def _hands_on(node: ir.Node, index: int) -> bool:

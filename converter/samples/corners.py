@@ -28,6 +28,7 @@ _UPDATES = (32768, 4096)  # In fp16, a sum of equal terms stops growing at 2048 
 _PADDED_SOUND = 4 * 16000
 _MOST_KEYS, _MOST_AXES, _MOST_WINDOWS = 16, 4, 3
 _MOST_ELEMENTS = 1 << 25
+_SMALL_MODEL = 1 << 25  # Bytes of weights. More samples cost such a model next to nothing.
 _MOST_READS = 1 << 37  # The bytes of the weights, times the tokens of a long sample.
 
 
@@ -47,6 +48,10 @@ class Corners:
     def of_sizes(self, tried: Sequence[Feed]) -> list[Case]:
         return [self._own_sizes(tried), self._spread_indices(), self._one_index(), self._padded_sound()]
 
+    @property
+    def _is_small(self) -> bool:
+        return weight_bytes(self.model) < _SMALL_MODEL
+
     def _inputs(self, test: Callable[[ir.Value, Role], object]) -> dict[str, Role]:
         roles = self.generator.roles.items()
         chosen = {str(value.name): role for value, role in roles if value.name not in self.fixed and test(value, role)}
@@ -62,7 +67,7 @@ class Corners:
         count = max((len(keys) for role in tables.values() for keys in role.keys), default=0)
         yield [
             self._with({name: with_keys(self.usual[name], role.keys, place) for name, role in tables.items()})
-            for place in range(min(count, _MOST_KEYS))
+            for place in range(min(count, _MOST_KEYS if self._is_small else 2))
         ]
 
     def _unknown_key(self) -> Case:
@@ -104,7 +109,7 @@ class Corners:
             return self._with(changes)
 
         if any(role.is_gate for role in masks.values()):  # Either value may be the one that keeps.
-            sides = [(kept, side) for kept in (2, 3, 5) for side in (False, True)]
+            sides = [(kept, side) for kept in ((2, 3, 5) if self._is_small else (2,)) for side in (False, True)]
             yield [
                 *(sample(kept, is_inverted=side) for kept, side in sides),
                 *(sample(1, has_empty_row=True, is_inverted=side) for side in (False, True)),
@@ -233,8 +238,10 @@ def _zero_at(indices: np.ndarray, end: int) -> np.ndarray:
 
 
 def _unlisted(keys: Sequence[str | float]) -> str | float:
-    numbers = [each for each in keys if not isinstance(each, str)]
-    return max(numbers) + 1 if numbers else max(map(str, keys)) + "0"
+    """A number is one that every type holds."""
+    if isinstance(keys[0], str):
+        return max(map(str, keys)) + "0"
+    return min(set(range(128)).difference(keys), default=0)
 
 
 def _is_accumulated(value: ir.Value) -> bool:

@@ -1,7 +1,7 @@
 """Raw features, such as a year or an income: the constants that cancel them tell where they lie.
 
-The start of the graph, up to its first activation, is an affine map. It is measured by running it, so that a scaler may be
-spelled in any way, or be folded into a layer. The features are those that it maps to about a standard normal.
+The start of the graph, up to its first activation, is an affine map. It is measured by running it, so that a scaler
+may be spelled in any way, or be folded into a layer. The features are those that it maps to about a standard normal.
 """
 
 from collections.abc import Mapping

@@ -109,7 +109,8 @@ class Generator:
             contents = spread.mean + spread.deviation * maker.rng.standard_normal(shape)
         else:
             contents = maker.fill(value, role, shape, number, ends)
-        if ends is not None or not role.keys:
+        # A float that is looked up may be used as a number too, so every other sample leaves it one.
+        if ends is not None or not role.keys or (number % 2 and value.dtype == ir.DataType.FLOAT):
             return contents
         # Later samples go on down each list of keys. Columns whose lists are alike start at different keys.
         rows = math.prod(shape) // len(role.keys)

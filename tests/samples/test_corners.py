@@ -204,3 +204,15 @@ def test_a_sound_is_also_mostly_padding(length, padded):
     text = f"g (float[n,1,{length}] x) => (float[n,4,?] y) {{ y = Conv<strides=[100]>(x, k) }}"
     sound = samples_of("x", parse(text, k=(4, 1, 100)))[-1]
     assert sound.shape[-1] == padded and sound.any() and not sound[..., padded // 4 :].any()
+
+
+@pytest.mark.parametrize("kind", ["uint8", "int64", "float"])
+def test_categories_fit_their_type(kind):
+    text = f"g ({kind}[n] x) => (float[n,8] y) {{ i = Cast<to=7>(x)  z = OneHot(i, depth, pair)  {HEAD} }}"
+    model = parse(text, depth=np.int64(300), pair=f32([0, 1]), w=(300, 8), v=(8, 8))
+    assert set(np.concatenate(samples_of("x", model))) >= {0, 1, 15 if kind == "uint8" else 299}
+
+
+def test_unnamed_axes_that_must_be_equal_stay_so():
+    text = f"g (float[?,?,8] a, float[?,?,8] b) => (float[?,?,8] y) {{ z = Add(a, b)  {HEAD} }}"
+    assert convert(parse(text, w=(8, 8), v=(8, 8)), check=True).check.status == "passed"
