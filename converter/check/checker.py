@@ -12,9 +12,8 @@ from ..files.save import Scratch, saved_size
 from ..graph.metadata import SharedCache, marked_shared_cache
 from ..graph.nodes import is_tensor
 from ..ops.base import STORED_AS
-from ..ops.standard import UNEMULATED
 from ..runtime.cpu import Feed, all_ran
-from ..runtime.emulation import MADE_BY
+from ..runtime.emulation import MADE_BY, unmodelled
 from ..runtime.execute import MissingKernelError
 from ..runtime.memory import PIECE_BYTES, require_room
 from ..runtime.providers import import_runtime
@@ -110,8 +109,7 @@ class Checker:
             return self._broken(error)
         gaps = [
             f"the rounding inside a 16-bit {kind} is not emulated; use --fp32 {kind}, or verify --provider"
-            for kind in UNEMULATED
-            if kind in map(MADE_BY.of, observable(emulated))
+            for kind in unmodelled(emulated, self.reference.original)
         ]
         return self.judge.verdict(actual, "emulated on the CPU", [*coverage.gaps(actual), *gaps], pinned=pinned)
 

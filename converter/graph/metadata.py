@@ -152,6 +152,7 @@ DTYPE = Key("dtype", str, "")  # Every converted model has it.
 TARGET = Key("target", str, "")
 ERROR = Key("error", str, "")
 OLDEST_RUNTIME = Key("oldest_runtime", str, "")
+TF32 = Key("tf32", str, "")  # `off` if products were kept in fp32 for their digits, which TF32 would drop.
 TUNED_GPU = Key("card", str, "")
 TUNED_SETTINGS = Key("settings", str, "")  # Each as name=value, with spaces between them.
 LIMITS: Key[Sequence[SizeLimit]] = Key("limits", list[SizeLimit], ())

@@ -5,7 +5,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ..graph.nodes import op, walk
-from . import activations, attention, layers, norms, standard  # noqa: F401 (each registers its ops)
+from . import activations, attention, layers, norms, roundings, standard  # noqa: F401 (each registers its ops)
 from .base import OPS
 
 FUSED = {name: each for name, each in OPS.items() if each.is_fused}

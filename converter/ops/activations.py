@@ -6,8 +6,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ..graph.nodes import FLOAT, producer
-from .base import Decomposer, Decomposition, define, last_size, with_width
+from ..graph.nodes import FLOAT
+from .base import Decomposer, define, last_size, with_width
 
 
 def plain_gelu(g: Decomposer, x: ir.Value, approximate: str) -> ir.Value:
@@ -20,7 +20,7 @@ def plain_gelu(g: Decomposer, x: ir.Value, approximate: str) -> ir.Value:
         squashed = g.add("Tanh", g.add("Mul", g.add("Mul", x, math.sqrt(2 / math.pi)), slope))
     else:
         squashed = g.add("Erf", g.add("Div", x, math.sqrt(2)))
-    return g.cast(g.add("Mul", g.add("Mul", x, 0.5), g.add("Add", squashed, 1)), g.dtype)
+    return g.cast(g.add("Mul", g.add("Mul", x, 0.5), g.add("Add", g.stored(squashed), 1)), g.dtype)
 
 
 def _gelu(g: Decomposer, x: ir.Value, approximate: str = "none") -> ir.Value:
@@ -28,27 +28,43 @@ def _gelu(g: Decomposer, x: ir.Value, approximate: str = "none") -> ir.Value:
     return plain_gelu(g, x, approximate) if g.kernels is None else g.composite("Gelu", x, approximate=approximate)
 
 
-def _bias_gelu(approximate: str) -> Decomposition:
-    return lambda g: [_gelu(g, g.plus(*g.inputs(2)), approximate)]
+def _bias_gelu(name: str, approximate: str) -> str:
+    """The kernels store the sum, and the Erf or Tanh before they add 1 to it."""
+
+    def write(g: Decomposer) -> list[ir.Value]:
+        return [_gelu(g, g.plus(*g.inputs(2)), approximate)]
+
+    return define(name, decompose=write, emulate=write)
 
 
 def swish(g: Decomposer, x: ir.Value, alpha: float = 1) -> ir.Value:
     return g.add("Mul", x, g.add("Sigmoid", g.times(x, alpha)))
 
 
-def _halves(g: Decomposer, value: ir.Value) -> Sequence[ir.Value]:
-    return producer(g.add("Split", value, axis=-1, outputs=2)).outputs
+def coarse_sigmoid(g: Decomposer, x: ir.Value) -> ir.Value:
+    """A kernel that adds exp(-|x|) to 1 in 16 bits moves in the steps that numbers have just above 1."""
+    return g.add("Sub", g.stored(g.add("Add", g.add("Sigmoid", x), 1)), 1)
+
+
+def coarse_swish(g: Decomposer) -> list[ir.Value]:
+    return [g.add("Mul", g.x, coarse_sigmoid(g, g.times(g.x, g.setting("alpha"))))]
+
+
+def coarse_softplus(g: Decomposer) -> ir.Value:
+    """The exponential is added to 1 before the logarithm is taken, which loses the tail."""
+    total = g.stored(g.add("Add", g.add("Exp", g.add("Neg", g.add("Abs", g.x))), 1))
+    return g.add("Add", g.add("Relu", g.x), g.add("Log", total))
 
 
 def _split_gelu(g: Decomposer) -> list[ir.Value]:
-    data, gate = _halves(g, g.plus(*g.inputs(2)))
+    data, gate = g.parts(g.plus(*g.inputs(2)), 2)
     return [g.add("Mul", data, _gelu(g, gate))]
 
 
 def _swiglu(g: Decomposer) -> list[ir.Value]:
     gate, up = g.inputs(2)
     if up is None:
-        gate, up = _halves(g, gate)
+        gate, up = g.parts(gate, 2)
     if (limit := g.setting("limit")) > 0:
         gate, up = g.add("Min", gate, limit), g.add("Max", g.add("Min", up, limit), -limit)
     activated, beta = swish(g, gate, g.setting("activation_alpha")), g.setting("activation_beta")
@@ -61,10 +77,12 @@ def _gated_width(node: ir.Node, inputs: Sequence[Any]) -> Any:
     return inputs[0][-1] if any(node.inputs[1:2]) else last_size(inputs[0], 2)
 
 
-GELU = define("com.microsoft.Gelu", decompose=_bias_gelu("none"))
-BIAS_GELU = define("com.microsoft.BiasGelu", decompose=_bias_gelu("none"))
-FAST_GELU = define("com.microsoft.FastGelu", decompose=_bias_gelu("tanh"))
-QUICK_GELU = define("com.microsoft.QuickGelu", decompose=lambda g: [swish(g, g.x, g.setting("alpha"))])
+GELU = _bias_gelu("com.microsoft.Gelu", "none")
+BIAS_GELU = _bias_gelu("com.microsoft.BiasGelu", "none")
+FAST_GELU = _bias_gelu("com.microsoft.FastGelu", "tanh")
+QUICK_GELU = define(
+    "com.microsoft.QuickGelu", decompose=lambda g: [swish(g, g.x, g.setting("alpha"))], emulate=coarse_swish
+)
 BIAS_SOFTMAX = define("com.microsoft.BiasSoftmax")
 BIAS_ADD = define("com.microsoft.BiasAdd", decompose=lambda g: [g.plus(*g.inputs(3))], runs_on_cpu=False)
 BIAS_SPLIT_GELU = define(

@@ -8,9 +8,12 @@ from ..graph.nodes import FLOAT, operand, operands, rank
 from .base import Decomposer
 
 _BIAS = 5  # The input of both ops that is added to the scores.
+_SLICES_SINCE = 10  # From this opset, Slice takes bounds that are computed.
 
 
 def packed_kernel(g: Decomposer) -> list[ir.Value]:
+    if g.opset < _SLICES_SINCE:
+        return []
     packed = g.add("MatMul", *g.node.inputs[:2])
     if (bias := operand(g.node, 2)) is not None:
         packed = g.add("Add", packed, bias)
@@ -23,7 +26,7 @@ def packed_kernel(g: Decomposer) -> list[ir.Value]:
 
 
 def separate_kernel(g: Decomposer) -> list[ir.Value]:
-    if operand(g.node, 2) is None:  # Q, K and V are packed, for which the CPU has no kernel.
+    if g.opset < _SLICES_SINCE or operand(g.node, 2) is None:  # The CPU has no kernel for a packed Q, K and V.
         return []
     q, k = operands(g.node)[:2]
     if (bias := operand(g.node, 3)) is not None:

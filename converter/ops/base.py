@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from amp_lists.signatures import signature
@@ -11,7 +12,19 @@ from amp_lists.targets import KernelTable
 
 from ..graph.builder import Builder, NearMiss
 from ..graph.edit import Editor
-from ..graph.nodes import COMPOSITE_DOMAIN, FLOAT, TYPE_NAMES, attribute, op, operand, operands, opset_of
+from ..graph.nodes import (
+    BOOL,
+    COMPOSITE_DOMAIN,
+    FLOAT,
+    INT64,
+    TYPE_NAMES,
+    attribute,
+    op,
+    operand,
+    operands,
+    opset_of,
+    producer,
+)
 from ..graph.notes import Note
 
 # From a node and the shape of each input, by position, to those of its results. None is a shape that is not known.
@@ -36,7 +49,7 @@ class Op:
     decompose: Decomposition | None = None
     """It in plainer ops, exactly. For a target that lacks it, and for the CPU."""
     emulate: Decomposition | None = None
-    """How its GPU kernel computes, if that is not its decomposition. With no results, the node itself was edited."""
+    """Where a 16-bit kernel rounds inside, for the targets that call it modelled. With no results, the node stays."""
     runs_on_cpu: bool = True
     is_heavy: bool = False
     is_norm: bool = False
@@ -82,12 +95,12 @@ class Decomposer(Builder):
     ) -> None:
         """`kernels` are the target's. An emulation has none: its node is fp32, and stands for the type `stores`."""
         super().__init__(editor, node)
-        self.kernels, self._shapes, self.stores = kernels, shapes, stores
+        self.kernels, self._shapes, self.stores, self._notes = kernels, shapes, stores, node.meta
         self.x, self.dtype = operands(node)[0], node.outputs[0].dtype or FLOAT
 
     def _insert(self, node: ir.Node) -> None:
         super()._insert(node)
-        node.meta.update(self.node.meta)
+        node.meta.update(self._notes)
 
     def has(self, *ops: str) -> bool:
         """Whether the target has all of these in the node's type."""
@@ -113,6 +126,10 @@ class Decomposer(Builder):
             if self.setting(name):
                 raise NearMiss(f"it has {name}")
 
+    def require_opset(self, least: int) -> None:
+        if self.opset < least:
+            raise NearMiss(f"that needs --opset {least} or later")
+
     def dims(self, value: ir.Value, *ranks: int) -> tuple[Any, ...]:
         if (dims := self._shapes(value)) is None:
             raise NearMiss("the rank of an input is not known")
@@ -134,6 +151,11 @@ class Decomposer(Builder):
             return value
         return self.add("Cast", self.add("Cast", value, to=self.stores), name=name, to=FLOAT)
 
+    def rounded(self, number: float) -> float:
+        """Like `stored`, for a number."""
+        with np.errstate(over="ignore"):
+            return number if self.stores is None else float(np.float32(number).astype(self.stores.numpy()))
+
     def watched(self, value: ir.Value, what: str) -> ir.Value:
         """Like `stored`, for a node that stays. If the value overflows, the node's first input turns to NaN."""
         rounded = self.stored(value, f"{self.node.outputs[0].name} ({what} inside)")
@@ -154,3 +176,27 @@ class Decomposer(Builder):
     def columns(self, value: ir.Value, start: int, end: int, step: int = 1) -> ir.Value:
         """A slice of the last axis."""
         return self.add("Slice", value, [start], [end], [-1], [step])
+
+    def parts(self, value: ir.Value, count: int) -> Sequence[ir.Value]:
+        """Equal slices of the last axis."""
+        return producer(self.add("Split", value, axis=-1, outputs=count)).outputs
+
+    def loop(
+        self, count: ir.Value, states: Sequence[ir.Value], step: Callable[..., Sequence[ir.Value]]
+    ) -> Sequence[ir.Value]:
+        """An fp32 Loop. `step` gets a builder, the step's number and the states. Its further results are stacked."""
+        number, goes_on = (ir.val(self.editor.name("step"), dtype, ir.Shape(())) for dtype in (INT64, BOOL))
+        old = [ir.val(self.editor.name("state"), FLOAT) for _ in states]
+        body = ir.Graph([number, goes_on, *old], [], nodes=[], name=self.editor.name("steps"))
+        inside = self.at_end(body)
+        body.outputs.extend([inside.add("Identity", goes_on), *step(inside, number, *old)])
+        made = self.add("Loop", count, None, *states, dtype=FLOAT, outputs=len(body.outputs) - 1, body=body)
+        return producer(made).outputs
+
+
+def rounded_factors(g: Decomposer) -> list[ir.Value]:
+    """The model of a kernel that takes its float attributes in the type of its tensors."""
+    for name, each in list(g.node.attributes.items()):
+        if each.type == ir.AttributeType.FLOAT:
+            g.node.attributes.add(ir.AttrFloat32(name, g.rounded(each.as_float())))
+    return []

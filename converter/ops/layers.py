@@ -1,5 +1,6 @@
 """Matrix products, convolutions and tables with something fused in, or with packed 4-bit weights."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +9,12 @@ import onnx_ir as ir
 
 from ..graph.builder import NearMiss
 from ..graph.nodes import attributes, rank, weight
-from .base import Decomposer, define, with_width
+from .base import Decomposer, define, rounded_factors, with_width
 
 BLOCKS_SINCE = 21  # The opset from which DequantizeLinear takes blocks.
 _MIDDLE = 8  # The zero point of unsigned 4-bit weights that have none stored.
+_LANES = 256
+_OTHER_ROUNDINGS = 6  # Of a dequantised weight, and of the sums as they are joined.
 # With the attributes that their parameters stand for.
 _ACTIVATIONS = {"HardSigmoid": ("alpha", "beta"), "LeakyRelu": ("alpha",), "Relu": (), "Sigmoid": (), "Tanh": ()}
 
@@ -70,8 +73,7 @@ def _four_bit_product(g: Decomposer) -> list[ir.Value]:
     x, packed, scales, zeros, groups, bias = g.inputs(6)
     depth, width, block = map(g.setting, ("K", "N", "block_size"))
     g.refuse("weight_prepacked")
-    if g.opset < BLOCKS_SINCE:
-        raise NearMiss(f"that needs --opset {BLOCKS_SINCE} or later")
+    g.require_opset(BLOCKS_SINCE)
     if g.setting("bits") != 4 or zeros is not None or groups is not None:
         raise NearMiss("its weights are not symmetric 4-bit numbers in their own order")
     if not (weight(packed) and weight(scales)) or depth % block:
@@ -88,6 +90,16 @@ def _four_bit_product(g: Decomposer) -> list[ir.Value]:
     return [g.plus(g.add("MatMul", x, full), bias)]
 
 
+def _lane_sums(g: Decomposer) -> list[ir.Value]:
+    """For a few rows, the kernel keeps 256 running sums in 16 bits. Samples seldom have so few, so all rows get this.
+
+    Each sum's errors add up as a random walk. The result's own rounding error is scaled to the size that they reach.
+    """
+    exact = g.copy(g.node, *g.node.inputs)
+    growth = math.sqrt(_OTHER_ROUNDINGS + g.setting("K") / _LANES / 2)
+    return [g.add("Add", exact, g.times(g.add("Sub", g.stored(exact), exact), growth))]
+
+
 def _gathered_blocks(node: ir.Node, inputs: Sequence[Any]) -> list[Any]:
     """A table of bytes holds several numbers in each, along its last axis."""
     table, indices, data = inputs[0], inputs[1], node.inputs[0]
@@ -100,7 +112,9 @@ def _gathered_blocks(node: ir.Node, inputs: Sequence[Any]) -> list[Any]:
 
 FUSED_CONV = define("com.microsoft.FusedConv", shapes=None, decompose=_conv)
 FUSED_GEMM = define("com.microsoft.FusedGemm", shapes=None, decompose=_gemm)
-FUSED_MATMUL = define("com.microsoft.FusedMatMul", shapes=None, decompose=_matmul, is_heavy=True)
+FUSED_MATMUL = define(
+    "com.microsoft.FusedMatMul", shapes=None, decompose=_matmul, emulate=rounded_factors, is_heavy=True
+)
 NHWC_CONV = define(
     "com.microsoft.NhwcConv", shapes=None, decompose=_channels_last_conv, is_heavy=True, runs_on_cpu=False
 )
@@ -108,6 +122,7 @@ MATMUL_N_BITS = define(
     "com.microsoft.MatMulNBits",
     shapes=with_width(lambda node, inputs: node.attributes.get_int("N")),
     decompose=_four_bit_product,
+    emulate=_lane_sums,
     is_heavy=True,
 )
 GATHER_BLOCKS = define("com.microsoft.GatherBlockQuantized", shapes=_gathered_blocks)

@@ -38,14 +38,21 @@ def _skip(name: str, parameter_count: int) -> Decomposition:
 
 def _embedding(g: Decomposer) -> list[ir.Value | None]:
     ids, segments, words, places, kinds, scale, shift, mask, positions = g.inputs(9)
+    g.require_opset(11)
     positions = positions or g.add("Range", 0, g.size(ids, 1), 1)
     tables = ((words, ids), (places, positions), (kinds, segments))
     total = g.plus(*(g.add("Gather", table, rows) for table, rows in tables if rows is not None))
-    lengths = None
+    lengths = None if g.stores is None else g.add("Expand", g.constant(0, INT32), g.size(ids, [0]))
     if mask is not None:
         is_real = g.add("Equal", g.cast(mask, INT64), 1)
         lengths = g.add("ReduceSum", g.cast(is_real, INT32), axes=[1], keepdims=0)
-    return [_norm(g, "LayerNormalization", total, scale, shift), lengths, total]
+    if g.stores is None:
+        return [_norm(g, "LayerNormalization", total, scale, shift), lengths, total]
+    # The kernel stores the mean and the mean square, and takes the variance from them.
+    mean, square = (g.stored(g.add("ReduceMean", each, axes=[-1])) for each in (total, g.add("Mul", total, total)))
+    variance = g.add("Add", g.stored(g.add("Sub", square, g.add("Mul", mean, mean))), g.rounded(g.setting("epsilon")))
+    normed = g.add("Div", g.stored(g.add("Sub", total, mean)), g.stored(g.add("Sqrt", variance)))
+    return [g.add("Add", g.add("Mul", normed, scale), shift), lengths, total]
 
 
 def _group_norm_kernel(g: Decomposer) -> list[ir.Value]:
@@ -88,7 +95,9 @@ def _embedding_shapes(node: ir.Node, inputs: Sequence[Any]) -> list[Any]:
 # Before opset 17, this is one of ONNX Runtime's own.
 LAYER_NORM = define("LayerNormalization", is_fused=False, decompose=_plain("LayerNormalization"), is_norm=True)
 SIMPLIFIED_NORM = define("SimplifiedLayerNormalization", decompose=_plain("RMSNormalization"), is_norm=True)
-EMBED_LAYER_NORM = define("com.microsoft.EmbedLayerNormalization", shapes=_embedding_shapes, decompose=_embedding)
+EMBED_LAYER_NORM = define(
+    "com.microsoft.EmbedLayerNormalization", shapes=_embedding_shapes, decompose=_embedding, emulate=_embedding
+)
 SKIP_LAYER_NORM = define(
     "com.microsoft.SkipLayerNormalization", shapes=_with_sum(3), decompose=_skip("LayerNormalization", 2), is_norm=True
 )

@@ -1,15 +1,13 @@
-"""Standard ops that some target lacks, or whose kernel keeps something in 16 bits inside."""
+"""Standard ops that some target lacks."""
 
 from functools import reduce
 
 import onnx_ir as ir
 
 from ..graph.builder import NearMiss
-from ..graph.nodes import FLOAT, INT64, attributes, op, rank
-from .base import Decomposer, define
-
-# These round their running sum at each step, which the emulation does not.
-UNEMULATED = ("CumSum",)
+from ..graph.nodes import FLOAT, INT64, rank
+from .activations import coarse_softplus
+from .base import Decomposer, define, rounded_factors
 
 
 def _is_nan(g: Decomposer) -> list[ir.Value]:
@@ -54,17 +52,9 @@ def _hardmax(g: Decomposer) -> list[ir.Value]:
     return [g.cast(g.add("And", is_top, g.add("Equal", count, 1)), FLOAT)]
 
 
-def _sum_first(g: Decomposer) -> list[ir.Value]:
-    """The sum is stored before it is divided or its log is taken, and a mean's divisor has 16 bits too."""
-    total = g.watched(g.add("ReduceSum", *g.node.inputs, **attributes(g.node)), "sum")
-    if op(g.node) == "ReduceMean":
-        whole, results = (g.cast(g.add("Size", each), FLOAT) for each in (g.x, total))
-        g.watched(g.add("Div", whole, g.add("Max", results, 1)), "count")
-    return []
-
-
+_ROUNDINGS = {"Mish": lambda g: [g.add("Mul", g.x, g.add("Tanh", coarse_softplus(g)))], "Shrink": rounded_factors}
 OFTEN_MISSING = tuple(
-    define(name, is_fused=False, decompose=decompose)
+    define(name, is_fused=False, decompose=decompose, emulate=_ROUNDINGS.get(name))
     for name, decompose in {
         "GlobalLpPool": _global_lp_pool,
         "Hardmax": _hardmax,
@@ -76,5 +66,3 @@ OFTEN_MISSING = tuple(
         "Size": lambda g: [g.add("ReduceProd", g.add("Shape", g.x), axes=[0], keepdims=0)],
     }.items()
 )
-define("ReduceLogSum", is_fused=False, emulate=_sum_first)
-define("ReduceMean", is_fused=False, emulate=_sum_first)

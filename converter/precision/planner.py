@@ -32,7 +32,7 @@ from ..graph.nodes import (
     weight,
 )
 from ..graph.notes import EXCLUDED
-from ..ops import DEQUANTISERS, RESHAPES
+from ..ops import DEQUANTISERS, ELEMENTWISE, HEAVY, RESHAPES
 from ..options import Options
 from ..targets import TARGETS
 from .cost import CASTS_COST_MORE, FEWER_CASTS, Payoff
@@ -45,7 +45,7 @@ from .rescale import scaled_ranges
 from .roundable import roundable_values, rounded_sums, small_integers
 from .rules import RANGE_RULES, RULES, Rule, sums
 from .selection import low_interface
-from .slots import Slots, low_slots
+from .slots import ROUNDS_INSIDE, Slots, low_slots
 
 _REARRANGING = (*RESHAPES, "Transpose")
 
@@ -199,9 +199,10 @@ class Planner:
             return State.SOFT if value in self.soft else State.WIDE
 
         if isinstance(slots, Refusal):
-            # Only a kernel is missing: the values are no wider than they were.
+            # Only a good kernel is missing: the values are no wider than they were.
             is_narrow = State.WIDE not in map(state, float_sources(node)) and not self.options.lists_only
-            return State.SOFT if slots.rule == "kernel" and is_narrow else State.WIDE, *slots
+            keeps_size = slots.rule == "kernel" or (slots.rule == ROUNDS_INSIDE and name in ELEMENTWISE | HEAVY)
+            return State.SOFT if keeps_size and is_narrow else State.WIDE, *slots
         if name == "If":
             if self._low_results(node, states):
                 return State.LOW, "follows", "its branches return 16-bit results"

@@ -14,6 +14,7 @@ from .plan import Refusal
 
 # These take any float type, so no Cast ever goes in front of them.
 ANY_INPUT = SHAPE_READERS | {"Cast"}
+ROUNDS_INSIDE = "rounds-inside"  # The rule for a kernel that is not known to be safe.
 
 
 class Slots(NamedTuple):
@@ -22,7 +23,16 @@ class Slots(NamedTuple):
 
 
 def low_slots(node: ir.Node, model: ir.Model, options: Options) -> Slots | Refusal:
-    """For a node that has float32 data."""
+    """For a node that has float32 data. Only the user's own choice makes it 16-bit where the kernel is not safe."""
+    name, slots = op(node), _possible_slots(node, model, options)
+    is_left_to_lists = options.lists_only or name in options.lists.chosen or options.lists.kind(name) is None
+    if isinstance(slots, Refusal) or is_left_to_lists or node.domain == COMPOSITE_DOMAIN:
+        return slots
+    why = TARGETS[options.target].why_unsafe(name, node, options.dtype)
+    return Refusal(ROUNDS_INSIDE, why) if why else slots
+
+
+def _possible_slots(node: ir.Node, model: ir.Model, options: Options) -> Slots | Refusal:
     name, opset, target = op(node), opset_of(node, model), options.kernels
     inputs = tuple(index for index, value in enumerate(node.inputs) if is_tensor(value, FLOAT))
     outputs = tuple(index for index, value in enumerate(node.outputs) if value.name and is_tensor(value, FLOAT))

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ..analysis.caches import caches_of
 from ..analysis.flow import downstream
-from ..graph.metadata import DTYPE, describe, marked_shared_cache
+from ..graph.metadata import DTYPE, TF32, describe, marked_shared_cache
 from ..graph.nodes import FLOAT, bodies, is_tensor, key, op, operand, operands, opset_of, size, walk, weight
 from ..graph.notes import INFERENCE_FAILURE
 from ..ops import DEQUANTISERS, HEAVY, OFFSETS_INPUT, RANDOM, without_cpu_kernel
@@ -74,7 +74,7 @@ def remarks(job: Job) -> Iterator[str]:
             f"octave. The op that builds none needs opset 23, and this model has to stay at {after}."
         )
     yield from _on_the_cache(job)
-    present = {options.dtype, *map(op, walk(converted.graph))}
+    present = {options.dtype, *map(op, walk(converted.graph)), *(["tf32"] if TF32.of(converted) else [])}
     yield from (text for name, text in target.notices.items() if name in present)
     yield from filter(None, [_cpu_notice(converted, target)])
     if limits := job.fusions.limits:

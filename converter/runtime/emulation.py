@@ -1,35 +1,49 @@
 """True 16-bit storage on the CPU provider, which by itself runs 16-bit nodes in fp32 and hides their overflow.
 
-The graph is retyped to fp32 and each 16-bit result is rounded by a pair of Casts. Like a GPU, it then computes in
-fp32 inside a kernel and rounds what the kernel stores. Run the result with graph optimisation off.
+The graph is retyped to fp32 and each 16-bit result is rounded by a pair of Casts. An op that the target calls
+modelled is also rounded inside, where its kernel rounds. Run the result with graph optimisation off.
 """
 
 import numpy as np
 import onnx_ir as ir
 
 from ..analysis.types import signature_of
-from ..graph.builder import Builder
+from ..graph.builder import Builder, NearMiss
 from ..graph.edit import Editor, sweep
-from ..graph.nodes import FLOAT, attribute, bodies, is_tensor, op, operands, producer, walk
+from ..graph.metadata import marked_target
+from ..graph.nodes import FLOAT, attribute, bodies, is_tensor, op, operands, origins, producer, walk
 from ..graph.notes import Note
 from ..ops import HEAVY, MOVEMENT, without_cpu_kernel
 from ..ops.activations import SWIGLU
 from ..ops.base import OPS, STORED_AS, Decomposer
-from ..options import LOW_TYPES
+from ..options import LOW_TYPES, Options
+from ..targets import TARGETS, Target
 from ..transforms.normalise import normalised_copy
 
 _LOW = tuple(LOW_TYPES.values())
 _TYPE_ATTRIBUTES = ("dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type")
 MADE_BY: Note[str] = Note("made_by", "")  # On a rounded tensor: the op that made it.
+UNMODELLED: Note[bool] = Note("unmodelled", False)  # On a 16-bit node whose kernel may round more than is emulated.
 
 
-def emulate(model: ir.Model) -> ir.Model:
-    """An fp32 copy that rounds as the model would. Each rounded tensor keeps its name and notes `STORED_AS`."""
+def emulate(model: ir.Model, target: Target | None = None) -> ir.Model:
+    """An fp32 copy that rounds as the model would. Each rounded tensor keeps its name and notes `STORED_AS`.
+
+    The target defaults to the one in the model's metadata, and then to the default one.
+    """
+    target = target or marked_target(model) or TARGETS[Options.target]
     model = normalised_copy(model)
     model.ir_version = max(model.ir_version, 4)
-    _Emulator(model).run()
+    _Emulator(model, target).run()
     sweep(model)
     return model
+
+
+def unmodelled(emulation: ir.Model, original: ir.Model) -> list[str]:
+    """The 16-bit ops that the emulation cannot vouch for, but for the nodes that the original's has too."""
+    ours, theirs = ([node for node in walk(each.graph) if UNMODELLED.of(node)] for each in (emulation, original))
+    known = set(origins(*theirs))
+    return sorted({op(node) for node in ours if not known.issuperset(origins(node))})
 
 
 def lacks_only_activations(model: ir.Model) -> bool:
@@ -49,14 +63,17 @@ def with_plain_activations(model: ir.Model) -> ir.Model:
     return model
 
 
-def _as_its_kernel(node: ir.Node, stores: ir.DataType | None, editor: Editor) -> None:
-    """Let an fp32 node compute as the GPU kernel does that has tensors of the type `stores`."""
+def _as_its_kernel(node: ir.Node, stores: ir.DataType | None, editor: Editor) -> dict[ir.Value, ir.Value]:
+    """Let an fp32 node compute as the GPU kernel does that has tensors of the type `stores`. Returns what changed."""
     write = OPS[op(node)].emulate or OPS[op(node)].decompose
     assert write is not None
-    for old, new in zip(node.outputs, write(Decomposer(editor, node, stores=stores)), strict=False):
-        if old.name and new is not None:
-            new.meta.update(old.meta)
-            editor.replace(old, new)
+    with editor.draft():
+        made = zip(node.outputs, write(Decomposer(editor, node, stores=stores)), strict=False)
+    changed = {old: new for old, new in made if old.name and new is not None}
+    for old, new in changed.items():
+        new.meta.update(old.meta)
+        editor.replace(old, new)
+    return changed
 
 
 def _widened(kind: ir.TypeProtocol) -> ir.TypeProtocol:
@@ -66,8 +83,8 @@ def _widened(kind: ir.TypeProtocol) -> ir.TypeProtocol:
 
 
 class _Emulator:
-    def __init__(self, model: ir.Model) -> None:
-        self.model, self.editor = model, Editor(model)
+    def __init__(self, model: ir.Model, target: Target) -> None:
+        self.model, self.target, self.editor = model, target, Editor(model)
         self.builder = Builder(self.editor)
         self.stored: dict[ir.Value, ir.DataType] = {}
         self.weights: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
@@ -122,12 +139,23 @@ class _Emulator:
                 node.op_type = "Identity"
                 node.attributes.clear()
             return
-        known = OPS.get(op(node))
-        if known and known.emulate and known.runs_on_cpu and node.outputs[0] in self.stored and self.editor.opset >= 10:
-            _as_its_kernel(node, self.stored[node.outputs[0]], self.editor)
-        for value in node.outputs:
-            if value.name and value in self.stored and is_tensor(value, FLOAT) and op(node) not in MOVEMENT:
-                self._take_over(value, stays_low=False)
+        results = [value for value in node.outputs if value.name and value in self.stored and is_tensor(value, FLOAT)]
+        changed = self._model(node, self.stored[results[0]]) if results else {}
+        for value in results if op(node) not in MOVEMENT else ():
+            self.stored[result := changed.get(value, value)] = self.stored[value]
+            self._take_over(result, stays_low=False, made_by=op(node))
+
+    def _model(self, node: ir.Node, stores: ir.DataType) -> dict[ir.Value, ir.Value]:
+        """Round inside the node as the target's kernel does, or note that this cannot be done."""
+        kernel = self.target.arithmetic.get(op(node))
+        if kernel is None:
+            UNMODELLED.set(node, True)
+        elif kernel.is_modelled and OPS[op(node)].runs_on_cpu:
+            try:
+                return _as_its_kernel(node, stores, self.editor)
+            except NearMiss:
+                UNMODELLED.set(node, True)
+        return {}
 
     def _keep_types(self, node: ir.Node) -> None:
         for index, value in enumerate(node.inputs):
@@ -137,7 +165,7 @@ class _Emulator:
             if value in self.stored:
                 self._take_over(value, stays_low=True)
 
-    def _take_over(self, value: ir.Value, *, stays_low: bool) -> None:
+    def _take_over(self, value: ir.Value, *, stays_low: bool, made_by: str = "") -> None:
         """Give the value's readers and name to its rounded fp32 copy."""
         dtype, maker, builder = self.stored[value], producer(value), self.builder.after(value)
         low = value if stays_low else builder.add("Cast", value, name="stored", to=dtype)
@@ -150,4 +178,4 @@ class _Emulator:
         STORED_AS.set(rounded, dtype)
         # A heavy op between Casts is how some targets are asked for a 16-bit one.
         source = op(operands(maker)[0].producer()) if op(maker) == "Cast" else ""
-        MADE_BY.set(rounded, source if source in HEAVY else op(maker))
+        MADE_BY.set(rounded, source if source in HEAVY else made_by or op(maker))

@@ -21,7 +21,7 @@ from ..runtime.settings import Settings, small_model
 from ..runtime.tensors import Copier, borrowed, run_bound, to_value
 from ..spelling import warn
 from ..targets import CPU
-from .provider_options import added_copies, is_on, with_engine_cache
+from .provider_options import added_copies, is_on, precision_options, with_engine_cache
 from .validation import log
 
 _SMALLEST = 4096  # Bytes.
@@ -48,7 +48,8 @@ class Loaded:
         """The weights that each further session holds for itself."""
         self.load_bytes: int | None = None
         """What the first of them took of the GPU's memory. Only this shows the weights that the runtime folds."""
-        self._path, self._settings, self._options = path, settings, {**tuned, **options}
+        self._path, self._settings = path, settings
+        self._options = {**precision_options(graph, device.provider), **tuned, **options}
         self._stamps = {file: file.stat().st_mtime_ns for file in source_of(graph).files}
         if device.provider is CPU:
             self.plain = self._open_on_cpu(graph)

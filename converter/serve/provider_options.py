@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ..errors import CannotRunError, InputError
 from ..files.load import load
 from ..files.save import Scratch
-from ..graph.metadata import ATTENTION_KERNELS, GEMM_TUNING, TUNED_GPU, TUNED_SETTINGS, parse_settings
+from ..graph.metadata import ATTENTION_KERNELS, GEMM_TUNING, TF32, TUNED_GPU, TUNED_SETTINGS, parse_settings
 from ..graph.nodes import op, operand, walk
 from ..ops import BIAS_INPUT
 from ..ops.attention import GROUP_QUERY_ATTENTION, MULTI_HEAD_ATTENTION
@@ -81,6 +81,11 @@ def tuned_settings(model: ir.Model, device: Device) -> dict[str, str]:
             warn(f"the model's metadata asks for {name}={value}, but {why}: it is ignored")
             del accepted[name]
     return accepted
+
+
+def precision_options(model: ir.Model, provider: Provider) -> Mapping[str, int]:
+    """From sm80, an fp32 product has only fp16's digits, unless TF32 is turned off."""
+    return provider.without_tf32 if TF32.of(model) == "off" else {}
 
 
 def with_engine_cache(options: Mapping[str, Any], provider: Provider, files: Iterable[Path]) -> dict[str, Any]:

@@ -33,6 +33,8 @@ class Provider:
     has_graphs: bool = False
     channels_last: Mapping[str, int] = field(default_factory=dict, hash=False)
     """The options for an fp16 convolutional network."""
+    without_tf32: Mapping[str, int] = field(default_factory=dict, hash=False)
+    """The options with which fp32 products keep all their digits."""
     builds_engines: bool = False
     """Then it takes minutes to start, so it is used only when named; and it gets the graph as it is written."""
     leaves_to: str = ""
@@ -96,6 +98,37 @@ class BatchLimit:
 
 
 @dataclass(frozen=True)
+class Arithmetic:
+    """How an op's 16-bit kernel computes."""
+
+    source: str
+    """What shows it."""
+    is_modelled: bool
+    """If so, `Op.emulate` says where it rounds. If not, it is exact: it moves data, or rounds its result.
+
+    An exact kernel may also round the terms of a short sum, which costs no more than rounding its inputs did.
+    """
+
+
+def exact(source: str, ops: str) -> dict[str, Arithmetic]:
+    """`ms.` stands for `com.microsoft.`."""
+    return dict.fromkeys(ops.replace("ms.", "com.microsoft.").split(), Arithmetic(source, is_modelled=False))
+
+
+def modelled(source: str, ops: str) -> dict[str, Arithmetic]:
+    return dict.fromkeys(exact(source, ops), Arithmetic(source, is_modelled=True))
+
+
+@dataclass(frozen=True)
+class Hazard:
+    """A form of an op that stays fp32 though it is modelled, since it goes wrong on inputs that samples may lack."""
+
+    why: str
+    form: Form = lambda _: True
+    types: tuple[str, ...] = ("fp16", "bf16")
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
     provider: Provider | None = None
@@ -112,6 +145,9 @@ class Target:
     """Whether a Cast becomes part of the kernel beside it, and so costs nothing."""
     canonicalizations: tuple[str, ...] = ()
     """The optional kinds of `transforms/canonicalize` that its kernels repay."""
+    arithmetic: Mapping[str, Arithmetic] = field(default_factory=dict, hash=False)
+    """By op. One that is not here stays fp32."""
+    hazards: Mapping[str, Hazard] = field(default_factory=dict, hash=False)
     wide_sums: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The reductions whose 16-bit kernels round only the result, and where their axes may lie: first, middle, last."""
     legalizations: tuple[str, ...] = ()
@@ -134,7 +170,7 @@ class Target:
     oldest_runtime: Mapping[str, str] = field(default_factory=dict, hash=False)
     """By fused op, `op-opset` or 16-bit type: the ONNX Runtime release that it needs, where 1.22 is too old."""
     notices: Mapping[str, str] = field(default_factory=dict, hash=False)
-    """By 16-bit type, or by an op of the result."""
+    """By 16-bit type, by an op of the result, or `tf32` for a result whose fp32 products need all their digits."""
 
     @property
     def providers(self) -> tuple[Provider, ...]:
@@ -149,6 +185,13 @@ class Target:
     def refuses_form(self, op: str, node: "ir.Node") -> bool:
         return op in self.refuses and self.refuses[op](node)
 
+    def why_unsafe(self, op: str, node: "ir.Node", dtype: str) -> str:
+        """Why the node should stay fp32 though it has a 16-bit kernel. Empty if it need not."""
+        if op not in self.arithmetic:
+            return f"it is not known how its {dtype} kernel rounds on {self.name}"
+        hazard = self.hazards.get(op)
+        return hazard.why if hazard and dtype in hazard.types and hazard.form(node) else ""
+
     def limits_of(self, op: str, node: "ir.Node") -> list[BatchLimit]:
         return [limit for limit in self.batch_limits if limit.op == op and limit.form(node)]
 
@@ -156,6 +199,12 @@ class Target:
 def is_set(name: str) -> Form:
     """The form with that integer attribute other than 0."""
     return lambda node: bool(node.attributes.get_int(name, 0))
+
+
+def has_extreme_factor(node: "ir.Node") -> bool:
+    """Whether its alpha or beta is no normal fp16 number."""
+    factors = (abs(node.attributes.get_float(name, 1.0)) for name in ("alpha", "beta"))
+    return any(each and not 2.0**-14 <= each <= 65504 for each in factors)
 
 
 def has_input(node: "ir.Node", index: int) -> bool:

@@ -3,7 +3,18 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from .base import AttentionForm, BatchLimit, Provider, Target, has_input, is_set
+from .base import (
+    AttentionForm,
+    BatchLimit,
+    Hazard,
+    Provider,
+    Target,
+    exact,
+    has_extreme_factor,
+    has_input,
+    is_set,
+    modelled,
+)
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -42,6 +53,96 @@ def _is_unusual_recurrence(node: "ir.Node", *activations: str) -> bool:
     return has_extras or given not in (list(activations), list(activations) * 2)
 
 
+def _may_be_quiet(elu: "ir.Node") -> bool:
+    """Its error is that of a number near 1. That is harmless after a norm, and where 1 is added to the result."""
+    maker = elu.inputs[0] and elu.inputs[0].producer()
+    if maker and maker.op_type in ("GroupNormalization", "InstanceNormalization", "LayerNormalization"):
+        return False
+
+    def adds_one(node: "ir.Node") -> bool:
+        constants = (each.const_value for each in node.inputs if each is not None and node.op_type == "Add")
+        return any(each is not None and each.size == 1 and each.numpy() == 1 for each in constants)
+
+    return elu.outputs[0].is_graph_output() or not all(map(adds_one, elu.outputs[0].consumers()))
+
+
+# Sources are under onnxruntime/core/providers/cuda, or with `+` under onnxruntime/contrib_ops/cuda.
+# Where releases differ, the coarser kernel counts.
+ARITHMETIC = {
+    **exact(
+        "tensor/, generator/, controlflow/",
+        """Cast CastLike CenterCropPad Compress Concat ConcatFromSequence Constant ConstantOfShape DepthToSpace Expand
+        EyeLike Flatten Gather GatherElements GatherND Identity If IsInf IsNaN Loop NonZero OneHot Pad Reshape
+        ReverseSequence Scan Scatter SequenceAt Shape Size Slice SpaceToDepth Split Squeeze TensorScatter Tile
+        Transpose Trilu Unsqueeze Where ms.RemovePadding ms.RestorePadding ms.Trilu""",
+    ),
+    **exact("cu_inc/common.cuh", "Abs Ceil Cos Erf Exp Floor Log Neg Pow Reciprocal Round Sign Sin Sqrt"),
+    **exact(
+        "math/binary_elementwise_ops_impl.cu",
+        "Add Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul PRelu Sub",
+    ),
+    **modelled("math/variadic_elementwise_ops_impl.cu", "Sum"),
+    **exact("math/clip_impl.cu, math/topk_impl.cu", "Clip TopK"),
+    **exact("activation/activations_impl.cu", "HardSwish Relu Softsign Tanh"),
+    **modelled(
+        "activation/activations_impl.cu",
+        "Elu HardSigmoid LeakyRelu Mish Selu Sigmoid Softplus Swish ThresholdedRelu",
+    ),
+    **modelled("+activation/activations_impl.cu", "ms.QuickGelu"),
+    **modelled("cu_inc/common.cuh, tensor/gelu_approximate_impl.cu", "Gelu ms.BiasGelu ms.FastGelu ms.Gelu"),
+    **modelled("nn/shrink_impl.cu", "Shrink"),
+    **modelled("tensor/gather_elements_impl.cu, tensor/scatter_nd_impl.cu", "ScatterElements ScatterND"),
+    **exact("tensor/resize_impl.cu, tensor/upsample_impl.cu", "Resize Upsample"),
+    **exact("nn/dropout_impl.cu", "Dropout"),
+    **exact("shared_inc/fpgeneric.h", "MatMul"),
+    **modelled("math/gemm.cc, math/matmul.cc", "Gemm ms.FusedMatMul ms.TransposeMatMul"),
+    **modelled("math/einsum_utils/", "Einsum"),
+    **exact("nn/conv.cc, nn/deform_conv_impl.cu", "Conv ConvTranspose DeformConv ms.NhwcConv"),
+    **exact("nn/pool.cc, nn/avg_pool_impl.cu", "AveragePool GlobalAveragePool GlobalMaxPool MaxPool"),
+    # See `wide_sums` for the axes over which a sum is made 16-bit.
+    **exact("reduction/", "ArgMax ArgMin ReduceL2 ReduceMax ReduceMin ReduceSum"),
+    **modelled("reduction/", "ReduceLogSum ReduceMean"),
+    **modelled("rnn/cudnn_rnn_base.h", "GRU LSTM RNN"),
+    **exact("math/softmax_impl.cu", "LogSoftmax Softmax ms.BiasSoftmax"),
+    **exact("nn/layer_norm_impl.cu", "LayerNormalization RMSNormalization SimplifiedLayerNormalization"),
+    **exact("nn/batch_norm.cc, nn/lp_norm_impl.cu", "BatchNormalization GroupNormalization LpNormalization"),
+    **modelled("nn/instance_norm_impl.cu", "InstanceNormalization"),
+    **exact("+bert/skip_layer_norm_impl.cu", "ms.SkipLayerNormalization ms.SkipSimplifiedLayerNormalization"),
+    **modelled("+bert/embed_layer_norm_impl.cu", "ms.EmbedLayerNormalization"),
+    **modelled("+diffusion/", "ms.BiasAdd ms.BiasSplitGelu ms.GroupNorm ms.SkipGroupNorm"),
+    **modelled("the op's schema", "ms.SwiGLU"),
+    **exact("llm/rotary_embedding_impl.cu", "RotaryEmbedding ms.RotaryEmbedding"),
+    **exact("+bert/flash_attention/, +bert/cutlass_fmha/", "Attention ms.GroupQueryAttention"),
+    **modelled("+bert/attention_impl.cu", "ms.Attention ms.MultiHeadAttention"),
+    **exact("tensor/quantize_linear.cu", "DequantizeLinear ms.DequantizeLinear"),
+    **exact("+quantization/gather_block_quantized.cu", "ms.GatherBlockQuantized"),
+    **modelled("+quantization/matmul_4bits.cu", "ms.MatMulNBits"),
+}
+# For a runtime whose kernels were not read. They are taken to be as coarse as CUDA's.
+ASSUMED_ARITHMETIC = {
+    **ARITHMETIC,
+    **exact("the standard: one operation", "Acosh Asinh Atan Cosh Hardmax MaxUnpool Sinh Unique"),
+    **modelled("the standard's definition", "Celu Mean"),
+}
+HAZARDS = {
+    **dict.fromkeys(
+        ("Celu", "Elu", "Selu"),
+        Hazard("its kernel rounds exp(x) before it subtracts 1, which loses small values", _may_be_quiet),
+    ),
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), Hazard("its kernel rounds the state at each step, so a slow one stops")),
+    **dict.fromkeys(
+        ("ScatterElements", "ScatterND"),
+        Hazard(
+            "with a reduction, a GPU rounds after each update, and the CPU provider has no 16-bit kernel",
+            lambda node: node.attributes.get_string("reduction", "none") != "none",
+        ),
+    ),
+    **dict.fromkeys(
+        ("Gemm", "com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul"),
+        Hazard("its kernel rounds alpha and beta, and fp16 does not hold them", has_extreme_factor, ("fp16",)),
+    ),
+}
+
 TARGET = Target(
     "cuda",
     Provider(
@@ -55,12 +156,15 @@ TARGET = Target(
         takes_gpu_tensors=True,
         has_graphs=True,
         channels_last={"prefer_nhwc": 1},
+        without_tf32={"use_tf32": 0},
     ),
     raises_opset_for=("Clip", "DequantizeLinear", "HardSwish"),
     canonicalizations=("norm over any axes", "unit length", "guarded division"),
+    arithmetic=ARITHMETIC,
+    hazards=HAZARDS,
     # Over the first axes it adds 16-bit partial sums, and over the last it stores a mean's sum before it divides.
     wide_sums={"ReduceSum": ("middle", "last"), "ReduceMean": ("middle",), "ReduceL2": ("first", "middle", "last")},
-    legalizations=("pooled mean", "channel mean"),
+    legalizations=("pooled mean", "channel mean", "Einsum in pairs"),
     fusions=(
         "flattened Gemm",
         "rotary embedding",
@@ -144,9 +248,6 @@ TARGET = Target(
     },
     notices={
         "bf16": "bf16 needs a card of sm80 or later, such as an A100 or an L4. For a T4, use fp16.",
-        "com.microsoft.MatMulNBits": (
-            "For up to 16 rows, CUDA's MatMulNBits sums in 16 bits, which the check does not see. "
-            "Run verify with --provider cuda on a sample that short."
-        ),
+        "tf32": "Some fp32 products need all their digits. Outside Session, set the provider option use_tf32 to 0.",
     },
 )

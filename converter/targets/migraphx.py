@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from .base import Provider, Target, has_input, is_set
+from .cuda import ASSUMED_ARITHMETIC, HAZARDS
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -23,7 +24,9 @@ TARGET = Target(
     Provider("migraphx", "MIGraphXExecutionProvider", "onnxruntime-migraphx", rank=10, libraries="ROCm"),
     raises_opset_for=("DequantizeLinear",),
     fuses_casts=True,
-    legalizations=("NaN guard", "infinite triangle", "skipped axes", "missing op"),
+    arithmetic=ASSUMED_ARITHMETIC,
+    hazards=HAZARDS,
+    legalizations=("NaN guard", "infinite triangle", "skipped axes", "missing op", "Einsum in pairs"),
     # The provider takes the fused attention ops, but MIGraphX then refuses their bias or ignores their causal flag.
     fusions=("tied weight", "attention", "bias and GELU", "padded matrix"),
     steps=("norm barrier", "cast order"),

@@ -1,6 +1,9 @@
 """ONNX Runtime's ROCm provider, as of 1.22, its last release."""
 
 from .base import AttentionForm, Provider, Target, is_set
+from .cuda import ARITHMETIC, HAZARDS
+
+_UNREAD = ("com.microsoft.GroupQueryAttention", "com.microsoft.MultiHeadAttention")
 
 TARGET = Target(
     "rocm",
@@ -15,6 +18,10 @@ TARGET = Target(
     ),
     raises_opset_for=("Clip", "DequantizeLinear", "HardSwish"),
     canonicalizations=("norm over any axes", "unit length", "guarded division"),
+    # Its kernels are CUDA's, translated when it is built. Of its own attention kernels, only one was read.
+    arithmetic={name: each for name, each in ARITHMETIC.items() if name not in _UNREAD},
+    hazards=HAZARDS,
+    legalizations=("Einsum in pairs",),
     fusions=(
         "flattened Gemm",
         "tied weight",

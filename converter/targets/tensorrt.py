@@ -1,6 +1,7 @@
 """Strongly typed TensorRT and TensorRT-RTX. They compile the graph, and fuse attention best where it is decomposed."""
 
-from .base import Provider, Target, has_input
+from .base import Provider, Target, exact, has_input
+from .cuda import ASSUMED_ARITHMETIC, HAZARDS
 
 TARGET = Target(
     "tensorrt",
@@ -37,6 +38,8 @@ TARGET = Target(
     raises_opset=True,
     raises_opset_for=("DequantizeLinear",),
     fuses_casts=True,
+    arithmetic=ASSUMED_ARITHMETIC | exact("a norm's compute precision is fp32 by default", "InstanceNormalization"),
+    hazards={name: each for name, each in HAZARDS.items() if name != "Gemm"},  # The fp32 sums take in its factors.
     legalizations=("late NaN guard",),
     fusions=("padded matrix",),
     steps=("fp32 sums", "recurrence barrier"),
@@ -44,6 +47,7 @@ TARGET = Target(
     refuses=dict.fromkeys(("GRU", "LSTM", "RNN"), lambda node: has_input(node, 4)),
     notices={
         "bf16": "bf16 needs a card of sm80 or later, such as an A100 or an L4. For a T4, use fp16.",
+        "tf32": "Some fp32 products need all their digits. Build with --noTF32, or set NVIDIA_TF32_OVERRIDE=0.",
         "RMSNormalization": "RMSNormalization needs TensorRT 10.15 or later. For an older one, give --opset 20.",
     },
 )

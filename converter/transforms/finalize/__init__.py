@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from ...graph.metadata import TARGET
 from ...graph.nodes import COMPOSITE_DOMAIN
 from ...ops.base import Decomposer
 from ...ops.composites import LOWERINGS, lower
@@ -28,3 +29,4 @@ STEPS = (NormRows, LowerComposites, ConstantWork, NormBarrier, CastOrder, Fp32Su
 def finalize(model: ir.Model, target: Target) -> None:
     apply_in_turn((each for each in STEPS if each is LowerComposites or each.kind in target.steps), model, target)
     denormalise(model)
+    TARGET.set(model, target.name)  # The emulation reads it.

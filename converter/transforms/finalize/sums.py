@@ -5,11 +5,11 @@ Left bare, they may sum in 16 bits, which the check does not emulate. Tensor cor
 
 import math
 
-import numpy as np
 import onnx_ir as ir
 
 from ...graph.nodes import FLOAT, FLOAT16, attribute, is_low, op, producer
 from ...ops.base import Decomposer
+from ...targets.base import has_extreme_factor
 from ..driver import Pattern
 
 _PRODUCTS = ("Einsum", "Gemm", "MatMul")
@@ -30,7 +30,7 @@ class Fp32Sums(Pattern):
         if name == "RMSNormalization":
             is_wide = attribute(node, "stash_type", FLOAT) == FLOAT
             return None if is_wide else self.builder.copy(node, *node.inputs, stash_type=FLOAT)
-        if name == "Gemm" and all(_is_normal(attribute(node, each, 1)) for each in ("alpha", "beta")):
+        if name == "Gemm" and not has_extreme_factor(node):  # Gemm takes its factors in fp32, and a Mul in fp16.
             return self._gemm(Decomposer(self.editor, node))
         return self.builder.widened(node)
 
@@ -44,9 +44,3 @@ class Fp32Sums(Pattern):
         return g.plus(
             g.times(g.widened(producer(product)), g.setting("alpha")), bias and g.times(bias, g.setting("beta"))
         )
-
-
-def _is_normal(factor: float) -> bool:
-    """Gemm takes its factors in fp32, and a Mul in fp16."""
-    limits = np.finfo(np.float16)
-    return factor == 0 or float(limits.smallest_normal) <= abs(factor) <= float(limits.max)

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from ...analysis.flow import downstream, is_plain, upstream
 from ...analysis.shapes import Dim, Dims, product
 from ...graph.nodes import (
     TO_FIRST,
@@ -17,8 +18,10 @@ from ...graph.nodes import (
     operand_orders,
     operands,
     other_operand,
+    walk,
+    weight,
 )
-from ...ops import RESHAPES
+from ...ops import HEAVY, NORMS, RESHAPES
 from ...ops.activations import QUICK_GELU
 from ...ops.norms import GROUP_NORM, SKIP_GROUP_NORM
 from ..canonicalize.layer import per_channel
@@ -31,6 +34,7 @@ from .layout import to_last
 WIDEST_GROUP = 512  # The kernel gives each group to one block of threads, and two channels to each thread.
 # It deals an image's pixels out evenly among up to 1023 blocks, so one block gets all of a prime number.
 _MOST_BLOCKS, _MOST_PIXELS_A_BLOCK, _ENOUGH_BLOCKS = 1023, 4096, 16
+_MOST_SPREADS = 128  # The kernel takes the squared mean from the mean square. With this mean, 2% of the rest is noise.
 
 
 class GroupNorm(Fusion):
@@ -38,6 +42,10 @@ class GroupNorm(Fusion):
 
     kind, roots = "GroupNorm", ("GroupNormalization", "InstanceNormalization", "LayerNormalization")
     phase = Phase.ATTENTION
+
+    def prepare(self) -> None:
+        norms = (node for node in walk(self.editor.model.graph) if op(node) in NORMS)
+        self._normalised = downstream(node.outputs[0] for node in norms)
 
     def rewrite(self, node: ir.Node) -> Rewrite | None:
         if not self.builder.has(GROUP_NORM) or (found := self._core(node)) is None:
@@ -63,6 +71,8 @@ class GroupNorm(Fusion):
             raise NearMiss(f"its groups have {width} channels, and the kernel takes an even number to {WIDEST_GROUP}")
         if not _is_spread(*_as_image(x, builder)[2:]):
             raise NearMiss("its length may have no divisor by which the kernel can spread it over the GPU")
+        if x.producer() not in self._normalised and _may_be_flat(x, channels, groups):
+            raise NearMiss("a flat image makes a group's channels alike, and the kernel then loses their variance")
         data = to_last(builder.reshape(x, _as_image(x, builder)), builder)
         parameters = (self.editor.constant(each.astype(np.float32), f"{x.name}_norm") for each in (gamma, beta))
         settings = {"groups": groups, "epsilon": attribute(node, "epsilon", 1e-5), "activation": int(bool(silu))}
@@ -110,6 +120,21 @@ class GroupNorm(Fusion):
             if {*nodes} == {*covers} and all(each.outputs[0].dtype == value.dtype for each in covers):
                 return covers if node.graph is value.graph else []
         return []
+
+
+def _may_be_flat(x: ir.Value, channels: int, groups: int) -> bool:
+    """Whether each of the nearest layers answers a flat input with nearly one number in all channels of some group."""
+
+    def is_alike(layer: ir.Node) -> bool:
+        filters = weight(uncast(layer.inputs[1])) if op(layer) == "Conv" else None
+        if filters is None or filters.shape[0] != channels:
+            return False
+        levels = filters.numpy().reshape(groups, channels // groups, -1).sum(2, dtype=np.float64)
+        return bool((np.abs(levels.mean(1)) > _MOST_SPREADS * levels.std(1)).any())
+
+    values = (x, *(each for node in upstream([x], is_plain, operands) for each in operands(node)))
+    layers = {node for each in values if (node := each.producer()) is not None and op(node) in HEAVY}
+    return bool(layers) and all(map(is_alike, layers))
 
 
 def _as_image(x: ir.Value, builder: FusionBuilder) -> Dims:

@@ -4,15 +4,26 @@ import onnx_ir as ir
 
 from ...targets import Target
 from ..driver import apply_in_turn
+from ..fuse.attention.empty_rows import note_fills
 from .decompose import MissingOp
-from .forms import InfiniteTriangle, LateNanGuard, NanGuard, SkippedAxes
+from .forms import EinsumInPairs, InfiniteTriangle, LateNanGuard, NanGuard, SkippedAxes
 from .means import ChannelMean, PooledMean
 
 LEGALIZATIONS = {
     pattern.kind: pattern
-    for pattern in (NanGuard, LateNanGuard, InfiniteTriangle, SkippedAxes, MissingOp, PooledMean, ChannelMean)
+    for pattern in (
+        NanGuard,
+        LateNanGuard,
+        InfiniteTriangle,
+        SkippedAxes,
+        MissingOp,
+        PooledMean,
+        ChannelMean,
+        EinsumInPairs,
+    )
 }
 
 
 def legalize(model: ir.Model, target: Target) -> None:
     apply_in_turn((LEGALIZATIONS[kind] for kind in target.legalizations), model, target)
+    note_fills(model)

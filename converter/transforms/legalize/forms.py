@@ -23,6 +23,7 @@ from ...graph.nodes import (
 )
 from ...ops import MOVEMENT
 from ...ops.base import END, Decomposer
+from ...ops.roundings import einsum_in_pairs
 from .base import Legalization
 
 
@@ -60,6 +61,18 @@ class SkippedAxes(Legalization):
     def write(self, g: Decomposer) -> list[ir.Value]:
         data, starts, ends, steps = operands(g.node)
         return [g.add("Slice", data, starts, ends, g.constant(range(size(steps) or 0), steps.dtype or INT64), steps)]
+
+
+class EinsumInPairs(Legalization):
+    """A kernel stores the product of each pair of operands. As tensors of their own, those are planned and checked."""
+
+    kind, roots = "Einsum in pairs", ("Einsum",)
+
+    def applies(self, node: ir.Node) -> bool:
+        return len(node.inputs) > 2 and is_tensor(node.outputs[0], FLOAT)
+
+    def write(self, g: Decomposer) -> list[ir.Value]:
+        return [einsum_in_pairs(g, [self.shapes[each] or () for each in operands(g.node)])]
 
 
 class NanGuard(Legalization):

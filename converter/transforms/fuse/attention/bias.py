@@ -71,10 +71,9 @@ def build_bias(
     masks: list[Mask],
     views: list[View | None],
     axes: Sequence[Axis],
-    form: AttentionForm,
     builder: FusionBuilder,
-) -> ir.Value | None:
-    """`axes` are the batch, the heads, the rows and the keys."""
+) -> View | None:
+    """`axes` are the batch, the heads, the rows and the keys. It has just those that it depends on."""
     # In fp16, one finite mask is as safe in the op as it was in the model.
     may_sink = attention.core.guarded or builder.dtype != ir.DataType.FLOAT16 or len(masks) > 1
     bias, bounded = None, False
@@ -95,7 +94,11 @@ def build_bias(
         return None
     if may_sink and not bounded:
         bias = builder.add("Max", bias, FLOOR)
-    # No kernel broadcasts the rows or the keys.
+    return View(bias, [[] if dim == 1 else axis for dim, axis in zip(builder.dims(bias), axes, strict=True)])
+
+
+def spread_bias(bias: ir.Value, axes: Sequence[Axis], form: AttentionForm, builder: FusionBuilder) -> ir.Value:
+    """No kernel broadcasts the rows or the keys."""
     first = 2 if form.broadcasts_bias else 0
     full = tuple(extent(axis) if place >= first else 1 for place, axis in enumerate(axes))
     if builder.dims(bias)[first:] != full[first:]:

@@ -17,7 +17,8 @@ from ...driver import Rewrite
 from ..base import FusionBuilder
 from ..layout import Axis, View, arrange, cost, extent, leaves, trace_back, whole
 from .alignment import FIRST_OPSET, MULTIPLE
-from .bias import build_bias, mask_views, plain_masks
+from .bias import build_bias, mask_views, plain_masks, spread_bias
+from .empty_rows import EmptyRow, empty_row, rows_with_keys, zeroed
 from .match import Attention
 from .projections import Projections
 
@@ -29,6 +30,8 @@ class Call:
         self.attention, self.form, self.builder = attention, form, builder
         takes_flag = form.takes_causal_flag(*map(extent, (attention.rows, attention.depth, attention.value_depth)))
         self.is_causal, self._masks = plain_masks(attention, grids, takes_flag=takes_flag)
+        self.empty_row = empty_row(attention, self._masks, grids)
+        self._rows_with_keys: View | None = None
         # Following the masks back may split the factors that the heads are found among.
         self._spread = mask_views(self._masks, builder)
         self.batch, self.heads = _batch_and_heads(attention)
@@ -50,7 +53,16 @@ class Call:
 
     def bias(self, heads: Axis, rows: Axis) -> ir.Value | None:
         axes = [self.batch, heads, rows, self.attention.core.keys]
-        return build_bias(self.attention, self._masks, self._spread, axes, self.form, self.builder)
+        if (bias := build_bias(self.attention, self._masks, self._spread, axes, self.builder)) is None:
+            return None
+        if self.empty_row is not None:
+            self._rows_with_keys = rows_with_keys(bias, self.attention, self.builder)
+        return spread_bias(bias.value, axes, self.form, self.builder)
+
+    def emptied(self, value: ir.Value, axes: list[Axis], kind: EmptyRow = EmptyRow.MEAN) -> ir.Value:
+        """Q, or for the other kind the result, with zeros in the rows that keep no key. Call it after `bias`."""
+        flags = self._rows_with_keys
+        return zeroed(value, axes, flags, self.builder) if flags and kind is self.empty_row else value
 
     def scale(self, *views: View) -> float:
         """Its factors were rounded to the type. The op takes it in fp32, so it gets the usual one exactly."""
@@ -124,7 +136,8 @@ class Call:
     def operands(self, q_axes: list[Axis], kv_heads: Axis, head_major: bool) -> tuple[list[ir.Value], list[View]]:
         """Q, K and V as three tensors, and where each was made from."""
         chosen = self.sources(q_axes, kv_heads, head_major)
-        return [arrange(*each, self.builder) for each in chosen], [view for view, _ in chosen]
+        q, k, v = (arrange(*each, self.builder) for each in chosen)
+        return [self.emptied(q, q_axes), k, v], [view for view, _ in chosen]
 
     def made(
         self, inputs: Sequence[ir.Value | None], axes: list[Axis], covers: Sequence[ir.Node], **attributes: Any
@@ -136,7 +149,7 @@ class Call:
 
     def placed(self, result: ir.Value, axes: list[Axis], covers: Sequence[ir.Node]) -> Rewrite:
         attention = self.attention
-        result = arrange(View(result, axes), attention.result.axes, self.builder)
+        result = arrange(View(self.emptied(result, axes, EmptyRow.ZEROS), axes), attention.result.axes, self.builder)
         return Rewrite({attention.result.value: result}, self.form.op, covers, unfused=self._why_unfused())
 
     def _why_unfused(self) -> str:

@@ -9,6 +9,7 @@ from ...driver import NearMiss, Rewrite
 from ..layout import Axis, extent
 from .alignment import FIRST_OPSET, MULTIPLE
 from .call import Call
+from .empty_rows import EmptyRow
 from .projections import Projections, own_projections
 
 
@@ -18,6 +19,8 @@ class Packed(Call):
     _found: Projections
 
     def fits(self) -> bool:
+        if self.empty_row is EmptyRow.MEAN:  # Its Q cannot be reached.
+            return False
         if (found := own_projections(self.attention, self.batch, self.heads, self.builder)) is not None:
             self._found = found
         return found is not None
@@ -106,7 +109,8 @@ class Standard(Call):
     def write(self) -> Rewrite:
         # A runtime's kernel may copy K and V for each head of a group, and gains from one product. A compiler does not.
         for_kernels = self.form.needs_alignment
-        if for_kernels and (found := own_projections(self.attention, self.batch, self.heads, self.builder)):
+        may_pack = for_kernels and self.empty_row is not EmptyRow.MEAN
+        if may_pack and (found := own_projections(self.attention, self.batch, self.heads, self.builder)):
             return self._from_one_product(found)
         attention, heads, rows = self.attention, self.heads, self.attention.rows
         kv_heads = self.kv_heads if self.kv_heads == heads[: len(self.kv_heads)] else heads
@@ -114,10 +118,10 @@ class Standard(Call):
             (heads, rows), kv_heads = self.groups_as_rows(), self.kv_heads
         elif for_kernels and extent(attention.depth) != extent(attention.value_depth):
             kv_heads = heads  # No fused kernel takes grouped heads with another head size for V.
-        head_major = self.prefers_head_major(kv_heads)
+        head_major, bias = self.prefers_head_major(kv_heads), self.bias(heads, rows)
         inputs, views = self.operands(self.layout(heads, rows, attention.depth, head_major), kv_heads, head_major)
         return self.made(
-            [*inputs, self.bias(heads, rows)],
+            [*inputs, bias],
             self.layout(heads, rows, attention.value_depth, head_major),
             [node for view in views for node in view.nodes],
             scale=self.scale(*views),
