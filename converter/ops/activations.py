@@ -29,7 +29,7 @@ def _gelu(g: Decomposer, x: ir.Value, approximate: str = "none") -> ir.Value:
 
 
 def _bias_gelu(name: str, approximate: str) -> str:
-    """The kernels store the sum, and the Erf or Tanh before they add 1 to it."""
+    """A modelled kernel stores the sum, and the Erf or Tanh before it adds 1 to that."""
 
     def write(g: Decomposer) -> list[ir.Value]:
         return [_gelu(g, g.plus(*g.inputs(2)), approximate)]

@@ -119,6 +119,7 @@ class Decomposer(Builder):
         """An attribute, or else its schema's default."""
         formal = signature(op(self.node), opset_of(self.node, self.editor.model))
         stated = formal.attributes[name].default if formal and name in formal.attributes else None
+        stated = stated.decode() if isinstance(stated, bytes) else stated
         return attribute(self.node, name, default if stated is None else stated)
 
     def refuse(self, *settings: str) -> None:

@@ -125,13 +125,14 @@ def _recurrence(g: Decomposer) -> list[ir.Value]:
     if name == "GRU" and not g.setting("linear_before_reset"):
         raise NearMiss("cuDNN has no such GRU")
     steps, size = g.size(x, 0), g.add("Concat", g.size(x, [1]), g.size(recurrent, [2]), axis=0)
+    zeros = g.add("Expand", g.constant(0, FLOAT), size)
     ends = steps if lengths is None else g.add("Reshape", g.cast(lengths, INT64), [-1, 1])
 
     def one_way(index: int, is_reversed: bool) -> list[ir.Value]:
         w, r = (g.add("Transpose", g.add("Gather", each, index)) for each in (weights, recurrent))
         biases = g.parts(g.add("Gather", bias, index), 2) if bias else [None, None]
         given = initial[: 2 if name == "LSTM" else 1]
-        states = [g.add("Gather", each, index) if each else g.add("Expand", 0, size) for each in given]
+        states = [g.add("Gather", each, index) if each else zeros for each in given]
 
         def step(b: Decomposer, number: ir.Value, *old: ir.Value) -> list[ir.Value]:
             time = b.add("Sub", b.add("Sub", steps, 1), number) if is_reversed else number

@@ -22,8 +22,8 @@ from ..precision.cast import rewrite
 from ..precision.planner import Planner
 from ..precision.quantised import is_weight_only
 from ..precision.rescale import apply_scales, choose_scales, inexact_at
-from ..precision.rules import RANGE_RULES, RULES
-from ..precision.slots import ROUNDS_INSIDE
+from ..precision.rules import RULES
+from ..precision.tf32 import needs_all_digits
 from ..transforms import canonicalize as canonicalization
 from ..transforms import finalize as finalization
 from ..transforms import fuse as fusions
@@ -45,11 +45,6 @@ from .plan_file import digest
 LATER_OPSET = Instance("later opset")
 # The newest opset and IR version that a release of ONNX Runtime loads. Newer ones are known to load on the last.
 _RELEASES = (("1.22", 22, 10), ("1.23", 23, 11), ("1.32", math.inf, math.inf))
-# A product that one of these rules keeps in fp32 is as good in TF32, which has fp32's range and fp16's digits.
-_NOT_FOR_DIGITS = {
-    *("cast-cost", "constant", "follows", "kernel", "quantised", "range", "schema", "unlisted", ROUNDS_INSIDE),
-    *(rule.__name__ for rule in RANGE_RULES),
-}
 
 
 def normalise(job: Job) -> None:
@@ -220,7 +215,7 @@ def seal(job: Job) -> None:
     metadata.ERROR.set(model, errors[verdict.status])
     metadata.OLDEST_RUNTIME.set(model, _oldest_runtime(job))
     metadata.LIMITS.set(model, job.fusions.limits)
-    if any(not each.is_low and each.rule not in _NOT_FOR_DIGITS for each in job.plan.heavy):
+    if needs_all_digits(job.plan):
         metadata.TF32.set(model, "off")
     metadata.mark_tuned(model, options.card, options.settings)
     if options.without:

@@ -89,11 +89,13 @@ ARITHMETIC = {
         "Elu HardSigmoid LeakyRelu Mish Selu Sigmoid Softplus Swish ThresholdedRelu",
     ),
     **modelled("+activation/activations_impl.cu", "ms.QuickGelu"),
-    **modelled("cu_inc/common.cuh, tensor/gelu_approximate_impl.cu", "Gelu ms.BiasGelu ms.FastGelu ms.Gelu"),
+    **exact("tensor/gelu_impl.cu, +math/bias_gelu_impl.cu", "ms.BiasGelu ms.Gelu"),
+    **modelled("tensor/gelu_approximate_impl.cu", "Gelu ms.FastGelu"),
     **modelled("nn/shrink_impl.cu", "Shrink"),
     **modelled("tensor/gather_elements_impl.cu, tensor/scatter_nd_impl.cu", "ScatterElements ScatterND"),
     **exact("tensor/resize_impl.cu, tensor/upsample_impl.cu", "Resize Upsample"),
     **exact("nn/dropout_impl.cu", "Dropout"),
+    **exact("generator/random_impl.cu", "RandomNormal RandomNormalLike RandomUniform RandomUniformLike"),
     **exact("shared_inc/fpgeneric.h", "MatMul"),
     **modelled("math/gemm.cc, math/matmul.cc", "Gemm ms.FusedMatMul ms.TransposeMatMul"),
     **modelled("math/einsum_utils/", "Einsum"),
@@ -105,7 +107,8 @@ ARITHMETIC = {
     **modelled("rnn/cudnn_rnn_base.h", "GRU LSTM RNN"),
     **exact("math/softmax_impl.cu", "LogSoftmax Softmax ms.BiasSoftmax"),
     **exact("nn/layer_norm_impl.cu", "LayerNormalization RMSNormalization SimplifiedLayerNormalization"),
-    **exact("nn/batch_norm.cc, nn/lp_norm_impl.cu", "BatchNormalization GroupNormalization LpNormalization"),
+    **exact("nn/batch_norm.cc, nn/lp_norm_impl.cu", "BatchNormalization LpNormalization"),
+    **exact("the op's function body, which casts to fp32", "GroupNormalization"),
     **modelled("nn/instance_norm_impl.cu", "InstanceNormalization"),
     **exact("+bert/skip_layer_norm_impl.cu", "ms.SkipLayerNormalization ms.SkipSimplifiedLayerNormalization"),
     **modelled("+bert/embed_layer_norm_impl.cu", "ms.EmbedLayerNormalization"),
@@ -116,13 +119,14 @@ ARITHMETIC = {
     **modelled("+bert/attention_impl.cu", "ms.Attention ms.MultiHeadAttention"),
     **exact("tensor/quantize_linear.cu", "DequantizeLinear ms.DequantizeLinear"),
     **exact("+quantization/gather_block_quantized.cu", "ms.GatherBlockQuantized"),
+    **exact("+quantization/matmul_bnb4.cu", "ms.MatMulBnb4"),
     **modelled("+quantization/matmul_4bits.cu", "ms.MatMulNBits"),
 }
 # For a runtime whose kernels were not read. They are taken to be as coarse as CUDA's.
 ASSUMED_ARITHMETIC = {
     **ARITHMETIC,
     **exact("the standard: one operation", "Acosh Asinh Atan Cosh Hardmax MaxUnpool Sinh Unique"),
-    **modelled("the standard's definition", "Celu Mean"),
+    **modelled("the standard's definition", "Celu Mean ms.BiasGelu ms.Gelu"),
 }
 HAZARDS = {
     **dict.fromkeys(

@@ -123,7 +123,7 @@ class GroupNorm(Fusion):
 
 
 def _may_be_flat(x: ir.Value, channels: int, groups: int) -> bool:
-    """Whether each of the nearest layers answers a flat input with nearly one number in all channels of some group."""
+    """Whether a flat input may give nearly one number in all channels of some group: no layer sets them apart."""
 
     def is_alike(layer: ir.Node) -> bool:
         filters = weight(uncast(layer.inputs[1])) if op(layer) == "Conv" else None
@@ -134,7 +134,7 @@ def _may_be_flat(x: ir.Value, channels: int, groups: int) -> bool:
 
     values = (x, *(each for node in upstream([x], is_plain, operands) for each in operands(node)))
     layers = {node for each in values if (node := each.producer()) is not None and op(node) in HEAVY}
-    return bool(layers) and all(map(is_alike, layers))
+    return all(map(is_alike, layers))
 
 
 def _as_image(x: ir.Value, builder: FusionBuilder) -> Dims:
