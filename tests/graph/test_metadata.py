@@ -10,7 +10,7 @@ from amp_convert.graph.metadata import SharedCache, SizeLimit
 from amp_convert.targets import CPU, TARGETS
 from decoders import decoder
 
-# The first seven are what the first release wrote for this decoder. The others come from tuning and padding.
+# The first seven are what the first release wrote for this decoder. The others come from later stages.
 STORED = {
     "amp_convert.dtype": "fp16",
     "amp_convert.error": "unchecked",
@@ -22,6 +22,7 @@ STORED = {
     "amp_convert.card": "NVIDIA H100 sm90",
     "amp_convert.settings": "fuse_conv_bias=1 cuda_graphs=0",
     "amp_convert.padding": '["size_8", "size_18"]',
+    "amp_convert.tf32": "off",
 }
 KEYS = [each for each in vars(metadata).values() if isinstance(each, metadata.Key)]
 
@@ -40,6 +41,7 @@ def test_stored_metadata_is_read_whole():
         "oldest_runtime": "1.32",
         "shared_cache": SharedCache("attention_mask", "input_ids", "past0k", ("position_ids",), 262144, 262144),
         "target": "cuda",
+        "tf32": "off",
         "version": "0.1.0",
         "card": "NVIDIA H100 sm90",
         "settings": "fuse_conv_bias=1 cuda_graphs=0",

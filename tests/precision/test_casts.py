@@ -147,7 +147,8 @@ def test_recurrent_inputs_go_low_together(op, gates, states):
     op = op.replace(">", ", hidden_size=4>") if "<" in op else op + "<hidden_size=4>"
     text = f'g (float[3,1,4] x, float[1,1,4] h0) => (float[3,1,1,4] y) {{ y = {op}(x, w, r, b, "", {states}) }}'
     model = parse(text, w=(1, 4 * gates, 4), r=(1, 4 * gates, 4), b=(1, 8 * gates))
-    result = convert(model)
+    assert convert(model).plan.decisions["y"].rule == "rounds-inside"
+    result = convert(model, target_dtype_ops=[op.partition("<")[0]])
     assert casts(result.model) == ["h0", "x", "y_fp16"]
     assert worst_error(model, result.model) < 5e-3
     assert convert(model, target="rocm").plan.decisions["y"].rule == "kernel"
@@ -164,7 +165,7 @@ def test_recurrent_forms_that_cuda_leaves_to_the_cpu_stay_fp32(call):
         p=(1, 9),
     )
     assert convert(model).plan.decisions["y"].rule == "kernel"
-    assert precisions(convert(model, target="onnx")) == {"y": "fp16"}
+    assert precisions(convert(model, target="onnx", target_dtype_ops=["GRU", "LSTM"])) == {"y": "fp16"}
 
 
 @pytest.mark.parametrize(("mode", "precision"), [('<mode="cubic">', "fp32"), ('<mode="linear">', "fp16"), ("", "fp16")])

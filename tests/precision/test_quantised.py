@@ -62,10 +62,10 @@ def test_4_bit_blocks_become_one_op(dtype, least, zeros, block):
     w, z = (RNG.integers(least, least + 16, (rows, 8)).astype(dtype) for rows in (3 * block, 3))
     body = f"d = DequantizeLinear<axis=0, block_size={block}>(w, s{zeros})  y = MatMul(x, d)"
     model = parse(f"g (float[2,4,{3 * block}] x) => (float[2,4,8] y) {{ {body} }}", 21, 10, w=w, z=z, s=(3, 8))
-    converted = (result := convert(model)).model
+    converted = convert(model).model
     assert op_counts(converted) == {"Cast": 2, "MatMulNBits": 1} and worst_error(model, converted) < 2e-3
     sizes = [each.i for node in converted.graph.node for each in node.attribute if each.name == "block_size"]
-    assert sizes == [min(block, 128)] and "sums in 16 bits" in str(result)
+    assert sizes == [min(block, 128)]
 
 
 @pytest.mark.parametrize(("opset", "between", "oldest"), [(13, "Pad", "1.32"), (19, "Pad", "1.22"), (13, "", "1.22")])

@@ -251,6 +251,15 @@ def test_layout(kind, options, expected):
     assert has_stand_ins() or (result == 64).all()
 
 
+@pytest.mark.parametrize(
+    ("mark", "given", "expected"), [("", {}, "1"), ("off", {}, "0"), ("off", {"use_tf32": 1}, "1")]
+)
+def test_tf32_is_off_for_a_model_whose_products_need_their_digits(mark, given, expected):
+    onnx.helper.set_model_props(model := convolutions("float"), {"amp_convert.tf32": mark} if mark else {})
+    session = Session(model, provider_options=given)
+    assert session._model.loaded.plain.get_provider_options()[session.provider]["use_tf32"] == expected
+
+
 def test_a_bad_option_is_an_error_and_not_the_cpu():
     with pytest.raises(CannotRunError, match="CUDAExecutionProvider"):
         Session(mover(), provider_options={"no_such_option": 1})

@@ -116,15 +116,17 @@ def test_a_padded_matrix_sums_in_fp32_too():
 
 def test_a_factor_that_fp16_cannot_hold_stays_in_its_gemm():
     model = parse("g (float[4,16] x) => (float[4,16] y) { y = Gemm<beta=1e-7>(x, w, b) }", w=(16, 16), b=(16,))
-    assert types_of(convert(model, target="tensorrt").model, "Gemm") == {F16}
+    assert types_of(convert(model, target="tensorrt").model, "Gemm") == {F32}
 
 
 @pytest.mark.parametrize(
-    ("options", "wanted"), [({"fuse": False}, F16), ({"dtype": "bf16"}, onnx.TensorProto.BFLOAT16)]
+    ("options", "wanted"),
+    [({}, F32), ({"fuse": False}, F32), ({"lists_only": True}, F32), ({"dtype": "bf16"}, onnx.TensorProto.BFLOAT16)],
 )
-def test_products_are_bare_in_bf16_and_without_fusions_but_softmax_never_is(options, wanted):
-    result = convert(after_a_matmul("y = Softmax(h)"), target="tensorrt", **options).model
-    assert (types_of(result, "MatMul"), types_of(result, "Softmax")) == ({wanted}, {F32})
+def test_products_sum_in_fp32_with_or_without_fusions_and_are_bare_only_in_bf16(options, wanted):
+    result = convert(after_a_matmul("y = Softmax(h)"), target="tensorrt", **options)
+    assert (types_of(result.model, "MatMul"), types_of(result.model, "Softmax")) == ({wanted}, {F32})
+    assert result.plan.low_heavy_ops == 1
 
 
 def test_log_softmax_takes_its_logarithm_in_fp32():

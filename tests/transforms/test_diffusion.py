@@ -88,8 +88,8 @@ def test_groups_that_the_kernel_refuses_are_a_near_miss():
 
 @pytest.mark.parametrize(("length", "is_fused"), [("T", False), (32003, False), (32000, True), (1021, True)])
 def test_a_length_that_one_block_of_threads_may_get_whole_is_a_near_miss(length, is_fused):
-    text = f"g (float[B,8,{length}] h) => (float[B,8,{length}] a) {{ {NORM} }}"
-    result, outcomes = fused(parse(text, **WEIGHTS | dict(gamma=(8, 1), beta=(8, 1))))
+    text = f"g (float[B,8,{length}] x) => (float[B,8,{length}] a) {{ h = Conv(x, w)  {NORM} }}"
+    result, outcomes = fused(parse(text, **WEIGHTS | dict(w=(8, 8, 1), gamma=(8, 1), beta=(8, 1))))
     assert (op_counts(result)["GroupNorm"], "no divisor" in reasons(outcomes)) == (is_fused, not is_fused)
 
 
@@ -99,11 +99,21 @@ def test_a_bias_that_a_group_shares_costs_a_flat_image_no_digits():
     assert op_counts(converted)["SkipGroupNorm"] == 1 and worst_error(model, converted, feed) < 2e-3
 
 
+@pytest.mark.parametrize("layer", ["h = Identity(x)", "h = Conv(x, alike)"])
+def test_a_norm_that_a_flat_image_reaches_with_its_channels_alike_is_a_near_miss(layer):
+    text = f"g ({IMAGE} x) => ({IMAGE} y) {{ {layer}  {NORM}  y = Conv(a, v) }}"
+    model = parse(text, **WEIGHTS, alike=np.eye(8, dtype=f32)[..., None, None])
+    assert "a flat image" in reasons(fused(model)[1])
+    assert worst_error(model, convert(model).model, {"x": np.full((2, 8, 4, 4), 255, f32)}) < 2e-3
+
+
 def test_the_check_sees_a_variance_that_the_kernel_would_lose():
-    model = parse(f"g ({IMAGE} h) => ({IMAGE} a) {{ {NORM} }}", **WEIGHTS)
-    noise = np.sign(inputs_of(model)["h"])
+    # Only the first plane is lit, which these filters copy. A flat image would set their channels apart.
+    filters = np.stack([np.ones(8), np.arange(8)], 1).astype(f32)[..., None, None]
+    model = parse(f"g (float[B,2,H,W] x) => ({IMAGE} a) {{ h = Conv(x, w)  {NORM} }}", **WEIGHTS | {"w": filters})
+    noise = np.sign(inputs_of(model)["x"])
     for mean, count in ((4, 1), (1024, 0)):
-        result = convert(model, check=True, data={"h": mean + noise}, io_dtype="low")
+        result = convert(model, check=True, data={"x": (mean + noise) * f32([1, 0])[:, None, None]}, io_dtype="low")
         assert (result.check.status, op_counts(result.model)["GroupNorm"]) == ("passed", count)
 
 
