@@ -53,7 +53,7 @@ def test_stored_metadata_is_read_whole():
 
 def test_it_is_still_written_in_that_form():
     old, new = marked(STORED), load(convert_model(decoder(), cache="shared", check=False).model)
-    for key in (metadata.VERSION, metadata.TUNED_GPU, metadata.TUNED_SETTINGS, metadata.PADDING):
+    for key in (metadata.VERSION, metadata.TUNED_GPU, metadata.TUNED_SETTINGS, metadata.PADDING, metadata.TF32):
         key.set(new, key.of(old))
     assert new.metadata_props == STORED
 

@@ -10,7 +10,7 @@ import pytest
 from onnx import load_model
 from onnx.parser import parse_model
 
-from amp_convert import convert_model, verify_model
+from amp_convert import verify_model
 from amp_convert.ops.base import OPS
 from amp_convert.targets import TARGETS
 from helpers import (
@@ -156,9 +156,9 @@ def test_an_einsum_of_three_becomes_two(equation):
 
 
 @pytest.mark.parametrize("path", sorted(CASES.glob("kernels/*.onnxtxt")), ids=lambda path: path.stem)
-def test_a_case_is_right_though_the_converter_has_not_seen_its_data(path):
+def test_a_case_is_right_with_no_check_and_no_data(path):
     model = parse_model(path.read_text())
-    result = convert_model(model)
+    result = convert(model)
     assert worst_error(model, result.model, dict(np.load(path.with_suffix(".npz")))) < 1e-2
 
 

@@ -25,6 +25,15 @@ MISSES = {
     "scores_beside_boxes": 1,
     "stored_alibi_table": 2,
     "two_stage_topk_queries": 2,
+    # The 16-bit kernel is not safe, and the form that is takes more launches.
+    "cross_attention_no_kept_key": 1,
+    "elu_quiet_audio": 4,
+    "instance_norm_batch_blank_image": 1,
+    "instance_norm_batch_wide_spread": 1,
+    "lstm_slow_cell": 2,
+    "scatter_add_high_degree_node": 3,
+    "scatter_add_hub_node": 3,
+    "scatter_add_on_cpu_provider": 3,
     # Padding the keys for the fused attention takes more launches than that kernel saves here.
     "mask_rebuilt_per_layer_with_cache": 6,
     "cross_attention_odd_key_count": 5,
