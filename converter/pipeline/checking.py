@@ -11,10 +11,11 @@ from ..precision.cost import CASTS_COST_MORE, costs
 from ..precision.plan import REPAIRED, UNJUDGED, Constraints, Plan
 from ..transforms.driver import Instance
 from ..transforms.fuse import kinds
+from ..transforms.fuse.attention import AttentionFusion
 from .driver import variant
 from .job import Job
 from .plan_file import StoredPlan, digest
-from .stages import LATER_OPSET
+from .stages import ANY_PADDING_ROWS, LATER_OPSET
 
 
 def check(job: Job) -> None:
@@ -167,6 +168,9 @@ class _Repair:
             return self._attempt(replace(fused.constraints, left_out=fused.constraints.left_out.union(left_out)))
 
         every_kind, made = kinds(fused.target), [each.instance for each in fused.fusions.outcomes if each.op]
+        has_attention = any(each.kind == AttentionFusion.kind for each in made)
+        if has_attention and (guarded := without([ANY_PADDING_ROWS])).verdict.status != "failed":
+            return guarded
         if (unfused := without(map(Instance, every_kind))).verdict.status == "failed":
             return unfused
         return without(fusions_to_leave_out(every_kind, made, lambda each: without(each).verdict.status != "failed"))

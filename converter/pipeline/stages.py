@@ -43,6 +43,8 @@ from .plan_file import digest
 
 # As a constraint: the fusions keep to the model's own opset, since the runtime at hand does not load a later one.
 LATER_OPSET = Instance("later opset")
+# As a constraint: a fused attention gives even a padding token that keeps no key the original's result.
+ANY_PADDING_ROWS = Instance("any result for padding")
 # The newest opset and IR version that a release of ONNX Runtime loads. Newer ones are known to load on the last.
 _RELEASES = (("1.22", 22, 10), ("1.23", 23, 11), ("1.32", math.inf, math.inf))
 
@@ -180,6 +182,10 @@ def _fuse(job: Job, model: ir.Model, *, share: bool) -> None:
     """Whether the opset can be raised for an op shows only afterwards, since a fusion may remove what held it back."""
     left_out, current = job.constraints.left_out, model.opset_imports.get("", 0)
     target = replace(job.target, fusions=tuple(kind for kind in job.target.fusions if _is_allowed(kind, left_out)))
+    if ANY_PADDING_ROWS in left_out:
+        target = replace(
+            target, attention=tuple(replace(each, ignores_padding_rows=False) for each in target.attention)
+        )
     later = {form.op: form.raises_opset_to for form in target.attention if form.raises_opset_to > current}
     may_raise = job.options.opset is None and current >= FIRST_OPSET and LATER_OPSET not in left_out
     if later and may_raise and "Softmax" in map(op, walk(model.graph)):

@@ -1,25 +1,33 @@
 """A query that keeps no key gives what it gives in the original."""
 
 import numpy as np
+import onnx
 import pytest
 
-from helpers import convert, on_every_card, op_counts, parse, worst_error
+from helpers import ROOT, convert, on_every_card, op_counts, parse, worst_error
 
 f32 = np.float32
 LEAST = np.finfo(f32).min
 MASKING = {
     "product": "f = Cast<to=1>(keep)  n = Sub(one, f)  bias = Mul(n, fill)  m = Add(s, bias)  p = Softmax(m)",
+    "added": "m = Add(s, keep)  p = Softmax(m)",
     "filled": "m = Where(keep, s, fill)  p = Softmax(m)",
     "guarded": "b = Where(keep, zero, fill)  m = Add(s, b)  r = Softmax(m)  bad = IsNaN(r)  p = Where(bad, zero, r)",
 }
 # The source of the keys, and the mask's axes.
-KINDS = {"cross": ("context", "B,1,1,K"), "graph": ("x", "B,1,T,T"), "padded": ("x", "B,1,1,T")}
+KINDS = {
+    "cross": ("context", "B,1,1,K"),
+    "graph": ("x", "B,1,T,T"),
+    "padded": ("x", "B,1,1,T"),
+    "fed": ("context", "B,1,?,K"),
+}
 SIZES = {"B": 2, "T": 5, "K": 7, "1": 1}
 
 
 def attention(kind, masking="product", fill=LEAST, scale=1.5):
     source, axes = KINDS[kind]
-    text = f"""g (float[B,T,16] x, float[B,K,16] context, bool[{axes}] keep) => (float[B,T,16] y)
+    dtype = "float" if masking == "added" else "bool"
+    text = f"""g (float[B,T,16] x, float[B,K,16] context, {dtype}[{axes}] keep) => (float[B,T,16] y)
         <int64[4] heads = {{0, 0, 2, 8}}, int64[3] flat = {{0, 0, 16}}, float one = {{1}}, float zero = {{0}}> {{
         q0 = MatMul(x, wq)  q1 = Reshape(q0, heads)  q = Transpose<perm=[0,2,1,3]>(q1)
         k0 = MatMul({source}, wk)  k1 = Reshape(k0, heads)  k = Transpose<perm=[0,2,3,1]>(k1)
@@ -61,9 +69,24 @@ def test_the_check_mends_an_empty_row_of_an_attention_that_is_not_fused(fill, op
     assert result.plan.low_heavy_ops >= 4 and worst_error(model, result.model, feed) < 1e-2
 
 
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_fed_bias_that_may_be_broadcast_has_its_empty_rows_found(rows):
+    model, feed = attention("fed", "added"), with_an_empty_row("cross")
+    feed["keep"] = np.where(feed["keep"], f32(0), LEAST).repeat(rows, 2)
+    result = convert(model).model
+    assert is_fused(result) and worst_error(model, result, feed) < 3e-3
+
+
 def test_self_attention_under_padding_pays_nothing_for_it():
     counts = op_counts(convert(attention("padded")).model)
     assert (counts["Attention"], counts["ReduceMax"], counts["MatMul"]) == (1, 0, 1)
+
+
+def test_a_classifier_stays_fused_and_is_right_on_a_sequence_that_is_all_padding():
+    model, ids = onnx.load(ROOT / "models" / "tiny.onnx"), np.arange(27).reshape(3, 9)
+    feed = {"input_ids": ids, "attention_mask": (np.arange(9) < np.array([[9], [4], [0]])).astype(np.int64)}
+    result = convert(model, check=True, data=feed)
+    assert op_counts(result.model)["Softmax"] == 0 and worst_error(model, result.model, feed) < 3e-3
 
 
 @pytest.mark.dry_run

@@ -30,7 +30,7 @@ class Call:
         self.attention, self.form, self.builder = attention, form, builder
         takes_flag = form.takes_causal_flag(*map(extent, (attention.rows, attention.depth, attention.value_depth)))
         self.is_causal, self._masks = plain_masks(attention, grids, takes_flag=takes_flag)
-        self.empty_row = empty_row(attention, self._masks, grids)
+        self.empty_row = empty_row(attention, self._masks, grids, ignores_padding=form.ignores_padding_rows)
         self._rows_with_keys: View | None = None
         # Following the masks back may split the factors that the heads are found among.
         self._spread = mask_views(self._masks, builder)

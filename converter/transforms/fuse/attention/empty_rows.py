@@ -3,7 +3,8 @@
 In fp32, a huge fill swallows the scores that it is added to, so such a row is the mean of the values. A fused kernel
 adds a 16-bit bias in fp32, where the scores survive. So that row's query is set to zero, which takes one launch.
 
-Self-attention under padding and causal masks is left as it is: only a padding token's row is empty there.
+In self-attention under padding and causal masks, only a padding token's row is empty. Such rows are left as they are,
+unless the check finds that an output shows them, as a classifier's does for a sequence that is all padding.
 """
 
 import math
@@ -19,7 +20,7 @@ from ....analysis.shapes.grids import Grids
 from ....graph.nodes import FLOAT, MASKING, array, attribute, op, operands, walk, weight
 from ....graph.notes import Note
 from ....ops import HEAVY, NORMS, RESHAPES
-from ..base import FusionBuilder, number
+from ..base import FusionBuilder, number, source
 from ..layout import Axis, View, arrange, extent, leaves
 from .match import Attention, Mask, mask_steps
 
@@ -52,19 +53,19 @@ def note_fills(model: ir.Model) -> None:
         _FILL.set(softmax, _SWALLOWING if is_fed and fill < -MASKING else fill)
 
 
-def empty_row(attention: Attention, masks: list[Mask], grids: Grids) -> EmptyRow | None:
+def empty_row(attention: Attention, masks: list[Mask], grids: Grids, *, ignores_padding: bool) -> EmptyRow | None:
     """None if no row that matters can be empty, or if the fused op gives for one what the original does."""
     nodes = attention.core.nodes
     choices = [number(each) or 0 for node in nodes if op(node) == "Where" for each in node.inputs[1:]]
     fill = max(*map(_FILL.of, nodes), _SWALLOWING * any(mask.keeps is not None for mask in masks), *map(abs, choices))
-    if fill < _SWALLOWING or not any(_may_empty(mask, attention, grids) for mask in masks):
+    if fill < _SWALLOWING or not any(_may_empty(mask, attention, grids, ignores_padding) for mask in masks):
         return None
     if fill < math.inf:
         return EmptyRow.MEAN
     return EmptyRow.ZEROS if "IsNaN" in map(op, nodes) else None  # Otherwise the original gives NaN.
 
 
-def _may_empty(mask: Mask, attention: Attention, grids: Grids) -> bool:
+def _may_empty(mask: Mask, attention: Attention, grids: Grids, ignores_padding: bool) -> bool:
     rows, keys = leaves(attention.rows), leaves(attention.core.keys)
     labels = tuple({tuple(rows): QUERY, tuple(keys): KEY}.get(tuple(leaves(axis))) for axis in mask.axes)
     if (table := array(mask.value, _LARGEST_TABLE)) is not None and table.ndim and labels[-1] == KEY:
@@ -75,7 +76,8 @@ def _may_empty(mask: Mask, attention: Attention, grids: Grids) -> bool:
         return True
     sources = (mask.value, *(each for node in upstream([mask.value], _is_no_size, operands) for each in operands(node)))
     fed = [each for each in sources if each.producer() is None and weight(each) is None]
-    if fed and _projected_from(attention.q[-1].value).isdisjoint(_projected_from(attention.k[-1].value)):
+    is_cross = _projected_from(attention.q[-1].value).isdisjoint(_projected_from(attention.k[-1].value))
+    if fed and (is_cross or not ignores_padding):
         return True
     # An input with an entry for each query and key, such as a graph's edges, may leave a real token with none.
     for dims in (grids.shapes[each] or () for each in fed):
@@ -107,12 +109,26 @@ def rows_with_keys(bias: View, attention: Attention, builder: FusionBuilder) -> 
     """A flag for each row of a bias. Layers with one bias share it."""
     # A fed bias may have a mild fill, which swallows nothing. A huge one has been cut, but not as far as that.
     is_fed = _SWALLOWING in map(_FILL.of, attention.core.nodes)
-    value = bias.value if builder.has("ReduceMax") and builder.has("Greater") else builder.cast(bias.value, FLOAT)
+    value, dims = _before_expand(bias.value, builder), (*builder.dims(bias.value)[:3], 1)
+    is_expanded, own = value is not bias.value, builder.dims(value)
+    if not (builder.has("ReduceMax") and builder.has("Greater")):
+        value = builder.cast(value, FLOAT)
     flags = builder.add("Greater", builder.add("ReduceMax", value, axes=[3]), MASKING * (1.25 if is_fed else 0.1))
-    return View(builder.declare(flags, (*builder.dims(bias.value)[:3], 1)), [*bias.axes[:3], []])
+    if is_expanded:
+        flags = builder.add("Expand", builder.declare(flags, (*own[:3], 1)), builder.vector(dims))
+    return View(builder.declare(flags, dims), [*bias.axes[:3], []])
 
 
 def zeroed(value: ir.Value, axes: list[Axis], flags: View, builder: FusionBuilder) -> ir.Value:
     """The tensor of these axes, with zeros in the rows that have no flag."""
     own = [axis if any(factor in flags.factors for factor in leaves(axis)) else [] for axis in axes]
-    return builder.declare(builder.add("Where", arrange(flags, own, builder), value, 0), builder.dims(value))
+    condition = _before_expand(arrange(flags, own, builder), builder)  # Where broadcasts it.
+    return builder.declare(builder.add("Where", condition, value, 0), builder.dims(value))
+
+
+def _before_expand(value: ir.Value, builder: FusionBuilder) -> ir.Value:
+    """What the value repeats, if that has as many axes. Otherwise the value itself."""
+    if (expand := source(value, builder.node, "Expand")) is None:
+        return value
+    dims = builder.shapes[expand.inputs[0]]
+    return operands(expand)[0] if dims is not None and len(dims) == len(builder.dims(value)) else value

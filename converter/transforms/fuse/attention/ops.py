@@ -109,7 +109,7 @@ class Standard(Call):
     def write(self) -> Rewrite:
         # A runtime's kernel may copy K and V for each head of a group, and gains from one product. A compiler does not.
         for_kernels = self.form.needs_alignment
-        may_pack = for_kernels and self.empty_row is not EmptyRow.MEAN
+        may_pack = for_kernels and (self._has_fast_heads or self.empty_row is not EmptyRow.MEAN)
         if may_pack and (found := own_projections(self.attention, self.batch, self.heads, self.builder)):
             return self._from_one_product(found)
         attention, heads, rows = self.attention, self.heads, self.attention.rows
@@ -135,9 +135,10 @@ class Standard(Call):
         dims = (extent(self.batch), extent(attention.rows), extent(self.heads) * depth)
         product = found.product(self.projected_from(found), builder)
         first = builder.fused("Split", [product], dims, found.nodes, axis=2, split=[dims[2]] * 3, outputs=3)
-        parts = [builder.declare(each, dims) for each in producer(first).outputs]
+        q, k, v = (builder.declare(each, dims) for each in producer(first).outputs)
+        bias = self.bias(self.heads, attention.rows)
         return self.made_from_projections(
-            [*parts, self.bias(self.heads, attention.rows)],
+            [self.emptied(q, self.layout(self.heads, attention.rows, attention.depth)), k, v, bias],
             found,
             depth,
             scale=self.scale(attention.q[-1], attention.k[-1]),
