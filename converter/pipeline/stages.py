@@ -183,9 +183,8 @@ def _fuse(job: Job, model: ir.Model, *, share: bool) -> None:
     left_out, current = job.constraints.left_out, model.opset_imports.get("", 0)
     target = replace(job.target, fusions=tuple(kind for kind in job.target.fusions if _is_allowed(kind, left_out)))
     if ANY_PADDING_ROWS in left_out:
-        target = replace(
-            target, attention=tuple(replace(each, ignores_padding_rows=False) for each in target.attention)
-        )
+        forms = tuple(replace(form, ignores_padding_rows=False) for form in target.attention)
+        target = replace(target, attention=forms)
     later = {form.op: form.raises_opset_to for form in target.attention if form.raises_opset_to > current}
     may_raise = job.options.opset is None and current >= FIRST_OPSET and LATER_OPSET not in left_out
     if later and may_raise and "Softmax" in map(op, walk(model.graph)):
