@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ..analysis.flow import float_sources, sources, upstream
 from ..analysis.roles import Role
-from ..graph.nodes import FLOAT, SHAPE_READERS, op, operands, size, walk, weight
+from ..graph.nodes import FLOAT, SHAPE_READERS, is_tensor, op, operands, size, walk, weight
 from ..ops import MOVEMENT, NORMS
 from ..precision.plan import Range, Ranges
 from ..runtime.cpu import Feed
@@ -50,6 +50,11 @@ def louder(feed: Feed, roles: Mapping[ir.Value, Role], factor: float = LOUDER) -
     names = [str(value.name) for value, role in roles.items() if _is_data(value, role)]
     with np.errstate(over="ignore"):  # A fill may be the lowest float.
         return feed | {name: feed[name].astype(np.float32) * factor for name in names} if names else None
+
+
+def positive(feed: Feed, roles: Mapping[ir.Value, Role]) -> Feed:
+    names = (str(value.name) for value, role in roles.items() if role.kind == "other" and is_tensor(value, FLOAT))
+    return feed | {name: np.asarray(np.abs(feed[name])) for name in names}
 
 
 def loudest(feed: Feed, roles: Mapping[ir.Value, Role]) -> float:

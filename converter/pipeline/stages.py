@@ -23,6 +23,7 @@ from ..precision.planner import Planner
 from ..precision.quantised import is_weight_only
 from ..precision.rescale import apply_scales, choose_scales, inexact_at
 from ..precision.rules import RULES
+from ..precision.tf32 import needs_all_digits
 from ..transforms import canonicalize as canonicalization
 from ..transforms import finalize as finalization
 from ..transforms import fuse as fusions
@@ -42,6 +43,8 @@ from .plan_file import digest
 
 # As a constraint: the fusions keep to the model's own opset, since the runtime at hand does not load a later one.
 LATER_OPSET = Instance("later opset")
+# As a constraint: a fused attention gives even a padding token that keeps no key the original's result.
+ANY_PADDING_ROWS = Instance("any result for padding")
 # The newest opset and IR version that a release of ONNX Runtime loads. Newer ones are known to load on the last.
 _RELEASES = (("1.22", 22, 10), ("1.23", 23, 11), ("1.32", math.inf, math.inf))
 
@@ -179,6 +182,9 @@ def _fuse(job: Job, model: ir.Model, *, share: bool) -> None:
     """Whether the opset can be raised for an op shows only afterwards, since a fusion may remove what held it back."""
     left_out, current = job.constraints.left_out, model.opset_imports.get("", 0)
     target = replace(job.target, fusions=tuple(kind for kind in job.target.fusions if _is_allowed(kind, left_out)))
+    if ANY_PADDING_ROWS in left_out:
+        forms = tuple(replace(form, ignores_padding_rows=False) for form in target.attention)
+        target = replace(target, attention=forms)
     later = {form.op: form.raises_opset_to for form in target.attention if form.raises_opset_to > current}
     may_raise = job.options.opset is None and current >= FIRST_OPSET and LATER_OPSET not in left_out
     if later and may_raise and "Softmax" in map(op, walk(model.graph)):
@@ -214,6 +220,8 @@ def seal(job: Job) -> None:
     metadata.ERROR.set(model, errors[verdict.status])
     metadata.OLDEST_RUNTIME.set(model, _oldest_runtime(job))
     metadata.LIMITS.set(model, job.fusions.limits)
+    if needs_all_digits(job.plan):
+        metadata.TF32.set(model, "off")
     metadata.mark_tuned(model, options.card, options.settings)
     if options.without:
         job.notices += (f"Left out, as slower on {options.card}: {', '.join(options.without)}.",)

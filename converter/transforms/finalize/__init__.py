@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from ...graph.metadata import TARGET
 from ...graph.nodes import COMPOSITE_DOMAIN
 from ...ops.base import Decomposer
 from ...ops.composites import LOWERINGS, lower
@@ -30,3 +31,4 @@ def finalize(model: ir.Model, target: Target) -> None:
     apply_in_turn((each for each in STEPS if each is LowerComposites or each.kind in target.steps), model, target)
     guard_sizes(model)
     denormalise(model)
+    TARGET.set(model, target.name)  # The emulation reads it.
