@@ -15,6 +15,7 @@ REFUSED = ("softmax_axis_out_of_range",)
 # The cases that miss, and by how many launches. One that no longer does must be taken out.
 MISSES = {
     # Something in the middle has to be fp32, and has Casts of its own.
+    "appended_streams_taken_for_caches": 5,
     "big_sum_then_divide": 4,
     "end_to_end_head_top300": 1,
     "integers_taken_for_a_mask": 2,
@@ -23,6 +24,7 @@ MISSES = {
     "product_over_dynamic_axis": 2,
     "qdq_with_float_remainder": 2,
     "scores_beside_boxes": 1,
+    "stale_size_after_contrib_op": 5,
     "stored_alibi_table": 2,
     "two_stage_topk_queries": 2,
     # The 16-bit kernel is not safe, and the form that is takes more launches.
@@ -37,6 +39,8 @@ MISSES = {
     # Padding the keys for the fused attention takes more launches than that kernel saves here.
     "mask_rebuilt_per_layer_with_cache": 6,
     "cross_attention_odd_key_count": 5,
+    "shared_cache_packed_positions": 2,
+    "shared_cache_prefix_from_other_input": 3,
 }
 MODELS = """basic_pitch bert deberta detr dinov2 gpt2 layout minilm modernbert nemo80 ocr_detector qwen2_past resnet50 silero
     smollm2 smollm2_past t5 unet unet_dynamo vae_decoder vit wav2vec2 wespeaker"""

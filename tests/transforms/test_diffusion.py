@@ -122,13 +122,13 @@ def test_the_check_sees_a_variance_that_the_kernel_would_lose():
     [
         ("k = Conv(x, u, bu)", True),
         ("k = Relu(x)", True),
-        ("j = Gemm(time, dense, bu)  k = Unsqueeze(j, last)", True),
+        ("time = ReduceMax<axes=[2,3], keepdims=0>(x)  j = Gemm(time, dense, bu)  k = Unsqueeze(j, last)", True),
         ("k = ReduceMax<axes=[2]>(x)", False),
     ],
 )
 def test_a_residual_or_a_time_embedding_goes_into_the_norm_whose_sum_others_read(skip, is_taken):
     body = f"{skip}  sum = Add(k, h)  {NORM.replace('(h', '(sum')}  y = Mul(a, sum)"
-    counts = exactly_fused(network(body, f"{IMAGE} x, float[B,8] time"))
+    counts = exactly_fused(network(body, f"{IMAGE} x"))
     assert (counts["SkipGroupNorm"], counts["Add"]) == (is_taken, not is_taken)
 
 

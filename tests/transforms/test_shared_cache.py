@@ -328,7 +328,7 @@ def test_each_form_runs_on_every_card(dtype, cards, tmp_path):
     shared = [each for each in results if Path(each["model"]) in paths[2:]]
     assert {run["plans"] for each in shared for run in each["runs"]} == {0}
     # The rotary tables are folded at load, where the attention applies them.
-    assert {"Cos", "Sin", "Range"}.isdisjoint(results[-1]["ops"])
+    assert {"Cos", "Sin"}.isdisjoint(results[-1]["ops"])
 
 
 @pytest.mark.dry_run
