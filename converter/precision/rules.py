@@ -29,6 +29,7 @@ _SELECTING = ("ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "TopK")
 SUMS = frozenset({"CumSum", "ReduceL1", "ReduceL2", "ReduceMean", "ReduceProd", "ReduceSum", "ReduceSumSquare"})
 _STEEP_AT_ZERO = ("Div", "Log", "Pow", "Reciprocal", "ReduceLogSum", "Sqrt")
 _SMALLEST_NORMAL_FP16 = 2.0**-14
+_POINT_SIZES = (2, 3, 4, 6, 9, 12)  # Of a point, and of a flattened 2x3, 3x3 or 3x4 transform.
 _SQUASHING = ("Sigmoid", "Tanh")
 _PERIODIC = ("Sin", "Cos", "Tan", "Atan")
 _COORDINATE_INPUTS = {
@@ -116,12 +117,12 @@ def _making_coordinates(values: Iterable[ir.Value | None]) -> list[ir.Node]:
 
 
 def _moves_points(node: ir.Node) -> bool:
-    """Whether it is a product of two computed tensors, or one that takes or gives only a point's few coordinates."""
+    """Whether it is a product of two computed tensors, or one that takes or gives only a point or a transform."""
     if op(node) not in ("Einsum", "Gemm", "MatMul"):
         return False
     matrices = operands(node) if op(node) == "Einsum" else operands(node)[1:2]
     sizes = (each for matrix in matrices for each in list(matrix.shape or ())[-2:])
-    return not any(map(weight, node.inputs)) or any(each in (2, 3, 4) for each in sizes)
+    return not any(map(weight, node.inputs)) or any(each in _POINT_SIZES for each in sizes)
 
 
 def _is_integer(value: ir.Value | None) -> bool:

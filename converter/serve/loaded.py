@@ -49,7 +49,7 @@ class Loaded:
         self.load_bytes: int | None = None
         """What the first of them took of the GPU's memory. Only this shows the weights that the runtime folds."""
         self._path, self._settings = path, settings
-        self._options = {**precision_options(graph, device.provider), **tuned, **options}
+        self._options = {**precision_options(graph, device), **tuned, **options}
         self._stamps = {file: file.stat().st_mtime_ns for file in source_of(graph).files}
         if device.provider is CPU:
             self.plain = self._open_on_cpu(graph)

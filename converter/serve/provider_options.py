@@ -83,9 +83,13 @@ def tuned_settings(model: ir.Model, device: Device) -> dict[str, str]:
     return accepted
 
 
-def precision_options(model: ir.Model, provider: Provider) -> Mapping[str, int]:
-    """From sm80, an fp32 product has only fp16's digits, unless TF32 is turned off."""
-    return provider.without_tf32 if TF32.of(model) == "off" else {}
+def precision_options(model: ir.Model, device: Device) -> Mapping[str, int]:
+    """From sm80, an fp32 product has only fp16's digits, unless TF32 is turned off.
+
+    That also keeps cuDNN's 16-bit convolutions off the tensor cores, so it is not done on a GPU that has no TF32.
+    """
+    options = device.provider.without_tf32
+    return options if options and TF32.of(model) == "off" and not 0 < device.capability < 80 else {}
 
 
 def with_engine_cache(options: Mapping[str, Any], provider: Provider, files: Iterable[Path]) -> dict[str, Any]:

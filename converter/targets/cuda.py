@@ -53,6 +53,11 @@ def _is_unusual_recurrence(node: "ir.Node", *activations: str) -> bool:
     return has_extras or given not in (list(activations), list(activations) * 2)
 
 
+def _sums_one_operand(node: "ir.Node") -> bool:
+    terms, arrow, result = node.attributes.get_string("equation", "").partition("->")
+    return bool(arrow) and any(terms.count(each) == 1 and each not in result for each in filter(str.isalpha, terms))
+
+
 def _may_be_quiet(elu: "ir.Node") -> bool:
     """Its error is that of a number near 1. That is harmless after a norm, and where 1 is added to the result."""
     maker = elu.inputs[0] and elu.inputs[0].producer()
@@ -145,6 +150,7 @@ HAZARDS = {
         ("Gemm", "com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul"),
         Hazard("its kernel rounds alpha and beta, and fp16 does not hold them", has_extreme_factor, ("fp16",)),
     ),
+    "Einsum": Hazard("its kernel sums an axis of one operand with atomic additions in 16 bits", _sums_one_operand),
 }
 
 TARGET = Target(

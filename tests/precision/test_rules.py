@@ -94,6 +94,13 @@ def test_the_products_that_make_a_sampling_grid_stay_fp32(product):
     assert in_fp32(convert(parse(text, k=(2, 2, 1, 1), fixed=(3, 2), **NUMBERS))) == {"moved", "grid", "y"}
 
 
+def test_the_layer_that_predicts_a_transform_stays_fp32_and_those_before_it_do_not():
+    text = """g (float[1,2,8,8] x, float[1,16] f) => (float[1,2,8,8] y) { h = MatMul(f, w)  r = Relu(h)  t = MatMul(r, head)
+        theta = Reshape(t, matrix)  grid = AffineGrid(theta, size)  y = GridSample(x, grid) }"""
+    model = parse(text, 20, w=(16, 16), head=(16, 6), matrix=np.int64([1, 2, 3]), size=np.int64([1, 2, 8, 8]))
+    assert "t" in ruled(model, "coordinates") and "h" not in ruled(model, "coordinates")
+
+
 def test_roi_align_and_its_boxes_stay_fp32():
     text = """g (float[1,2,8,8] x, float[1,4] f, int64[1] b) => (float[1,2,1,1] y) {
         c = Conv(x, k)  d = MatMul(f, w)  s = Sigmoid(d)  boxes = Mul(s, ten)  y = RoiAlign(c, boxes, b) }"""

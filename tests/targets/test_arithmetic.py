@@ -66,6 +66,12 @@ def test_a_scatter_rounds_after_each_update(op, shape):
     assert np.array_equal(found, expected) and expected[0] != f16(1 + f32(updates)[places == 0].sum())
 
 
+@pytest.mark.parametrize(("equation", "is_low"), [("ij,jk->ik", True), ("ij,jk", True), ("ij,kl->il", False)])
+def test_an_einsum_that_sums_one_operand_alone_stays_fp32(equation, is_low):
+    result = convert(between_layers(f'a = Einsum<equation="{equation}">(h, w)'))
+    assert result.plan.decisions["a"].is_low == is_low
+
+
 def test_einsum_stores_the_product_of_its_first_two_operands():
     weights = {"large": np.full((2, 2), 200, f16), "small": np.full((2, 2), 2**-10, f16)}
     x = np.full((2, 2), 200)
