@@ -63,6 +63,15 @@ def op_counts(model):
     return Counter(node.op_type for node in all_nodes(model.graph))
 
 
+def case_feed(path):
+    """A case's own inputs, or standard ones. Of inputs that are stacked for many steps, the first."""
+    model, data = onnx.parser.parse_model(path.read_text()), path.with_suffix(".npz")
+    if not data.exists():
+        return standard_feed(model)
+    ranks = {each.name: len(each.type.tensor_type.shape.dim) for each in model.graph.input}
+    return {name: each[0] if each.ndim > ranks.get(name, each.ndim) else each for name, each in np.load(data).items()}
+
+
 def standard_feed(model, dynamic=3):
     """Floats standard normal, integers 1, bools true. Dynamic axes get the size `dynamic`."""
     rng = np.random.default_rng(0)

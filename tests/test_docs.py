@@ -38,7 +38,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     (tmp_path / "models").mkdir()
     for name, copy in (("tiny.onnx", "model.onnx"), ("tiny.onnx", "models/tiny.onnx"), ("tiny.npz", "samples.npz")):
         shutil.copy(ROOT / "models" / name, copy)
-    convert_model("model.onnx", check=False).save("model_fp16.onnx")
+    convert_model("model.onnx").save("model_fp16.onnx")
     onnx.save(decoder(), "decoder.onnx")
     write_export(tmp_path / "export")
     scope = {}

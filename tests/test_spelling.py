@@ -48,7 +48,7 @@ def test_no_message_leaks_a_flag_to_python():
     for text in found:
         spelled = as_arguments(text)
         assert not FLAGS.intersection(re.findall(r"--[\w-]+", spelled)), spelled
-        assert set(re.findall(r"(?<![\w(])(\w+)=", spelled)) <= ARGUMENTS, spelled
+        assert set(re.findall(r"(?<![\w(])([a-z_]\w*)=", spelled)) <= ARGUMENTS, spelled
         assert not re.search(r"\w= (11|bf16|cuda)\b", spelled), spelled
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from ..check.checker import Checker
 from ..check.repair import fusions_to_leave_out, nodes_to_widen
@@ -74,6 +74,8 @@ def _check_replay(job: Job, stored: StoredPlan) -> None:
         _Repair(job, checker).run()
         if job.verdict.status != "failed":
             job.notices += ("As it stood, the plan did not pass its check, so it was repaired. Save it again.",)
+    elif (guarded := _Repair(job, checker).with_padding_rows_kept(job)) is not None:
+        job.adopt(guarded)  # Every node keeps its precision.
     else:
         job.verdict = checker.diagnose(job.model, job.verdict)
 
@@ -163,14 +165,21 @@ class _Repair:
             job.verdict = replace(job.verdict, why="; ".join(filter(None, (job.verdict.why, cause))))
         return None
 
-    def _with_fewer_fusions(self, fused: Job) -> Job:
-        def without(left_out: Iterable[Instance]) -> Job:
-            return self._attempt(replace(fused.constraints, left_out=fused.constraints.left_out.union(left_out)))
+    def _without(self, fused: Job, left_out: Iterable[Instance]) -> Job:
+        return self._attempt(replace(fused.constraints, left_out=fused.constraints.left_out.union(left_out)))
 
-        every_kind, made = kinds(fused.target), [each.instance for each in fused.fusions.outcomes if each.op]
-        has_attention = any(each.kind == AttentionFusion.kind for each in made)
-        if has_attention and (guarded := without([ANY_PADDING_ROWS])).verdict.status != "failed":
+    def with_padding_rows_kept(self, fused: Job) -> Job | None:
+        """With a fused attention that is right on the rows of padding tokens too, if that mends the miss."""
+        if not any(each.op and each.instance.kind == AttentionFusion.kind for each in fused.fusions.outcomes):
+            return None
+        guarded = self._without(fused, [ANY_PADDING_ROWS])
+        return None if guarded.verdict.status == "failed" else guarded
+
+    def _with_fewer_fusions(self, fused: Job) -> Job:
+        if (guarded := self.with_padding_rows_kept(fused)) is not None:
             return guarded
+        without = partial(self._without, fused)
+        every_kind, made = kinds(fused.target), [each.instance for each in fused.fusions.outcomes if each.op]
         if (unfused := without(map(Instance, every_kind))).verdict.status == "failed":
             return unfused
         return without(fusions_to_leave_out(every_kind, made, lambda each: without(each).verdict.status != "failed"))

@@ -68,7 +68,7 @@ def test_small_channels_beside_large_ones_are_judged_by_their_own_size():
     ],
 )
 def test_values_that_say_nothing(values, why):
-    assert judged([values], [values]) == (0, why)
+    assert judged([values], [values])[:2] == (0, why)
 
 
 def test_a_result_that_ignores_the_samples_says_nothing():
@@ -78,12 +78,12 @@ def test_a_result_that_ignores_the_samples_says_nothing():
 def test_a_signal_that_rounding_wipes_out_says_nothing():
     expected = 4000 + NOISE / 10
     assert "rounding" in judged([expected], [expected.astype(np.float16)]).silence
-    assert judged([expected], [expected]) == (0, "")
+    assert judged([expected], [expected])[:2] == (0, "")
 
 
 def test_faint_probabilities_can_fail_only_grossly():
     faint = np.abs(NOISE) * 1e-4
     assert judged([faint], [faint * 1.001], PROBABILITIES).silence == ""
-    assert judged([faint], [faint * 1.05], PROBABILITIES) == (1e-2, "holds probabilities of at most 0.0005")
+    assert judged([faint], [faint * 1.05], PROBABILITIES)[:2] == (1e-2, "holds probabilities of at most 0.0005")
     assert judged([faint], [faint * 0], PROBABILITIES).error >= 1
     assert judged([faint / 100], [faint / 100], PROBABILITIES).silence

@@ -51,8 +51,9 @@ def test_a_detector_fails_once_its_scores_are_zeroed(bias):
 
 
 def test_a_detector_that_finds_nothing_is_not_passed():
-    with pytest.raises(ToleranceError, match=r"'y' has a part that holds probabilities .*data="):
-        convert(detector(-20), check=True)
+    result = convert(detector(-20), check=True)
+    assert re.search("'y' has a part that holds probabilities .*data=", result.check.why)
+    assert result.check.status == "unchecked" and result.plan.decisions["c"].rule == "unjudged"
 
 
 DECIDING = {

@@ -33,7 +33,7 @@ def read(path):
 def test_the_plain_command(run):
     code, out, err = run("m.onnx")
     assert (code, err) == (0, "") and os.path.getsize("m_fp16.onnx") < 0.52 * os.path.getsize("m.onnx")
-    assert "17 of 17 in fp16" in out and out.splitlines()[-1].endswith("3 generated samples, emulated on the CPU")
+    assert "17 of 17 in fp16" in out and out.splitlines()[-1].endswith("4 generated samples, emulated on the CPU")
     marks = {each.key: each.value for each in onnx.load("m_fp16.onnx").metadata_props}
     assert float(marks["amp_convert.error"]) < 5e-3 and marks["amp_convert.target"] == "cuda"
     assert run("verify m.onnx m_fp16.onnx --data m.npz")[0] == 0

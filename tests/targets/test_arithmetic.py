@@ -186,4 +186,4 @@ def test_tf32_is_marked_off_only_where_a_product_is_fp32_for_its_digits(nodes, o
 def test_a_transformer_has_no_node_that_its_kernel_keeps_in_fp32():
     result = convert(load_model(ROOT / "models" / "tiny.onnx"))
     assert {each.rule for each in result.plan.decisions.values()}.isdisjoint({"kernel", "rounds-inside"})
-    assert op_counts(result.model)["Attention"] == 2 and not op_counts(result.model)["ReduceMax"]
+    assert op_counts(result.model)["Attention"] == 2 and not op_counts(result.model)["Greater"]

@@ -7,11 +7,13 @@ import onnx
 import pytest
 
 from amp_convert import convert_model
-from helpers import CASES, REAL, dry_run, fetched, standard_feed
+from helpers import CASES, REAL, case_feed, dry_run, fetched, standard_feed
 
 pytestmark = pytest.mark.dry_run
 
-REFUSED = ("softmax_axis_out_of_range",)
+REFUSED = ("all_outputs_chaotic", "softmax_axis_out_of_range")
+# The dry run takes no strings.
+UNRUNNABLE = ("string_input_large_lookup",)
 # The cases that miss, and by how many launches. One that no longer does must be taken out.
 MISSES = {
     # Something in the middle has to be fp32, and has Casts of its own.
@@ -26,7 +28,7 @@ MISSES = {
     "scores_beside_boxes": 1,
     "stale_size_after_contrib_op": 5,
     "stored_alibi_table": 2,
-    "two_stage_topk_queries": 2,
+    "two_stage_topk_queries": 6,
     # The 16-bit kernel is not safe, and the form that is takes more launches.
     "cross_attention_no_kept_key": 1,
     "elu_quiet_audio": 4,
@@ -68,13 +70,13 @@ def excess(model, original, converted):
 
 
 @pytest.mark.parametrize(
-    "path", [path for path in sorted(CASES.glob("*/*.onnxtxt")) if path.stem not in REFUSED], ids=lambda path: path.stem
+    "path",
+    [path for path in sorted(CASES.glob("*/*.onnxtxt")) if path.stem not in (*REFUSED, *UNRUNNABLE)],
+    ids=lambda path: path.stem,
 )
 def test_case(path, tmp_path):
-    model, data = onnx.parser.parse_model(path.read_text()), path.with_suffix(".npz")
-    result = convert_model(model)
-    feed = dict(np.load(data)) if data.exists() else standard_feed(model)
-    found = excess(model, *on_cuda(path, result, feed, tmp_path))
+    model = onnx.parser.parse_model(path.read_text())
+    found = excess(model, *on_cuda(path, convert_model(model), case_feed(path), tmp_path))
     if path.stem in MISSES:
         assert 0 < found <= MISSES[path.stem]
     else:

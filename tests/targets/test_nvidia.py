@@ -8,7 +8,7 @@ import pytest
 from transforms.test_attention import CAUSAL, CONSTANTS, PADDED, PADDING, PLAIN, attention
 from transforms.test_layers import LAYER_NORM, residual, rotary
 
-from amp_convert import Session, convert_model
+from amp_convert import OpLists, Session, convert_model
 from amp_convert.check.checker import Checker
 from graphs import assert_same, attributes, feed, fixed, fused, ints, reasons, session
 from helpers import (
@@ -270,7 +270,8 @@ def test_a_form_is_16_bit_just_where_the_provider_takes_it(tmp_path):
         text = f'g(float[1,2,8,8] x) => (float[?,?,?,?] y) {{ y = ConvTranspose<auto_pad="{pad}">(x, w) }}'
         models[pad] = parse(text, w=(2, 2, 3, 3))
     taken = {name: not each["cpu_float"] for name, each in loads_on_cuda(models, tmp_path).items()}
-    assert {name: not in_fp32(convert(model)) for name, model in models.items()} == taken
+    lists = OpLists.preset().move(lower_precision=list(RECURRENT))
+    assert {name: not in_fp32(convert(model, lists=lists)) for name, model in models.items()} == taken
 
 
 def test_bf16_says_that_it_needs_sm80():

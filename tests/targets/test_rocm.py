@@ -6,12 +6,13 @@ import pytest
 from targets.rocm_support import compared
 
 from amp_convert import convert_model
-from helpers import CASES, convert, parse, standard_feed, worst_error
+from helpers import CASES, case_feed, convert, parse, standard_feed, worst_error
 
 pytestmark = [pytest.mark.dry_run, pytest.mark.xdist_group("rocm cases")]
 
-INVALID = {"softmax_axis_out_of_range"}
-PATHS = {path.stem: path for path in sorted(CASES.glob("*/*.onnxtxt")) if path.stem not in INVALID}
+# These are refused, or take strings, which the dry run does not.
+LEFT_OUT = {"all_outputs_chaotic", "softmax_axis_out_of_range", "string_input_large_lookup"}
+PATHS = {path.stem: path for path in sorted(CASES.glob("*/*.onnxtxt")) if path.stem not in LEFT_OUT}
 # The provider fails to copy an optional output, in the original too.
 FAILING = {"optional_typed_value"}
 # Each of these is right only with an fp32 part beside its 16-bit one, and has no fusion to pay for the Casts between.
@@ -36,8 +37,7 @@ def pairs(tmp_path_factory):
     folder, models = tmp_path_factory.mktemp("rocm"), []
     for name, path in PATHS.items():
         convert_model(path, target="rocm").save(output := folder / f"{name}.onnx")
-        if not (feed := path.with_suffix(".npz")).exists():
-            np.savez(feed := folder / feed.name, **standard_feed(onnx.parser.parse_model(path.read_text())))
+        np.savez(feed := folder / f"{name}.npz", **case_feed(path))
         models.append((path, output, feed))
     return dict(zip(PATHS, compared(*models), strict=True))
 

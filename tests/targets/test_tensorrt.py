@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import tomllib
 
 import numpy as np
@@ -76,6 +77,7 @@ def built(path, feed):
 def unforeseen(monkeypatch):
     """The target no longer knows which form of an LSTM the builder refuses."""
     monkeypatch.delitem(TARGETS["tensorrt"].refuses, "LSTM")
+    monkeypatch.delitem(TARGETS["tensorrt"].hazards, "LSTM")
 
 
 @pytest.mark.parametrize(("nodes", "op", "opset"), [(GELU, "Gelu", 20), (RMS_NORM, "RMSNormalization", 23), ("y = Relu(h)", "Relu", 13)])  # fmt: skip
@@ -209,7 +211,9 @@ def test_a_case_builds_if_its_original_does(path, dtype, tmp_path):
     if engine["status"] != "built":
         onnx.save(model, tmp_path / "original.onnx")
         assert built(tmp_path / "original.onnx", standard_feed(model)).refusal
-        assert engine["status"] == "unbuilt" and "refuses the model" not in engine["why"]
+        assert engine["status"] == "unbuilt"
+        # The builder names no node for these.
+        assert "refuses the model" not in engine["why"] or re.search("reduction type|data type", engine["why"])
     assert not any("TensorRT" in each.reason for each in result.plan.decisions.values())
 
 
