@@ -92,7 +92,9 @@ def test_the_stages_compose_with_other_passes_and_leave_a_valid_graph_after_each
     model = ir.to_proto(
         ir.passes.Sequential(*(each for stage in stages for each in (stage, *between)))(ir.load(TINY)).model
     )
-    whole = ir.to_proto(passes.ConvertPass(exclude="/head/*", data=FEED)(ir.load(TINY)).model)
+    whole = ir.to_proto(
+        ir.passes.Sequential(passes.ConvertPass(exclude="/head/*", data=FEED), *between)(ir.load(TINY)).model
+    )
     assert op_counts(model) == op_counts(whole) and op_counts(model)["Attention"] == 2
     assert emulated(whole) == emulated(model)
 

@@ -52,7 +52,9 @@ def details(folder, model, **options):
 
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
-    return details(tmp_path_factory.mktemp("tiny"), TINY, exclude="/layer.0/attention/Softmax")
+    return details(
+        tmp_path_factory.mktemp("tiny"), TINY, exclude="/layer.0/attention/Softmax", data=TINY.with_suffix(".npz")
+    )
 
 
 @pytest.fixture

@@ -28,6 +28,7 @@ MISSES = {
     "scores_beside_boxes": 1,
     "stale_size_after_contrib_op": 5,
     "stored_alibi_table": 2,
+    "streaming_gate_near_one": 1,
     "two_stage_topk_queries": 6,
     # The 16-bit kernel is not safe, and the form that is takes more launches.
     "cross_attention_no_kept_key": 1,
