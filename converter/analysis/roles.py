@@ -14,6 +14,7 @@ from ..ops.norms import EMBED_LAYER_NORM
 from .cache import cached
 from .caches import caches_of
 from .flow import Owners, downstream, is_plain, upstream
+from .indices import SCATTERS, Bound, bounds_of, is_segment
 from .shapes import Dim, shapes_of
 from .shapes.dims import symbol
 from .tables import Keys, keys_of
@@ -32,7 +33,6 @@ _COMPARISONS: dict[str, Callable[[float, float], float]] = {
 _ARITHMETIC = _COMPARISONS | {"Add": operator.add, "Mul": operator.mul, "Sub": operator.sub}
 # What is done with a mask besides masking: counting its tokens, and weighing them.
 _COUNTS = ("And", "CumSum", "Mul", "Or", "ReduceMax", "ReduceSum", "Where")
-SCATTERS = ("Scatter", "ScatterElements", "ScatterND")
 _FEW_ROWS = 16
 _MILD_FILL = -50  # As in `(1 - mask) * -100`.
 
@@ -61,6 +61,9 @@ class Role:
     is_gate: bool = False
     """Whether it keeps or drops entries of another tensor, though it is no padding mask."""
     is_scatter_index: bool = False
+    """Whether it says where entries go: in a scatter, or in a sum by segments."""
+    bounds: tuple[Bound, ...] = ()
+    """For an index into computed tensors: the lengths of the axes that it picks from."""
 
 
 @cached
@@ -68,7 +71,7 @@ def roles_of(model: ir.Model) -> Mapping[ir.Value, Role]:
     """Of the inputs that must be fed."""
     owners = Owners(model)
     fed = (value for value in model.graph.inputs if not value.is_initializer())
-    roles = {value: _with_uses(_role(value, owners), value, owners) for value in fed}
+    roles = {value: _with_uses(_role(value, owners), value, owners, model) for value in fed}
     caches = caches_of(model)
     for value, present in caches.pasts.items():
         roles[value] = Role("cache", present=str(present.name) if present else "", grows=value in caches.growing)
@@ -104,18 +107,20 @@ def _mixed_first_axes(model: ir.Model) -> set[str]:
     return {axes[dim][0] for dim in along if dim in axes}
 
 
-def _with_uses(role: Role, value: ir.Value, owners: Owners) -> Role:
+def _with_uses(role: Role, value: ir.Value, owners: Owners, model: ir.Model) -> Role:
     if role.kind not in ("ids", "number", "other") or not isinstance(value.type, ir.TensorType) or not value.dtype:
         return role
     uses = [use for each in owners.copies(value) for use in each.uses()]
     factors = [node.inputs[1 - index] for node, index in uses if op(node) == "Mul"]
     weighs = "Softmax" in map(op, upstream(factors, lambda node: op(node) in MOVEMENT | {"Softmax"}))
     is_gate = value.dtype == ir.DataType.BOOL or (weighs and role.kind != "ids")
+    scatters = any(op(node) in SCATTERS and at == 1 for node, at in uses)
     return replace(
         role,
         keys=() if role.kind == "ids" else keys_of(value),
         is_gate=is_gate and size(value) != 1 and bool(rank(value)),
-        is_scatter_index=value.dtype.is_integer() and any(op(node) in SCATTERS and at == 1 for node, at in uses),
+        is_scatter_index=value.dtype.is_integer() and (scatters or is_segment(uses)),
+        bounds=bounds_of(uses, model) if value.dtype.is_integer() else (),
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from itertools import count
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from ..graph.nodes import FLOAT, SHAPE_READERS, array, is_tensor, op, operands, size
@@ -14,6 +15,7 @@ from .roles import Role
 
 _RECURRENT = ("GRU", "LSTM", "RNN")
 _RESULT_OF_STATE = {5: 1, 6: 2}  # By the input of a recurrent op.
+_MEDIA = ("audio", "image")
 _MOST_LAYERS = 3  # An update is shallow. A deep path belongs to a model whose output merely has its input's shape.
 
 
@@ -29,8 +31,10 @@ def states_of(
     """Each state's input and its output. `shapes` has those of the inputs and outputs in one run.
 
     1. The output has the input's shape, and is made from it and from the step's own data. The shortest paths win.
-    2. A gate or a recurrent op carries it over. Or else the model has another result, and no Softmax is on the way:
-       a block of a transformer has one.
+    2. A gate, a recurrent op or a transition matrix carries it over. Or else the model has another result, and no
+       Softmax is on the way: a block of a transformer has one.
+    3. What looks like a picture or a sound is more likely a frame. If layers work on it on the way, it takes both
+       a gate and another result.
     """
     data = [value for value, role in roles.items() if is_step_data(value, role)]
     if len(data) < 2:
@@ -39,19 +43,24 @@ def states_of(
     found = [
         (path, -place, outputs.index(result), value)
         for place, value in enumerate(data)
-        if roles[value].kind == "other" and is_tensor(value, FLOAT)
+        if roles[value].kind in ("other", *_MEDIA) and is_tensor(value, FLOAT)
         for result, path in _paths(value, owners)
         if result in outputs and shapes.get(str(result.name), ()) == shapes.get(str(value.name))
     ]
     pairs: dict[ir.Value, ir.Value] = {}
-    gated = set()
+    gated, media = set(), [value for value in data if roles[value].kind in _MEDIA]
     for path, _, index, value in sorted(found, key=lambda each: each[:3]):
         is_free = value not in pairs and outputs[index] not in pairs.values()
-        if is_free and (path.is_gated or not _attends(value, outputs[index])):
+        is_frame = value in media and _is_worked_on(value, outputs[index]) and not (path.is_gated and len(outputs) > 1)
+        if is_free and not is_frame and (path.is_gated or not _attends(value, outputs[index])):
             pairs[value] = outputs[index]
             gated |= {value} if path.is_gated else set()
-    if len(pairs) == len(data):  # A frame that comes out in its own shape, as from a denoiser.
-        del pairs[data[0]]
+    # A frame may come out in its own shape, as from a denoiser.
+    if all(value in pairs for value in media):
+        for frame in [value for value in media if _is_worked_on(value, pairs[value])][:1]:
+            del pairs[frame]
+    if len(pairs) == len(data):
+        del pairs[(media or data)[0]]
     fresh = {node for value in data if value not in pairs for node in downstream([value])}
     has_other_result = len(pairs) < len(outputs)
     return {
@@ -81,6 +90,7 @@ def _paths(start: ir.Value, owners: Owners) -> Iterator[tuple[ir.Value, _Path]]:
         for node, index in (use for use in value.uses() if op(use.node) not in SHAPE_READERS):
             for place, result in enumerate(node.outputs):
                 is_carried = op(node) in _RECURRENT and _RESULT_OF_STATE.get(index) == place
+                is_carried |= not path.layers and _is_transition(node)
                 layers = path.layers + (op(node) in HEAVY | NORMS and not is_carried)
                 is_gated = not layers and (path.is_gated or is_carried or _is_gate(node, value))
                 steps.append((result, _Path(layers, path.nodes + 1, is_gated)))
@@ -97,6 +107,24 @@ def _is_gate(node: ir.Node, state: ir.Value) -> bool:
     return not {"Exp", "HardSigmoid", "Sigmoid"}.isdisjoint(map(op, makers))
 
 
+def _is_transition(node: ir.Node) -> bool:
+    """Whether it multiplies by a matrix that can be applied over and over: little fades, and nothing grows."""
+    for matrix in map(array, node.inputs[:2]) if op(node) in ("Gemm", "MatMul") else ():
+        if matrix is not None and matrix.ndim == 2 and 0 < len(matrix) == len(matrix.T) and np.isfinite(matrix).all():
+            exact = matrix.astype(np.float64)
+            # A random layer has eigenvalues of up to about 1 as well, but it stretches some vectors twofold.
+            return bool(np.linalg.norm(exact, 2) < 1.25 and 0.98 < np.abs(np.linalg.eigvals(exact)).max() < 1.00001)
+    return False
+
+
+def _between(value: ir.Value, result: ir.Value) -> set[str]:
+    """The ops on the way."""
+    return set(map(op, downstream([value]).keys() & upstream([result], lambda _: True, sources).keys()))
+
+
 def _attends(value: ir.Value, result: ir.Value) -> bool:
-    between = downstream([value]).keys() & upstream([result], lambda _: True, sources).keys()
-    return any(op(node) == "Softmax" or "Attention" in op(node) for node in between)
+    return any(name == "Softmax" or "Attention" in name for name in _between(value, result))
+
+
+def _is_worked_on(value: ir.Value, result: ir.Value) -> bool:
+    return not _between(value, result).isdisjoint(HEAVY)

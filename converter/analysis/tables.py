@@ -1,13 +1,14 @@
 """The keys that a graph looks an input up by: a category's names or numbers, or the words of a vocabulary."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain, zip_longest
 
 import numpy as np
 import onnx_ir as ir
 
-from ..graph.nodes import array, attribute, is_tensor, op, operand, other_operand
+from ..graph.nodes import array, attribute, is_tensor, op, operand, other_operand, weight
 from ..ops import MOVEMENT
+from ..ops.norms import EMBED_LAYER_NORM
 
 Key = str | float
 Keys = tuple[tuple[Key, ...], ...]
@@ -19,10 +20,61 @@ _TEXT_LISTS = ("cats_strings", "classes_strings", "keys_strings", "pool_strings"
 _NUMBER_LISTS = ("cats_int64s", "keys_floats", "keys_int64s")
 _NUMERALS = ("1", "0", "2", "7", "30")
 _MOST_COLUMNS = 4096
+_NARROW = 8  # The columns of such a table are likely to be quantities with units of their own.
+_OUTLIER = 4  # Times the median row. Calibration leaves that much room.
 
 
 def keys_of(value: ir.Value) -> Keys:
     """Empty if no table reads it. Each table's keys are in the order in which to try them."""
+    return _by_column(value, _table)
+
+
+def extreme_keys(value: ir.Value, *, only_outliers: bool) -> Keys:
+    """Those that pick the largest and the faintest rows of a table of weights. This reads the tables."""
+
+    def extremes(node: ir.Node, looked_up: ir.Value) -> Sequence[Key]:
+        if (table := _rows(node, looked_up)) is not None:
+            return _extreme_rows(table, only_outliers)
+        if op(node) not in (_ML + "CategoryMapper", _ML + "LabelEncoder"):
+            return ()
+        keys = _keys(node, looked_up)
+        results = _first_list(node, "values_tensor", "values_floats", "values_int64s", "cats_int64s")
+        key_of = dict(zip(results, keys, strict=False))
+        rows = dict.fromkeys(chain.from_iterable(_by_column(node.outputs[0], extremes)))
+        return [key_of[row] for row in rows if row in key_of]
+
+    return _by_column(value, extremes)
+
+
+def _rows(node: ir.Node, ids: ir.Value) -> np.ndarray | None:
+    """The constant in which the node looks the ids up, with that axis first."""
+    place, table = node.inputs.index(ids), None
+    if op(node) == "Gather" and place == 1:
+        table = node.inputs[0]
+    elif op(node) == EMBED_LAYER_NORM and place < 2:
+        table = node.inputs[2 + 2 * place]
+    while table is not None and (maker := table.producer()) is not None and op(maker) in ("Cast", "Identity"):
+        table = maker.inputs[0]
+    if (tensor := weight(table)) is None or not tensor.size or tensor.dtype.numpy().kind not in "fiu":
+        return None
+    return np.moveaxis(tensor.numpy(), attribute(node, "axis", 0), 0)
+
+
+def _extreme_rows(table: np.ndarray, only_outliers: bool) -> list[Key]:
+    table = table.reshape(len(table), -1)
+    highs, lows = table.max(1).astype(np.float64), table.min(1).astype(np.float64)
+    peaks = np.nan_to_num(np.maximum(highs, -lows), posinf=0)
+    if not peaks.any():
+        return []
+    if only_outliers:
+        return [int(peaks.argmax())] if peaks.max() > _OUTLIER * np.median(peaks[peaks > 0]) else []
+    rows = [peaks.argmax(), highs.argmax(), lows.argmin(), np.where(peaks > 0, peaks, np.inf).argmin()]
+    if table.shape[1] <= _NARROW:
+        rows += list(np.abs(table).argmax(0))
+    return list(dict.fromkeys(map(int, rows)))
+
+
+def _by_column(value: ir.Value, listed_by: Callable[[ir.Node, ir.Value], Sequence[Key]]) -> Keys:
     last = value.shape[-1] if value.shape else None
     width = last if isinstance(last, int) and 0 < last <= _MOST_COLUMNS else 1
     found: list[dict[Key, None]] = [{} for _ in range(width)]
@@ -32,7 +84,7 @@ def keys_of(value: ir.Value) -> Keys:
             if (node, columns) in seen:
                 continue
             seen.add((node, columns))
-            if keys := _table(node, each):
+            if keys := listed_by(node, each):
                 suited = dict.fromkeys(key for key in keys if _suits(key, value))
                 for column in columns:
                     found[column] |= suited
@@ -65,12 +117,16 @@ def _table(node: ir.Node, looked_up: ir.Value) -> Sequence[Key]:
         return _from_both_ends(range(min(int(depth.item()), _MOST_COLUMNS)))
     if op(node) not in (_ML + "CategoryMapper", _ML + "LabelEncoder", _ML + "OneHotEncoder"):
         return ()
-    keys = _first_list(node, "keys_tensor", *(_TEXT_LISTS if is_text else _NUMBER_LISTS))
+    keys = _keys(node, looked_up)
     results = _first_list(node, "values_tensor", "values_floats", "values_int64s")
     if len(results) != len(keys) or isinstance(next(iter(results), ""), str):
         return _from_both_ends(keys)
     # The largest and the smallest results are the likeliest to leave the range of 16 bits.
     return _from_both_ends([keys[index] for index in np.argsort(np.abs(np.array(results)))])
+
+
+def _keys(encoder: ir.Node, looked_up: ir.Value) -> list[Key]:
+    return _first_list(encoder, "keys_tensor", *(_TEXT_LISTS if is_tensor(looked_up, _STRING) else _NUMBER_LISTS))
 
 
 def _first_list(node: ir.Node, *names: str) -> list[Key]:

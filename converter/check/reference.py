@@ -164,7 +164,7 @@ class Reference:
         fed = self.criteria.feeder.links if self.criteria.feeder else ()
         corners = Corners(self.original, self._generator, usual, sizes, fixed={*fed, *self._generator.ranges})
         tried = [each.feed for each in self.trials]
-        cases = [corners.past_windows(tried, lambda longer: self._samples(longer, count=1))]
+        cases = [corners.past_windows(tried, lambda longer: self._samples(longer, count=1)), corners.extreme_rows()]
         if not self._stepper:
             cases += [*corners.of_contents(), *([] if fed else corners.of_sizes(tried))]
         while offers := [(case, feeds) for case in cases if (feeds := next(case, None)) is not None]:

@@ -11,7 +11,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ..analysis.flow import downstream
-from ..analysis.roles import SCATTERS, Role
+from ..analysis.indices import SCATTERS
+from ..analysis.roles import Role
+from ..analysis.tables import extreme_keys
 from ..analysis.windows import windows_of
 from ..graph.nodes import op, rank, reduced_axes
 from ..runtime.cpu import Feed
@@ -27,6 +29,7 @@ _ACCUMULATING = ("CumSum", "GRU", "InstanceNormalization", "LSTM", "Loop", "RNN"
 _UPDATES = (32768, 4096)  # In fp16, a sum of equal terms stops growing at 2048 of them.
 _PADDED_SOUND = 4 * 16000
 _MOST_KEYS, _MOST_AXES, _MOST_WINDOWS = 16, 4, 3
+_MOST_ROWS, _TEXT = 4096, 16
 _MOST_ELEMENTS = 1 << 25
 _SMALL_MODEL = 1 << 25  # Bytes of weights. More samples cost such a model next to nothing.
 _MOST_READS = 1 << 37  # The bytes of the weights, times the tokens of a long sample.
@@ -46,7 +49,13 @@ class Corners:
         return [self._each_key(), self._unknown_key(), self._integers(), self._masks()]
 
     def of_sizes(self, tried: Sequence[Feed]) -> list[Case]:
-        return [self._own_sizes(tried), self._spread_indices(), self._one_index(), self._padded_sound()]
+        return [
+            self._own_sizes(tried),
+            self._all_keys(),
+            self._spread_indices(),
+            self._one_index(),
+            self._padded_sound(),
+        ]
 
     @property
     def _is_small(self) -> bool:
@@ -69,6 +78,31 @@ class Corners:
             self._with({name: with_keys(self.usual[name], role.keys, place) for name, role in tables.items()})
             for place in range(min(count, _MOST_KEYS if self._is_small else 2))
         ]
+
+    def _all_keys(self) -> Case:
+        """Those that are too many for a sample each, in one long sample."""
+        tables, free, sizes = self._inputs(lambda _, role: role.keys), self._axes(self.usual), dict[Axis, int]()
+        for value, role in ((value, role) for value, role in self.generator.roles.items() if value.name in tables):
+            count, axes = max(map(len, role.keys)), [axis for axis in _axes_of(value) if axis and axis in free]
+            if axes and count > _MOST_KEYS:
+                sizes[axes[-1]] = max(min(count, _MOST_ROWS), sizes.get(axes[-1], 0))
+        if sizes and self._is_small:
+            yield self._resized(sizes)
+
+    def extreme_rows(self) -> Case:
+        """Of the tables that ids or keys pick from: random ones miss a single large row."""
+        names, feeds = self._inputs(lambda _, role: role.keys or (role.kind == "ids" and not role.values)), []
+        values = (value for value in self.generator.roles if value.name in names)
+        tables = {str(value.name): extreme_keys(value, only_outliers=not self._is_small) for value in values}
+        count = max((len(keys) for columns in tables.values() for keys in columns), default=0)
+        for place in range(min(count, _MOST_KEYS)):
+            changes = {name: with_keys(self.usual[name], keys, place) for name, keys in tables.items() if keys}
+            for name, ids in changes.items():
+                # A text stays one: no model is made for one token over and over.
+                if ids.ndim and ids.shape[-1] >= _TEXT and len(set(tables[name])) == 1:
+                    changes[name] = np.where(np.arange(ids.shape[-1]) % 4, self.usual[name], ids)
+            feeds.append(self._with(changes))
+        yield feeds
 
     def _unknown_key(self) -> Case:
         """For a table's default."""
@@ -177,8 +211,8 @@ class Corners:
         return list(names), [axis for value in values for axis in _axes_of(value) if axis and axis in free]
 
     def _spread_indices(self) -> Case:
-        """The usual samples hold only ones there, since the graph does not show the largest index."""
-        names = [name for name in self._scatter_axes()[0] if (self.usual[name] == 1).all()]
+        """The usual samples hold nothing above 1 there, where the largest index is not known."""
+        names = [name for name in self._scatter_axes()[0] if self.usual[name].max() <= 1]
         rng = np.random.default_rng(0)
         for feed in [*self._resized(dict.fromkeys(self._axes(self.usual), 32)), self.usual] if names else ():
             for rows in (32, 2):

@@ -2,9 +2,12 @@
 
 The start of the graph, up to its first activation, is an affine map. It is measured by running it, so that a scaler
 may be spelled in any way, or be folded into a layer. The features are those that it maps to about a standard normal.
+A guard, which clips a feature or fills in a missing one, is taken to leave the usual values alone.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,23 +15,23 @@ import onnx_ir as ir
 
 from ..analysis.roles import Role
 from ..graph.edit import sweep
-from ..graph.nodes import FLOAT, array, attribute, is_tensor, op, operands, readers, weight
+from ..graph.nodes import COMPARISONS, FLOAT, array, attribute, is_tensor, op, operands, readers, weight
 from ..ops import MOVEMENT
 from ..runtime.cpu import Feed, Runner
 
 _SCALER = "ai.onnx.ml.Scaler"
 _SUMS = {"Add", "Concat", "Sub", "Sum", "ai.onnx.ml.FeatureVectorizer"}
 _LAYERS = {"Conv", "Einsum", "Gemm", "MatMul"}
-_LINEAR = {
-    *(MOVEMENT - {"Where"}),
-    *("BatchNormalization", "Cast", "Div", "Mul", "Neg", _SCALER),
-    *("ai.onnx.ml.ArrayFeatureExtractor", "ai.onnx.ml.Imputer"),
-}
+_MOVES = {*(MOVEMENT - {"Where"}), "Cast", "ai.onnx.ml.ArrayFeatureExtractor", "ai.onnx.ml.Imputer"}
+_LINEAR = {*_MOVES, "BatchNormalization", "Div", "Mul", "Neg", _SCALER}
+_GUARDS = {"Ceil", "Clip", "Floor", "Max", "Min", "Relu", "Round", "Where"}
 _STEP = 2**20  # So that a small weight shows beside a large bias.
 _FAR = 4  # An offset of this many spreads is no chance.
 _UNLIKE = 256  # Nor are scales that differ by this factor.
 _MOST_CANCELLED = 1024  # Beyond this many spreads, fp32 itself has few digits left.
-_MOST_FEATURES, _MOST_ELEMENTS, _MOST_EQUATIONS = 512, 1 << 22, 4093
+_LEAST_RUNS, _MOST_RUNS, _MOST_ELEMENTS, _MOST_EQUATIONS = 256, 1024, 1 << 22, 4093
+
+_Measure = Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray] | None]
 
 
 class Spread(NamedTuple):
@@ -48,7 +51,8 @@ def raw_features(model: ir.Model, roles: Mapping[ir.Value, Role], feed: Feed, ru
     ]
     for ops in (_LINEAR, _LINEAR | _LAYERS):  # A scaler of its own is exact, and a layer's weights only suggest one.
         nodes = _affine_nodes(model, inputs, ops)
-        if any(map(_may_scale, nodes)) and (found := _solve(model, inputs, nodes, feed, runner)):
+        may_scale = any(_may_scale(node) for node in nodes if op(node) not in _GUARDS)
+        if may_scale and (found := _solve(model, inputs, nodes, feed, runner)):
             return found
     return {}
 
@@ -57,8 +61,20 @@ def _is_wide(value: ir.Value) -> bool:
     return is_tensor(value, FLOAT, ir.DataType.DOUBLE, ir.DataType.INT32, ir.DataType.INT64)
 
 
+def _guards(model: ir.Model, inputs: list[ir.Value]) -> dict[ir.Node, int]:
+    """Each with the place of the operand that it hands on. After a scaler or a layer, the same ops are activations."""
+    raw, guards = set(inputs), {}
+    for node in model.graph:
+        places = [place for place, value in enumerate(node.inputs) if value in raw]
+        if op(node) in _GUARDS and len(places) == 1 and (op(node) != "Clip" or places == [0]):
+            guards[node] = places[0]
+        if node in guards or (op(node) in _MOVES and places and (places[0] == 0 or op(node) == "Concat")):
+            raw.update(filter(_is_wide, node.outputs))
+    return guards
+
+
 def _affine_nodes(model: ir.Model, inputs: list[ir.Value], linear: set[str]) -> list[ir.Node]:
-    reached, nodes = set(inputs), []
+    reached, nodes, guards = set(inputs), [], _guards(model, inputs)
     for node in model.graph:
         data = [value for value in operands(node) if weight(value) is None]
         known = [value for value in data if value in reached]
@@ -67,7 +83,7 @@ def _affine_nodes(model: ir.Model, inputs: list[ir.Value], linear: set[str]) -> 
             is_linear = is_linear and data[0] is node.inputs[0]
         # The rest of a Concat may be anything, such as a category's embedding.
         is_sum = op(node) in _SUMS and known and (len(known) == len(data) or op(node) == "Concat")
-        if (is_linear or is_sum) and all(map(_is_wide, node.outputs)):
+        if (is_linear or is_sum or (node in guards and known)) and all(map(_is_wide, node.outputs)):
             reached.update(node.outputs)
             nodes.append(node)
     return nodes
@@ -93,54 +109,123 @@ def _solve(
         axis = 1 if has_channels and len(shape) > 1 else len(shape) - 1
         is_fixed = isinstance(next(value.shape or shape for value in inputs if value.name == name)[axis], int)
         shapes[name] = [size if place == axis and is_fixed else 1 for place, size in enumerate(shape)]
-    if (measured := _measure(model, nodes, feed, shapes, runner)) is None:
+    features, has_layer = sum(map(math.prod, shapes.values())), any(op(node) in _LAYERS for node in nodes)
+    most_runs = min(_MOST_RUNS, _MOST_ELEMENTS // sum(feed[name].size for name in shapes))
+    measure = partial(_measure, model, inputs, nodes, feed, shapes, runner)
+    if not has_layer and features > most_runs > features.bit_length():
+        found = _one_by_one(measure, features)
+    elif most_runs >= min(features, _LEAST_RUNS):
+        found = _all_together(measure, features, min(features, most_runs), has_layer)
+    else:
         return {}
+    if found is None:
+        return {}
+    deviation = np.maximum(found.deviation, np.abs(found.mean) / _MOST_CANCELLED)
+    parts = zip(shapes, _by_input(found.mean, shapes), _by_input(deviation, shapes), strict=True)
+    return {name: Spread(means, spreads) for name, means, spreads in parts}
+
+
+def _by_input(features: np.ndarray, shapes: Mapping[str, list[int]]) -> list[np.ndarray]:
+    parts = np.split(features, np.cumsum([math.prod(shape) for shape in shapes.values()])[:-1])
+    return [part.reshape(shape) for part, shape in zip(parts, shapes.values(), strict=True)]
+
+
+def _all_together(measure: _Measure, features: int, runs: int, has_layer: bool) -> Spread | None:
+    """By least squares. Where there are more features than runs, several move as one."""
+    groups = np.arange(features) % runs
+    if (measured := measure(groups == np.arange(runs)[:, None], _MOST_EQUATIONS)) is None:
+        return None
     offset, slopes = measured
     # Each result has a variance of 1, to which all of its features add alike.
     is_alive, norms = np.abs(slopes).max(0) > 1e-9, np.linalg.norm(slopes, axis=0)
     if not is_alive.any():
-        return {}
+        return None
     shares = ((slopes != 0) / np.maximum((slopes != 0).sum(1, keepdims=True), 1)).sum(0)
     deviation = np.where(is_alive, np.sqrt(shares) / np.maximum(norms, 1e-30), 1)
-    mean = np.linalg.lstsq(slopes * deviation * is_alive, -offset)[0] * deviation
-    has_layer = any(op(node) in _LAYERS for node in nodes)
     # One number that is added to all of a layer's results comes from no scaler.
     is_far = np.abs(offset).max() > _FAR and (not has_layer or np.ptp(offset) > 0 or slopes.shape[1] == 1)
-    # With no more results than features, any offset can be cancelled. It takes weights of unlike sizes to suggest it.
+    is_unlike = _are_unlike(deviation[is_alive])
+    if has_layer and not is_far and not is_unlike:
+        return None
+    mean = np.linalg.lstsq(slopes * deviation * is_alive, -offset)[0] * deviation
+    # With no more results than features, any offset can be cancelled. It takes weights of unlike sizes to suggest it,
+    # or biases that no training gives.
     is_determined = not has_layer or len(np.unique(offset)) > is_alive.sum()
-    is_suggested = is_determined or np.abs(np.log(deviation[is_alive])).max() > np.log(_FAR)
-    cancels = is_far and is_suggested and np.linalg.norm(slopes @ mean + offset) < np.linalg.norm(offset) / 2
-    is_unlike = deviation[is_alive].max() > _UNLIKE * max(deviation[is_alive].min(), 1 / _FAR)
-    if not (cancels or is_unlike or (not has_layer and np.abs(mean).max() > _UNLIKE)):
-        return {}
-    deviation = np.maximum(deviation, np.abs(mean) / _MOST_CANCELLED)
-    ends = np.cumsum([np.prod(shape) for shape in shapes.values()])[:-1]
-    parts = zip(shapes.items(), np.split(mean, ends), np.split(deviation, ends), strict=True)
-    return {name: Spread(means.reshape(shape), spreads.reshape(shape)) for (name, shape), means, spreads in parts}
+    is_suggested = np.abs(np.log(deviation[is_alive])).max() > np.log(_FAR) or offset.std() > _FAR**2
+    is_near = np.linalg.norm(slopes @ mean + offset) < np.linalg.norm(offset) / 2
+    cancels = is_far and (is_determined or is_suggested) and is_near
+    is_raw = cancels or is_unlike or (not has_layer and np.abs(mean).max() > _UNLIKE)
+    return Spread(mean[groups], deviation[groups]) if is_raw else None
+
+
+def _one_by_one(measure: _Measure, features: int) -> Spread | None:
+    """For a wide scaler, where each result has one feature. A run for each bit of that one's number tells which."""
+    bits = 1 << np.arange(features.bit_length())
+    steps = np.vstack([np.ones(features, bool), np.arange(features) & bits[:, None] > 0])
+    if (measured := measure(steps, _MOST_ELEMENTS)) is None:
+        return None
+    offset, slope, source = measured[0], measured[1][:, 0], (measured[1][:, 1:] != 0) @ bits
+    is_clear = (source < features) & (np.abs(slope) > 1e-9)
+    offset, slope, source = offset[is_clear], slope[is_clear], source[is_clear]
+    mean, deviation = np.zeros(features), np.ones(features)
+    mean[source], deviation[source] = -offset / slope, 1 / np.abs(slope)
+    is_raw = np.abs(offset).max(initial=0) > _FAR or _are_unlike(deviation) or np.abs(mean).max() > _UNLIKE
+    return Spread(mean, deviation) if is_raw else None
+
+
+def _are_unlike(deviations: np.ndarray) -> bool:
+    return bool(deviations.max() > _UNLIKE * max(deviations.min(), 1 / _FAR))
 
 
 def _measure(
-    model: ir.Model, nodes: list[ir.Node], feed: Feed, shapes: Mapping[str, list[int]], runner: Runner
+    model: ir.Model,
+    inputs: list[ir.Value],
+    nodes: list[ir.Node],
+    feed: Feed,
+    shapes: Mapping[str, list[int]],
+    runner: Runner,
+    steps: np.ndarray,
+    most_results: int,
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """What the nodes hand on to the rest of the graph when the features are 0, and a column of slopes for each."""
-    inner, features = set(nodes), sum(int(np.prod(shape)) for shape in shapes.values())
-    ends = {value.name for node in nodes for value in node.outputs if not inner.issuperset(readers(value))}
-    if not ends or features > _MOST_FEATURES or features * sum(feed[name].size for name in shapes) > _MOST_ELEMENTS:
+    """What the nodes hand on to the rest of the graph when the features are 0, and a column of slopes for each step.
+
+    A row of `steps` marks the features that move in one run.
+    """
+    if (start := _start(model, inputs, nodes)) is None:
         return None
-    start = model.clone()
-    start.graph.outputs.clear()
-    start.graph.outputs.extend(value for node in start.graph for value in node.outputs if value.name in ends)
-    sweep(start)
     feeds = [zeros := feed | {name: np.zeros_like(feed[name]) for name in shapes}]
-    for name, shape in shapes.items():
-        steps = _STEP * np.eye(int(np.prod(shape)), dtype=feed[name].dtype)
-        feeds += [zeros | {name: zeros[name] + step.reshape(shape)} for step in steps]
+    for step in steps:
+        parts = zip(shapes, _by_input(step * _STEP, shapes), strict=True)
+        feeds.append(zeros | {name: zeros[name] + part.astype(zeros[name].dtype) for name, part in parts})
     columns = []
     for run in runner.attempt(start, feeds):
         if not isinstance(run, dict):
             return None
         results = np.concatenate([each.ravel() for each in run.values()])
-        columns.append(results[:: results.size // _MOST_EQUATIONS | 1].astype(np.float64))
+        columns.append(results[:: results.size // most_results | 1].astype(np.float64))
     table = np.stack(columns, axis=1)
     table = table[np.isfinite(table).all(1) & (table != table[:, :1]).any(1)]
     return (table[:, 0], (table[:, 1:] - table[:, :1]) / _STEP) if len(table) else None
+
+
+def _start(model: ir.Model, inputs: list[ir.Value], nodes: list[ir.Node]) -> ir.Model | None:
+    """A model of just these nodes, without the guards."""
+    guarded = {str(node.outputs[0].name): place for node, place in _guards(model, inputs).items()}
+    # A test, as for a missing value, says nothing of a feature's scale.
+    inner = {*nodes, *(node for node in model.graph if op(node) in ("Equal", "IsInf", "IsNaN"))}
+    inner |= {node for node in model.graph if op(node) in COMPARISONS and _only_guards(node, guarded)}
+    ends = {value.name for node in nodes for value in node.outputs if not inner.issuperset(readers(value))}
+    if not ends:
+        return None
+    start = model.clone()
+    start.graph.outputs.clear()
+    for node in [node for node in start.graph if node.outputs[0].name in guarded]:
+        bypass = ir.node("Identity", [node.inputs[guarded[str(node.outputs[0].name)]]])
+        ir.convenience.replace_nodes_and_values(start.graph, node, [node], [bypass], node.outputs, bypass.outputs)
+    start.graph.outputs.extend(value for node in start.graph for value in node.outputs if value.name in ends)
+    sweep(start)
+    return start
+
+
+def _only_guards(comparison: ir.Node, guarded: Mapping[str, int]) -> bool:
+    return all(node.outputs[0].name in guarded for node in readers(comparison.outputs[0]))

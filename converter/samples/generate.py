@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ..analysis.decoder import decoder_of
 from ..analysis.flow import downstream, is_plain
+from ..analysis.indices import Bound
 from ..analysis.roles import Role, roles_of
 from ..analysis.tables import Keys
 from ..errors import CannotRunError, InputError
@@ -78,9 +79,8 @@ class Generator:
             for value, shape in dims.items()
             if len(shape) > 1 and self.roles[value].kind != "cache"
         )
-        maker = _Maker(
-            np.random.default_rng(first), past, next(lengths, 1), min(sizes.steps, self.most_steps), self.is_bland
-        )
+        steps, by_name = min(sizes.steps, self.most_steps), {str(value.name): shape for value, shape in dims.items()}
+        maker = _Maker(np.random.default_rng(first), past, next(lengths, 1), steps, self.is_bland, by_name)
         flags = [value for value in self.roles if value.dtype == ir.DataType.BOOL and math.prod(dims[value]) == 1]
         # A small model gets one more, so that an output of one number is judged fairly.
         is_small = sum(map(math.prod, dims.values())) < _SMALL and all(
@@ -139,6 +139,7 @@ class _Maker:
     length: int
     steps: int
     is_bland: bool
+    shapes: Mapping[str, list[int]]
 
     def fill(
         self, value: ir.Value, role: Role, shape: list[int], number: int, ends: tuple[float, float] | None
@@ -158,6 +159,8 @@ class _Maker:
             return contents.reshape(shape) if is_float else contents.reshape(shape).round()
         if role.values:
             return np.resize(np.roll(role.values, -number), shape)
+        if role.bounds:
+            return self._indices(role.bounds, shape)
         match role.kind:
             case "ids":
                 return rng.integers(0, role.rows, shape) if self.is_bland else _ids(role.rows, shape, rng)
@@ -188,6 +191,17 @@ class _Maker:
             return np.ones(shape)
         # A handful of numbers is more likely a temperature or a rate than data.
         return rng.uniform(0.5, 1, shape) if len(shape) < 2 and count <= 3 else rng.standard_normal(shape)
+
+    def _indices(self, bounds: tuple[Bound, ...], shape: list[int]) -> np.ndarray:
+        """An axis of unknown length is taken to have two entries."""
+        lengths = []
+        for bound in bounds:
+            if isinstance(bound, tuple):
+                name, axis = bound
+                lengths.append(self.shapes[name][axis] if name in self.shapes else 2)
+            else:
+                lengths.append(2 if bound is None else bound)
+        return self.rng.integers(0, max(min(lengths), 1), shape)
 
     def _pictures(self, shape: list[int], channel_axis: int, number: int) -> np.ndarray:
         *batch, height, width = (size for axis, size in enumerate(shape) if axis != channel_axis)
