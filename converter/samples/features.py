@@ -12,10 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 
+from ..analysis.flow import downstream
 from ..analysis.roles import Role
 from ..graph.edit import sweep
-from ..graph.nodes import COMPARISONS, FLOAT, array, attribute, is_tensor, op, operands, readers, weight
+from ..graph.nodes import COMPARISONS, FLOAT, array, attribute, is_tensor, op, operand, operands, readers, weight
 from ..ops import MOVEMENT
 from ..runtime.cpu import Feed, Runner
 
@@ -25,6 +27,7 @@ _LAYERS = {"Conv", "Einsum", "Gemm", "MatMul"}
 _MOVES = {*(MOVEMENT - {"Where"}), "Cast", "ai.onnx.ml.ArrayFeatureExtractor", "ai.onnx.ml.Imputer"}
 _LINEAR = {*_MOVES, "BatchNormalization", "Div", "Mul", "Neg", _SCALER}
 _GUARDS = {"Ceil", "Clip", "Floor", "Max", "Min", "Relu", "Round", "Where"}
+_MOST_MIRRORINGS = 200
 _STEP = 2**20  # So that a small weight shows beside a large bias.
 _FAR = 4  # An offset of this many spreads is no chance.
 _UNLIKE = 256  # Nor are scales that differ by this factor.
@@ -115,7 +118,7 @@ def _solve(
     if not has_layer and features > most_runs > features.bit_length():
         found = _one_by_one(measure, features)
     elif most_runs >= min(features, _LEAST_RUNS):
-        found = _all_together(measure, features, min(features, most_runs), has_layer)
+        found = _all_together(measure, _limits(model, inputs, shapes), min(features, most_runs), has_layer)
     else:
         return {}
     if found is None:
@@ -130,12 +133,45 @@ def _by_input(features: np.ndarray, shapes: Mapping[str, list[int]]) -> list[np.
     return [part.reshape(shape) for part, shape in zip(parts, shapes.values(), strict=True)]
 
 
-def _all_together(measure: _Measure, features: int, runs: int, has_layer: bool) -> Spread | None:
+def _limits(model: ir.Model, inputs: list[ir.Value], shapes: Mapping[str, list[int]]) -> np.ndarray:
+    """The least and the most that the guards let each feature be, as two rows."""
+    guards, parts = _guards(model, inputs), []
+    for value in (value for value in inputs if value.name in shapes):
+        width = math.prod(shapes[str(value.name)])
+        limits = np.full((2, width), [[-np.inf], [np.inf]])
+        for node in guards.keys() & downstream([value], lambda each: each in guards or op(each) in _MOVES).keys():
+            for side, (bound, tighter) in enumerate(zip(_ends(node), (np.maximum, np.minimum), strict=True)):
+                if bound is not None and np.size(bound) in (1, width):
+                    limits[side] = tighter(limits[side], np.ravel(bound))
+        parts.append(np.where(limits[0] <= limits[1], limits, [[-np.inf], [np.inf]]))
+    return np.hstack(parts)
+
+
+def _ends(guard: ir.Node) -> tuple[ArrayLike | None, ArrayLike | None]:
+    if op(guard) == "Clip":
+        return attribute(guard, "min", array(operand(guard, 1))), attribute(guard, "max", array(operand(guard, 2)))
+    bound = next((each for each in map(array, guard.inputs) if each is not None), None)
+    return {"Max": (bound, None), "Min": (None, bound), "Relu": (0, None)}.get(op(guard), (None, None))
+
+
+def _solution(slopes: np.ndarray, target: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """By least squares. Where there are many, one within the limits: it is mirrored into them and solved again."""
+    inverse = np.linalg.pinv(slopes)
+    found = inverse @ target
+    for _ in range(_MOST_MIRRORINGS):
+        if np.allclose(inside := found.clip(low, high), found, 0, 0.1):
+            break
+        mirrored = (2 * inside - found).clip(low, high)
+        found = mirrored + inverse @ (target - slopes @ mirrored)
+    return found
+
+
+def _all_together(measure: _Measure, limits: np.ndarray, runs: int, has_layer: bool) -> Spread | None:
     """By least squares. Where there are more features than runs, several move as one."""
-    groups = np.arange(features) % runs
-    if (measured := measure(groups == np.arange(runs)[:, None], _MOST_EQUATIONS)) is None:
+    groups, origin = np.arange(limits.shape[1]) % runs, np.clip(0, *limits)
+    if (measured := measure(np.vstack([groups == np.arange(runs)[:, None], origin / _STEP]), _MOST_EQUATIONS)) is None:
         return None
-    offset, slopes = measured
+    offset, slopes, at_origin = measured[0], measured[1][:, :-1], measured[0] + measured[1][:, -1] * _STEP
     # Each result has a variance of 1, to which all of its features add alike.
     is_alive, norms = np.abs(slopes).max(0) > 1e-9, np.linalg.norm(slopes, axis=0)
     if not is_alive.any():
@@ -147,15 +183,19 @@ def _all_together(measure: _Measure, features: int, runs: int, has_layer: bool) 
     is_unlike = _are_unlike(deviation[is_alive])
     if has_layer and not is_far and not is_unlike:
         return None
-    mean = np.linalg.lstsq(slopes * deviation * is_alive, -offset)[0] * deviation
+    low, high = np.full((2, runs), [[-np.inf], [np.inf]])
+    np.maximum.at(low, groups, limits[0] - origin)
+    np.minimum.at(high, groups, limits[1] - origin)
+    shift = _solution(slopes * deviation * is_alive, -at_origin, low / deviation, high / deviation) * deviation
+    mean = origin + shift[groups]
     # With no more results than features, any offset can be cancelled. It takes weights of unlike sizes to suggest it,
     # or biases that no training gives.
     is_determined = not has_layer or len(np.unique(offset)) > is_alive.sum()
     is_suggested = np.abs(np.log(deviation[is_alive])).max() > np.log(_FAR) or offset.std() > _FAR**2
-    is_near = np.linalg.norm(slopes @ mean + offset) < np.linalg.norm(offset) / 2
+    is_near = np.linalg.norm(slopes @ shift + at_origin) < np.linalg.norm(offset) / 2
     cancels = is_far and (is_determined or is_suggested) and is_near
     is_raw = cancels or is_unlike or (not has_layer and np.abs(mean).max() > _UNLIKE)
-    return Spread(mean[groups], deviation[groups]) if is_raw else None
+    return Spread(mean, deviation[groups]) if is_raw else None
 
 
 def _one_by_one(measure: _Measure, features: int) -> Spread | None:
@@ -189,7 +229,7 @@ def _measure(
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """What the nodes hand on to the rest of the graph when the features are 0, and a column of slopes for each step.
 
-    A row of `steps` marks the features that move in one run.
+    A row of `steps` says how far each feature moves in one run.
     """
     if (start := _start(model, inputs, nodes)) is None:
         return None

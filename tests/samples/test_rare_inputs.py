@@ -1,5 +1,7 @@
 """Inputs that random samples miss, or that they get wrong. Each result is judged on inputs that the check did not see."""
 
+from itertools import product
+
 import numpy as np
 import onnx
 import pytest
@@ -66,6 +68,8 @@ GUARDS = {
     "none": "k = Identity(x)",
     "clip": "k = Clip(x, low, high)",
     "max and min": "j = Max(low, x)  k = Min(j, high)",
+    "by column": "j = Max(x, least)  k = Min(j, most)",
+    "not negative": "k = Relu(x)",
     "imputer": "gap = IsNaN(x)  k = Where(gap, mean, x)",
     "sentinel in a slice": "j = Gather<axis=1>(x, columns)  known = Greater(j, low)  k = Where(known, j, mean)",
 }
@@ -76,11 +80,14 @@ def raw(width):
     return rng.uniform(500, 3000, width).astype(f32), rng.uniform(1, 4, width).astype(f32)
 
 
-@pytest.mark.parametrize(("guard", "width"), [*((each, 4) for each in list(GUARDS)[1:]), ("none", 600), ("clip", 3000)])
+@pytest.mark.parametrize(
+    ("guard", "width"), [*product(list(GUARDS)[1:], (4, 48)), ("none", 600), ("clip", 3000), ("by column", 3000)]
+)
 def test_raw_features_behind_a_guard_or_in_many_columns(guard, width):
     (mean, deviation), w = raw(width), normal(width, 32) / f32(width**0.5)
     text = f"g (float[b,{width}] x) => (float[b,4] y) {{ {GUARDS[guard]}  h = Gemm(k, w, c)  r = Tanh(h)  y = Gemm(r, v) }}"
     numbers = dict(low=f32(0), high=f32(5000), mean=mean, columns=np.arange(width))
+    numbers |= dict(least=mean - 2 * deviation, most=mean + 3 * deviation)
     model = parse(text, w=w / deviation[:, None], c=-(mean / deviation) @ w, v=(32, 4), **numbers)
     assert_right(model, {"x": mean + deviation * normal(50, width)})
 
