@@ -140,14 +140,24 @@ def _limits(model: ir.Model, inputs: list[ir.Value], shapes: Mapping[str, list[i
         width = math.prod(shapes[str(value.name)])
         limits = np.full((2, width), [[-np.inf], [np.inf]])
         for node in guards.keys() & downstream([value], lambda each: each in guards or op(each) in _MOVES).keys():
-            for side, (bound, tighter) in enumerate(zip(_ends(node), (np.maximum, np.minimum), strict=True)):
+            for side, (bound, tighter) in enumerate(
+                zip(_ends(node, guards[node]), (np.maximum, np.minimum), strict=True)
+            ):
                 if bound is not None and np.size(bound) in (1, width):
                     limits[side] = tighter(limits[side], np.ravel(bound))
         parts.append(np.where(limits[0] <= limits[1], limits, [[-np.inf], [np.inf]]))
     return np.hstack(parts)
 
 
-def _ends(guard: ir.Node) -> tuple[ArrayLike | None, ArrayLike | None]:
+def _ends(guard: ir.Node, place: int) -> tuple[ArrayLike | None, ArrayLike | None]:
+    if op(guard) == "Where":
+        test = operands(guard)[0].producer()
+        if test is None or op(test) == "Equal" or op(test) not in COMPARISONS:
+            return None, None
+        left, right = map(array, test.inputs)
+        is_true_above = op(test).startswith("Greater") == (left is None)
+        limit = right if left is None else left
+        return (limit, None) if is_true_above == (place == 1) else (None, limit)
     if op(guard) == "Clip":
         return attribute(guard, "min", array(operand(guard, 1))), attribute(guard, "max", array(operand(guard, 2)))
     bound = next((each for each in map(array, guard.inputs) if each is not None), None)
