@@ -1,6 +1,7 @@
 """Inputs that random samples miss, or that they get wrong. Each result is judged on inputs that the check did not see."""
 
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -179,3 +180,9 @@ def test_an_index_stays_within_the_axis_that_it_picks_from(pick):
     samples = generate_samples(typed(model), {"n": 9} if "n" in kind[5:] else {"n": 9, "k": 99})
     assert max(each["at"].max() for each in samples) == length - 1
     assert convert(model, check=True).check.status == "passed"
+
+
+def test_a_graph_network_with_a_hub_needs_no_data():
+    case = Path(__file__).parents[1] / "cases/kernels/scatter_add_hub_node"
+    model = onnx.parser.parse_model(case.with_suffix(".onnxtxt").read_text())
+    assert low_heavy_ops(assert_right(model, dict(np.load(case.with_suffix(".npz")))).model)[0] >= 2
