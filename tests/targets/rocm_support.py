@@ -18,7 +18,8 @@ class Pair(NamedTuple):
         """How many more nodes the conversion ran, past one Cast for each float input and output."""
         graph = load(self.original["model"]).graph
         floats = sum(each.dtype == ir.DataType.FLOAT for each in (*graph.inputs, *graph.outputs))
-        before, after = (sum(each["on_gpu"].values()) + sum(each["cpu_float"].values()) for each in self)
+        ran = (Counter(each["on_gpu"]) + Counter(each["cpu_float"]) for each in self)
+        before, after = (each.total() - each["Shape"] - each["Reshape"] for each in ran)  # These launch nothing.
         return after - before - floats
 
     @property
