@@ -17,16 +17,31 @@ PATHS = {path.stem: path for path in sorted(CASES.glob("*/*.onnxtxt")) if path.s
 FAILING = {"optional_typed_value"}
 # Each of these is right only with an fp32 part beside its 16-bit one, and has no fusion to pay for the Casts between.
 EXTRA_NODES = {
+    "appended_streams_taken_for_caches": 1,
     "attention_raw_scores_overflow": 4,
     "big_sum_then_divide": 4,
+    "cross_attention_odd_key_count": 3,
     "end_to_end_head_top300": 1,
     "integers_taken_for_a_mask": 2,
     "loop_carried_and_nested_if": 8,
+    "positions_in_q_and_k": 1,
     "product_over_dynamic_axis": 1,
     "qdq_with_float_remainder": 2,
     "rotary_angles_large_positions": 2,
     "scores_beside_boxes": 1,
+    "stale_size_after_contrib_op": 5,
     "stored_alibi_table": 2,
+    "streaming_gate_near_one": 1,
+    "two_stage_topk_queries": 7,
+    # The 16-bit kernel is not safe, and the form that is takes more nodes.
+    "einsum_three_operands_overflow": 1,
+    "elu_quiet_audio": 4,
+    "instance_norm_batch_blank_image": 2,
+    "instance_norm_batch_wide_spread": 2,
+    "lstm_slow_cell": 2,
+    "scatter_add_high_degree_node": 1,
+    "scatter_add_hub_node": 1,
+    "scatter_add_on_cpu_provider": 1,
 }
 # Its instance norm becomes a LayerNorm, which is fewer launches, but whose scale takes a Shape and an Expand.
 EXTRA_NODES["nhwc_group_norm_copies"] = 2
