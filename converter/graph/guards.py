@@ -16,7 +16,10 @@ def joined(builder: Builder, parts: Sequence[ir.Value], axis: int = 0) -> ir.Val
 
 
 def require_zeros(builder: Builder, carrier: ir.Value, gaps: Sequence[ir.Value], condition: str) -> ir.Value:
-    """The carrier, through a Reshape that fails unless these vectors of sizes hold only zeros. It takes no kernel."""
+    """The carrier, through a Reshape that fails unless these vectors of sizes hold only zeros. It takes no kernel.
+
+    Some node must compute with the result: ONNX Runtime drops a Reshape that only leads to a static shape.
+    """
     worst = builder.add("ReduceMax", builder.add("Abs", joined(builder, gaps)))
     target = builder.add("Add", builder.add("Shape", carrier), worst)
     guarded = builder.add("Reshape", carrier, target, name=condition)

@@ -1,10 +1,11 @@
 """What is assumed of the inputs' sizes is enforced, and nothing else is assumed."""
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from graphs import fused, ints, simplified
-from helpers import op_counts, parse, relative_error, run_plain
+from helpers import convert, op_counts, parse, relative_error, run_plain
 
 MEAN = "s = Add(a, b)  n = Shape<start=1, end=2>({})  f = Cast<to=1>(n)  h = Div(s, f)"
 ATTEND = "k = Transpose<perm=[0,2,1]>(h)  r = MatMul(h, k)  p = Softmax(r)  y = MatMul(p, h)"
@@ -49,3 +50,53 @@ def test_streams_that_grow_together_beside_attention_keep_their_own_lengths():
         h = Div(u, f)  {ATTEND} }}"""
     model, given = parse(text, axis=ints(1)), feed(9, 2) | {"end": np.ones((2, 1, 8), "f")}
     assert relative_error(run_plain(fused(model)[0], given)["y"], run_plain(model, given)["y"]) < 1e-5
+
+
+def run_optimised(model, given):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"]).run(None, given)
+
+
+@pytest.mark.parametrize("opset", [13, 17])
+@pytest.mark.parametrize(
+    ("declared", "reader"),
+    [
+        ("float[1,8] c", "u = Unsqueeze(c, first)"),
+        ("float[1,8] c", "u = Reshape(c, row)"),
+        ("float[1,8] c", "u = Squeeze(c, first)"),
+        ("float[N,8] c", "u = Reshape(c, row)"),
+        ("float[1,8] c", "n = Shape(c)  u = ConstantOfShape(n)"),
+    ],
+)
+def test_the_guard_survives_the_runtimes_optimiser(declared, reader, opset):
+    text = f"""g (float[2,S,8] a, float[2,S,8] b, {declared}) => (float[2,S,8] y) {{
+        {reader}  s = Add(a, b)  h = Add(s, u)  {ATTEND} }}"""
+    model, extra = parse(text, opset, first=ints(0), row=ints(1, 1, 8)), {"c": np.ones((1, 8), "f")}
+    result = simplified(model)
+    assert (
+        relative_error(run_optimised(result, feed(3, 3) | extra)[0], run_plain(model, feed(3, 3) | extra)["y"]) < 1e-5
+    )
+    with pytest.raises(Exception, match="must_be_equally_long"):
+        run_optimised(result, feed(3, 1) | extra)
+
+
+@pytest.mark.parametrize("length", ["S", '"?"'])
+@pytest.mark.parametrize("batch", ["B", "2"])
+@pytest.mark.parametrize(
+    "mix",
+    [
+        "k = Transpose<perm=[0,2,1]>(t)  r = MatMul(q, k)  p = Softmax(r)  o = MatMul(p, t)  y = ReduceSum(o, axis)",
+        "k = Transpose<perm=[0,2,1]>(t)  r = MatMul(q, k)  o = MatMul(r, t)  y = ReduceSum(o, axis)",
+    ],
+    ids=["attention", "products"],
+)
+def test_axes_of_one_name_that_never_meet_share_no_buffer(mix, batch, length):
+    shape = f"float[{batch},{length},8]"
+    text = f"g ({shape} a, {shape} b) => (float[{batch},1,8] y) {{ q = MatMul(a, w)  t = MatMul(b, v)  {mix} }}"
+    model = parse(text, w=(8, 8), v=(8, 8), axis=ints(1))
+    result = convert(model).model
+    for given in (feed(5, 40), feed(33, 1)):
+        expected = run_plain(model, given)["y"]
+        assert relative_error(run_plain(result, given)["y"], expected) < 1e-2
+        assert relative_error(run_optimised(result, given)[0], expected) < 1e-2

@@ -13,6 +13,7 @@ from .casts import CastOrder, NormBarrier, RecurrenceBarrier
 from .constant_work import ConstantWork
 from .norm_rows import NormRows
 from .size_guards import guard_sizes
+from .size_names import separate_size_names
 from .sums import Fp32Sums
 
 
@@ -29,6 +30,7 @@ STEPS = (NormRows, LowerComposites, ConstantWork, NormBarrier, CastOrder, Fp32Su
 
 def finalize(model: ir.Model, target: Target) -> None:
     apply_in_turn((each for each in STEPS if each is LowerComposites or each.kind in target.steps), model, target)
+    separate_size_names(model)
     guard_sizes(model)
     denormalise(model)
     TARGET.set(model, target.name)  # The emulation reads it.

@@ -1,5 +1,6 @@
 """Making a model fail on input sizes that its rewrites have ruled out. See `analysis/assumptions.py`."""
 
+from collections.abc import Container
 from functools import cache
 
 import onnx_ir as ir
@@ -7,8 +8,11 @@ import onnx_ir as ir
 from ...graph.builder import Builder
 from ...graph.edit import Editor
 from ...graph.guards import joined, require_zeros
-from ...graph.nodes import operands, rank, walk
+from ...graph.nodes import SHAPE_READERS, op, operands, rank, walk
 from ...graph.notes import EQUAL_AXES
+
+# ONNX Runtime merges a chain of these into one Reshape if the result's shape is static, or drops them as doing nothing.
+_MERGED = ("Cast", "Dropout", "Expand", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
 def guard_sizes(model: ir.Model) -> None:
@@ -22,11 +26,14 @@ def _guard(graph: ir.Graph, builder: Builder) -> None:
     inputs = {value.name: value for value in builder.editor.model.graph.inputs}
     nodes = list(walk(graph))
     read = {value for node in nodes for value in operands(node)}
-    # Any input that the graph reads can carry the test. The last of the smallest hides the least from an optimiser.
     carriers = [value for value in reversed(inputs.values()) if value in read and rank(value)]
     if not carriers:
         return
-    carrier = min(carriers, key=lambda value: abs((rank(value) or 0) - 2))
+    # Of the inputs on which the guard survives, the last of the smallest hides the least from an optimiser.
+    inside = set(nodes)
+    carrier = min(
+        carriers, key=lambda each: (not _keeps_guard(each, inside), _is_static(each), abs((rank(each) or 0) - 2))
+    )
     shape = cache(lambda name: builder.add("Shape", inputs[name]))
     size = cache(lambda name, axis: builder.add("Gather", shape(name), [axis]))
     axes, others, flags = zip(*EQUAL_AXES.of(graph), strict=True)
@@ -40,3 +47,18 @@ def _guard(graph: ir.Graph, builder: Builder) -> None:
     for node in nodes:
         for index in [index for index, value in enumerate(node.inputs) if value is carrier]:
             node.replace_input_with(index, guarded)
+
+
+def _keeps_guard(value: ir.Value, nodes: Container[ir.Node]) -> bool:
+    """Whether one of these nodes needs the value's contents, in a way that leaves a Reshape in front of it in place."""
+    for node in (each for each in value.consumers() if each in nodes and op(each) not in SHAPE_READERS):
+        result = node.outputs[0]
+        if op(node) not in _MERGED:
+            return True
+        if not _is_static(result) and (result.is_graph_output() or _keeps_guard(result, nodes)):
+            return True
+    return False
+
+
+def _is_static(value: ir.Value) -> bool:
+    return value.shape is not None and value.shape.is_static()
