@@ -1,11 +1,14 @@
 """What is assumed of the inputs' sizes is enforced, and nothing else is assumed."""
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
+from amp_convert import convert_model
+from decoders import decoder
 from graphs import fused, ints, simplified
-from helpers import convert, op_counts, parse, relative_error, run_plain
+from helpers import convert, dry_run, op_counts, parse, relative_error, run_plain
 
 MEAN = "s = Add(a, b)  n = Shape<start=1, end=2>({})  f = Cast<to=1>(n)  h = Div(s, f)"
 ATTEND = "k = Transpose<perm=[0,2,1]>(h)  r = MatMul(h, k)  p = Softmax(r)  y = MatMul(p, h)"
@@ -79,6 +82,31 @@ def test_the_guard_survives_the_runtimes_optimiser(declared, reader, opset):
     )
     with pytest.raises(Exception, match="must_be_equally_long"):
         run_optimised(result, feed(3, 1) | extra)
+
+
+def test_a_shared_caches_guards_survive_the_runtimes_optimiser(tmp_path):
+    """The attention itself refuses some of the same calls, so a failing run would not show it."""
+    result = convert_model(decoder(angles="stored"), cache="shared", check=False).model
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.optimized_model_filepath = 4, str(tmp_path / "optimised.onnx")
+    onnxruntime.InferenceSession(result.SerializeToString(), options, ["CPUExecutionProvider"])
+    names = [node.name for node in onnx.load(tmp_path / "optimised.onnx").graph.node]
+    for condition in ("mask_must_cover", "must_be_equally_long", "needs_right_padding"):
+        assert any(condition in name for name in names)
+
+
+@pytest.mark.dry_run
+def test_on_cuda_the_guard_fires_and_takes_no_launch_and_no_copy(tmp_path):
+    text = f"""g (float[2,S,8] a, float[2,S,8] b, float[1,8] c) => (float[2,S,8] y) {{
+        u = Unsqueeze(c, first)  s = Add(a, b)  h = Add(s, u)  {ATTEND} }}"""
+    model = parse(text, first=ints(0))
+    onnx.save(model, original := tmp_path / "original.onnx")
+    onnx.save(simplified(model), guarded := tmp_path / "guarded.onnx")
+    for length in (1, 3):
+        np.savez(tmp_path / f"{length}.npz", **feed(3, length), c=np.ones((1, 8), "f"))
+    before, after = dry_run(original, guarded, "--inputs", tmp_path / "1.npz", "--inputs", tmp_path / "3.npz")
+    assert "must_be_equally_long" in after["runs"][0]["error"]
+    assert (after["memcpy"], after["runs"][1]["launches"]) == (0, before["runs"][1]["launches"])
 
 
 @pytest.mark.parametrize("length", ["S", '"?"'])

@@ -29,11 +29,10 @@ def _guard(graph: ir.Graph, builder: Builder) -> None:
     carriers = [value for value in reversed(inputs.values()) if value in read and rank(value)]
     if not carriers:
         return
-    # Of the inputs on which the guard survives, the last of the smallest hides the least from an optimiser.
     inside = set(nodes)
-    carrier = min(
-        carriers, key=lambda each: (not _keeps_guard(each, inside), _is_static(each), abs((rank(each) or 0) - 2))
-    )
+    carriers = [value for value in carriers if _keeps_guard(value, inside)] or carriers
+    # An optimiser folds the most around a static input. The last of the smallest hides the least from it.
+    carrier = min(carriers, key=lambda value: (_is_static(value), abs((rank(value) or 0) - 2)))
     shape = cache(lambda name: builder.add("Shape", inputs[name]))
     size = cache(lambda name, axis: builder.add("Gather", shape(name), [axis]))
     axes, others, flags = zip(*EQUAL_AXES.of(graph), strict=True)
