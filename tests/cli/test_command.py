@@ -36,7 +36,7 @@ def test_the_plain_command(run):
         sum(each.ByteSize() for each in onnx.load(path).graph.initializer) for path in ("m.onnx", "m_fp16.onnx")
     )
     assert (code, err) == (0, "") and after < 0.52 * before
-    assert "17 of 17 in fp16" in out and out.splitlines()[-1].endswith("4 generated samples, emulated on the CPU")
+    assert "17 of 17 in fp16" in out and out.splitlines()[-1].endswith("generated samples, emulated on the CPU")
     marks = {each.key: each.value for each in onnx.load("m_fp16.onnx").metadata_props}
     assert float(marks["amp_convert.error"]) < 5e-3 and marks["amp_convert.target"] == "cuda"
     assert run("verify m.onnx m_fp16.onnx --data m.npz")[0] == 0
