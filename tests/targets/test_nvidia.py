@@ -64,7 +64,10 @@ FORMS = {
         all_keys=ints(0, 4, -1, 16),
         all_values=ints(0, 4, -1, 8),
     ),
-    "rotary": rotary("angles = Concat<axis=-1>(half, half)"),
+    "rotary": rotary(
+        "angles = Concat<axis=-1>(half, half)",
+        positions="size = Shape(each)  at = ConstantOfShape<value=float[1] {2}>(size)",
+    ),
     "residual": residual(LAYER_NORM),
     "activations": parse(
         "g(float[B,S,32] x) => (float[B,S,32] y) { h = MatMul(x, w)  a = Add(h, b)  g = Gelu(a)  s = Sigmoid(g)  y = Mul(g, s) }",

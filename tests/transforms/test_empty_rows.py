@@ -79,7 +79,7 @@ def test_a_fed_bias_that_may_be_broadcast_has_its_empty_rows_found(rows):
 
 def test_self_attention_under_padding_pays_nothing_for_it():
     counts = op_counts(convert(attention("padded")).model)
-    assert (counts["Attention"], counts["ReduceMax"], counts["MatMul"]) == (1, 0, 1)
+    assert (counts["Attention"], counts["Greater"], counts["MatMul"]) == (1, 0, 1)
 
 
 def test_a_classifier_stays_fused_and_is_right_on_a_sequence_that_is_all_padding():

@@ -10,10 +10,10 @@ from helpers import op_counts, parse
 f32 = np.float32
 
 
-def rotary(tables, *, positions="Identity(each)", turned="high", opset=17):
+def rotary(tables, *, positions="at = Identity(each)", turned="high", opset=17):
     return parse(
         f"""g(float[B,S,4,8] heads) => (float[B,S,4,8] y) {{
-            head = Gather<axis=2>(heads, first)  each = Gather<axis=2>(head, one)  at = {positions}
+            head = Gather<axis=2>(heads, first)  each = Gather<axis=2>(head, one)  {positions}
             x = Transpose<perm=[0,2,1,3]>(heads)  half = Mul(at, rates)  {tables}
             lifted = Unsqueeze(angles, one)  cos = Cos(lifted)  sin = Sin(lifted)
             low, high = Split<axis=3>(x, halves)  minus = Neg({turned})  r = Concat<axis=-1>(minus, low)
@@ -28,7 +28,7 @@ def rotary(tables, *, positions="Identity(each)", turned="high", opset=17):
     )
 
 
-@pytest.mark.parametrize("positions", ["Identity(each)", "Gather(each, zero)"])
+@pytest.mark.parametrize("positions", ["at = Identity(each)", "at = Gather(each, zero)"])
 @pytest.mark.parametrize(("to", "opset"), [("cuda", 17), ("onnx", 23)])
 def test_rotary_embedding(positions, to, opset):
     model = rotary("angles = Concat<axis=-1>(half, half)", positions=positions, opset=opset)
