@@ -61,10 +61,10 @@ def test_rocm_gets_the_whole_bias():
 
 
 @pytest.mark.parametrize(
-    ("skip", "on_rocm"), [("Neg(x)", 1), ("ReduceMax<axes=[0]>(x)", 0), ("ReduceMax<axes=[0], keepdims=0>(x)", 0)]
+    ("skip", "on_rocm"), [("Neg(h)", 1), ("ReduceMax<axes=[0]>(h)", 0), ("ReduceMax<axes=[0], keepdims=0>(h)", 0)]
 )
 def test_rocm_gets_the_skip_norms_where_nothing_is_broadcast(skip, on_rocm):
-    text = f"g(float[B,S,16] x) => (float[B,S,16] y) {{ k = {skip}  h = MatMul(x, w)  t = Add(h, k)  y = LayerNormalization(t, g) }}"
+    text = f"g(float[B,S,16] x) => (float[B,S,16] y) {{ h = MatMul(x, w)  k = {skip}  t = Add(h, k)  y = LayerNormalization(t, g) }}"
     results = (convert(parse(text, w=(16, 16), g=(16,)), target=target) for target in ("cuda", "rocm"))
     cuda, rocm = (
         (op_counts(each.model)["SkipLayerNormalization"], {p.key: p.value for p in each.model.metadata_props})
