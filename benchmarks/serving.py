@@ -29,6 +29,7 @@ from amp_convert.files.load import load
 from amp_convert.runtime import traits
 from amp_convert.runtime.providers import named, open_session
 from amp_convert.samples.generate import synthetic_request
+from amp_convert.transforms.normalise import normalised_copy
 
 Feed = dict[str, np.ndarray]
 ROUNDS = 3
@@ -98,7 +99,7 @@ def main(words: Sequence[str]) -> None:
     parser.add_argument("--count-only", action="store_true")
     arguments = parser.parse_args(words)
 
-    roles = roles_of(traits.analysed(load(arguments.model)))
+    roles = roles_of(normalised_copy(load(arguments.model)))
     lengths = np.random.default_rng(0).integers(1, max(arguments.buckets) + 1, arguments.requests).tolist()
     feeds = [synthetic_request(roles, {arguments.axis: length}, seed=length) for length in lengths]
     with tempfile.TemporaryDirectory() as folder:

@@ -46,5 +46,6 @@ def _own_windows(node: ir.Node) -> Iterator[float | None]:
         yield kernel[0]
     if op(node) == "Slice" and (axis := scalar(operand(node, 3))) is not None:
         shape = operands(node)[0].shape
-        if shape and not isinstance(shape[int(axis)], int):
+        # The last of four axes holds a head's features, as in a rotary embedding. Its size is often not inferred.
+        if shape and not isinstance(shape[int(axis)], int) and (len(shape), int(axis) % len(shape)) != (4, 3):
             yield from map(scalar, node.inputs[1:3])

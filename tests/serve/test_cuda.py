@@ -85,7 +85,7 @@ def test_after_the_warm_up_each_request_is_a_replay_of_fused_attention(sm):
     command = [*DRY_RUN, f"--sm={sm}", "--exec", *benchmark, "--buckets", "16", "40", "64"]
     counts = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert (counts["graphs"], counts["other launches"]) == (3, 0)
-    assert 1000 < counts["replays"] < 1100  # Some are run twice, to check the padding.
+    assert counts["replays"] == 1000
     assert list(counts["attention"]) == ["EFFICIENT_ATTENTION"]
     assert 1 <= counts["MiB"]["warmed up"] / counts["MiB"]["weights"] < 1.5
 
