@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from ..graph.nodes import attribute, is_tensor, op, operand, operands, scalar, walk
+from ..graph.nodes import attribute, is_integer, is_tensor, op, operand, operands, scalar, walk
 from .flow import downstream, is_plain
 
 _BOUNDS = ("Clip", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min", "Mod")
@@ -20,7 +20,7 @@ def windows_of(model: ir.Model, positions: Iterable[ir.Value]) -> list[int]:
 
     places = downstream([*positions, *(node.outputs[0] for node in nodes if counts(node))], _keeps_positions)
     shapes = (node.outputs[0] for node in nodes if op(node) == "Shape")
-    sizes = downstream(shapes, lambda node: all(map(_is_integer, operands(node))))
+    sizes = downstream(shapes, lambda node: all(map(is_integer, operands(node))))
     bounds = [node for node in places if op(node) in (*_BOUNDS, "Add", "Div", "Sub")]
     bounds += [node for node in sizes if op(node) in _BOUNDS]
     numbers = [scalar(value) for node in bounds for value in operands(node)]
@@ -28,13 +28,9 @@ def windows_of(model: ir.Model, positions: Iterable[ir.Value]) -> list[int]:
     return sorted({int(abs(each)) for each in numbers if each and _LEAST <= abs(each) <= _MOST}, reverse=True)
 
 
-def _is_integer(value: ir.Value) -> bool:
-    return value.dtype is not None and value.dtype.is_integer()
-
-
 def _keeps_positions(node: ir.Node) -> bool:
     """A position ends where it selects, is turned into an angle, or is looked up in a table."""
-    is_looked_up = op(node) == "Gather" and not _is_integer(node.outputs[0])
+    is_looked_up = op(node) == "Gather" and not is_integer(node.outputs[0])
     return is_plain(node) and not is_looked_up and op(node) not in ("Cos", "Sin", "Softmax", "Where")
 
 

@@ -172,6 +172,8 @@ def on_device(converted: ir.Model, checker: Checker, provider: str | None) -> Ve
 
 def _unjudged(emulated: ir.Model, doubted: Collection[str], unseen: Sequence[ir.Value]) -> tuple[str, ...]:
     """Of the original's nodes that are computed in 16 bits: the doubted, and those that did not run."""
+    if not doubted and not unseen:
+        return ()
     low = {each: stands_for(producer(each)) for each in observable(emulated) if MADE_BY.of(each) not in ("", "Cast")}
     idle, doubted = {*unseen, *(each.graph for each in unseen if each.graph is not emulated.graph)}, set(doubted)
     found = (

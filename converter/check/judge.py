@@ -12,17 +12,13 @@ from ..graph.edit import Editor
 from ..graph.nodes import FLOAT, is_tensor, op, producer, stands_for, walk
 from ..ops import HEAVY
 from ..runtime.cpu import Feed
-from ..runtime.distance import all_finite
+from ..runtime.distance import CHAOS, NUDGE, all_finite
 from .compare import Finding
 from .edges import tried
 from .runner import TrialRunner
 from .trials import Trial
 from .verdict import Verdict
 
-# About 500 times less than fp16 rounds.
-_NUDGE = 1 + 2.0**-20
-# However tight the tolerance, an output is not chaotic unless it magnifies the nudge a thousand times.
-_CHAOS = 1e-3
 _CHAOTIC = "is chaotic, past the tolerance in fp32 too; give --data on which it is not, or a metric of your own"
 
 
@@ -43,7 +39,7 @@ class Judge:
         chaotic = tuple(
             name
             for name in suspects
-            if all_finite(run.get(name) for run in actual) and self._sensitivity.get(name, 0) > max(tolerance, _CHAOS)
+            if all_finite(run.get(name) for run in actual) and self._sensitivity.get(name, 0) > max(tolerance, CHAOS)
         )
         remedy = "give --data on which it varies" if self._criteria.samples is None else "give other --data"
         silent = [
@@ -104,7 +100,7 @@ class Judge:
         builder = Builder(Editor(model))
         for node in [node for node in walk(model.graph) if op(node) in HEAVY]:
             for value in [value for value in node.outputs if value.name and is_tensor(value, FLOAT)]:
-                nudged = builder.after(value).add("Mul", value, _NUDGE)
+                nudged = builder.after(value).add("Mul", value, NUDGE)
                 builder.editor.replace(value, nudged)
                 producer(nudged).replace_input_with(0, value)
         try:

@@ -105,6 +105,10 @@ def is_tensor(value: ir.Value | None, *dtypes: ir.DataType) -> bool:
     return value is not None and isinstance(value.type, ir.TensorType) and value.dtype in dtypes
 
 
+def is_integer(value: ir.Value | None) -> bool:
+    return value is not None and value.dtype is not None and value.dtype.is_integer()
+
+
 def is_low(value: ir.Value | None) -> bool:
     """Whether it is an fp16 or bf16 tensor."""
     return is_tensor(value, *LOW_TYPES.values())

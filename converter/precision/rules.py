@@ -6,7 +6,21 @@ import numpy as np
 import onnx_ir as ir
 
 from ..analysis.flow import downstream, float_sources, is_plain, learned, sources, upstream
-from ..graph.nodes import FLOAT, array, attribute, is_tensor, op, operand, operands, readers, scalar, size, walk, weight
+from ..graph.nodes import (
+    FLOAT,
+    array,
+    attribute,
+    is_integer,
+    is_tensor,
+    op,
+    operand,
+    operands,
+    readers,
+    scalar,
+    size,
+    walk,
+    weight,
+)
 from ..ops import HEAVY, MOVEMENT
 from ..transforms.canonicalize.snake import is_snake
 
@@ -125,12 +139,8 @@ def _moves_points(node: ir.Node) -> bool:
     return not any(map(weight, node.inputs)) or any(each in _POINT_SIZES for each in sizes)
 
 
-def _is_integer(value: ir.Value | None) -> bool:
-    return value is not None and value.dtype is not None and value.dtype.is_integer()
-
-
 def _rounds(node: ir.Node) -> bool:
-    makes_integers = op(node) in ("Ceil", "Floor", "Round") or (op(node) == "Cast" and _is_integer(node.outputs[0]))
+    makes_integers = op(node) in ("Ceil", "Floor", "Round") or (op(node) == "Cast" and is_integer(node.outputs[0]))
     return makes_integers and is_tensor(node.inputs[0], FLOAT)
 
 
@@ -169,7 +179,7 @@ def large_integers(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
             is_small and op(node) in MOVEMENT | {"Cast"} and op(node) not in ("Concat", "Where")
         ):
             small.add(result)
-        elif op(node) == "Cast" and _is_integer(operands(node)[0]) and result.dtype == FLOAT:
+        elif op(node) == "Cast" and is_integer(operands(node)[0]) and result.dtype == FLOAT:
             large.append(result)
     moved = [value for node in downstream(large, lambda node: op(node) in MOVEMENT) for value in node.outputs]
     for value in (*large, *moved):

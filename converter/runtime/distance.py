@@ -6,6 +6,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+NUDGE = 1 + 2.0**-20  # About 500 times less than fp16 rounds.
+CHAOS = 1e-3  # A model is chaotic only if it magnifies the nudge a thousand times, however tight the tolerance.
+
 
 def rms(contents: np.ndarray) -> float:
     flat = contents.astype(np.float64, copy=False).reshape(-1)

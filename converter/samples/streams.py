@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ..analysis.states import is_step_data, states_of
 from ..runtime.cpu import Feed, Runner
-from ..runtime.distance import agree, all_finite
+from ..runtime.distance import CHAOS, NUDGE, agree, all_finite
 from ..runtime.execute import LeadIn
 from ..runtime.memory import PIECE_BYTES
 from ..runtime.traits import weight_bytes
@@ -17,8 +17,6 @@ from .sizes import SIZES
 
 _MOST_STEPS, _LEAST_STEPS, _FRAMES = 1000, 10, 50
 _ELEMENTS = 1 << 24  # Of the inputs of all steps.
-# A stream is chaotic if it magnifies a change of its inputs a thousand times.
-_NUDGE, _CHAOS = 1 + 2.0**-20, 1e-3
 
 
 def long_stream(
@@ -60,7 +58,7 @@ def _new_data(generator: Generator, first: Feed, states: dict[str, str], count: 
 def _stable_states(model: ir.Model, runner: Runner, lead_in: LeadIn) -> Feed | None:
     """None if they explode or are chaotic: no precision holds those, so the model is not run for that long."""
     nudged = [
-        {name: each * _NUDGE if _is_float_data(each) else each for name, each in frame.items()}
+        {name: each * NUDGE if _is_float_data(each) else each for name, each in frame.items()}
         for frame in lead_in.frames
     ]
     last = lead_in.steps - 1
@@ -69,7 +67,7 @@ def _stable_states(model: ir.Model, runner: Runner, lead_in: LeadIn) -> Feed | N
     if not isinstance(run, dict) or not isinstance(other, dict):
         return None
     states = {name: run[output] for name, output in lead_in.feedback.items()}
-    is_calm = all(agree(run[output], other[output], _CHAOS) for output in lead_in.feedback.values())
+    is_calm = all(agree(run[output], other[output], CHAOS) for output in lead_in.feedback.values())
     is_bounded = all_finite(states.values()) and all(np.abs(each).max(initial=0) < 1e8 for each in states.values())
     return states if is_calm and is_bounded else None
 
