@@ -31,10 +31,28 @@ def keys_of(value: ir.Value) -> Keys:
 
 def extreme_keys(value: ir.Value, *, only_outliers: bool) -> Keys:
     """Those that pick the largest and the faintest rows of a table of weights. This reads the tables."""
+    return _keys_of_rows(value, lambda table: _extreme_rows(table, only_outliers))
 
+
+def aligned_keys(value: ir.Value, directions: Sequence[np.ndarray], count: int) -> Keys:
+    """Those that pick the largest rows, and then the rows that point most nearly along one of these directions."""
+
+    def ranked(table: np.ndarray) -> list[Key]:
+        rows, scores = table.reshape(len(table), -1), np.zeros(len(table))
+        if fitting := [each / np.linalg.norm(each) for each in directions if each.shape == rows.shape[1:]]:
+            scores = np.abs(rows @ np.array(fitting, np.float32).T).max(1)
+        lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float32))
+        # A norm may come between, and then only the angle counts.
+        orders = (np.argsort(-each)[:count].tolist() for each in (scores, scores / np.maximum(lengths, 1e-30)))
+        return list(dict.fromkeys(chain(_extreme_rows(table, False), *zip(*orders, strict=True))))[:count]
+
+    return _keys_of_rows(value, ranked)
+
+
+def _keys_of_rows(value: ir.Value, choose: Callable[[np.ndarray], list[Key]]) -> Keys:
     def extremes(node: ir.Node, looked_up: ir.Value) -> Sequence[Key]:
         if (table := _rows(node, looked_up)) is not None:
-            return _extreme_rows(table, only_outliers)
+            return choose(table)
         if op(node) not in (_ML + "CategoryMapper", _ML + "LabelEncoder"):
             return ()
         keys = _keys(node, looked_up)

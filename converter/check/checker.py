@@ -81,6 +81,26 @@ class Checker:
         limits = {str(each.name): float(dtype.max) for each in observable(model) if (dtype := STORED_AS.of(each))}
         return edges.Edges(merged(seen), merged(grown), loud, edges.steepest(model), limits)
 
+    def overflowing(self, model: ir.Model, feeds: Sequence[Feed]) -> list[Feed]:
+        """Those of these samples on which a 16-bit tensor of the model overflows."""
+        emulated = runnable(model)
+        probes = RangeProbes(emulated, [value for value in observable(emulated) if STORED_AS.of(value)])
+        usual, *runs = self._runner.attempt(emulated, [Trial(feed) for feed in (self.samples[0], *feeds)])
+
+        def infinite(run: Feed | CannotRunError) -> set[str]:
+            seen = probes.made(run) if isinstance(run, dict) else {}
+            return {name for name, each in seen.items() if not np.isfinite([each.low, each.high]).all()}
+
+        masks = infinite(usual)
+        return [feed for feed, run in zip(feeds, runs, strict=True) if infinite(run) - masks]
+
+    def with_corners(self, feeds: Sequence[Feed]) -> "Checker | None":
+        """One that also has those samples for which the original gives numbers. None if there are none."""
+        trials = [Trial(feed, kind="corner") for feed in feeds]
+        runs = self._runner.attempt(self.reference.original.clone(), trials)
+        kept = [trial for trial, run in zip(trials, runs, strict=True) if isinstance(run, dict) and _has_no_nan(run)]
+        return self._with_trials([*self.reference.trials, *kept]) if kept else None
+
     def check(self, model: ir.Model) -> Verdict:
         """The verdict on its emulation. That has types of its own, so the model itself must also be seen to load."""
         if (suited := self.suited_to(model)) is not self:
@@ -183,6 +203,11 @@ def _unjudged(emulated: ir.Model, doubted: Collection[str], unseen: Sequence[ir.
         if origin.output in doubted or value in idle or value.graph in idle
     )
     return tuple(dict.fromkeys(found))
+
+
+def _has_no_nan(run: Feed) -> bool:
+    floats = (each for each in run.values() if isinstance(each, np.ndarray) and each.dtype.kind == "f")
+    return not any(np.isnan(each).any() for each in floats)
 
 
 def _names(values: list[ir.Value]) -> set[str]:

@@ -21,7 +21,7 @@ PREPARE = (
     stages.legalize,
     stages.raise_for_composites,
 )
-PLAN = (stages.rescale, stages.study, stages.decide)
+PLAN = (stages.choose_scales, stages.rescale, stages.study, stages.decide)
 BUILD = (stages.copy_prepared, stages.cast, stages.fuse, stages.finalize)
 # No stage of PREPARE reads these options, but for the ops that the user has moved to a list.
 _READ_LATER = {"lists", "io_dtype", "low_io", "cache", "fuse", "without", "card", "settings"}

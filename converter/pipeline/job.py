@@ -6,8 +6,10 @@ from typing import Literal
 
 import onnx_ir as ir
 
+from ..analysis.bounds import Bounds
 from ..check.checker import Checker
 from ..check.edges import Edges
+from ..check.overflow import Proof, premises, prove
 from ..check.reference import Criteria
 from ..check.trials import Trial
 from ..check.verdict import Verdict
@@ -61,6 +63,8 @@ class Job:
     """By type. Variants share it, so that each constant is read once."""
     trials: Sequence[Trial] = ()
     """What the result was checked on, once the job is done."""
+    _proof: Proof | None = None
+    _planned_bounds: tuple[ir.Model, Bounds] | None = None
     prepared: ir.Model = field(init=False)
     """Canonicalized and rescaled, in fp32: the graph that the plan speaks of."""
     planner: Planner = field(init=False)
@@ -82,6 +86,21 @@ class Job:
     @property
     def constants(self) -> ConstantFit:
         return self.fits.setdefault(self.options.dtype, ConstantFit(self.options.low))
+
+    @property
+    def proof(self) -> Proof:
+        """For the finished model."""
+        if self._proof is None or self._proof.model is not self.model:
+            self._proof = prove(self.original, self.model, self.target, self.criteria.ranges or {})
+        return self._proof
+
+    @property
+    def planned_bounds(self) -> Bounds:
+        """Of the graph that the plan speaks of."""
+        if self._planned_bounds is None or self._planned_bounds[0] is not self.prepared:
+            given = premises(self.proof.ranges, self.proof.masks)
+            self._planned_bounds = self.prepared, Bounds(self.prepared, self.target, given)
+        return self._planned_bounds[1]
 
     def adopt(self, variant: "Job") -> None:
         """Go on with a variant in place of this job."""

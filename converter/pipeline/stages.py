@@ -21,7 +21,7 @@ from ..precision import selection
 from ..precision.cast import rewrite
 from ..precision.planner import Planner
 from ..precision.quantised import is_weight_only
-from ..precision.rescale import apply_scales, choose_scales, inexact_at
+from ..precision.rescale import apply_scales, inexact_at, scales_for_samples
 from ..precision.rules import RULES
 from ..precision.tf32 import needs_all_digits
 from ..transforms import canonicalize as canonicalization
@@ -122,25 +122,34 @@ def _wanted_in_16_bits(node: ir.Node, lists: OpLists) -> str:
 
 
 def calibrate(job: Job) -> None:
-    """Keep each tensor's range on the samples, or at the usual sizes if it grows. A stored plan has its own."""
-    if job.stored is not None or (checker := job.start_checker()) is None:
+    """Choose the samples, and run them. A stored plan has its own ranges."""
+    if job.stored is not None or job.start_checker() is None:
         return
     if (feeder := job.criteria.feeder) is not None:
         source = "your samples" if feeder.is_on_given_samples else "generated samples"
         job.notices += (f"In the check, {feeder.name} fed this model, starting from {source}.",)
+    observe_ranges(job)
+
+
+def observe_ranges(job: Job) -> None:
+    """Keep each tensor's range on the samples, or at the usual sizes if it grows."""
+    assert job.checker is not None
     tensors = {value.name for node in walk(job.model.graph) for value in (*operands(node), *node.outputs)}
     finalization.finalize(runnable := job.model.clone(), job.target)
     try:
-        job.edges = checker.calibrate(runnable, tensors)
+        job.edges = job.checker.calibrate(runnable, tensors)
     except CannotRunError as error:
         job.notices += (f"No range was observed, so nothing was rescaled: {error}.",)
     job.constraints = replace(job.constraints, ranges=merged([job.edges.ranges, job.edges.grown]))
 
 
-def rescale(job: Job) -> None:
+def choose_scales(job: Job) -> None:
     if job.stored is None and not job.options.lists_only:
-        scales = choose_scales(job.model, job.constraints.ranges, job.constants)
+        scales = scales_for_samples(job.model, job.constraints.ranges, job.constants)
         job.constraints = replace(job.constraints, scales=scales)
+
+
+def rescale(job: Job) -> None:
     apply_scales(job.model, job.constraints.scales)
 
 

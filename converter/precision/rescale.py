@@ -8,6 +8,7 @@ a norm, which only needs its epsilon adjusted. If it reaches anything else, it c
 import math
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -35,8 +36,21 @@ from .fit import ConstantFit
 from .masks import find_masks
 from .plan import Range, Ranges
 
-# A tensor is scaled when it comes within this factor of the type's limit, and is left with up to this much headroom.
-_TRIGGER, _HEADROOM = 4, 16
+
+class _Room(NamedTuple):
+    trigger: int
+    """A tensor is scaled when it comes within this factor of the type's limit."""
+    headroom: int
+    """It is left with up to this much."""
+    footroom: int = 1
+    """The weights must still fit if they shrink by this factor more."""
+    most: int = 126
+    """The largest exponent."""
+
+
+_FOR_SAMPLES = _Room(4, 16)
+# A bound needs no headroom. But real values may lie far below it, where they must not underflow.
+_FOR_BOUNDS = _Room(1, 1, footroom=16, most=10)
 _RESIZES = ("Resize", "Upsample")  # Their other inputs are coordinates.
 _KEEP_SCALE = MOVEMENT | {
     *("Abs", "Add", "AveragePool", "Clip", "GlobalAveragePool", "GlobalMaxPool", "LeakyRelu", "Max", "MaxPool"),
@@ -55,9 +69,17 @@ _UNBALANCED = "the factor would not cancel in a product of two tensors"
 Region = dict[ir.Value, int]
 
 
-def choose_scales(model: ir.Model, ranges: Ranges, constants: ConstantFit) -> dict[str, int]:
+def scales_for_samples(model: ir.Model, ranges: Ranges, constants: ConstantFit) -> dict[str, int]:
+    return _choose(model, {name: each.peak for name, each in ranges.items()}, constants, _FOR_SAMPLES)
+
+
+def scales_for_bounds(model: ir.Model, peaks: Mapping[str, float], constants: ConstantFit) -> dict[str, int]:
+    return _choose(model, peaks, constants, _FOR_BOUNDS)
+
+
+def _choose(model: ir.Model, peaks: Mapping[str, float], constants: ConstantFit, room: _Room) -> dict[str, int]:
     limit = float(constants.limits.max)
-    if not any(each.peak * _TRIGGER > limit for each in ranges.values()):
+    if not any(each * room.trigger > limit for each in peaks.values()):
         return {}
     masks = find_masks(model, ir.DataType.from_numpy(constants.limits.dtype)).limits
     scales: dict[str, int] = {}
@@ -65,7 +87,7 @@ def choose_scales(model: ir.Model, ranges: Ranges, constants: ConstantFit) -> di
 
     def peak(value: ir.Value) -> float:
         name = str(value.name)
-        return ranges[name].peak / 2 ** scales.get(name, 0) if name in ranges else 0
+        return peaks.get(name, 0) / 2 ** scales.get(name, 0)
 
     def scale(region: Region, exponent: int) -> bool:
         """Scale the region, if its constants and the tensors that grow still fit."""
@@ -74,15 +96,16 @@ def choose_scales(model: ir.Model, ranges: Ranges, constants: ConstantFit) -> di
         )
         edits = ((node, *edit) for node in _border(region) for edit in _constant_edits(node, trial) if edit[1])
         tensors = ((weight(node.inputs[index]), node, 2.0**-by) for node, index, by in edits)
-        if any(sign < 0 and peak(value) * 2**exponent * _HEADROOM > limit for value, sign in region.items()):
+        if any(sign < 0 and peak(value) * 2**exponent * room.headroom > limit for value, sign in region.items()):
             return False
-        if any(tensor is not None and constants.misfit(tensor, node, factor) for tensor, node, factor in tensors):
+        tried = ((tensor, node, factor / room.footroom if factor < 1 else factor) for tensor, node, factor in tensors)
+        if any(tensor is not None and constants.misfit(tensor, node, factor) for tensor, node, factor in tried):
             return False
         scales.update(trial.maps[0])
         return True
 
     for seed in (value for node in walk(model.graph) for value in node.outputs):
-        if seed in tried or peak(seed) * _TRIGGER <= limit:
+        if seed in tried or peak(seed) * room.trigger <= limit:
             continue
         region, obstacle = region_of(seed, 1, owners)
         tried.update(region)
@@ -97,9 +120,11 @@ def choose_scales(model: ir.Model, ranges: Ranges, constants: ConstantFit) -> di
                     tried.update(twin)
         need = max(peak(value) for value, sign in region.items() if sign > 0) / limit
         # Less headroom is better than weights that no longer fit.
-        exponents = range(math.ceil(math.log2(need * _HEADROOM)), max(0, math.ceil(math.log2(need))), -1)
+        most = math.ceil(math.log2(need * room.headroom))
+        least = max(1, min(most, math.ceil(math.log2(need)) + 1))
+        exponents = range(min(most, room.most), least - 1, -1)
         if exponent := next((each for each in exponents if scale(region, each)), 0):
-            for source, sign in _sharers_of_tables(region):
+            for source, sign in _sharers_of_tables(region, model):
                 tied, obstacle = region_of(source, sign, owners)
                 if not obstacle and not any(value.name in scales for value in tied):
                     scale(tied, exponent)
@@ -128,14 +153,18 @@ def _border(region: Region) -> dict[ir.Node, None]:
     return dict.fromkeys(node for value in region for node in (value.producer(), *readers(value)) if node is not None)
 
 
-def _sharers_of_tables(region: Region) -> Iterator[tuple[ir.Value, int]]:
+def _sharers_of_tables(region: Region, model: ir.Model) -> Iterator[tuple[ir.Value, int]]:
     """What to scale so that the other readers of a scaled embedding table need no copy of it.
 
-    Another lookup shrinks with the table. A tied output layer's input grows to match.
+    Another lookup shrinks with the table. A tied output layer's input grows to match. Some exporters store that
+    layer as a transposed copy, which a fusion ties again.
     """
     lookups = (node for node in _border(region) if op(node) == "Gather" and weight(node.inputs[0]))
     for table in dict.fromkeys(operands(node)[0] for node in lookups):
-        for form in (table, *(node.outputs[0] for node in readers(table) if op(node) == "Transpose")):
+        turned = tuple(table.shape or ())[::-1]
+        matrices = (operands(node)[1] for node in walk(model.graph) if op(node) == "MatMul")
+        copies = [each for each in matrices if weight(each) and each.shape == turned and turned != turned[::-1]]
+        for form in (table, *copies, *(node.outputs[0] for node in readers(table) if op(node) == "Transpose")):
             for node in readers(form):
                 if op(node) == "Gather":
                     yield node.outputs[0], 1

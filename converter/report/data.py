@@ -15,7 +15,7 @@ from ..check.verdict import Verdict
 from ..errors import CannotRunError
 from ..files.load import source_of
 from ..files.save import Scratch, saved_size
-from ..graph.nodes import SHAPE_READERS, key, op, origins, stands_for, walk
+from ..graph.nodes import FLOAT, SHAPE_READERS, is_tensor, key, op, origins, stands_for, walk
 from ..graph.notes import DROPPED, Origin
 from ..pipeline.flags import flags
 from ..pipeline.job import Job
@@ -68,6 +68,7 @@ def summary(job: Job) -> Data:
             for reason, ops in sorted(groups.items(), key=lambda item: (-item[1].total(), item[0]))
         ],
         "notices": [*job.notices, *remarks(job)],
+        "overflow": job.proof.summary(is_sampled=bool(job.verdict.errors)),
         "check": verdict(job.verdict),
         **({} if job.engine is None else {"engine": asdict(job.engine)}),
     }
@@ -109,8 +110,15 @@ def _shown(job: Job) -> Iterator[tuple[str, Decision]]:
     return (shown[name] for name in decisions if name in shown)
 
 
+def _bounds(job: Job) -> dict[str, float]:
+    """Of the planned graph's float tensors, as they are stored. A mask's fill is cut, and its bound says nothing."""
+    values = (value for node in walk(job.prepared.graph) for value in node.outputs if is_tensor(value, FLOAT))
+    shown = (value for value in values if job.plan.decisions and value.name not in job.plan.mask_limits)
+    return {str(value.name): job.planned_bounds.peak(value) for value in shown}
+
+
 def _rows(job: Job) -> Iterator[Data]:
-    plan, outcomes = job.plan, job.fusions.outcomes
+    plan, outcomes, bounds = job.plan, job.fusions.outcomes, _bounds(job)
     texts = (f"fused into {each.op}" if each.op else f"not fused: {each.why}" for each in outcomes)
     fused = {name: text for each, text in zip(outcomes, texts, strict=True) for name in each.nodes}
     for name, decision in _shown(job):
@@ -123,6 +131,7 @@ def _rows(job: Job) -> Iterator[Data]:
             "rule": decision.rule,
             "reason": decision.reason,
             "range": [_finite(seen.low), _finite(seen.high)] if seen else None,
+            "bound": _finite(bounds.get(name, math.inf) * 2.0 ** plan.scales.get(name, 0)),
             "scale": plan.scales.get(name, 0),
             "fusion": next((fused[each] for each in decision.nodes if each in fused), ""),
         }
@@ -132,7 +141,7 @@ def _rows(job: Job) -> Iterator[Data]:
     for name, kind, output in (*gone, *DROPPED.of(graph)) if plan.decisions else ():
         reason = "it was a constant, was not read, did nothing, or repeated another node"
         row = {"names": [name], "op": kind, "output": output, "precision": "removed", "rule": "simplify"}
-        yield row | {"reason": reason, "range": None, "scale": 0, "fusion": ""}
+        yield row | {"reason": reason, "range": None, "bound": None, "scale": 0, "fusion": ""}
 
 
 def details(job: Job) -> Data:
@@ -144,7 +153,7 @@ def details(job: Job) -> Data:
         for name in plan.decisions
         if (seen := job.constraints.ranges.get(name)) and name not in plan.mask_limits
     }
-    data, errors = summary(job), []
+    data, errors, bounds = summary(job), [], _bounds(job)
     try:
         errors = _errors_along(job)
     except CannotRunError as error:
@@ -156,6 +165,7 @@ def details(job: Job) -> Data:
         "limits": {"max": float(limits.max), "smallest_normal": float(limits.smallest_normal)},
         "ranges": [
             {"tensor": name, "before": peak, "after": peak / 2 ** plan.scales.get(name, 0)}
+            | {"bound": _finite(bounds.get(name))}
             for name, peak in peaks.items()
         ],
         "errors": errors,

@@ -35,6 +35,7 @@ def summary(data: Data) -> str:
     notes = [("Note", text) for text in data["notices"]]
     engine = [_engine_row(data["engine"])] if "engine" in data else []
     is_refused = "engine" in data and data["engine"]["status"] == "failed"  # Then that is the verdict.
+    notes.append(("Overflow", data["overflow"]["text"]))
     return _table([*_conversion_rows(data), *notes, *(() if is_refused else _check_rows(data["check"])), *engine])
 
 
@@ -98,6 +99,8 @@ def node(row: Data) -> str:
     if row["range"]:
         ends = ("infinite" if end is None else f"{end:.4g}" for end in row["range"])
         rows.append(("Range", " to ".join(ends)))
+    if row["bound"] is not None:
+        rows.append(("Bound", f"{row['bound']:.4g} in magnitude, for any input within the stated ranges"))
     labels = {"rescaling": "Rescaling", "fusion": "Fusion", "change": "To change", "caution": "Caution"}
     rows += [(label, row[name]) for name, label in labels.items() if row[name]]
     return printable(f"{row['names'][-1]} ({row['op']})") + "\n" + _table(rows, indent="  ")
