@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Sequence
-from itertools import combinations, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ..errors import AmpConvertError, InputError
+from ..errors import InputError
 from ..report import terminal
-from ..report.formats import as_json, is_report, renderer
+from ..report.formats import as_json, is_report
 from ..spelling import printable
 from .options import (
     GroupedCommand,
@@ -63,16 +63,18 @@ def _remove_reports(words: Sequence[str]) -> None:
 
 
 @click.command(cls=ReportingCommand)
-@click.argument("model", type=click.Path(path_type=Path))
+@click.argument("model", type=click.Path())  # As it was typed: ./a/b is a path, and a/b may be a Hub id.
 @_output_options
+@click.option("--only", metavar="GLOB", multiple=True, help="Convert these files of a folder.  [default: all in fp32]")
 @conversion_options
 @click.option("--require-check", is_flag=True, help="Write the model only if its check passed.")
 @click.option("--report", type=click.Path(path_type=Path), multiple=True, help="Write an .html or .json report.")
 @json_option
 @notices()
 def convert(
-    model: Path,
+    model: str,
     output: Path | None,
+    only: tuple[str, ...],
     force: bool,
     require_check: bool,
     report: tuple[Path, ...],
@@ -80,68 +82,38 @@ def convert(
     json: bool,
     **flags: Any,
 ) -> int:
-    """Convert MODEL, a file or a folder of models, and check the result."""
-    from ..api import convert_model
-    from ..files.atomic import check_target
-    from ..files.folder import convert_folder, models_in
-    from .folder import arguments_by_model
+    """Convert MODEL, and check the result. It is a file, a folder, or OWNER/NAME on the Hugging Face Hub."""
+    from ..files.hub import repository_of
+    from ..folder import convert_folder
+    from ..folder.arguments import in_one_form
+    from ..folder.writer import RefusedError, Writer
 
-    other_inputs = [Path(flags[name]) for name in ("data", "plan", "lists_file") if flags[name]]
-    arguments = conversion_arguments(flags)
-    if require_check:
-        arguments.setdefault("check", True)
-    name = Path(os.path.abspath(model))
-    suffix = _suffix(arguments)
-    destination = output or model.parent / (name.stem + suffix + name.suffix)
-    extras = [*report, *filter(None, [save_plan])]
-    summaries: list[dict[str, Any]] = []
-    by_model: dict[Path, dict[str, Any]] = {}
-
-    def convert_one(source: Path, target: Path) -> None:
-        # Refused now rather than after a long conversion. Saving guards the model's data files too.
-        for path in (target, *extras):
-            check_target(path, [source, *other_inputs])
-        result = convert_model(source, force=True, **by_model.get(source, arguments))
-        check = result.check
-        if check.is_broken or (check.is_refused and not force) or (check.status != "passed" and require_check):
-            for path in report:  # It is most useful when the model is refused.
-                result.save_report(path)
-            if json:
-                echo_json([{"output": None, "model": str(source), **result.summary()}])
-            check.require(passed=require_check)
-        result.save(target)
-        for path in report:
-            result.save_report(path)
-        if save_plan:
-            result.save_plan(save_plan)
-        written = destination / source.relative_to(model)
-        summaries.append({"output": str(written), "model": str(source), **result.summary()})
-
-    def convert_member(source: Path, target: Path) -> None:
-        try:
-            convert_one(source, target)
-        except AmpConvertError as error:
-            if str(source) in str(error):
-                raise
-            raise type(error)(f"{source}: {error}") from error
-
-    def echo_json(rows: list[dict[str, Any]]) -> None:
-        click.echo(as_json(rows if model.is_dir() else rows[0]), nl=False)
-
-    for path in report:
-        renderer(path)
-    _require_distinct(destination, extras)
-    if not model.is_dir():
-        convert_one(model, destination)
-    elif extras or "plan" in arguments:
-        raise InputError("--plan, --save-plan and --report are for one model; convert the folder's one by one")
-    else:
-        destination = output or Path(os.path.relpath(name.with_name(name.name + suffix)))
-        by_model |= arguments_by_model(models_in(model), arguments)
-        convert_folder(model, destination, convert_member)
+    arguments, path = in_one_form(conversion_arguments(flags), require_check), Path(model)
+    lists_file = [Path(flags["lists_file"])] if flags["lists_file"] else []
+    is_folder = repository_of(model) is not None or os.path.isdir(path)
+    try:
+        if is_folder:
+            _protect(lists_file, [*report, save_plan])
+            patterns = [part.strip() for text in only for part in text.split(",") if part.strip()]
+            arguments |= {"report": report, "save_plan": save_plan, "force": force, "require_check": require_check}
+            summaries = convert_folder(model or ".", output, only=patterns, **arguments)
+        elif not os.path.lexists(path):
+            raise InputError(f"{path}: no such file or folder; check the path")
+        elif only:
+            raise InputError(f"--only chooses among the models of a folder, and {path} is a file; leave it out")
+        else:
+            output = output or _default_output(path, arguments)
+            writer = Writer(output, report, save_plan, force, require_check)
+            _protect(lists_file, [output, *report, save_plan])
+            writer.protect([path], arguments)
+            summaries = [writer.convert(str(path), path, output, output, arguments)]
+    except RefusedError as error:
+        if json:
+            click.echo(as_json([error.summary] if is_folder else error.summary), nl=False)
+        raise
 
     if json:
-        echo_json(summaries)
+        click.echo(as_json(summaries if is_folder else summaries[0]), nl=False)
     else:
         texts = (printable(f"Wrote {each['output']}") + f"\n{terminal.summary(each)}" for each in summaries)
         click.echo("\n\n".join(texts))
@@ -185,18 +157,17 @@ def tune(
 ) -> None:
     """Convert MODEL, and keep the choices that make it faster on this machine's device."""
     from ..api import tune_model
-    from ..files.atomic import check_target
     from ..files.load import load, source_of
     from ..files.save import check_destination
+    from ..folder.writer import require_distinct
 
     arguments = conversion_arguments(flags)
-    output = output or model.with_name(model.stem + _suffix(arguments) + model.suffix)
+    output = output or _default_output(model, arguments)
     # Refused now rather than after a long search.
     check_destination(output, source := source_of(load(model)))
     inputs = [*source.files, *map(Path, filter(None, (flags["data"], flags["lists_file"], *flags["custom_ops"])))]
-    for path in filter(None, (output, save_plan)):
-        check_target(path, inputs)
-    _require_distinct(output, [save_plan] if save_plan else [])
+    _protect(inputs, [output, save_plan])
+    require_distinct(output, [save_plan] if save_plan else [])
 
     with notices():
         result = tune_model(model, provider=provider, budget=budget, force=True, **arguments)
@@ -213,15 +184,14 @@ def tune(
         verdict.require()
 
 
-def _suffix(arguments: dict[str, Any]) -> str:
-    """Of the default output's name: the type that the model will have."""
-    from ..pipeline.plan_file import read_plan
+def _default_output(model: Path, arguments: dict[str, Any]) -> Path:
+    from ..folder.arguments import options_of
 
-    lists = read_plan(arguments["plan"]).options.lists if "plan" in arguments else arguments.get("lists")
-    return f"_{lists.dtype if lists else 'fp16'}"
+    return model.parent / f"{model.stem}_{options_of(arguments).dtype}{model.suffix}"
 
 
-def _require_distinct(output: Path, others: Sequence[Path]) -> None:
-    for first, second in combinations([output, Path(f"{output}.data"), *others], 2):
-        if first.resolve() == second.resolve():
-            raise InputError(f"{first} is named for two outputs; give each its own name")
+def _protect(inputs: Sequence[Path], outputs: Sequence[Path | None]) -> None:
+    from ..files.atomic import check_target
+
+    for path in filter(None, outputs):
+        check_target(path, inputs)

@@ -13,6 +13,7 @@ from http.client import HTTPConnection
 import numpy as np
 import onnx
 import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from helpers import ROOT, parse
 
@@ -27,20 +28,26 @@ def post(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     page = (ROOT / "docs" / "serving.md").read_text(encoding="utf-8")
     (folder / "server.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
-    onnx.save(parse(ENCODER, table=TABLE), folder / "model.onnx")
+    (folder / "onnx").mkdir()
+    onnx.save(parse(ENCODER, table=TABLE), folder / "onnx" / "model.onnx")
+    tokenizer = Tokenizer(models.WordLevel({f"w{index}": index for index in range(100)}, unk_token="w1"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.post_processor = processors.TemplateProcessing("w0 $A", special_tokens=[("w0", 0)])
+    tokenizer.enable_padding(length=128)  # As that of all-MiniLM-L6-v2 does.
+    tokenizer.save(str(folder / "tokenizer.json"))
     # The socket listens before the server starts, so early requests wait and no port is raced for.
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
         server = subprocess.Popen(
             [sys.executable, "-m", "uvicorn", "server:app", "--fd", str(listener.fileno()), "--log-level", "warning"],
             cwd=folder,
-            env=os.environ | {"MODEL": "model.onnx", "PROVIDER": "cpu"},
+            env=os.environ | {"MODEL": ".", "PROVIDER": "cpu"},
             pass_fds=[listener.fileno()],
         )
 
-    def request(ids):
+    def request(text):
         with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
-            connection.request("POST", "/embed", json.dumps({"ids": ids}), {"content-type": "application/json"})
+            connection.request("POST", "/embed", json.dumps({"text": text}), {"content-type": "application/json"})
             response = connection.getresponse()
             return response.status, json.load(response)
 
@@ -51,15 +58,16 @@ def post(tmp_path_factory):
 
 def test_concurrent_requests_get_their_own_answers(post):
     rng = np.random.default_rng(1)
-    texts = [rng.integers(0, 100, length).tolist() for length in [1, 32, 33, 200, 512] * 16]
+    texts = [rng.integers(0, 100, length).tolist() for length in [1, 31, 32, 200, 512] * 16]
     with ThreadPoolExecutor(16) as pool:
-        answers = list(pool.map(post, texts))
+        answers = list(pool.map(post, (" ".join(f"w{each}" for each in ids) for ids in texts)))
     for ids, (status, body) in zip(texts, answers, strict=True):
+        mean = TABLE[[0, *ids[:255]]].astype(np.float32).mean(axis=0)
         assert status == 200
-        np.testing.assert_allclose(body["embedding"], TABLE[ids].astype(np.float32).mean(axis=0), atol=1e-5)
+        np.testing.assert_allclose(body["embedding"], mean / np.linalg.norm(mean), atol=1e-5)
 
 
-@pytest.mark.parametrize("ids", [[], [1] * 513, [100], [2**70], ["word"]])
-def test_a_bad_request_is_refused_and_the_server_goes_on(post, ids):
-    assert post(ids)[0] == 422
-    assert post([1])[0] == 200
+@pytest.mark.parametrize("text", ["", "w" * 100_001, [101, 102], None], ids=["empty", "long", "ids", "none"])
+def test_a_bad_request_is_refused_and_the_server_goes_on(post, text):
+    assert post(text)[0] == 422
+    assert post("Größe?")[0] == 200

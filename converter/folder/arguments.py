@@ -1,29 +1,55 @@
 """The arguments for each model of a folder, whose models feed one another."""
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-import click
 import onnx_ir as ir
 
 from amp_lists import OpLists
 
 from ..analysis.links import Ends
+from ..api import convert_model, options_from
 from ..errors import InputError
 from ..files.load import load
 from ..graph.metadata import DTYPE
 from ..options import Options
+from ..pipeline.plan_file import read_plan
 from ..precision.selection import float_interface, mark_choices, named
 from ..samples.feeder import Feeder
-from ..samples.given import Sample, read_samples
+from ..samples.given import Data, Sample, read_samples
 from ..samples.sizes import symbol
-from ..spelling import printable
+from ..spelling import printable, warn
 from ..transforms.normalise import normalise
+
+
+def in_one_form(arguments: Mapping[str, Any], require_check: bool) -> dict[str, Any]:
+    """Those of `convert_model`, with none that is None, a lone name, or an iterator, which would serve one model."""
+    inspect.signature(convert_model).bind(None, **arguments)
+    given = {name: each for name, each in arguments.items() if each is not None}
+    for name, each in given.items():
+        if isinstance(each, Iterator):  # A generator of samples may refill its buffers.
+            given[name] = list(map(deepcopy, each) if name == "data" else each)
+        elif isinstance(each, str) and name in ("exclude", "excluded_sym_names", "include", "low_io"):
+            given[name] = [each]
+    given["exclude"] = [*given.get("exclude", ()), *given.pop("excluded_sym_names", ())]
+    return {"check": True} | given if require_check else given
+
+
+def options_of(arguments: Mapping[str, Any]) -> Options:
+    """As far as the names of the outputs depend on them: the type and the target."""
+    if "plan" in arguments:
+        return read_plan(arguments["plan"]).options
+    names = arguments.keys() & {"dtype", "target_dtype", "lists", "target"}
+    return options_from(**{name: arguments[name] for name in names})
 
 
 def arguments_by_model(paths: Sequence[Path], arguments: Mapping[str, Any]) -> dict[Path, dict[str, Any]]:
     """What names a node, an input or an axis goes to the models that have it."""
+    if len(paths) == 1:
+        return {paths[0]: dict(arguments)}
     ends = {path: Ends(model) for path in paths if not DTYPE.of(model := _read(path))}
     found = {path: dict(arguments) for path in paths}
     low = _low_values(ends, arguments)
@@ -43,8 +69,10 @@ def arguments_by_model(paths: Sequence[Path], arguments: Mapping[str, Any]) -> d
             own[flag] = {name: each for name, each in own[flag].items() if name in unknown | _names(ends[path].model)}
         for choice in ("exclude", "include"):
             own[choice] = [each for each in own.get(choice, ()) if path in matched[each] or not matched[each]]
-        if (data := samples.get(path) or (_feeder(path, ends, samples) if is_checked else None)) is not None:
-            own["data"] = data
+        if path in samples:
+            own["data"] = arguments["data"]
+        elif is_checked:
+            own["data"] = _feeder(path, ends, samples)
     return found
 
 
@@ -81,7 +109,7 @@ def _low_values(ends: Mapping[Path, Ends], arguments: Mapping[str, Any]) -> set[
     return low
 
 
-def _samples(ends: Mapping[Path, Ends], data: str) -> dict[Path, list[Sample]]:
+def _samples(ends: Mapping[Path, Ends], data: Data) -> dict[Path, list[Sample]]:
     """For each model whose inputs are all there."""
     found, refusals = {}, []
     for path, each in ends.items():
@@ -93,7 +121,7 @@ def _samples(ends: Mapping[Path, Ends], data: str) -> dict[Path, list[Sample]]:
     if refusals and not found:
         raise InputError(refusals[0])
     for refusal in refusals:
-        click.echo(printable(f"Note: {refusal}. It is checked on generated samples."), err=True)
+        warn(printable(f"{refusal}. It is checked on generated samples."))
     return found
 
 
