@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
+from itertools import tee
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +27,12 @@ from ..transforms.normalise import normalise
 
 
 def in_one_form(arguments: Mapping[str, Any], require_check: bool) -> dict[str, Any]:
-    """Those of `convert_model`, with none that is None, a lone name, or an iterator, which would serve one model."""
+    """Those of `convert_model`, with no None, and with a list in place of a lone name or an iterator of names."""
     inspect.signature(convert_model).bind(None, **arguments)
     given = {name: each for name, each in arguments.items() if each is not None}
     for name, each in given.items():
-        if isinstance(each, Iterator):  # A generator of samples may refill its buffers.
-            given[name] = list(map(deepcopy, each) if name == "data" else each)
+        if isinstance(each, Iterator) and name != "data":
+            given[name] = list(each)
         elif isinstance(each, str) and name in ("exclude", "excluded_sym_names", "include", "low_io"):
             given[name] = [each]
     given["exclude"] = [*given.get("exclude", ()), *given.pop("excluded_sym_names", ())]
@@ -50,6 +51,8 @@ def arguments_by_model(paths: Sequence[Path], arguments: Mapping[str, Any]) -> d
     """What names a node, an input or an axis goes to the models that have it."""
     if len(paths) == 1:
         return {paths[0]: dict(arguments)}
+    if isinstance(arguments.get("data"), Iterator):
+        arguments = {**arguments, "data": _Repeatable(arguments["data"])}
     ends = {path: Ends(model) for path in paths if not DTYPE.of(model := _read(path))}
     found = {path: dict(arguments) for path in paths}
     low = _low_values(ends, arguments)
@@ -74,6 +77,17 @@ def arguments_by_model(paths: Sequence[Path], arguments: Mapping[str, Any]) -> d
         elif is_checked:
             own["data"] = _feeder(path, ends, samples)
     return found
+
+
+class _Repeatable:
+    """A generator's samples, for each model in turn. It may be endless, and may refill its buffers."""
+
+    def __init__(self, samples: Iterator[Any]) -> None:
+        self._samples: Iterator[Any] = map(deepcopy, samples)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._samples, copy = tee(self._samples)
+        return copy
 
 
 def _read(path: Path) -> ir.Model:

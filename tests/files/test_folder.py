@@ -130,7 +130,7 @@ def test_a_folder_with_no_model_gets_the_export_command(tmp_path, monkeypatch, c
 
 def test_each_model_gets_all_of_a_generator_and_its_own_names(source, tmp_path):
     onnx.save(parse(f"{SIGNATURE} {{ [lone] h = MatMul(x, w) y = MatMul(h, w) }}", w=(32, 32)), source / "encoder.onnx")
-    buffer = np.empty((2, 32), np.float32)
+    buffer = np.empty((1, 32), np.float32)
     samples = ({"x": np.random.default_rng(seed).random(dtype="f", out=buffer)} for seed in range(3))
     encoder, decoder = convert_folder(source, tmp_path / "out", data=samples, exclude="lone", shapes=None)
     assert all(each["check"]["measured_on"].startswith("3 given") for each in (encoder, decoder))
