@@ -11,6 +11,7 @@ from .version import __version__
 if TYPE_CHECKING:
     from .api import convert_model, tune_model, verify_model
     from .conversion import Conversion
+    from .folder import convert_folder
     from .serve.session import Session
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "Session",
     "ToleranceError",
     "__version__",
+    "convert_folder",
     "convert_model",
     "tune_model",
     "verify_model",
@@ -29,6 +31,7 @@ __all__ = [
 
 # Importing onnx takes a while, and `amp-convert --help` should not wait for it.
 _LAZY = {
+    "convert_folder": ".folder",
     "convert_model": ".api",
     "tune_model": ".api",
     "verify_model": ".api",

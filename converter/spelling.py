@@ -38,6 +38,7 @@ _ARGUMENTS = {
     "--shape": ("shapes=", ""),
     "--range": ("ranges=", ""),
     "--plan": ("plan=", ""),
+    "--only": ("only=", ""),
     "--custom-ops": ("custom_ops=", ""),
     "--budget": ("budget=", _NUMBER),
     "--opset": ("opset=", _NUMBER),

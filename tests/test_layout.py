@@ -20,6 +20,7 @@ from helpers import ROOT
 LAYERS = """
     __main__
     cli passes
+    folder
     api
     tuning
     conversion

@@ -9,13 +9,14 @@ import numpy as np
 import onnx
 import pytest
 
-from amp_convert import InputError, Session, ToleranceError, convert_model, tune_model, verify_model
+from amp_convert import InputError, Session, ToleranceError, convert_folder, convert_model, tune_model, verify_model
 from amp_convert.cli.main import commands, main
 from amp_convert.spelling import as_arguments, as_flags, entry_point, flag, warn
 from helpers import ROOT, parse
 
 FLAGS = {name for command in commands.commands.values() for each in command.params for name in each.opts}
-ARGUMENTS = {name for each in (convert_model, verify_model, tune_model) for name in inspect.signature(each).parameters}
+FUNCTIONS = (convert_model, convert_folder, verify_model, tune_model)
+ARGUMENTS = {name for each in FUNCTIONS for name in inspect.signature(each).parameters}
 # These are shown only by the command, or in a report, which keeps its flags as a plan does.
 ONLY_FLAGS = ("cli/", "spelling.py", "pipeline/flags.py")
 # What stands in for a value that is formatted into a message, by the words before it.

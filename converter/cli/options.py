@@ -18,7 +18,7 @@ from ..targets import PROVIDERS, TARGETS
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 _GROUPS = {
-    "Choose what is written": "--output --report --json",
+    "Choose what is written": "--output --only --report --json",
     "Choose the type, and where the model runs": "--dtype --target --opset --no-fuse",
     "Time it on a device": "--provider --budget",
     "Keep parts of the model in fp32": "--exclude --include --keep-fp32-weights",

@@ -35,7 +35,7 @@ class Ownership:
     def __init__(self, model: Path, inputs: Iterable[Path]) -> None:
         self._model, self._inputs = model, inputs
         ours = re.compile(rf"{re.escape(model.name)}(\.\d+)?\.data")
-        named = (model.with_name(name) for name in _locations(model) if ours.fullmatch(name))
+        named = (model.with_name(name) for name in locations(model) if ours.fullmatch(name))
         self.owned = {each for each in named if _is_plain(each) and _identity(each) not in self._claimed}
         """Those that were written for the model at this path, and that nothing else reads."""
 
@@ -68,7 +68,7 @@ class Ownership:
         folder, claimed = self._model.parent, list(self._inputs)
         with suppress(PermissionError):  # A folder may take files without listing them.
             for other in folder.iterdir():
-                if not other.name.startswith(TEMPORARY) and (names := _locations(other)) and not self._is_model(other):
+                if not other.name.startswith(TEMPORARY) and (names := locations(other)) and not self._is_model(other):
                     claimed += [folder / name for name in names]
         return set(map(_identity, claimed))
 
@@ -88,7 +88,7 @@ def _identity(path: Path) -> str:
     return os.path.realpath(path).casefold()  # The file system may ignore case.
 
 
-def _locations(path: Path) -> set[str]:
+def locations(path: Path) -> set[str]:
     """The data files that a file names, if it is a binary model. Its weights are not read."""
     found: set[str] = set()
 

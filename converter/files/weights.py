@@ -205,5 +205,7 @@ def is_inside(path: Path, folder: Path, model: Path | None) -> bool:
     """Whether a file, once links are followed, is in the folder or where the model itself really is."""
     real, home = Path(os.path.realpath(path)), folder.resolve()
     # In a Hugging Face cache, every file in <repository>/snapshots/ is a link into <repository>/blobs/.
-    stores = [each.parent / "blobs" for each in home.parents if each.name == "snapshots"]
-    return real.is_relative_to(home) or real.parent in stores or bool(model and real.parent == model.resolve().parent)
+    # That may be a link too, into a subfolder of the blobs/ that all the repositories share.
+    repos = [each.parent for each in home.parents if each.name == "snapshots"]
+    is_cached = any(real.parent == each / "blobs" or real.parent.parent == each.parent / "blobs" for each in repos)
+    return real.is_relative_to(home) or is_cached or bool(model and real.parent == model.resolve().parent)

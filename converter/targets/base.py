@@ -135,6 +135,8 @@ class Target:
     name: str
     provider: Provider | None = None
     other_providers: tuple[Provider, ...] = ()
+    for_transformers_js: bool = False
+    """Whether a converted folder gets the layout that transformers.js loads: see `folder/transformers_js`."""
     builds_engine: bool = False
     """Whether it is compiled whole, by the builder of `runtime/engine`. Then one op that it lacks stops it."""
     decomposes: bool = False
