@@ -18,8 +18,7 @@ from ..samples.sizes import open_axes, symbol
 
 LOUDER = 4
 # The sizes that people use.
-_WIDTH, _PIXELS, _TOKENS, _SOUND = 3840, 3840 * 2160, 32768, 300 * 16000
-USUAL_SIZES = "4K images, 32k tokens and 5 minutes of sound"
+_WIDTH, _PIXELS, _LENGTH, _SOUND = 3840, 3840 * 2160, 32768, 300 * 16000
 _LISTED = 8
 _LARGE = 1 << 20  # A sample with more elements is halved, not doubled.
 # A sum grows at least with the root of its length. Less than this is chance.
@@ -70,6 +69,8 @@ class Resized:
     """Of the largest input's extent, to the sample's."""
     room: float
     """How many times the sample's extent the usual sizes are."""
+    usual: str
+    """Those sizes, in words."""
 
 
 def resized(feed: Feed, roles: Mapping[ir.Value, Role]) -> Resized | None:
@@ -91,10 +92,20 @@ def resized(feed: Feed, roles: Mapping[ir.Value, Role]) -> Resized | None:
         changed[str(value.name)] = (
             (contents * factor).astype(contents.dtype) if roles[value].kind == "lengths" else contents
         )
-    kind, is_flat = roles[main].kind, len(axes[main]) == 1
-    by_kind = {"audio": _SOUND, "image": _WIDTH if is_flat else _PIXELS}
-    usual = by_kind.get(kind, _TOKENS if is_flat else _PIXELS)
-    return Resized(changed, factor ** len(axes[main]), usual / extents[main])
+    has_tokens = any(roles[value].kind in ("ids", "cache") for value in extents)
+    usual, words = _usual_extent(roles[main], len(axes[main]), has_tokens=has_tokens)
+    return Resized(changed, factor ** len(axes[main]), usual / extents[main], words)
+
+
+def _usual_extent(role: Role, axes: int, *, has_tokens: bool) -> tuple[int, str]:
+    """The most that people give an input with this many open axes: as a number of positions, and in words."""
+    if role.kind == "audio":
+        return _SOUND, "5 minutes of sound at 16 kHz"
+    if role.kind == "image":
+        return (_WIDTH, f"images of {_WIDTH} pixels along their open axis") if axes == 1 else (_PIXELS, "4K images")
+    if axes == 1:
+        return _LENGTH, "32k tokens" if has_tokens else "a length of 32k"
+    return _PIXELS, "8 million positions along the open axes"
 
 
 def _terms(node: ir.Node, ranges: Ranges) -> float:
@@ -146,6 +157,8 @@ class Edges:
     """The power of the inputs with which a tensor can grow at most, where that is over 1."""
     limits: Mapping[str, float] = field(default_factory=dict)
     """The most that each tensor may hold that the model itself stores in 16 bits."""
+    usual: str = ""
+    """The usual sizes for this kind of input, in words."""
 
     def largest_input(self, limits: Mapping[str, float]) -> float:
         """How large float inputs may be before one of these tensors passes its limit."""
@@ -165,8 +178,8 @@ class Edges:
             name = max(past, key=lambda name: self.ranges[name].peak / limits[name])
             room = limits[name] / self.ranges[name].peak
             yield f"sizes up to about {room:.2g} times those tried: {name!r} grows with them, and then overflows"
-        elif self.grown:
-            yield f"larger sizes only as to overflow: what grows with them has room for {USUAL_SIZES}"
+        elif not limits.keys().isdisjoint(self.grown):
+            yield f"up to {self.usual} without overflow, though the error was measured only at the sizes tried"
 
 
 def steepest(model: ir.Model) -> dict[str, float]:

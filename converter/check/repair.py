@@ -25,7 +25,7 @@ from .trace import TensorError
 from .verdict import Verdict
 
 # The search spends the whole allowance, and other inputs will be a little worse than the samples.
-_MARGIN = 0.8
+MARGIN = 0.8
 _REACH = 8
 T = TypeVar("T", bound=Hashable)
 Role = tuple[int, str]  # Of a suspect: its distance from a bad tensor, and its op.
@@ -51,7 +51,7 @@ def nodes_to_widen(
     @cache
     def passes(kept: frozenset[str]) -> bool:
         verdict = check(kept)
-        return verdict.status != "failed" and (verdict.error or 0) <= verdict.tolerance * _MARGIN
+        return verdict.status != "failed" and (verdict.error or 0) <= verdict.tolerance * MARGIN
 
     values = {str(value.name): value for node in walk(model.graph) for value in node.outputs}
     bad, suspects = [values[name] for name in [miss.first_bad_tensor] if name in values], dict[str, Role]()

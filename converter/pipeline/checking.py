@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 
 from ..check.checker import Checker
 from ..check.repair import fusions_to_leave_out, nodes_to_widen
+from ..check.verdict import Verdict
 from ..graph.nodes import key, stands_for
 from ..precision.cost import CASTS_COST_MORE, costs
 from ..precision.plan import REPAIRED, UNJUDGED, Constraints, Plan
@@ -19,6 +20,7 @@ from .stages import ANY_PADDING_ROWS, LATER_OPSET
 
 
 def check(job: Job) -> None:
+    job.is_check_off = job.scratch is None and not job.options.lists_only  # With the lists alone, that is the default.
     if job.stored is not None:
         _check_replay(job, job.stored)
     elif job.checker is not None:
@@ -88,10 +90,14 @@ def _is_worth_converting(left: Plan, planned: Plan) -> bool:
 class _Repair:
     def __init__(self, job: Job, checker: Checker) -> None:
         self.job, self.checker = job, checker
+        self._errors: list[float] = []
 
     def run(self) -> None:
         """If nothing passes, the job keeps its model, with a verdict that refuses it."""
+        first = self.job.verdict
         self._mend_miss()
+        if first.status == "failed" and first.error is not None:
+            self.job.repair_errors = (first.error, *self._errors)
         if self.job.verdict.status != "failed" and not self.job.options.lists_only:
             self._hold_unjudged()
 
@@ -122,8 +128,10 @@ class _Repair:
         if unfused.verdict.is_broken:
             return
         if unfused.verdict.status == "failed":
-            job.verdict = self.checker.diagnose(unfused.model, unfused.verdict)
-            if job.options.lists_only or (repaired := self._repaired(unfused)) is None:
+            miss = self.checker.diagnose(unfused.model, unfused.verdict)
+            if not job.verdict.is_broken:  # The errors stay those of the model that --force would write.
+                job.verdict = replace(job.verdict, first_bad_tensor=miss.first_bad_tensor, why=miss.why)
+            if job.options.lists_only or (repaired := self._repaired(unfused, miss)) is None:
                 return
             fused = self._attempt(repaired)
         job.adopt(fused if fused.verdict.status != "failed" else self._with_fewer_fusions(fused))
@@ -132,9 +140,11 @@ class _Repair:
         options = self.job.options if fuse else replace(self.job.options, fuse=False)
         trial = variant(self.job, options=options, constraints=constraints)
         trial.verdict = self.checker.check(trial.model)
+        if trial.verdict.error is not None and _is_worth_converting(trial.plan, self.job.plan):
+            self._errors.append(trial.verdict.error)
         return trial
 
-    def _repaired(self, unfused: Job) -> Constraints | None:
+    def _repaired(self, unfused: Job, miss: Verdict) -> Constraints | None:
         job, planner = self.job, self.job.planner
         nodes, cost = {key(node): node for node in planner.nodes}, costs(planner.model, job.constraints.ranges)
 
@@ -151,7 +161,7 @@ class _Repair:
         kept = nodes_to_widen(
             planner.model,
             low,
-            job.verdict,
+            miss,
             check=lambda names: attempt(frozenset(names)).verdict,
             trace=lambda names: self.checker.trace(attempt(frozenset(names)).model),
         )

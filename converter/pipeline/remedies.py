@@ -1,6 +1,7 @@
 """What to try after a miss, or after a result that had to leave heavy ops in fp32.
 
-A choice of the user's is blamed, and the other type is offered, only if the conversion, made again so, does better.
+A choice of the user's is blamed, and the other type or a tolerance that needs repair is offered, only if the
+conversion, made again so, does better.
 """
 
 import math
@@ -10,6 +11,7 @@ from typing import Any
 
 from amp_lists import OpLists
 
+from ..check.repair import MARGIN
 from ..check.verdict import GIVE_DATA
 from ..errors import InputError
 from ..options import DEFAULT_TOLERANCE, Options
@@ -21,11 +23,41 @@ from .flags import choice_of, retyped
 from .job import Job
 
 _MERITS = {"bf16": "fp32's range", "fp16": "three more bits of precision"}
+_USELESS_ERROR = 0.5
 
 
 def find_remedies(job: Job) -> None:
+    if _has_data(job):  # What the check still lacks is not in that data.
+        why, *missing = (
+            each.replace("; give --data", "; give other --data") for each in (job.verdict.why, *job.verdict.missing)
+        )
+        job.verdict = replace(job.verdict, why=why, missing=tuple(missing))
     if job.checker is not None and not job.verdict.is_broken and (job.verdict.status == "failed" or _lost(job)):
         job.verdict = replace(job.verdict, remedies=tuple(_remedies(job)))
+
+
+def unrepaired(job: Job) -> Constraints:
+    """The job's constraints, less the nodes that repair holds in fp32."""
+    held = {name: each for name, each in job.constraints.held.items() if each != REPAIRED}
+    return replace(job.constraints, held=held)
+
+
+def tolerance_without_repair(job: Job) -> float | None:
+    """The round number at which the first check would have passed. None if there is none that is of any use."""
+    if job.repair_errors and job.criteria.tolerance < job.repair_errors[0] < _USELESS_ERROR:
+        return _rounded_up(job.repair_errors[0])
+    return None
+
+
+def _rounded_up(number: float) -> float:
+    """The next number of one digit."""
+    unit = 10.0 ** math.floor(math.log10(number))
+    return float(f"{(number // unit + 1) * unit:.1g}")
+
+
+def _has_data(job: Job) -> bool:
+    feeder = job.criteria.feeder
+    return job.criteria.samples is not None or (feeder is not None and feeder.is_on_given_samples)
 
 
 def _lost(job: Job) -> list[str]:
@@ -36,8 +68,7 @@ def _lost(job: Job) -> list[str]:
 def _remedies(job: Job) -> Iterator[str]:
     is_failed, lost, options = job.verdict.status == "failed", _lost(job), job.options
     for words, without in _suspects(options) if job.stored is None else ():
-        held = {name: each for name, each in job.constraints.held.items() if each != REPAIRED}
-        check(trial := variant(job, options=without, constraints=replace(job.constraints, held=held)))
+        check(trial := variant(job, options=without, constraints=unrepaired(job)))
         if trial.verdict.status != "failed" and (is_failed or len(_lost(trial)) < len(lost)):
             gain = "the model is within its tolerance" if is_failed else "more heavy ops are 16-bit"
             yield f"leave out {words}: then {gain}"
@@ -46,17 +77,44 @@ def _remedies(job: Job) -> Iterator[str]:
         yield "convert without --plan, so that the model is planned for these weights and samples"
     elif options.lists_only:
         yield "leave out --lists-only, so that the model can be rescaled and repaired"
-    if job.criteria.samples is None:
-        yield GIVE_DATA
-    error = job.verdict.error or 0
+    if not _has_data(job):
+        yield GIVE_DATA.replace(" or --range", "") if job.criteria.ranges else GIVE_DATA
     may_help = options.dtype == "bf16" or "range" in lost or (is_failed and "overflows" in job.verdict.why)
     if may_help and job.stored is None and (other := retyped(options)):
         yield from _other_type(job, other)
-    if is_failed and 0 < error < 0.5:
-        unit = 10.0 ** math.floor(math.log10(error))
-        yield f"give --tolerance {(error // unit + 1) * unit:.1g}, if that much error will do"
-    elif not is_failed and "repair" in lost:
-        yield "give a larger --tolerance, so that the repair keeps fewer heavy ops in fp32"
+    if is_failed:
+        yield from _tolerances(job)
+    elif "repair" in lost and (tolerance := tolerance_without_repair(job)):
+        yield f"give --tolerance {tolerance:g}, which needs no repair, if that much error will do"
+
+
+def _tolerances(job: Job) -> Iterator[str]:
+    """The tightest that repair reaches. Then the one that needs no repair, unless that is far worse."""
+    error, default = job.verdict.error or 0, DEFAULT_TOLERANCE[job.options.dtype]
+    loosest = _rounded_up(error) if 0 < error < _USELESS_ERROR else None
+    trial = _tightest(job, below=loosest or _USELESS_ERROR)
+    if trial is not None:
+        kept = f"{trial.plan.low_heavy_ops} of {len(trial.plan.heavy)} heavy ops in {job.options.dtype}"
+        yield f"give --tolerance {trial.criteria.tolerance:g}, which repair reaches with {kept}"
+    if loosest and (trial is None or loosest <= default):
+        yield f"give --tolerance {loosest:g}, if that much error will do"
+
+
+def _tightest(job: Job, below: float) -> Job | None:
+    """A conversion that passes near the least error that repair saw. The search differs with the tolerance."""
+    if job.stored is not None or job.options.lists_only or not job.repair_errors:
+        return None
+    least = max(min(job.repair_errors) / MARGIN, job.criteria.tolerance)
+    near = [_rounded_up(least * factor) for factor in (1, 3) if 0 < least < below]
+    for tolerance in sorted({*near, DEFAULT_TOLERANCE[job.options.dtype]}):
+        if job.criteria.tolerance < tolerance < below:
+            trial = variant(job, constraints=replace(unrepaired(job), left_out=frozenset()))
+            trial.criteria = replace(job.criteria, tolerance=tolerance)
+            trial.start_checker()
+            check(trial)
+            if trial.verdict.errors and not trial.verdict.is_refused:
+                return trial
+    return None
 
 
 def _other_type(job: Job, options: Options) -> Iterator[str]:

@@ -1,4 +1,7 @@
-"""The flags that would change a decision. A way into 16 bits is offered only if the planner, asked, takes it."""
+"""The flags that would change a decision.
+
+A way into 16 bits is offered only if the planner, asked, takes it, and if it overrules nothing that the check found.
+"""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -21,7 +24,8 @@ from ..pipeline import stages
 from ..pipeline.driver import variant
 from ..pipeline.flags import choice_of, retyped
 from ..pipeline.job import Job
-from ..precision.plan import Decision, Plan
+from ..pipeline.remedies import tolerance_without_repair, unrepaired
+from ..precision.plan import REPAIRED, UNJUDGED, Decision, Plan
 from ..precision.rules import RULES
 from ..precision.selection import names_of
 from ..spelling import flag, unescaped
@@ -61,13 +65,44 @@ class Adviser:
         if decision.op in SHAPE_READERS:  # They take either type as it comes.
             return Advice()
         if decision.is_low:
+            if self._repaired and decision.op in HEAVY and self._job.plan.low_heavy_ops == 1:
+                return Advice()  # A repair that leaves no heavy op in 16 bits is refused.
             return Advice(str(self._exclusion(decision)), self._exclusion_costs.caution(output))
         # What the op's schema forbids, no flag allows.
         if decision.precision != "fp32" or decision.rule == "schema":
             return Advice()
+        if output in self._repaired:
+            return self._without_repair
         if (change := self._search(output, _Change(self._options), decision, {decision.rule})) is None:
             return Advice()
         return self._inclusion(output, change) or Advice(str(change), self._caution(change.options))
+
+    @cached_property
+    def _repaired(self) -> set[str]:
+        """The nodes that are fp32 only for the repair's sake: those that it holds, and those that follow them."""
+        job = self._job
+        if REPAIRED not in job.constraints.held.values():
+            return set()
+        before = job.planner.plan(unrepaired(job).held).decisions
+        return {name for name, each in job.plan.decisions.items() if not each.is_low and before[name].is_low}
+
+    @cached_property
+    def _without_repair(self) -> Advice:
+        if (tolerance := tolerance_without_repair(self._job)) is None:
+            return Advice()
+        caution = f"It undoes the whole repair, and the error is then {self._job.repair_errors[0]:.2g}."
+        return Advice(flag("--tolerance", f"{tolerance:g}"), caution)
+
+    @cached_property
+    def _refused_ops(self) -> set[str]:
+        """The ops of which the check needs some node in fp32. --low would take that node too."""
+        decisions, needed = self._job.plan.decisions, set(self._repaired)
+        # A node that a rule widens too may still carry the repair's digits.
+        for name, node in self._nodes.items() if needed else ():
+            makers = (key(maker) for value in float_sources(node) if (maker := value.producer()) is not None)
+            if decisions[name].precision == "fp32" and not needed.isdisjoint(makers):
+                needed.add(name)
+        return {each.op for name, each in decisions.items() if name in needed or each.rule in ("range", UNJUDGED.rule)}
 
     def _search(self, output: str, start: _Change, now: Decision, met: set[str]) -> _Change | None:
         """One step that makes the node 16-bit or, failing that, steps that each get it past another rule."""
@@ -98,10 +133,13 @@ class Adviser:
                 return
         if options.keep_fp32_weights:
             yield _Change(replace(options, keep_fp32_weights=False), dropped=("--keep-fp32-weights",))
-        other = self._retyped(options) if options.dtype == self._options.dtype else None
+        # Where fp16 needed repair, the coarser type is no way out.
+        may_retype = options.dtype == self._options.dtype and not (self._repaired and options.dtype == "fp16")
+        other = self._retyped(options) if may_retype else None
         if other and now.rule == "range":
             yield other
-        if options.lists.kind(now.op) != "lower-precision" or now.op not in options.lists.chosen:
+        is_lowered = options.lists.kind(now.op) == "lower-precision" and now.op in options.lists.chosen
+        if not is_lowered and now.op not in self._refused_ops:
             yield from self._lowered(options, now.op)
         if options.lists_only:
             yield _Change(replace(options, lists_only=False), dropped=("--lists-only",))

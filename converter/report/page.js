@@ -38,12 +38,17 @@ function el(tag, className, ...children) {
 }
 
 const code = (text) => el("code", "", text);
+const opType = (op) => op.split(".").at(-1);
 const lines = (texts, className = "") => texts.filter(Boolean).map((text) => el("div", className, text));
 const say = (section, text) => $(section).append(el("p", "empty", text));
 
 // A Cast's result, or a fused op's, is named after the tensor that it stands for.
+const results = [
+  ...data.nodes.map((node) => ({ name: node.output, node })),
+  ...data.nodes.flatMap((node) => node.other_outputs.map((name) => ({ name, node }))),
+];
 const makerOf = (tensor) =>
-  data.nodes.filter((node) => tensor?.startsWith(node.output)).sort((a, b) => b.output.length - a.output.length)[0];
+  results.filter(({ name }) => tensor?.startsWith(name)).sort((a, b) => b.name.length - a.name.length)[0]?.node;
 
 const addressOf = (tensor) => `#node=${encodeURIComponent(tensor)}`;
 
@@ -113,11 +118,14 @@ function shape(tag, attributes, text = "") {
   return element;
 }
 
-// A log plot of points {index, value, kind, tensor, text, from?}. Zero lies on its floor and Infinity on its ceiling.
+// A log plot of points {index, value, kind, tensor, text, from?, isAside?}. Each index has one point that is no aside.
+// Zero lies on the floor and Infinity on the ceiling.
 // Each kind is one path, so the size of the model costs no elements. It is drawn in pixels, so its text never shrinks.
 function plot(section, points, limits, legend) {
   const [height, left, top, bottom] = [250, 42, 14, 226];
-  const powers = points.map((each) => Math.log10(each.value)).filter(Number.isFinite).sort((a, b) => a - b);
+  // A loose bound would flatten the plot, so one that is far past the limits lies on the ceiling.
+  const farthest = 1e3 * points.reduce((most, each) => (each.kind === "bound" ? most : Math.max(most, each.value)), 65504);
+  const powers = points.filter((each) => each.value <= farthest).map((each) => Math.log10(each.value)).filter(Number.isFinite).sort((a, b) => a - b);
   const ends = powers.length ? [powers[0], powers.at(-1)] : [-3];
   // bf16's limits would flatten the plot.
   const near = limits.filter((each) => ends.some((end) => Math.abs(Math.log10(each.value) - end) < 12));
@@ -125,7 +133,7 @@ function plot(section, points, limits, legend) {
   const [floor, ceiling] = [Math.floor(Math.min(...ends) - 0.2), Math.ceil(Math.max(...ends) + 0.2)];
   const total = points.at(-1).index + 1;
   const kinds = Object.keys(legend).filter((kind) => points.some((each) => each.kind === kind));
-  const stops = points.filter((each) => each.kind !== "before");
+  const stops = points.filter((each) => !each.isAside);
   const stopAt = (tensor) => stops.find((each) => each.tensor === tensor);
   const bad = stopAt(check.first_bad_tensor) ?? stopAt(makerOf(check.first_bad_tensor)?.output);
   let [right, current] = [0, null];
@@ -213,14 +221,19 @@ function showVerdict() {
   document.title = `${$("h1").textContent}: amp-convert report`;
   $("#about").textContent = `${dtype} for ${data.target}, by amp-convert ${data.version}`;
   const result = Object.keys(check.errors).length ? `error ${errorText(check.error)}` : check.why;
+  const [worst] = Object.entries(check.errors).find(([name, error]) => error === check.error && !check.chaotic.includes(name)) ?? [];
   const titles = { passed: `Passed: ${result}`, failed: `Failed: ${result}`, unchecked: `Unchecked: ${check.why}` };
   const texts = check.status === "unchecked" ? check.missing.slice(1).map((text) => `Also, ${text}.`) : [];
   if (isRefused) texts.unshift(el("b", "", "No model was written."));
   else if (check.status === "failed") texts.unshift(el("b", "", "The model was written all the same, to ", code(data.output), "."));
+  // In the words of the command's own message.
+  const miss = check.error === null ? "is not finite or has another shape" : `is off by ${Number(check.error.toPrecision(2))}`;
+  if (check.status === "failed" && worst !== undefined) texts.push(["Output ", code(worst), ` ${miss}.`]);
   if (check.measured_on) texts.push(`Tolerance ${check.tolerance}, on ${check.measured_on}.`);
   if (check.first_bad_tensor) texts.push(["The first bad tensor is ", link(check.first_bad_tensor), `, which ${check.why}.`]);
   else if (check.status === "failed" && check.why && result !== check.why) texts.push(`The cause: ${check.why}.`);
   if (check.status !== "failed") texts.push(...check.holds_for.map((text) => `Holds for: ${text}.`));
+  texts.push(el("span", data.overflow.proved ? "passed" : "", el("b", "", "Overflow: "), data.overflow.text));
   $("#verdict").className = check.status;
   $("#verdict").append(el("h2", "", titles[check.status]), ...texts.map((text) => el("p", "", text)));
 
@@ -265,15 +278,19 @@ function showFigures() {
 
 function showRanges() {
   if (!data.ranges.length) return say("#ranges", "No range was observed.");
-  const precisions = new Map(data.nodes.map((node) => [node.output, node.precision]));
-  const points = data.ranges.flatMap(({ tensor, before, after }, index) => {
-    const point = { index, tensor, value: after, kind: precisions.get(tensor) === dtype ? dtype : "fp32" };
-    if (before === after) return [{ ...point, text: `reaches ${short(after)}, in ${point.kind}` }];
-    const text = `reaches ${short(before)}, rescaled to ${short(after)}, in ${point.kind}`;
-    return [{ ...point, text, value: before, kind: "before" }, { ...point, text, from: before }];
+  const precisions = new Map(results.toReversed().map(({ name, node }) => [name, node.precision]));
+  const points = data.ranges.flatMap(({ tensor, before, after, bound }, index) => {
+    const [kind, isRescaled] = [precisions.get(tensor) === dtype ? dtype : "fp32", before !== after];
+    const seen = `reaches ${short(before)}${isRescaled ? `, rescaled to ${short(after)}` : ""}, in ${kind}`;
+    const point = { index, tensor, text: `${seen}; ${bound === null ? "no bound is known" : `bound ${short(bound)}`}` };
+    return [
+      ...(bound === null ? [] : [{ ...point, kind: "bound", value: bound, isAside: true }]),
+      ...(isRescaled ? [{ ...point, kind: "before", value: before, isAside: true }] : []),
+      { ...point, kind, value: after, from: isRescaled ? before : undefined },
+    ];
   });
   const limits = [["largest", data.limits.max], ["smallest normal", data.limits.smallest_normal]];
-  const legend = { before: "before rescaling", [dtype]: `stored in ${dtype}`, fp32: "kept in fp32" };
+  const legend = { bound: "bound (on the ceiling if far higher)", before: "before rescaling", [dtype]: `stored in ${dtype}`, fp32: "kept in fp32" };
   plot("#ranges", points, limits.map(([name, value]) => ({ value, text: `${name} ${dtype}, ${short(value)}` })), legend);
 }
 
@@ -341,10 +358,10 @@ function nodeCells(node) {
   const range = node.range?.map((end) => (end === null ? "infinite" : short(end))).join(" to ");
   return [
     [code(node.names.at(-1)), ...(node.names.length > 1 ? [folded(`${node.names.length} nodes folded`, node.names)] : [])],
-    node.op,
+    node.op.split(/(?<=\.)/).flatMap((part, index) => (index ? [el("wbr", ""), part] : part)),
     el("span", node.precision, node.precision),
     [`${node.reason} `, el("span", "quiet", `[${node.rule}]`), ...lines([node.rescaling, node.fusion], "quiet")],
-    range ?? "",
+    [range ?? "", ...lines([node.bound !== null && `bound ${short(node.bound)}`], "bound")],
     [code(node.change), ...lines([node.caution], "caution")],
   ];
 }
@@ -362,17 +379,23 @@ function glob(text) {
 
 // The nodes that a search keeps: those of that very name, else those that fit it as one glob or fit each of its words.
 function searcher() {
-  const ops = new Set([...$("#search").dataset.ops.split(" "), ...data.nodes.map((node) => node.op)]);
+  // A node answers to its op, to those that were folded into it and to the one that it was fused into.
+  const fusedInto = new Map(data.fusions.filter(({ op }) => op).flatMap(({ op, nodes }) => nodes.map((name) => [name, op])));
+  function opsOf(node) {
+    const all = [node.op, ...node.original_ops, ...node.names.map((name) => fusedInto.get(name)).filter(Boolean)];
+    return all.flatMap((op) => [op, opType(op)]);
+  }
+  const ops = new Set([...$("#search").dataset.ops.split(" "), ...data.nodes.flatMap(opsOf)]);
   const used = new Set(data.nodes.map((node) => node.op.toLowerCase()));
   const entries = data.nodes.map((node) => {
-    const names = [...node.names, node.output].map(printable);
+    const [names, own] = [[...node.names, node.output, ...node.other_outputs].map(printable), opsOf(node)];
     const prose = printable([node.precision, node.rule, node.reason, node.rescaling, node.fusion].join(" ")).toLowerCase();
-    return { node, names, words: new Set(prose.split(/[^\w-]+/)), text: `${names.join(" ")} ${node.op} ${prose}`.toLowerCase() };
+    return { node, names, own, words: new Set(prose.split(/[^\w-]+/)), text: [...names, ...own, prose].join(" ").toLowerCase() };
   });
   function test(word) {
     const [pattern, lower] = [glob(word), word.toLowerCase()];
-    if (ops.has(word)) return ({ node, names }) => node.op === word || names.includes(word);
-    if (used.has(lower)) return ({ node, words }) => node.op.toLowerCase() === lower || words.has(lower);
+    if (ops.has(word)) return ({ own, names }) => own.includes(word) || names.includes(word);
+    if (used.has(lower)) return ({ own, words }) => own.some((op) => op.toLowerCase() === lower) || words.has(lower);
     return ({ names, text }) => text.includes(lower) || (pattern && names.some((name) => pattern.test(name)));
   }
   return (typed) => {
@@ -386,6 +409,9 @@ function searcher() {
 
 function showNodes() {
   const { show, shown } = table("#nodes", ["Node", "Op", "Precision", "Because", "Range", "To change"], nodeCells, 50);
+  // The column fits its longest op, so that a line breaks only in the domain before it.
+  const longest = data.nodes.reduce((most, node) => Math.max(most, opType(node.op).length), 10);
+  $("#nodes th:nth-child(2)").style.width = `${Math.min(longest, 36) + 3}ch`;
   const [search, precision, found] = [$("#search"), $("#precision"), searcher()];
   for (const name of new Set(data.nodes.map((node) => node.precision).sort())) precision.append(new Option(name));
   search.oninput = precision.onchange = () => show(found(search.value).filter((node) => ["", node.precision].includes(precision.value)));

@@ -7,8 +7,9 @@ import onnx_ir as ir
 
 from ..analysis.caches import caches_of
 from ..analysis.flow import downstream
-from ..graph.metadata import DTYPE, TF32, describe, marked_shared_cache
-from ..graph.nodes import FLOAT, bodies, is_tensor, key, op, operand, operands, opset_of, size, walk, weight
+from ..analysis.roles import roles_of
+from ..graph.metadata import DTYPE, TF32, SizeLimit, describe, marked_shared_cache
+from ..graph.nodes import FLOAT, bodies, is_tensor, key, op, operand, operands, opset_of, rank, size, walk, weight
 from ..graph.notes import INFERENCE_FAILURE
 from ..ops import DEQUANTISERS, HEAVY, OFFSETS_INPUT, RANDOM, without_cpu_kernel
 from ..options import LOW_TYPES
@@ -21,6 +22,7 @@ from ..transforms.fuse.attention.kernels import ANY_SIZE
 from ..transforms.opset import first_with_kernel
 
 _QUANTISED = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits")
+_LARGEST_BATCH = 32768  # Of texts, pictures or recordings: more than anyone runs at once.
 
 
 def remarks(job: Job) -> Iterator[str]:
@@ -77,8 +79,18 @@ def remarks(job: Job) -> Iterator[str]:
     present = {options.dtype, *map(op, walk(converted.graph)), *(["tf32"] if TF32.of(converted) else [])}
     yield from (text for name, text in target.notices.items() if name in present)
     yield from filter(None, [_cpu_notice(converted, target)])
-    if limits := job.fusions.limits:
+    if limits := [each for each in job.fusions.limits if _can_be_reached(each, original)]:
         yield f"On the GPU, {describe(*limits)}. --no-fuse lifts that."
+
+
+def _can_be_reached(limit: SizeLimit, model: ir.Model) -> bool:
+    """Not if it is a huge number of whole texts, pictures or recordings. Windows or rows of features do add up."""
+    batches = [
+        ((1, ((value.name, 0),)),)
+        for value, role in roles_of(model).items()
+        if role.kind in ("audio", "ids", "image", "mask") and role.has_batch and (rank(value) or 0) > 1
+    ]
+    return limit.most < _LARGEST_BATCH or limit.terms not in batches
 
 
 def _attention_with_plans(job: Job) -> int:

@@ -1,20 +1,24 @@
 """Each flag under "To change" is applied as a user would, and must change the precision of its row."""
 
 import json
+import re
 import shlex
+from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import pytest
 
-from amp_convert import convert_model
+from amp_convert import convert_model, verify_model
 from amp_convert.cli.convert import convert
 from amp_convert.cli.main import main
 from amp_convert.cli.options import conversion_arguments
 from amp_convert.errors import InputError, ToleranceError
 from amp_convert.spelling import entry_point
+from amp_convert.targets import TARGETS
 from decoders import decoder
-from helpers import CASES, ROOT, parse
+from helpers import CASES, ROOT, loads_on_cuda, parse, worst_error
 
 TINY = ROOT / "models" / "tiny.onnx"
 LOW = ("fp16", "bf16")
@@ -42,10 +46,20 @@ def followed(words, change):
     return shlex.split(text) + shlex.split(given.removesuffix(", and "))
 
 
+def distinct(rows):
+    """Each exclusion takes a conversion of its own, so the first and the last stand for those that layers repeat."""
+    groups = defaultdict(list)
+    for row in rows:
+        is_exclusion = row["change"].startswith("--exclude")
+        kind = row["op"], row["reason"], row["fusion"], row["caution"], len(row["names"]), "*" in row["change"]
+        groups[kind if is_exclusion else row["output"]].append(row)
+    return [row for group in groups.values() for row in (group if len(group) <= 4 else [group[0], group[-1]])]
+
+
 def ineffective(model, flags):
     """The rows whose advice leaves them as they are, and how many were tried."""
     words, results, failures = shlex.split(flags), {}, []
-    rows = [row for row in converted(model, words).explain() if row["change"]]
+    rows = distinct(row for row in converted(model, words).explain() if row["change"])
     for row in rows:
         if row["change"] not in results:
             results[row["change"]] = converted(model, followed(words, row["change"])).plan.decisions
@@ -208,6 +222,96 @@ def test_the_tolerance_that_is_offered_is_enough():
     assert converted(model, offer.partition(",")[0].split()[1:]).check.status == "passed"
 
 
+def cancelling():
+    """Its middle layer returns the difference of two products that are nearly equal."""
+    text = """g (float[4,8] x) => (float[4,8] y) { h = MatMul(x, w)  a = Tanh(h)
+        p = MatMul(x, v)  q = MatMul(x, near)  d = Sub(p, q)  m = Mul(a, d)  y = MatMul(m, w) }"""
+    v, noise = np.random.default_rng(0).standard_normal((2, 8, 8), "f")
+    return parse(text, w=(8, 8), v=v, near=v + 0.002 * noise)
+
+
+def test_after_a_miss_the_tolerance_that_repair_reaches_is_offered():
+    missed = convert_model(cancelling(), tolerance=1e-6, force=True).check
+    [offer] = [each for each in missed.remedies if "--tolerance" in each]
+    tolerance, low = re.fullmatch(r"give --tolerance (\S+), .* with (\d) of 4 heavy ops in fp16", offer).groups()
+    result = convert_model(cancelling(), tolerance=float(tolerance))
+    assert missed.error > 0.05 and float(tolerance) <= 2e-3
+    assert (result.check.status, result.plan.low_heavy_ops) == ("passed", int(low))
+
+
+def test_the_error_of_a_miss_is_that_of_the_model_that_is_forced():
+    text = """g (float[1,4,8] x) => (float[1,4,8] y) {
+        h = MatMul(x, w)  b = Add(h, bias)  s = Add(b, x)  y = LayerNormalization(s, gain, bias) }"""
+    model, data = parse(text, w=(8, 8), gain=(8,), bias=(8,)), {"x": np.random.default_rng(0).random((1, 4, 8), "f")}
+    result = convert_model(model, data=data, tolerance=1e-6, force=True, io_dtype="low")
+    assert result.summary()["fused"] and result.check.first_bad_tensor
+    assert result.check.errors == verify_model(model, result.model, data=data, tolerance=1e-6).errors
+
+
+@pytest.mark.parametrize(
+    "model",
+    [cancelling(), CASES / "wrong/policy_masked_after_softmax.onnxtxt", CASES / "numeric/tiny_weights.onnxtxt"],
+    ids=["cancelling", "policy", "too small"],
+)
+def test_no_flag_overrules_what_the_check_found(model):
+    rows = [row for row in convert_model(model).explain() if row["precision"] == "fp32"]
+    assert {"repair", "range"} & {row["rule"] for row in rows} and any(row["change"] for row in rows)
+    for change in {row["change"] for row in rows} - {""}:
+        result = converted(model, shlex.split(change))
+        assert result.check.status == "passed", change
+        assert all(result.plan.decisions[row["output"]].is_low for row in rows if row["change"] == change)
+
+
+def test_what_was_given_is_not_asked_for():
+    assert "--range" not in str(convert_model(overflowing(), ranges={"x": (-3, 3)}))
+    text = """g (float[2,8] x, int64[1] count) => (float[2,8] y, float[n,8] z) <int64[1] zero = {0}> {
+        y = MatMul(x, w)  some = Slice(x, zero, count)  z = MatMul(some, w) }"""
+    data = {"x": np.random.default_rng(0).standard_normal((2, 8), "f"), "count": np.array([0])}
+    summary = str(convert_model(parse(text, w=(8, 8)), data=data))
+    assert "give other --data that reaches there" in summary and "give --data" not in summary
+
+
+TRANSPOSED = """g (float[8,8,8] x) => (float[8,8,8] y) {{
+    h = MatMul(x, w)  t = Transpose<perm={}>(h)  y = MatMul(t, w) }}"""
+
+
+def test_an_excluded_transpose_is_fp32_in_the_file():
+    result = convert_model(model := parse(TRANSPOSED.format([1, 0, 2]), w=(8, 8)), exclude="t", check=False)
+    graph = onnx.shape_inference.infer_shapes(result.model).graph
+    [moved] = [node.output[0] for node in graph.node if node.op_type == "Transpose"]
+    [kind] = [each.type.tensor_type.elem_type for each in graph.value_info if each.name == moved]
+    assert (row_of(result, "t")["precision"], kind) == ("fp32", onnx.TensorProto.FLOAT)
+    assert worst_error(model, result.model) < 2e-3
+
+
+@pytest.mark.dry_run
+def test_an_excluded_transpose_loads(tmp_path):
+    orders = {"batch": [1, 0, 2], "matrix": [0, 2, 1], "both": [2, 0, 1]}
+    models = {name: parse(TRANSPOSED.format(order), w=(8, 8)) for name, order in orders.items()}
+    results = {name: convert_model(each, exclude="t", check=False).model for name, each in models.items()}
+    assert loads_on_cuda(results, tmp_path).keys() == orders.keys()
+
+
+def test_a_fused_op_that_is_not_emulated_is_named_with_a_flag_that_helps(monkeypatch):
+    text = """g (float[1,2,8] x) => (float[1,2,1280] y) { h = MatMul(x, w)  b = Add(h, bias)
+        left, right = Split<axis=-1, num_outputs=2>(b)  gate = Gelu(right)  y = Mul(left, gate) }"""
+    model, fused = parse(text, opset=20, ir_version=9, w=(8, 2560), bias=(2560,)), "com.microsoft.BiasSplitGelu"
+    known = {name: each for name, each in TARGETS["cuda"].arithmetic.items() if name != fused}
+    monkeypatch.setitem(TARGETS, "cuda", replace(TARGETS["cuda"], arithmetic=known))
+    [missing] = convert_model(model, io_dtype="low").check.missing
+    assert missing.startswith(f"the rounding inside a 16-bit {fused} is not emulated; use --no-fuse")
+    assert convert_model(model, io_dtype="low", fuse=False).check.status == "passed"
+
+
+def test_a_model_of_text_is_told_only_of_limits_that_text_can_reach():
+    text = """g (int64[batch,length] ids) => (float[batch,8,8] y) {
+        e = Gather(table, ids)  h = MatMul(e, w)  t = Transpose<perm=[0,2,1]>(h)  y = MatMul(t, h) }"""
+    summary = str(convert_model(parse(text, table=(400, 8), w=(8, 8))))
+    assert "up to 32k tokens" in summary and "images" not in summary and "sound" not in summary
+    result = convert_model(TINY, check=False)
+    assert "65535" in str(result.model.metadata_props) and "65535" not in str(result)
+
+
 def test_a_poor_result_names_its_remedies():
     generated, given = convert_model(overflowing()), convert_model(overflowing(), data={"x": np.eye(2, 8, dtype="f")})
     assert "Try        give --data" in str(generated)
@@ -250,13 +354,16 @@ def test_an_exclusion_says_what_else_it_takes():
 
 @pytest.mark.slow
 def test_an_exclusion_that_loses_the_shared_cache_says_so():
-    model, results = decoder(layers=1), {}
+    model = decoder(layers=1)
     rows = [row for row in convert_model(model, cache="shared", check=False).explain() if row["precision"] in LOW]
-    for row in rows:
-        after = convert_model(model, cache="shared", check=False, exclude=row["names"])
-        results[row["output"]] = "cannot be shared" in str(after), "no longer be shared" in row["caution"]
-    assert set(results.values()) >= {(True, True), (False, False)}
-    assert [name for name, each in results.items() if each == (True, False)] == []
+    warned = [row for row in rows if "no longer be shared" in row["caution"]]
+    silent = [row for row in rows if row not in warned]
+
+    def loses_it(row):
+        return "cannot be shared" in str(convert_model(model, cache="shared", check=False, exclude=row["names"]))
+
+    assert silent and any(map(loses_it, warned))
+    assert [row["output"] for row in silent if loses_it(row)] == []
 
 
 def test_explain_takes_the_name_of_a_call():

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import numpy as np
 import onnx
@@ -88,7 +89,7 @@ def test_every_part_is_shown(show, data):
     [(name, error, result)] = rows(page, "outputs")
     assert (name, result) == ("logits", "within the tolerance")
     assert float(error) == pytest.approx(data["check"]["error"], rel=0.05)
-    assert len(heights(page, "#ranges .dots")) == len(data["ranges"]) > 0
+    assert len(heights(page, "#ranges .dots:is(.fp16, .fp32)")) == len(data["ranges"]) > 0
     assert len(heights(page, "#errors .dots")) == len(data["errors"]) > 0
     assert "excluded by '/layer.0/attention/Softmax'" in rows(page, "regions")[0][3]
     results = [row[1] for row in rows(page, "fusions")]
@@ -106,6 +107,53 @@ def test_rescaling_moves_a_dot_from_over_the_limit_to_under_it(show, data):
     assert (largest - before) / (after - before) == pytest.approx(1 / 7, rel=0.01)
 
 
+def test_each_bound_is_drawn_above_the_range_that_was_seen(show, data):
+    bounds = {"a": 100.0, "b": None, "c": 1e30}
+    data["ranges"] = [{"tensor": name, "before": 1.0, "after": 1.0, "bound": each} for name, each in bounds.items()]
+    data["nodes"] = [data["nodes"][0] | {"range": [-1, 1], "bound": each} for each in bounds.values()]
+    data["overflow"] = {"proved": False, "text": "<b>2</b> tensors rest on samples", "unproved": 2, "first": "b"}
+    page = show(data)
+    [near, far], [seen, *_] = heights(page, "#ranges .dots.bound"), heights(page, "#ranges .dots.fp32")
+    largest = heights(page, "#ranges path.limit")[0]
+    assert far < largest < near < seen and seen - near > 30  # The loose bound does not flatten the plot.
+    assert (seen - near) / (seen - largest) == pytest.approx(2 / np.log10(65504), rel=0.01)
+    for text in ("bound 100", "no bound is known", "bound 1.00e+30"):
+        page.press("#ranges svg", "ArrowRight")
+        assert page.inner_text("#ranges .readout").endswith(f"reaches 1, in fp32; {text}")
+    assert [row[4] for row in rows(page, "nodes")] == ["-1 to 1\nbound 100", "-1 to 1", "-1 to 1\nbound 1.00e+30"]
+    assert "Overflow: <b>2</b> tensors rest on samples" in page.inner_text("#verdict")
+
+
+def test_search_finds_fused_and_folded_ops(show, data):
+    page = show(data)
+    page.fill("#search", "Erf")
+    assert [row[1] for row in rows(page, "nodes")] == [each["op"] for each in data["nodes"] if "Gelu" in each["op"]]
+    for word, op in (("Attention", "com.microsoft.Attention"), ("com.microsoft.BiasGelu",) * 2):
+        page.fill("#search", word)
+        fused = [each["names"][-1] for each in data["nodes"] if each["fusion"] == f"fused into {op}"]
+        assert [row[0].split("\n")[0] for row in rows(page, "nodes")] == fused != []
+
+
+def test_a_dot_for_a_second_output_leads_to_its_node(show, tmp_path):
+    text = """g (float[2,8] x) => (float[2,4] y) {
+        h = MatMul(x, w)  [halve] first, half = Split<axis=1>(h)  y = Mul(first, half) }"""
+    data = details(tmp_path, parse(text, w=(8, 8)), check=False)
+    page = show(data | {"errors": [{"tensor": "half", "error": 1e-3}]})
+    page.click("#errors svg")
+    assert [row[:2] for row in rows(page, "nodes")] == [["halve", "Split"]]
+
+
+def test_an_op_is_on_one_line(show, data):
+    ops = ["InstanceNormalization", "com.microsoft.SkipSimplifiedLayerNormalization"]
+    data["nodes"] = [data["nodes"][0] | {"op": op} for op in ops]
+    page = show(data)
+    count = """cells => cells.map(cell => {
+        const text = new Range(); text.selectNode(cell.lastChild); return text.getClientRects().length })"""
+    for width in (390, 900, 1280):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.locator('td[data-label="Op"]').evaluate_all(count) == [1, 1]
+
+
 def test_search_and_filter(show, data):
     page = show(data)
     page.fill("#search", "SOFTMAX layer.1")
@@ -117,6 +165,7 @@ def test_search_and_filter(show, data):
 
 
 def test_a_dot_leads_to_its_node(show, data):
+    data["ranges"] = [each | {"bound": None} for each in data["ranges"]]
     data["ranges"][5] |= {"before": 9000.0, "after": 9000.0}
     tensor, page = data["ranges"][5]["tensor"], show(data)
     spot = {"x": 80, "y": 10}
@@ -140,6 +189,7 @@ def test_a_failed_conversion(show, tmp_path):
 def test_an_unchecked_conversion_claims_no_measurement(show, tmp_path):
     page = show(details(tmp_path, TINY, check=False))
     assert page.inner_text("#verdict h2").startswith("Unchecked: the check is off; leave out --no-check")
+    assert page.locator("#run dd").last.inner_text() == "--no-check"
     assert page.locator("svg").count() == 0 and not rows(page, "outputs") and rows(page, "nodes")
 
 
@@ -165,9 +215,9 @@ def test_limits_far_from_the_data_are_named_but_not_drawn(show, tmp_path):
 
 def test_zeros_and_infinities(show, data):
     data["check"]["tolerance"] = 0
-    data["ranges"] = [{"tensor": "a", "before": 0, "after": 0}]
+    data["ranges"] = [{"tensor": "a", "before": 0, "after": 0, "bound": None}]
     data["errors"] = [{"tensor": "a", "error": 0}, {"tensor": "b", "error": None}]
-    data["nodes"][0]["range"] = [None, 0]
+    data["nodes"][0] |= {"range": [None, 0], "bound": None}
     page = show(data)
     assert (
         heights(page, "#errors .dots.failed") < heights(page, "#errors .dots.passed") == heights(page, "#ranges .dots")
@@ -190,7 +240,7 @@ def test_names_stay_text(show, tmp_path, name, shown):
 def test_ten_thousand_nodes_make_a_small_document(show, data):
     names = [f"/block.{index}/Op" for index in range(10_000)]
     data["nodes"] = [data["nodes"][0] | {"names": [name], "output": name} for name in names]
-    data["ranges"] = [{"tensor": name, "before": 8.0 + index, "after": 1.0} for index, name in enumerate(names)]
+    data["ranges"] = [{"tensor": name, "before": 8.0 + n, "after": 1.0, "bound": 9.0} for n, name in enumerate(names)]
     data["errors"] = [{"tensor": name, "error": 1e-3} for name in names]
     data["fp32_regions"] = [data["fp32_regions"][0] | {"nodes": each} for each in (names, *([name] for name in names))]
     data["fusions"] = [data["fusions"][0] | {"at": name} for name in names]
@@ -204,7 +254,7 @@ def test_ten_thousand_nodes_make_a_small_document(show, data):
     assert [row[0] for row in rows(page, "nodes")] == [names[-1]]
 
 
-def test_a_refused_model_and_a_forced_one_have_different_pages(show, tmp_path):
+def test_a_refused_model_and_a_forced_one_have_different_pages(show, tmp_path, capsys):
     path, samples = tmp_path / "report.html", tmp_path / "mine.npz"
     onnx.save(parse("g (float[n,8] x) => (float[n,8] y) { y = MatMul(x, w) }", w=(8, 8)), model := tmp_path / "m.onnx")
     np.savez(samples, x=np.random.default_rng(0).standard_normal((5, 8), "f"))
@@ -221,6 +271,8 @@ def test_a_refused_model_and_a_forced_one_have_different_pages(show, tmp_path):
     assert all(
         each in page.inner_text("#verdict") for each in ("No model was written", "give --tolerance 0.000", "--force")
     )
+    error = re.search(r"output 'y' is off by (\S+)", capsys.readouterr().err)[1]
+    assert f"Output y is off by {error}." in page.inner_text("#verdict")
     assert "not written" in page.inner_text("#figures")
     assert page.locator("#run dd").all_inner_texts() == [
         str(samples),
