@@ -178,7 +178,7 @@ class Edges:
             name = max(past, key=lambda name: self.ranges[name].peak / limits[name])
             room = limits[name] / self.ranges[name].peak
             yield f"sizes up to about {room:.2g} times those tried: {name!r} grows with them, and then overflows"
-        elif not limits.keys().isdisjoint(self.grown):
+        elif self.grown:
             yield f"up to {self.usual} without overflow, though the error was measured only at the sizes tried"
 
 

@@ -1,5 +1,6 @@
 """The check stage: compare the model as it will be written. On a miss, repair it unfused, then fuse it again."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -87,6 +88,10 @@ def _is_worth_converting(left: Plan, planned: Plan) -> bool:
     return left.low_heavy_ops > 0 if planned.low_heavy_ops else any(each.is_low for each in left.decisions.values())
 
 
+def _has_fused_attention(job: Job) -> bool:
+    return any(each.op and each.kind == AttentionFusion.kind for each in job.fusions.outcomes)
+
+
 class _Repair:
     def __init__(self, job: Job, checker: Checker) -> None:
         self.job, self.checker = job, checker
@@ -94,10 +99,7 @@ class _Repair:
 
     def run(self) -> None:
         """If nothing passes, the job keeps its model, with a verdict that refuses it."""
-        first = self.job.verdict
         self._mend_miss()
-        if first.status == "failed" and first.error is not None:
-            self.job.repair_errors = (first.error, *self._errors)
         if self.job.verdict.status != "failed" and not self.job.options.lists_only:
             self._hold_unjudged()
 
@@ -129,12 +131,27 @@ class _Repair:
             return
         if unfused.verdict.status == "failed":
             miss = self.checker.diagnose(unfused.model, unfused.verdict)
-            if not job.verdict.is_broken:  # The errors stay those of the model that --force would write.
-                job.verdict = replace(job.verdict, first_bad_tensor=miss.first_bad_tensor, why=miss.why)
-            if job.options.lists_only or (repaired := self._repaired(unfused, miss)) is None:
-                return
+            self._errors = [min(each for each in (job.verdict.error, miss.error) if each is not None)]
+            repaired, cause = (None, "") if job.options.lists_only else self._repaired(unfused, miss)
+            job.repair_errors = tuple(self._errors)
+            if repaired is None:
+                return self._give_up(miss, cause)
             fused = self._attempt(repaired)
         job.adopt(fused if fused.verdict.status != "failed" else self._with_fewer_fusions(fused))
+
+    def _give_up(self, miss: Verdict, cause: str) -> None:
+        """`miss` is the unfused model's, and tells where. The errors are those of the model that --force writes."""
+        job = self.job
+        if job.verdict.is_broken:
+            return
+        if (job.verdict.error or 0) > 2 * (miss.error or 0) and _has_fused_attention(job):
+            guarded = self._without(job, [ANY_PADDING_ROWS])
+            if guarded.verdict.status != "failed":
+                return job.adopt(guarded)
+            if (guarded.verdict.error or math.inf) < (job.verdict.error or 0):
+                job.adopt(guarded)
+        why = "; ".join(filter(None, (miss.why, cause)))
+        job.verdict = replace(job.verdict, first_bad_tensor=miss.first_bad_tensor, why=why)
 
     def _attempt(self, constraints: Constraints, *, fuse: bool = True) -> Job:
         options = self.job.options if fuse else replace(self.job.options, fuse=False)
@@ -144,7 +161,8 @@ class _Repair:
             self._errors.append(trial.verdict.error)
         return trial
 
-    def _repaired(self, unfused: Job, miss: Verdict) -> Constraints | None:
+    def _repaired(self, unfused: Job, miss: Verdict) -> tuple[Constraints | None, str]:
+        """The constraints with which it passes, or else why there are none."""
         job, planner = self.job, self.job.planner
         nodes, cost = {key(node): node for node in planner.nodes}, costs(planner.model, job.constraints.ranges)
 
@@ -168,19 +186,17 @@ class _Repair:
         cause = "nothing in the model can be 16-bit within the tolerance"
         if kept is not None:
             if _is_worth_converting(left := planner.plan(holding(kept).held), job.plan):
-                return holding(kept)
+                return holding(kept), ""
             if any(each.rule == CASTS_COST_MORE.rule for each in left.heavy):
                 cause = "the layers that can be 16-bit within the tolerance are too small to repay their Casts"
-        if not chosen:
-            job.verdict = replace(job.verdict, why="; ".join(filter(None, (job.verdict.why, cause))))
-        return None
+        return None, "" if chosen else cause
 
     def _without(self, fused: Job, left_out: Iterable[Instance]) -> Job:
         return self._attempt(replace(fused.constraints, left_out=fused.constraints.left_out.union(left_out)))
 
     def with_padding_rows_kept(self, fused: Job) -> Job | None:
         """With a fused attention that is right on the rows of padding tokens too, if that mends the miss."""
-        if not any(each.op and each.instance.kind == AttentionFusion.kind for each in fused.fusions.outcomes):
+        if not _has_fused_attention(fused):
             return None
         guarded = self._without(fused, [ANY_PADDING_ROWS])
         return None if guarded.verdict.status == "failed" else guarded

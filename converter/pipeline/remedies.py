@@ -43,7 +43,7 @@ def unrepaired(job: Job) -> Constraints:
 
 
 def tolerance_without_repair(job: Job) -> float | None:
-    """The round number at which the first check would have passed. None if there is none that is of any use."""
+    """The round number at which no node would need repair. None if there is none that is of any use."""
     if job.repair_errors and job.criteria.tolerance < job.repair_errors[0] < _USELESS_ERROR:
         return _rounded_up(job.repair_errors[0])
     return None

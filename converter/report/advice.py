@@ -90,7 +90,7 @@ class Adviser:
     def _without_repair(self) -> Advice:
         if (tolerance := tolerance_without_repair(self._job)) is None:
             return Advice()
-        caution = f"It undoes the whole repair, and the error is then {self._job.repair_errors[0]:.2g}."
+        caution = f"It undoes the whole repair, and the error is then about {self._job.repair_errors[0]:.2g}."
         return Advice(flag("--tolerance", f"{tolerance:g}"), caution)
 
     @cached_property

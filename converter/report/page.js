@@ -39,6 +39,8 @@ function el(tag, className, ...children) {
 
 const code = (text) => el("code", "", text);
 const opType = (op) => op.split(".").at(-1);
+// So that a line breaks after an op's domain, and not inside its name.
+const breakable = (text) => text && text.split(/(?<=[a-z]\.)(?=[A-Z])/).flatMap((part, index) => (index ? [el("wbr", ""), part] : part));
 const lines = (texts, className = "") => texts.filter(Boolean).map((text) => el("div", className, text));
 const say = (section, text) => $(section).append(el("p", "empty", text));
 
@@ -358,11 +360,11 @@ function nodeCells(node) {
   const range = node.range?.map((end) => (end === null ? "infinite" : short(end))).join(" to ");
   return [
     [code(node.names.at(-1)), ...(node.names.length > 1 ? [folded(`${node.names.length} nodes folded`, node.names)] : [])],
-    node.op.split(/(?<=\.)/).flatMap((part, index) => (index ? [el("wbr", ""), part] : part)),
+    breakable(node.op),
     el("span", node.precision, node.precision),
-    [`${node.reason} `, el("span", "quiet", `[${node.rule}]`), ...lines([node.rescaling, node.fusion], "quiet")],
+    [`${node.reason} `, el("span", "quiet", `[${node.rule}]`), ...lines([node.rescaling, breakable(node.fusion)], "quiet")],
     [range ?? "", ...lines([node.bound !== null && `bound ${short(node.bound)}`], "bound")],
-    [code(node.change), ...lines([node.caution], "caution")],
+    [code(node.change), ...lines([breakable(node.caution)], "caution")],
   ];
 }
 

@@ -248,6 +248,11 @@ def test_the_error_of_a_miss_is_that_of_the_model_that_is_forced():
     assert result.check.errors == verify_model(model, result.model, data=data, tolerance=1e-6).errors
 
 
+def test_a_forced_model_gives_up_a_fusion_that_multiplies_its_error():
+    check = convert_model(TINY, tolerance=1e-6, force=True).check
+    assert check.error < 2e-3 and float(re.search(r"--tolerance (\S+),", check.remedies[-1])[1]) <= 2e-3
+
+
 @pytest.mark.parametrize(
     "model",
     [cancelling(), CASES / "wrong/policy_masked_after_softmax.onnxtxt", CASES / "numeric/tiny_weights.onnxtxt"],

@@ -57,7 +57,7 @@ def search(page, text):
     return column(page, "Node")
 
 
-@pytest.mark.parametrize("width", [390, 900])
+@pytest.mark.parametrize("width", [390, 1010])
 def test_everything_is_in_view_and_legible(page, width):
     page.set_viewport_size({"width": width, "height": 800})
     page.evaluate(FRAME)

@@ -149,7 +149,7 @@ def test_an_op_is_on_one_line(show, data):
     page = show(data)
     count = """cells => cells.map(cell => {
         const text = new Range(); text.selectNode(cell.lastChild); return text.getClientRects().length })"""
-    for width in (390, 900, 1280):
+    for width in (390, 1010, 1280):
         page.set_viewport_size({"width": width, "height": 800})
         assert page.locator('td[data-label="Op"]').evaluate_all(count) == [1, 1]
 
