@@ -1,11 +1,13 @@
 """The check stage: compare the model as it will be written. On a miss, repair it unfused, then fuse it again."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache, partial
 
 from ..check.checker import Checker
 from ..check.repair import fusions_to_leave_out, nodes_to_widen
+from ..check.verdict import Verdict
 from ..graph.nodes import key, stands_for
 from ..precision.cost import CASTS_COST_MORE, costs
 from ..precision.plan import REPAIRED, UNJUDGED, Constraints, Plan
@@ -19,6 +21,7 @@ from .stages import ANY_PADDING_ROWS, LATER_OPSET
 
 
 def check(job: Job) -> None:
+    job.is_check_off = job.scratch is None and not job.options.lists_only  # With the lists alone, that is the default.
     if job.stored is not None:
         _check_replay(job, job.stored)
     elif job.checker is not None:
@@ -85,9 +88,14 @@ def _is_worth_converting(left: Plan, planned: Plan) -> bool:
     return left.low_heavy_ops > 0 if planned.low_heavy_ops else any(each.is_low for each in left.decisions.values())
 
 
+def _has_fused_attention(job: Job) -> bool:
+    return any(each.op and each.kind == AttentionFusion.kind for each in job.fusions.outcomes)
+
+
 class _Repair:
     def __init__(self, job: Job, checker: Checker) -> None:
         self.job, self.checker = job, checker
+        self._errors: list[float] = []
 
     def run(self) -> None:
         """If nothing passes, the job keeps its model, with a verdict that refuses it."""
@@ -122,19 +130,39 @@ class _Repair:
         if unfused.verdict.is_broken:
             return
         if unfused.verdict.status == "failed":
-            job.verdict = self.checker.diagnose(unfused.model, unfused.verdict)
-            if job.options.lists_only or (repaired := self._repaired(unfused)) is None:
-                return
+            miss = self.checker.diagnose(unfused.model, unfused.verdict)
+            self._errors = [min(each for each in (job.verdict.error, miss.error) if each is not None)]
+            repaired, cause = (None, "") if job.options.lists_only else self._repaired(unfused, miss)
+            job.repair_errors = tuple(self._errors)
+            if repaired is None:
+                return self._give_up(miss, cause)
             fused = self._attempt(repaired)
         job.adopt(fused if fused.verdict.status != "failed" else self._with_fewer_fusions(fused))
+
+    def _give_up(self, miss: Verdict, cause: str) -> None:
+        """`miss` is the unfused model's, and tells where. The errors are those of the model that --force writes."""
+        job = self.job
+        if job.verdict.is_broken:
+            return
+        if (job.verdict.error or 0) > 2 * (miss.error or 0) and _has_fused_attention(job):
+            guarded = self._without(job, [ANY_PADDING_ROWS])
+            if guarded.verdict.status != "failed":
+                return job.adopt(guarded)
+            if (guarded.verdict.error or math.inf) < (job.verdict.error or 0):
+                job.adopt(guarded)
+        why = "; ".join(filter(None, (miss.why, cause)))
+        job.verdict = replace(job.verdict, first_bad_tensor=miss.first_bad_tensor, why=why)
 
     def _attempt(self, constraints: Constraints, *, fuse: bool = True) -> Job:
         options = self.job.options if fuse else replace(self.job.options, fuse=False)
         trial = variant(self.job, options=options, constraints=constraints)
         trial.verdict = self.checker.check(trial.model)
+        if trial.verdict.error is not None and _is_worth_converting(trial.plan, self.job.plan):
+            self._errors.append(trial.verdict.error)
         return trial
 
-    def _repaired(self, unfused: Job) -> Constraints | None:
+    def _repaired(self, unfused: Job, miss: Verdict) -> tuple[Constraints | None, str]:
+        """The constraints with which it passes, or else why there are none."""
         job, planner = self.job, self.job.planner
         nodes, cost = {key(node): node for node in planner.nodes}, costs(planner.model, job.constraints.ranges)
 
@@ -151,26 +179,24 @@ class _Repair:
         kept = nodes_to_widen(
             planner.model,
             low,
-            job.verdict,
+            miss,
             check=lambda names: attempt(frozenset(names)).verdict,
             trace=lambda names: self.checker.trace(attempt(frozenset(names)).model),
         )
         cause = "nothing in the model can be 16-bit within the tolerance"
         if kept is not None:
             if _is_worth_converting(left := planner.plan(holding(kept).held), job.plan):
-                return holding(kept)
+                return holding(kept), ""
             if any(each.rule == CASTS_COST_MORE.rule for each in left.heavy):
                 cause = "the layers that can be 16-bit within the tolerance are too small to repay their Casts"
-        if not chosen:
-            job.verdict = replace(job.verdict, why="; ".join(filter(None, (job.verdict.why, cause))))
-        return None
+        return None, "" if chosen else cause
 
     def _without(self, fused: Job, left_out: Iterable[Instance]) -> Job:
         return self._attempt(replace(fused.constraints, left_out=fused.constraints.left_out.union(left_out)))
 
     def with_padding_rows_kept(self, fused: Job) -> Job | None:
         """With a fused attention that is right on the rows of padding tokens too, if that mends the miss."""
-        if not any(each.op and each.instance.kind == AttentionFusion.kind for each in fused.fusions.outcomes):
+        if not _has_fused_attention(fused):
             return None
         guarded = self._without(fused, [ANY_PADDING_ROWS])
         return None if guarded.verdict.status == "failed" else guarded
