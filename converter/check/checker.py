@@ -79,7 +79,8 @@ class Checker:
         grown = [edges.grown(model, seen[index], next(beyond), change) for index, change in resized.items()]
         loud = [(edges.loudest(leading[index], roles), seen[index], next(beyond)) for index in louder]
         limits = {str(each.name): float(dtype.max) for each in observable(model) if (dtype := STORED_AS.of(each))}
-        return edges.Edges(merged(seen), merged(grown), loud, edges.steepest(model), limits)
+        usual = next((each.usual for each in resized.values()), "")
+        return edges.Edges(merged(seen), merged(grown), loud, edges.steepest(model), limits, usual)
 
     def overflowing(self, model: ir.Model, feeds: Sequence[Feed]) -> list[Feed]:
         """Those of these samples on which a 16-bit tensor of the model overflows."""
@@ -130,8 +131,9 @@ class Checker:
         except CannotRunError as error:
             return self._broken(error)
         gaps = [
-            f"the rounding inside a 16-bit {kind} is not emulated; use --fp32 {kind}, or verify --provider"
-            for kind in unmodelled(emulated, self.reference.original)
+            f"the rounding inside a 16-bit {kind} is not emulated; "
+            f"use {'--no-fuse' if is_fused else f'--fp32 {kind}'}, or verify --provider"
+            for kind, is_fused in unmodelled(emulated, self.reference.original)
         ]
         verdict = self.judge.verdict(actual, "emulated on the CPU", [*coverage.gaps(actual), *gaps], pinned=pinned)
         return replace(verdict, unjudged=_unjudged(emulated, verdict.unjudged, coverage.unseen(actual)))

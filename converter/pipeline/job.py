@@ -59,6 +59,10 @@ class Job:
     checker: Checker | None = None
     edges: Edges = field(default_factory=Edges)
     engine: Engine | None = None
+    repair_errors: tuple[float, ...] = ()
+    """After a repair: the error before it, then that of each attempt that left enough in 16 bits."""
+    is_check_off: bool = False
+    """Whether the user turned it off."""
     fits: dict[str, ConstantFit] = field(default_factory=dict)
     """By type. Variants share it, so that each constant is read once."""
     trials: Sequence[Trial] = ()

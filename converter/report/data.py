@@ -27,6 +27,7 @@ from ..samples.given import Sample
 from ..transforms.driver import LEFT_OUT
 from ..version import __version__
 from .advice import Advice, Adviser
+from .lookup import with_lookups
 from .remarks import remarks
 from .rescaling import Rescaling
 
@@ -160,7 +161,7 @@ def details(job: Job) -> Data:
         data["notices"].append(f"The error could not be traced through the model: {error}")
     return data | {
         "model": source.files[0].name if (source := source_of(job.original)).files else job.original.graph.name,
-        "flags": list(flags(plan.options, job.criteria)),
+        "flags": [*flags(plan.options, job.criteria), *(["--no-check"] if job.is_check_off else [])],
         "samples": _samples(job),
         "limits": {"max": float(limits.max), "smallest_normal": float(limits.smallest_normal)},
         "ranges": [
@@ -175,7 +176,7 @@ def details(job: Job) -> Data:
             for each in job.fusions.outcomes
         ],
         "fusions_left_out": _left_out(job),
-        "nodes": nodes(job),
+        "nodes": with_lookups(job, nodes(job)),
     }
 
 

@@ -23,7 +23,8 @@ from ..transforms.normalise import normalised_copy
 _LOW = tuple(LOW_TYPES.values())
 _TYPE_ATTRIBUTES = ("dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type")
 MADE_BY: Note[str] = Note("made_by", "")  # On a rounded tensor: the op that made it.
-UNMODELLED: Note[bool] = Note("unmodelled", False)  # On a 16-bit node whose kernel may round more than is emulated.
+# On a 16-bit node whose kernel may round more than is emulated, and on the nodes that replace it: its op.
+UNMODELLED: Note[str] = Note("unmodelled", "")
 
 
 def emulate(model: ir.Model, target: Target | None = None) -> ir.Model:
@@ -39,11 +40,12 @@ def emulate(model: ir.Model, target: Target | None = None) -> ir.Model:
     return model
 
 
-def unmodelled(emulation: ir.Model, original: ir.Model) -> list[str]:
-    """The 16-bit ops that the emulation cannot vouch for, but for the nodes that the original's has too."""
+def unmodelled(emulation: ir.Model, original: ir.Model) -> list[tuple[str, bool]]:
+    """The 16-bit ops that the emulation cannot vouch for and the original's lacks, each with whether it is fused."""
     ours, theirs = ([node for node in walk(each.graph) if UNMODELLED.of(node)] for each in (emulation, original))
-    known = set(origins(*theirs))
-    return sorted({op(node) for node in ours if not known.issuperset(origins(node))})
+    known, ops = set(origins(*theirs)), set(map(op, walk(original.graph)))
+    found = ((UNMODELLED.of(node), origins(node)) for node in ours if not known.issuperset(origins(node)))
+    return sorted({(kind, kind not in ops or len(names) > 1) for kind, names in found})
 
 
 def lacks_only_activations(model: ir.Model) -> bool:
@@ -149,12 +151,12 @@ class _Emulator:
         """Round inside the node as the target's kernel does, or note that this cannot be done."""
         kernel = self.target.arithmetic.get(op(node))
         if kernel is None:
-            UNMODELLED.set(node, True)
+            UNMODELLED.set(node, op(node))
         elif kernel.is_modelled and OPS[op(node)].runs_on_cpu:
             try:
                 return _as_its_kernel(node, stores, self.editor)
             except NearMiss:
-                UNMODELLED.set(node, True)
+                UNMODELLED.set(node, op(node))
         return {}
 
     def _keep_types(self, node: ir.Node) -> None:

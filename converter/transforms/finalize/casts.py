@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from ...graph.nodes import FLOAT, attribute, is_low, is_tensor, op, operands, walk
+from ...graph.notes import EXCLUDED
 from ...ops import MOVEMENT
 from ...ops.layers import FUSED_MATMUL
 from ..driver import Pattern
@@ -43,6 +44,9 @@ class CastOrder(Pattern):
         order, products = attribute(earlier, "perm", ()), ("MatMul", FUSED_MATMUL)
         if len(order) <= 2 or not any(op(each) in products for each in node.outputs[0].consumers()):
             return None
+        if EXCLUDED.of(earlier):  # It must stay fp32, so a Reshape that launches nothing hides it from the runtime.
+            cast = self.builder.copy(node, *node.inputs)
+            return self.builder.add("Reshape", cast, self.builder.add("Shape", cast))
         return self.builder.add("Transpose", self.builder.copy(node, *earlier.inputs), perm=order)
 
 
