@@ -4,20 +4,16 @@ import math
 from copy import copy
 from dataclasses import replace
 
-import onnx_ir as ir
-
-from ..analysis.bounds import Bounds
 from ..errors import CannotRunError
 from ..files.save import saved_size
-from ..graph.nodes import FLOAT, is_tensor, key, readers, stands_for, walk
-from ..precision.plan import Constraints, Refusal
+from ..graph.nodes import FLOAT, is_tensor, key, producer, readers, stands_for, walk
+from ..precision.plan import PAST_BOUND, Constraints
 from ..precision.rescale import scales_for_bounds
 from ..samples.aimed import aimed_samples, aims_at
 from . import checking, stages
 from .driver import BUILD, PLAN, PREPARE, run, variant
 from .job import Job
 
-PAST_BOUND = Refusal("bound", "the weights allow an overflow here, and no sample was run")
 # These bounds are of the fp32 graph. In 16 bits they are wider, by the rounding that is allowed for.
 _MARGIN = 1.1
 _LOOSEST = 2.0**12  # A bound that is further than this past the limit says nothing of what really happens.
@@ -36,21 +32,21 @@ def prove(job: Job) -> None:
             run(job, (*PREPARE, stages.observe_ranges, *PLAN, *BUILD, checking.check), "again: ")
 
 
-def _peaks(job: Job) -> dict[ir.Value, float]:
+def _peaks(job: Job) -> dict[str, float]:
     """Of the planned graph's tensors that have a bound, but for masks."""
-    bounds: Bounds = job.planned_bounds
+    bounds = job.planned_bounds
     peaks = {
-        value: _MARGIN * max([bounds.peak(value), *bounds.inside.get(node, {}).values()])
+        str(value.name): _MARGIN * max([bounds.peak(value), *bounds.inside.get(node, {}).values()])
         for node in walk(job.prepared.graph)
         for value in node.outputs
         if is_tensor(value, FLOAT) and value.name not in job.plan.mask_limits
     }
-    return {value: peak for value, peak in peaks.items() if peak < math.inf}
+    return {name: peak for name, peak in peaks.items() if peak < math.inf}
 
 
 def _rescaled(job: Job) -> Job:
     """The job itself if nothing can be scaled."""
-    more = scales_for_bounds(job.prepared, {str(v.name): peak for v, peak in _peaks(job).items()}, job.constants)
+    more = scales_for_bounds(job.prepared, _peaks(job), job.constants)
     if not more:
         return job
     before = job.constraints.scales
@@ -85,10 +81,10 @@ def _node_count(job: Job) -> int:
 
 def _guard_unchecked(job: Job) -> None:
     """What cannot be rescaled stays fp32. Bounds that would hold most of a model there are too loose to act on."""
-    other = _rescaled(job)
-    limit = float(job.options.low.max)
-    past = [value for value, peak in _peaks(other).items() if peak > limit] if other.proof.loose else []
-    nodes = [node for value in past for node in (value.producer(), *readers(value)) if node is not None]
+    other, limit = _rescaled(job), float(job.options.low.max)
+    past = {name for name, peak in _peaks(job).items() if peak > limit * 2.0 ** other.plan.scales.get(name, 0)}
+    values = (value for node in walk(other.prepared.graph) for value in node.outputs if value.name in past)
+    nodes = [node for value in values for node in (producer(value), *readers(value))]
     low = (node for node in nodes if other.plan.decisions[key(node)].is_low)
     if fresh := {origin.output: PAST_BOUND for origin in stands_for(*low)}:
         other = variant(other, constraints=replace(other.constraints, held=fresh | dict(other.constraints.held)))

@@ -84,6 +84,7 @@ class Plan:
 
 REPAIRED = Refusal("repair", "in 16 bits the model missed its tolerance")
 UNJUDGED = Refusal("unjudged", "no sample judged it")
+PAST_BOUND = Refusal("bound", "the weights allow an overflow here, and no sample was run")
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ F = np.float32
 CONSTANTS = {
     "w": SIGNS,
     "hadamard": F(np.kron([[1, 1], [1, -1]], [[1, 1], [1, -1]])),
+    "alike": F([[1, 1, 1, 1], [0.2, -0.2, 0.2, -0.2], [0, 0, 0, 0], [0, 0, 0, 0]]),
     "c": F([1, -20, 3, 0.5]),
     "g": F([2, 1, -0.5, 3]),
     "pos": F([1, 2, 3, 4]),
@@ -55,6 +56,7 @@ MS = "com.microsoft."
 SHIFTED = "t = Add(x, c) "  # Each channel has an interval of its own.
 PICKED = " y = Slice(u, i1, i2, im1)"
 CENTRED = "n = RMSNormalization(x, one) "
+HEAD = CENTRED + "q = MatMul(n, alike) h = Unsqueeze(q, i1) "
 # Each computes y from x of [n, 4, 4]. The bound on y is within a tenth of the most that is seen, or the stated factor.
 CASES = [
     *(
@@ -170,6 +172,11 @@ CASES = [
     (f"y = {MS}MultiHeadAttention<num_heads=2>(x, x, x, bias12)", 1.2),
     (f"y = {MS}Attention<num_heads=2>(x, qkv, bias12)", 1.2),
     f"y = {MS}RotaryEmbedding(x, start, angles, angles)",
+    CENTRED + f"q = MatMul(n, w) u = {MS}RotaryEmbedding<num_heads=1>(q, start, angles, angles)"
+    " t = Transpose<perm=[0,2,1]>(u) y = MatMul(u, t)",
+    HEAD + "u = Add(h, h) t = Transpose<perm=[0,1,3,2]>(u) y = MatMul(u, t)",
+    HEAD + "a, b = Split<axis=3, num_outputs=2>(h) u = Concat<axis=3>(b, a) t = Transpose<perm=[0,1,3,2]>(u)"
+    " y = MatMul(u, t)",
     "y = If(yes) <then_branch = a () => (float[n,4,4] t) { t = Add(x, c) },"
     " else_branch = b () => (float[n,4,4] e) { e = Neg(x) }>",
     "y = Loop(s3, yes, x) <body = l (int64 i, bool go, float[n,4,4] s) => (bool on, float[n,4,4] t)"
@@ -277,6 +284,11 @@ LAYERS = [
     "#n = LayerNormalization($, #g0, #b)  #a = MatMul(#n, #w)  #c = MatMul(#n, #v)  #qr = Reshape(#a, heads)"
     "  #kr = Reshape(#c, heads)  #q = Transpose<perm=[0,2,1,3]>(#qr)  #k = Transpose<perm=[0,2,3,1]>(#kr)"
     "  #x = Transpose<perm=[0,2,1,3]>(#kr)  #s = MatMul(#q, #k)  #p = Softmax(#s)  #o = MatMul(#p, #x)"
+    "  #t = Transpose<perm=[0,2,1,3]>(#o)  # = Reshape(#t, flat)",
+    "#n = LayerNormalization($, #g0, #b)  #a = MatMul(#n, #w)  #h = Reshape(#a, heads)"
+    "  #q = Transpose<perm=[0,2,1,3]>(#h)  #l, #r = Split<axis=3, num_outputs=2>(#q)  #m = Neg(#r)"
+    "  #c = Concat<axis=3>(#m, #l)  #x = Cos(#q)  #y = Sin(#q)  #d = Mul(#q, #x)  #e = Mul(#c, #y)  #u = Add(#d, #e)"
+    "  #k = Transpose<perm=[0,1,3,2]>(#u)  #s = MatMul(#u, #k)  #p = Softmax(#s)  #o = MatMul(#p, #u)"
     "  #t = Transpose<perm=[0,2,1,3]>(#o)  # = Reshape(#t, flat)",
     "#l, #r = Split<axis=2, num_outputs=2>($)  #n = Neg(#r)  #c = Concat<axis=2>(#n, #l)  # = Mul(#c, #b)",
     "#t = Transpose<perm=[0,2,1]>($)  #c = Conv<pads=[1,1]>(#t, #k0)  #r = Relu(#c)  # = Transpose<perm=[0,2,1]>(#r)",

@@ -15,6 +15,7 @@ from helpers import (
     migraphx_placement,
     on_every_card,
     op_counts,
+    plain,
     relative_error,
     run_emulated,
     run_plain,
@@ -76,6 +77,38 @@ def test_every_heavy_op_is_fp16_in_half_the_bytes_and_close_on_real_inputs(real)
     assert "Softmax" not in op_counts(onnx.load(output))
     onnx.checker.check_model(output, full_check=True)
     assert error_on_the_sample(path.stem, output) < MOST[path.stem].error
+
+
+def test_overflow_is_proved_where_tables_and_norms_bound_the_model(real):
+    path, result, _ = real
+    overflow = result.summary()["overflow"]
+    assert overflow["proved"] == (path.stem in ("bert", "gpt2", "minilm", "smollm2", "t5"))
+    assert (overflow["first"] == "pixel_values") == (path.stem in ("dinov2", "resnet50", "vit"))
+
+
+def test_t5_is_right_with_nothing_run(tmp_path):
+    result = convert_model(fetched("t5"), check=False)
+    result.save(output := tmp_path / "model.onnx")
+    assert result.summary()["overflow"]["proved"] and result.plan.low_heavy_ops == len(result.plan.heavy)
+    assert error_on_the_sample("t5", output) < 2e-3
+    output.unlink()
+
+
+def test_no_text_that_is_bred_for_it_takes_minilm_past_a_bound():
+    """Each round keeps the texts that come nearest to some tensor's bound, and changes a few of their tokens."""
+    rows = convert_model(fetched("minilm"), check=False).explain()
+    model, rng = onnx.load(fetched("minilm")), np.random.default_rng(0)
+    made = {node.output[0] for node in model.graph.node if node.op_type in ("Add", "Div", "MatMul", "Mul")}
+    bounds = {row["output"]: row["bound"] for row in rows if row["bound"] and row["output"] in made}
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in bounds.keys() - {"last_hidden_state"})
+    run, ids = plain(model), rng.integers(0, 30522, (32, 4))
+    for _ in range(25):
+        seen = run({"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": ids % 2})
+        shares = np.array([np.abs(seen[name]).reshape(32, -1).max(1) / bound for name, bound in bounds.items()])
+        assert shares.max() <= 1
+        ids = ids[np.argsort(-(shares / shares.mean(1, keepdims=True)).max(0))[:8].repeat(4)]
+        ids = np.where(rng.random(ids.shape) < 0.25, rng.integers(0, 30522, ids.shape), ids)
+    assert len(bounds) > 100 and shares.max() > 0.5
 
 
 def assert_runs_on_cuda(output, feed, most):

@@ -75,7 +75,7 @@ class Bounds:
         elif op(node) in RULES and node.outputs[0].dtype != BOOL:
             self._shapes.unknowns.enter(node.graph)
             site = Site(node, self._shapes, self._target, self._get)
-            with suppress(NotKnownError):
+            with suppress(NotKnownError):  # MALFORMED
                 result = RULES[op(node)](site)
                 found = [result] if isinstance(result, Bound) else result
                 self.inside[node], self.aims[node] = site.inside, site.aims

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _MOST_INTERVALS = 1 << 17
-_WIDEST_HEAD, _WIDEST_LAYER = 256, 2048  # A singular value takes cubic time.
+WIDEST_HEAD, _WIDEST_LAYER = 256, 2048  # A singular value takes cubic time.
 
 
 class Ball(NamedTuple):
@@ -34,12 +34,15 @@ class Image(NamedTuple):
     matrix: Callable[[np.ndarray], np.ndarray]
     """Gives those columns."""
     factor: float = 1.0
+    group: int = 0
+    """If set, each run of this many columns has a `u` of its own."""
 
     def stretch(self, columns: np.ndarray) -> float:
         """The most that these entries measure together, less their centre: a largest singular value."""
         part = self.matrix(columns).astype(np.float64)
         gram = part.T @ part if len(part) > len(columns) else part @ part.T
-        return self.factor * math.sqrt(max(np.linalg.eigvalsh(gram)[-1], 0))
+        groups = len(np.unique(columns // self.group)) if self.group else 1
+        return self.factor * math.sqrt(max(np.linalg.eigvalsh(gram)[-1], 0) * groups)
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,7 @@ class Bound:
     def lengths(self, width: int) -> np.ndarray:
         """The most that a row of this many entries measures, for each row of the intervals."""
         found = np.sqrt(np.square(self.with_rank(1).magnitude).mean(-1) * width)
-        if (image := self.image) is None or self.low.shape[-1:] != (width,) or width > _WIDEST_HEAD:
+        if (image := self.image) is None or self.low.shape[-1:] != (width,) or width > WIDEST_HEAD:
             return found
         stretches = np.reshape([image.stretch(each) for each in image.columns.reshape(-1, width)], found.shape)
         return np.fmin(found, image.centre.lengths(width) + stretches)
@@ -148,6 +151,16 @@ def around(radius: Any) -> Bound:
 
 def on_ball(radius: Any) -> Bound:
     return replace(around(radius), ball=Ball(ZERO, np.asarray(radius, np.float64)))
+
+
+def with_head_lengths(x: Bound, lengths: np.ndarray, size: int) -> Bound:
+    """Of rows that are heads of this size side by side, each of at most its length."""
+    if size > WIDEST_HEAD or not np.isfinite(lengths).all():
+        return x
+    radii = np.repeat(lengths, size)
+    rows = endwise(np.maximum, np.minimum, x.plain.trailing(1), around(radii))
+    image = Image(around(0 * radii), np.arange(len(radii)), lambda columns: np.diag(radii[columns]), group=size)
+    return replace(rows, image=image)
 
 
 ZERO, ANY, FLAG = between(0, 0), around(math.inf), between(0, 1)

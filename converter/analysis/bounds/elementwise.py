@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 
 from ...graph.nodes import is_integer, op, operands, scalar, weight
-from .bound import ANY, ZERO, Bound, add, around, between, endwise, multiply, scaled, union
+from .bound import ANY, ZERO, Bound, add, around, between, endwise, multiply, scaled, union, with_head_lengths
 from .norms import spelled_out_norm
 from .site import NotKnownError, Rule, Site, register, rule
 
@@ -40,7 +40,10 @@ def _operands(at: Site) -> list[Bound]:
 
 @rule("Add Sum ms.BiasAdd", takes_minus_inf=True)
 def _add(at: Site) -> Bound:
-    return total(at, *_operands(at))
+    result = total(at, *(terms := _operands(at)))
+    if (size := at.head_size) and all(each.image for each in terms):  # As in a rotary embedding.
+        return with_head_lengths(result, np.array([sum(each.lengths(size).max() for each in terms)]), size)
+    return result
 
 
 @rule("Sub", takes_minus_inf=True)

@@ -10,7 +10,7 @@ import numpy as np
 from ...graph.nodes import BOOL, op, operand
 from ...ops import BIAS_INPUT, CACHE_SLOTS
 from ...ops.norms import SKIP_LAYER_NORM
-from .bound import ZERO, Bound, add, around, scaled, times, union
+from .bound import ZERO, Bound, add, around, scaled, times, union, with_head_lengths
 from .elementwise import total
 from .norms import affine, normalised, softmax_mass
 from .products import product, with_offset
@@ -99,7 +99,14 @@ def _standard_attention(at: Site) -> Bound:
 
 @rule("RotaryEmbedding ms.RotaryEmbedding")
 def _rotary(at: Site) -> Bound:
-    """An entry is mixed with one other of its row."""
+    """Pairs of a head's entries are turned, which stretches the head by at most the length of (cos, sin)."""
     first = 1 if op(at.node) == "RotaryEmbedding" else 2
-    factor = max(1, at[first].peak + at[first + 1].peak)
-    return around(times(at[0].merged([-1]).magnitude, factor))
+    cos, sin, dims = at[first].peak, at[first + 1].peak, at.dims()
+    turned = around(times(at[0].merged([-1]).magnitude, max(1, cos + sin)))
+    heads = 1 if len(dims) == 4 else at.setting("num_heads", 0)
+    if not heads or not isinstance(dims[-1], int):
+        return turned
+    size = dims[-1] // heads
+    x = at[0] if len(dims) == 4 else _by_head(at, 0, heads)
+    lengths = np.array([x.lengths(size).max()]) if len(dims) == 4 else x.lengths(size)
+    return with_head_lengths(turned, lengths * max(1, math.hypot(cos, sin)) * (1 + at.rounding), size)

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...graph.nodes import op, operand, operands, scalar
-from .bound import ANY, ZERO, Ball, Bound, between, in_blocks, of_contents, union, with_filled_rows
+from .bound import ANY, ZERO, Ball, Bound, between, in_blocks, of_contents, union, with_filled_rows, with_head_lengths
 from .site import NotKnownError, Rule, Site, known, register, rule
 
 _MOST_LAID_OUT = 1 << 17
@@ -106,7 +106,11 @@ def _concat(at: Site) -> Bound:
         shapes = ([*whole.low.shape[:axis], size, *whole.low.shape[axis:][1:]] for size in sizes)
         return np.concatenate(list(map(np.broadcast_to, ends, shapes)), axis)
 
-    return replace(whole, low=joined([each.low for each in parts]), high=joined([each.high for each in parts]))
+    whole = replace(whole, low=joined([each.low for each in parts]), high=joined([each.high for each in parts]))
+    if axis == -1 and at.head_size and all(each.image for each in parts):
+        lengths = [each.lengths(size).max() for each, size in zip(parts, sizes, strict=True)]
+        return with_head_lengths(whole, np.linalg.norm(lengths, keepdims=True), at.head_size)
+    return whole
 
 
 def _gather(at: Site) -> Bound:

@@ -72,6 +72,12 @@ class Site:
         """Of an operand that is broadcast to the result. Repeating an entry makes a row longer."""
         return self.of(value) if self.keeps_rows(value) else self.of(value).across_rows
 
+    @property
+    def head_size(self) -> int:
+        """The length of the result's rows, if it is laid out as an attention's heads are. Otherwise 0."""
+        dims = self.shapes[self.node.outputs[0]] or ()
+        return dims[-1] if len(dims) == 4 and isinstance(dims[-1], int) else 0
+
     def stores(self, what: str, size: Bound | float) -> None:
         peak = size.peak if isinstance(size, Bound) else float(size)
         self.inside[what] = max(peak * (1 + self.rounding), self.inside.get(what, 0))
