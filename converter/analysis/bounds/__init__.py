@@ -21,6 +21,8 @@ from .bound import ANY, FLAG, Bound, between, of_contents, union
 from .site import EXACT, FP32_ROUNDING, ROUNDING, RULES, NotKnownError, Site
 
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, *ROUNDING)
+# The rules take a node to be well-formed. One that is not may be in a branch that never runs, and gets no bound.
+_MALFORMED = (ArithmeticError, LookupError, TypeError, ValueError)
 
 
 class Bounds:
@@ -75,7 +77,7 @@ class Bounds:
         elif op(node) in RULES and node.outputs[0].dtype != BOOL:
             self._shapes.unknowns.enter(node.graph)
             site = Site(node, self._shapes, self._target, self._get)
-            with suppress(NotKnownError):  # MALFORMED
+            with suppress(NotKnownError, *_MALFORMED):
                 result = RULES[op(node)](site)
                 found = [result] if isinstance(result, Bound) else result
                 self.inside[node], self.aims[node] = site.inside, site.aims
