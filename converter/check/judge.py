@@ -1,6 +1,7 @@
 """From a model's results to a verdict."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Literal
@@ -13,7 +14,9 @@ from ..graph.nodes import FLOAT, is_tensor, op, producer, stands_for, walk
 from ..ops import HEAVY
 from ..runtime.cpu import Feed
 from ..runtime.distance import CHAOS, NUDGE, all_finite
-from .compare import Finding
+from ..samples.sample import ARRAYS, Sample
+from .agreement import measure_of, measured
+from .compare import Finding, real_tokens
 from .edges import tried
 from .runner import TrialRunner
 from .trials import Trial
@@ -60,7 +63,20 @@ class Judge:
             missing=missing,
             holds_for=tuple(tried([each.feed for each in trials], reference.roles)),
             unjudged=self._unjudged(findings, chaotic) if silent or chaotic or reference.is_all_zeros else (),
+            cosine=self._agreement("cosine", actual, only),
+            top1=self._agreement("top1", actual, only),
         )
+
+    def _agreement(self, kind: str, actual: Sequence[Feed], only: Sequence[int]) -> dict[str, float]:
+        reference, found = self._reference, {}
+        indices = only or range(len(reference.trials))
+        for value in reference.original.graph.outputs:
+            name, measure = str(value.name), measure_of(value)
+            if measure is not None and measure.name == kind:
+                real = [real_tokens(reference.trials[index].feed, reference.roles) for index in indices]
+                expected = [reference.expected[index][name] for index in indices]
+                found[name] = measured(measure, expected, [run[name] for run in actual], real)
+        return {name: each for name, each in found.items() if each is not None}
 
     def _unjudged(self, findings: dict[str, Finding], chaotic: Sequence[str]) -> tuple[str, ...]:
         """The original's nodes that lead to nothing on which the trials are evidence."""
@@ -111,8 +127,13 @@ class Judge:
 
 
 def _counted(trials: Sequence[Trial]) -> str:
-    plain = [each for each in trials if not each.forced]
-    given, forced = sum(each.is_given for each in plain), len(trials) - len(plain)
-    kinds = [f"{count} {kind}" for count, kind in ((given, "given"), (len(plain) - given, "generated")) if count]
-    samples = f"{' and '.join(kinds)} {'sample' if len(plain) == 1 else 'samples'}"
-    return f"{samples} and {forced} with a branch forced" if forced else samples
+    """A batch of the user's counts as the sentences, pictures or rows that it holds."""
+    counts: Counter[tuple[str, str]] = Counter()
+    for trial in (each for each in trials if not each.forced):
+        if isinstance(trial.feed, Sample):
+            counts["given" if trial.is_given else "built-in", trial.feed.unit] += trial.feed.count
+        else:
+            counts["given" if trial.is_given else "generated", ARRAYS] += 1
+    parts = [f"{count} {source} {unit}{'s' * (count != 1)}" for (source, unit), count in counts.items()]
+    forced = sum(bool(each.forced) for each in trials)
+    return " and ".join([*parts, f"{forced} with a branch forced"] if forced else parts)

@@ -20,9 +20,11 @@ from ..samples.corners import Corners
 from ..samples.features import raw_features
 from ..samples.feeder import Feeder, Stepper, around
 from ..samples.generate import Generator, InputRanges, most_steps
-from ..samples.given import Sample
+from ..samples.prose import prose_samples
+from ..samples.sample import ARRAYS, Sample, spread
 from ..samples.sizes import SIZES, SampleShapes, Sizes, affordable
 from ..samples.streams import long_stream
+from ..spelling import warn
 from .compare import Finding, Metric, finds_nothing, follows_padding, judge, real_tokens, with_other_padding
 from .edges import LOUDER, louder, positive
 from .parts import Parts
@@ -30,6 +32,10 @@ from .trials import Coverage, Trial, run_trials
 
 _MOST_FORCED = 8
 _RAW_SAMPLES = 8
+# The results of all trials are held and compared at once. So many numbers are allowed for those of the built-in text,
+# of the user's sentences, pictures or sound, and of the arrays that the user chose.
+_PROSE_RESULTS, _MEDIA_RESULTS, _ARRAY_RESULTS = 1 << 23, 1 << 26, 1 << 28
+_FEW_SAMPLES = 4
 
 
 @dataclass(frozen=True)
@@ -76,6 +82,8 @@ class Reference:
             if generated:
                 self._add_features(*generated)
                 self._add_corners(*generated)
+            if criteria.samples is None and not criteria.ranges:
+                self._add_prose()
             self._add_stream()
 
     def _run(self, trials: Sequence[Trial]) -> list[Feed | CannotRunError]:
@@ -90,16 +98,38 @@ class Reference:
                 self.expected.append(result)
         return [each for each in results if isinstance(each, CannotRunError)]
 
-    def _take(self, samples: Sequence[Sample]) -> None:
+    def _within(self, samples: Sequence[Sample], most: int) -> list[Sample]:
+        """As many as give about `most` numbers, going by the results of the first."""
+        if len(samples) <= _FEW_SAMPLES or not isinstance(run := self._run([Trial(samples[0])])[0], dict):
+            return list(samples)
+        growth = _numbers(run[name] for name in self.partitions) / _numbers(samples[0].values())
+        total = growth * sum(_numbers(each.values()) for each in samples)
+        return spread(samples, max(int(len(samples) * most / total), _FEW_SAMPLES))
+
+    def _take(self, given: Sequence[Sample]) -> None:
+        unit = given[0].unit
+        samples = self._within(given, _ARRAY_RESULTS if unit == ARRAYS else _MEDIA_RESULTS)
+        if len(samples) < len(given):
+            used, total = (sum(each.count for each in group) for group in (samples, given))
+            warn(f"the results are large, so the check takes {used} of {total} {unit}s, evenly spaced")
         refusals = self._try([Trial(feed, is_given=True) for feed in samples])
         taken = {id(each.feed) for each in self.trials}
         for name in (feed.name for feed in samples if id(feed) not in taken):
             raise InputError(
                 f"{name}: the original does not run on this sample; correct it or leave it out ({refusals[0]})"
             )
-        if (stepper := self._stepper) and all(map(stepper.is_first, samples)):  # Then no cache has been read yet.
-            unpadded = (each for each in samples if stepper.decoder.real(each, 1).all())
-            self._try([Trial(each) for each in [stepper.after(next(unpadded, samples[0]), 1)] if each])
+        self._try([Trial(each) for each in self._next_step(samples)])
+
+    def _next_step(self, samples: Sequence[Sample]) -> list[Feed]:
+        """One on a cache, if these are all a decoder's prompts."""
+        if not (stepper := self._stepper) or not samples or not all(map(stepper.is_first, samples)):
+            return []
+        unpadded = (each for each in samples if stepper.decoder.real(each, 1).all())
+        return [each for each in [stepper.after(next(unpadded, samples[0]), 1)] if each]
+
+    def _add_prose(self) -> None:
+        if self.criteria.feeder is None and (samples := self._within(prose_samples(self.original), _PROSE_RESULTS)):
+            self._keep_sound(Trial(each, kind="text") for each in (*samples, *self._next_step(samples)))
 
     def _samples(self, sizes: Sizes, first: int = 0, count: int | None = None) -> list[Feed]:
         """With a `count`, they are those at a second size."""
@@ -327,6 +357,10 @@ class Reference:
             for name in self.partitions
             if isinstance(run, dict) and follows_padding(self.expected[index][name], run[name], tokens[index])
         }
+
+
+def _numbers(tensors: Iterable[object]) -> int:
+    return max(sum(each.size for each in tensors if isinstance(each, np.ndarray)), 1)
 
 
 def _outline(feed: Feed) -> list[object]:

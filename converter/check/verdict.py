@@ -29,6 +29,10 @@ class Verdict:
     """What to try after a miss, or where the samples hold heavy ops in fp32. The likeliest comes first."""
     unjudged: tuple[str, ...] = ()
     """The original's tensors that are computed in 16 bits, though no sample judged them."""
+    cosine: Mapping[str, float] = field(default_factory=dict)
+    """By output that holds embeddings: the least cosine between one of them and the original's."""
+    top1: Mapping[str, float] = field(default_factory=dict)
+    """By output that scores classes or tokens: the share of its rows whose top one is the original's."""
 
     @classmethod
     def unchecked(cls, tolerance: float, why: str) -> Self:

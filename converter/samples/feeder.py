@@ -60,6 +60,17 @@ def around(given: Feed, generator: Generator, sizes: Sizes, first: int = 0, coun
     return [sample | typed for sample in generator.samples(sizes, first, count)]
 
 
+def as_first_step(feed: Feed, decoder: Decoder) -> Feed:
+    """A decoder's sample may be a prompt, with no cache."""
+    shape = np.shape(feed.get(str(decoder.tokens[0].name), ()))
+    if len(shape) < 2 or any(value.name in feed for value in decoder.growing):
+        return feed
+    real = decoder.real(feed | {str(decoder.tokens[0].name): np.empty(shape[:1])}, shape[1])
+    if real.shape != shape[:2]:
+        real = np.ones(shape[:2], bool)
+    return decoder.empty(shape[0]) | decoder.derived(real, shape[1]) | feed
+
+
 @dataclass(frozen=True)
 class Stepper:
     decoder: Decoder

@@ -75,18 +75,23 @@ def axis_names(value: ir.Value) -> list[str | None]:
     return [symbol(dim) for dim in value.shape or ()]
 
 
+def fixed_size(value: ir.Value, axis: int) -> int | None:
+    size = value.shape[axis] if value.shape else None
+    return size if isinstance(size, int) and size > 0 else None
+
+
 def open_axes(value: ir.Value, role: Role) -> list[int]:
     """The dynamic axes along which an input gets longer: not its batch, nor its colours."""
     return [
         axis
         for axis, dim in enumerate(value.shape or ())
         if not (isinstance(dim, int) and dim >= 0)
-        and not _is_batch(value, role, axis)
+        and not is_batch(value, role, axis)
         and not (role.kind == "image" and axis == role.channel_axis)
     ]
 
 
-def _is_batch(value: ir.Value, role: Role, axis: int) -> bool:
+def is_batch(value: ir.Value, role: Role, axis: int) -> bool:
     declared = list(value.shape or ())
     name = (symbol(declared[axis]) or "").lower()
     has_none = (role.kind, len(declared)) in (("audio", 1), ("image", 3))
@@ -163,7 +168,7 @@ def _require_room(value: ir.Value, dims: Sequence[int]) -> None:
 def _usual_size(value: ir.Value, role: Role, axis: int, sizes: Sizes) -> int:
     declared = list(value.shape or ())
     is_signal = role.kind == "other" and value.dtype is not None and value.dtype.is_floating_point()
-    if _is_batch(value, role, axis):
+    if is_batch(value, role, axis):
         return sizes.batch
     if role.kind == "image":
         return 3 if axis == role.channel_axis else sizes.pixels
