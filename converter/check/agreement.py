@@ -15,7 +15,7 @@ from ..ops import MOVEMENT
 from .compare import real_rows
 
 _NARROWEST, _WIDEST = 8, 1 << 14  # Of an embedding.
-_LINEAR = ("Gemm", "MatMul", "com.microsoft.FusedMatMul", "com.microsoft.MatMulNBits")
+_LINEAR = ("Conv", "Gemm", "MatMul", "com.microsoft.FusedMatMul", "com.microsoft.MatMulNBits")
 
 
 class Measure(NamedTuple):
@@ -32,11 +32,14 @@ def measure_of(output: ir.Value) -> Measure | None:
     if maker is None or output.dtype is None or not output.dtype.is_floating_point():
         return None
     if op(maker) in ("LogSoftmax", "Softmax"):
-        return Measure("top1", attribute(maker, "axis", -1) if axes == 4 else -1)
+        if maker is output.producer():
+            return Measure("top1", attribute(maker, "axis", -1))
+        return None if axes == 4 else Measure("top1")
     if "logit" in name:
         return Measure("top1", 1 if axes == 4 else -1)
-    if axes not in (None, 1, 2, 3) or op(maker) in ("Conv", "ConvTranspose", "Sigmoid"):
-        return Measure("top1") if axes == 2 and op(maker) == "Conv" else None
+    # Maps, signals, and rows that are put together from boxes and scores are neither.
+    if (axes or 0) > 3 or op(maker) == "Sigmoid" or (axes == 3 and op(maker) in ("Concat", "Conv", "ConvTranspose")):
+        return None
     is_scores = op(maker) in _LINEAR and not re.search("embed|feature|hidden|pool|state", name)
     return Measure("top1" if is_scores else "cosine")
 
@@ -47,7 +50,7 @@ def _maker(value: ir.Value) -> ir.Node | None:
         computed = [each for each in operands(node) if weight(each) is None]
         if op(node) == "If":
             value = attribute(node, "then_branch").outputs[value.index()]
-        elif op(node) in MOVEMENT - {"Where"} or op(node) == "Cast":
+        elif op(node) in MOVEMENT - {"Concat", "Where"} or op(node) == "Cast":
             value = operands(node)[0]
         elif op(node) in ("Add", "Div", "Mul") and len(computed) == 1:
             value = computed[0]

@@ -135,5 +135,7 @@ def _counted(trials: Sequence[Trial]) -> str:
         else:
             counts["given" if trial.is_given else "generated", ARRAYS] += 1
     parts = [f"{count} {source} {unit}{'s' * (count != 1)}" for (source, unit), count in counts.items()]
+    if counts.keys() == {("given", ARRAYS), ("generated", ARRAYS)}:
+        parts = [f"{counts['given', ARRAYS]} given and {counts['generated', ARRAYS]} generated samples"]
     forced = sum(bool(each.forced) for each in trials)
     return " and ".join([*parts, f"{forced} with a branch forced"] if forced else parts)

@@ -35,7 +35,7 @@ _RAW_SAMPLES = 8
 # The results of all trials are held and compared at once. So many numbers are allowed for those of the built-in text,
 # of the user's sentences, pictures or sound, and of the arrays that the user chose.
 _PROSE_RESULTS, _MEDIA_RESULTS, _ARRAY_RESULTS = 1 << 23, 1 << 26, 1 << 28
-_FEW_SAMPLES = 4
+_FEW_ARRAYS = 4
 
 
 @dataclass(frozen=True)
@@ -82,8 +82,8 @@ class Reference:
             if generated:
                 self._add_features(*generated)
                 self._add_corners(*generated)
-            if criteria.samples is None and not criteria.ranges:
-                self._add_prose()
+            if generated and not criteria.ranges:
+                self._add_prose(generated[1])
             self._add_stream()
 
     def _run(self, trials: Sequence[Trial]) -> list[Feed | CannotRunError]:
@@ -100,11 +100,12 @@ class Reference:
 
     def _within(self, samples: Sequence[Sample], most: int) -> list[Sample]:
         """As many as give about `most` numbers, going by the results of the first."""
-        if len(samples) <= _FEW_SAMPLES or not isinstance(run := self._run([Trial(samples[0])])[0], dict):
+        least = _FEW_ARRAYS if samples and samples[0].unit == ARRAYS else 1
+        if len(samples) <= least or not isinstance(run := self._run([Trial(samples[0])])[0], dict):
             return list(samples)
         growth = _numbers(run[name] for name in self.partitions) / _numbers(samples[0].values())
         total = growth * sum(_numbers(each.values()) for each in samples)
-        return spread(samples, max(int(len(samples) * most / total), _FEW_SAMPLES))
+        return spread(samples, max(int(len(samples) * most / total), least))
 
     def _take(self, given: Sequence[Sample]) -> None:
         unit = given[0].unit
@@ -127,16 +128,27 @@ class Reference:
         unpadded = (each for each in samples if stepper.decoder.real(each, 1).all())
         return [each for each in [stepper.after(next(unpadded, samples[0]), 1)] if each]
 
-    def _add_prose(self) -> None:
-        if self.criteria.feeder is None and (samples := self._within(prose_samples(self.original), _PROSE_RESULTS)):
-            self._keep_sound(Trial(each, kind="text") for each in (*samples, *self._next_step(samples)))
+    def _add_prose(self, sizes: Sizes) -> None:
+        """Real text: for this model, or for the first of those that feed it."""
+        feeder, feeds = self.criteria.feeder, list[Feed]()
+        if feeder is None:
+            samples = self._within(prose_samples(self.original), _PROSE_RESULTS)
+            feeds = [*samples, *self._next_step(samples)]
+        elif not feeder.is_on_given_samples and (feeder := feeder.starting_from(lambda each: prose_samples(each)[:1])):
+            feeds = self._around(feeder.give(sizes, self.runner), sizes)
+        self._keep_sound(Trial(each, kind="text") for each in feeds)
 
     def _samples(self, sizes: Sizes, first: int = 0, count: int | None = None) -> list[Feed]:
         """With a `count`, they are those at a second size."""
-        feeder, found = self.criteria.feeder, list[Feed]()
+        feeder = self.criteria.feeder
         if feeder is not None and feeder.is_on_given_samples and count:
-            return found
-        for given in (feeder and feeder.give(sizes, self.runner)) or [{}]:
+            return []
+        return self._around((feeder and feeder.give(sizes, self.runner)) or [{}], sizes, first, count)
+
+    def _around(self, fed: Sequence[Feed], sizes: Sizes, first: int = 0, count: int | None = None) -> list[Feed]:
+        """Samples for each set of inputs that an earlier model gave."""
+        found: list[Feed] = []
+        for given in fed:
             usual = around(given, self._generator, sizes, first + len(found), count)
             found += (self._stepper and self._stepper.samples(usual, given, padded=not count)) or usual
         return found

@@ -3,7 +3,7 @@
 A `Feeder` is the model that runs before this one. A `Stepper` runs a decoder as it is used: step by step.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -15,7 +15,11 @@ from ..analysis.roles import roles_of
 from ..runtime.cpu import Feed, Runner
 from ..runtime.emulation import emulate
 from .generate import Generator
-from .sizes import SIZES, Sizes, axis_names
+from .sample import ARRAYS, Sample, spread
+from .sizes import SIZES, Sizes, axis_names, fixed_size
+
+# Each leads to several steps of a decoder, with scores for every token of every row.
+_MOST_ARRAYS, _MOST_PREPARED, _MOST_ROWS = 64, 4, 2
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Feeder:
     model: ir.Model
     links: Mapping[str, str]
     """For each input of the next model that it gives: which of its own outputs, or inputs, that is."""
-    samples: Sequence[Feed] | None = None
+    samples: Sequence[Sample] | None = None
     """The user's."""
     before: "Feeder | None" = None
 
@@ -36,10 +40,26 @@ class Feeder:
     def _runnable(self) -> ir.Model:
         return emulate(self.model)
 
+    def starting_from(self, samples_of: Callable[[ir.Model], Sequence[Sample]]) -> "Feeder | None":
+        """With these samples for the first model of the chain, if there are any."""
+        if self.before is not None:
+            before = self.before.starting_from(samples_of)
+            return before and replace(self, before=before)
+        samples = samples_of(self.model)
+        return replace(self, samples=samples) if samples else None
+
+    def _few(self, samples: Sequence[Sample]) -> list[Feed]:
+        if samples[0].unit == ARRAYS:
+            return [*spread(samples, _MOST_ARRAYS)]
+        has_batch = all(len(value.shape or ()) > 1 and not fixed_size(value, 0) for value in roles_of(self.model))
+        rows = slice(_MOST_ROWS) if has_batch else ...
+        return [{name: each[rows] for name, each in feed.items()} for feed in spread(samples, _MOST_PREPARED)]
+
     def give(self, sizes: Sizes, runner: Runner) -> list[Feed]:
-        """The next model's inputs, for each of the user's samples or else a generated one, if it runs on that."""
-        feeds = self.samples
-        if feeds is None:
+        """The next model's inputs, for some of the user's samples or else a generated one, if it runs on that."""
+        if self.samples is not None:
+            feeds = self._few(self.samples)
+        else:
             generator = Generator(roles_of(self._runnable), {}, {})
             earlier = [{}] if self.before is None else self.before.give(sizes, runner)
             feeds = [around(given, generator, sizes, count=1)[0] for given in earlier]

@@ -18,7 +18,7 @@ from .sizes import fixed_size, is_batch
 
 _COMPLEX = (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
 # A batch past the first is a whole data set, and is run in parts of the second.
-_LARGE_BYTES, _PART_BYTES = 32 << 20, 4 << 20
+_LARGE_BYTES, _PART_BYTES = 256 << 20, 4 << 20
 
 
 class Fitter:
@@ -72,6 +72,8 @@ class Fitter:
             (count,) = counts
             if any(stack.ndim > arrays[name].ndim for name, stack in stacks.items()):  # So a free batch is cut alike.
                 stacks |= {name: each[:, None] for name, each in self._batched(arrays, count).items()}
+            scalars = (name for name in feed if rank(self._inputs[name]) == 0 and np.shape(feed[name]) == (count,))
+            stacks |= {name: feed[name] for name in scalars}
             yield from (feed | arrays | {name: each[index] for name, each in stacks.items()} for index in range(count))
             return
         feed = feed | arrays

@@ -38,7 +38,7 @@ _BY_CLASS: dict[tuple[str, ...], Config] = {
     ("deit",): {"resample": _BICUBIC, "do_center_crop": True, "crop_size": 224},
     ("beit", "siglip"): {"resample": _BICUBIC},
     ("mobilenet",): _CROPPED,
-    ("mobilevit",): _CROPPED | {"do_normalize": False, "do_flip_channel_order": True},
+    ("mobilevit",): _CROPPED | {"resample": _BICUBIC, "do_normalize": False, "do_flip_channel_order": True},
     ("segformer",): _IMAGENET,
 }  # fmt: skip
 _NOT_FOLLOWED = (

@@ -26,14 +26,15 @@ Named = tuple[str, Text]
 SUFFIXES = (".jsonl", ".txt")
 TOKENIZER = "tokenizer.json"
 MOST = 256
-_MOST_READ, _MOST_CHARACTERS = 1 << 24, 1 << 16
-_USUAL_TOKENS, _MOST_TOKENS, _BATCH_TOKENS = 512, 2048, 512
-_MOST_SEGMENTS = 16
+_MOST_READ, _MOST_CHARACTERS = 1 << 22, 1 << 16
+_USUAL_TOKENS, _MOST_TOKENS, _BATCH_TOKENS = 512, 1024, 512
+_FEWEST_TOKENS, _MOST_SEGMENTS = 5, 16
 # The fields in which data sets keep their texts. Of a pair, the earlier one comes first.
 _FIELDS = (
     "query", "question", "premise", "anchor", "prompt", "sentence", "sentence1", "text", "text1", "text_a", "text_pair",
     "sentence2", "text2", "text_b", "passage", "document", "doc", "context", "hypothesis", "positive", "answer",
 )  # fmt: skip
+_NO_TEXT = re.compile(r"(id|idx|label|lang|language|name|source|split|type|url)$")
 
 
 def input_of(model: ir.Model) -> ir.Value | None:
@@ -44,12 +45,15 @@ def read(files: Sequence[Path], model: ir.Model) -> list[Sample]:
     lines = at_most(list(_lines(files)), MOST, "line")
     if not lines:
         raise InputError(f"{files[0]} holds no text; write one sentence on each line")
-    texts = [(name, _parsed(name, line) if is_json else line) for name, line, is_json in lines]
+    texts: list[Named] = []
+    for path, number, line in lines:
+        name = f"{path}:{number}"
+        texts.append((name, _parsed(name, line) if path.suffix.lower() == ".jsonl" else line))
     return tokenized(texts, model)
 
 
-def _lines(files: Sequence[Path]) -> Iterator[tuple[str, str, bool]]:
-    """Each that is not blank, with where it is and whether it is JSON."""
+def _lines(files: Sequence[Path]) -> Iterator[tuple[Path, int, str]]:
+    """Each that is not blank, with its file and its number."""
     left = _MOST_READ
     for path in files:
         try:
@@ -65,10 +69,9 @@ def _lines(files: Sequence[Path]) -> Iterator[tuple[str, str, bool]]:
         if not left:
             warn(f"only the first {_MOST_READ:,} characters of the text are read")
             contents = contents.rpartition("\n")[0] or contents
-        is_json = path.suffix.lower() == ".jsonl"
         for number, line in enumerate(contents.split("\n"), start=1):
             if line := line.strip():
-                yield f"{path}:{number}", line, is_json
+                yield path, number, line
         if not left:
             return
 
@@ -80,7 +83,8 @@ def _parsed(name: str, line: str) -> Text:
         raise InputError(f"{name} is not JSON ({error}); write one record on each line") from error
     if isinstance(record, dict):
         strings = {field.casefold(): value for field, value in record.items() if isinstance(value, str)}
-        record = [strings[field] for field in _FIELDS if field in strings][:2] or list(strings.values())
+        known = [strings[field] for field in _FIELDS if field in strings][:2]
+        record = known or [value for field, value in strings.items() if not _NO_TEXT.search(field)]
     if (text := as_text(record)) is None:
         raise InputError(f'{name} is no text and no pair; write ["first", "second"], or use the fields text, text_pair')
     return text
@@ -162,6 +166,8 @@ class _Tokenizer:
             longest = config.get("model_max_length", 1e30)
             if longest > 1e9:  # transformers' way of saying that it is not known.
                 longest = truncation.get("max_length", _USUAL_TOKENS)
+            if length is not None and length < _FEWEST_TOKENS:
+                raise InputError(f"the model takes {length} tokens at a time, too few for text; give arrays as .npz")
             tables = [role.rows for role in roles_of(model).values() if role.kind == "positions" and role.rows]
             tokenizer.no_padding()
             tokenizer.enable_truncation(
