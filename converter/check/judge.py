@@ -63,16 +63,19 @@ class Judge:
             missing=missing,
             holds_for=tuple(tried([each.feed for each in trials], reference.roles)),
             unjudged=self._unjudged(findings, chaotic) if silent or chaotic or reference.is_all_zeros else (),
-            cosine=self._agreement("cosine", actual, only),
-            top1=self._agreement("top1", actual, only),
+            cosine=self._agreement("cosine", findings, actual, only),
+            top1=self._agreement("top1", findings, actual, only),
         )
 
-    def _agreement(self, kind: str, actual: Sequence[Feed], only: Sequence[int]) -> dict[str, float]:
+    def _agreement(
+        self, kind: str, findings: dict[str, Finding], actual: Sequence[Feed], only: Sequence[int]
+    ) -> dict[str, float]:
+        """An output that overflows has none, even if its top class is kept."""
         reference, found = self._reference, {}
         indices = only or range(len(reference.trials))
         for value in reference.original.graph.outputs:
             name, measure = str(value.name), measure_of(value)
-            if measure is not None and measure.name == kind:
+            if measure is not None and measure.name == kind and findings[name].error < math.inf:
                 real = [real_tokens(reference.trials[index].feed, reference.roles) for index in indices]
                 expected = [reference.expected[index][name] for index in indices]
                 found[name] = measured(measure, expected, [run[name] for run in actual], real)

@@ -68,3 +68,10 @@ def test_they_are_shown_and_a_plan_repeats_them(tmp_path, capsys):
     onnx.save(result.model, tmp_path / "low.onnx")
     assert main(["verify", str(TINY), str(tmp_path / "low.onnx"), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["top1"] == {name: 1}
+
+
+def test_an_output_that_overflows_has_no_agreement():
+    text = "g (float[n,2] x) => (float[n,2] y) { y = MatMul(x, w) }"
+    first, second = (parse(text, w=np.float32([[each, 0], [0, 1]])) for each in (4, 3e38))
+    verdict = verify_model(first, second, data={"x": [[2, 1], [3, 1]]})
+    assert (verdict.status, verdict.top1) == ("failed", {})
