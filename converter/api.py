@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from numbers import Real
 from typing import Any, Literal
 
@@ -17,6 +17,7 @@ from amp_lists import ListError, OpLists, dtype_name, targets
 from . import pipeline
 from .check.checker import verify
 from .check.compare import Metric
+from .check.overflow import prove_any
 from .check.reference import Criteria
 from .check.verdict import Verdict
 from .conversion import Conversion, names_in
@@ -94,7 +95,7 @@ def convert_model(
         rules: Safety rules of your own. Each takes the onnx-ir model, and yields (node, reason) for fp32 nodes.
         plan: The path of a saved plan to repeat, in place of all the options above.
         check: Compare the result with the original. On by default; with `lists_only`, only if there is `data`.
-        data: Samples: dicts of numpy arrays or torch tensors, an .npz or .npy file, or a folder. By default, generated.
+        data: Samples: dicts of arrays, sentences, or a path to arrays, text, pictures or sound. By default, generated.
         shapes: Sizes for generated samples, by dynamic axis or by input.
         tolerance: The largest relative L2 error of any output. By default 1e-2 for fp16, and 5e-2 for bf16.
         metric: Replaces that error. It gets the original's and the result's outputs for one sample, by name.
@@ -183,6 +184,8 @@ def verify_model(
         criteria = _criteria(reference, dtype, data, shapes, tolerance, metric, ranges, time_limit, custom_ops)
         normalise(reference)
         verdict = verify(reference, result, criteria, provider)
+        proof = prove_any(reference, result, criteria.ranges or {}, provider)
+        verdict = replace(verdict, overflow=proof.summary(is_sampled=bool(verdict.errors)))
     return Verdict(**for_python(asdict(verdict), users_text))
 
 

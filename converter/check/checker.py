@@ -113,6 +113,7 @@ class Checker:
             own, verdict = verdict, self._emulated(model, pinned=True)
             if own.status == "failed" and own.error is not None:
                 verdict = self._noise.weigh(own, verdict, model)
+            verdict = replace(verdict, cosine=own.cosine, top1=own.top1)  # As the user will find them.
         if verdict.status != "failed":
             try:
                 self._runner.cpu.load(model, optimise=saved_size(model) < PIECE_BYTES)

@@ -106,10 +106,11 @@ def prove(original: ir.Model, model: ir.Model, target: Target, ranges: InputRang
     return Proof(original, model, bounds, tuple(_unproved(model, bounds)), ranges, masks)
 
 
-def prove_any(original: ir.Model, converted: ir.Model, ranges: InputRanges) -> Proof:
+def prove_any(original: ir.Model, converted: ir.Model, ranges: InputRanges, provider: str | None) -> Proof:
     """For any converter's result. An infinite constant that the original lacks has overflowed already."""
     model = normalised_copy(converted)
-    proof = prove(original, model, marked_target(model) or TARGETS[Options.target], ranges)
+    named = (each for each in TARGETS.values() if provider in (one.name for one in each.providers))
+    proof = prove(original, model, next(named, None) or marked_target(model) or TARGETS[Options.target], ranges)
     constants = (array(value) for graph in original.graphs() for value in graph.initializers.values())
     floats = (each for each in constants if each is not None and each.dtype.kind == "f")
     if DTYPE.of(model) or any(np.isinf(each).any() for each in floats):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from ..errors import ToleranceError
 
@@ -33,6 +33,8 @@ class Verdict:
     """By output that holds embeddings: the least cosine between one of them and the original's."""
     top1: Mapping[str, float] = field(default_factory=dict)
     """By output that scores classes or tokens: the share of its rows whose top one is the original's."""
+    overflow: Mapping[str, Any] = field(default_factory=dict)
+    """From `verify`: what is proved about overflow. A conversion has this in its summary."""
 
     @classmethod
     def unchecked(cls, tolerance: float, why: str) -> Self:

@@ -97,7 +97,7 @@ custom_ops_option = click.option(
     "--custom-ops", metavar="LIB", multiple=True, help="Load this library of custom ops, which runs its code."
 )
 sample_options = together(
-    click.option("--data", metavar="PATH", help="Samples: an .npz or .npy file, a folder of them, or ONNX test data."),
+    click.option("--data", metavar="PATH", help="Samples: sentences (.txt, .jsonl), pictures, sound, or .npz arrays."),
     shape_option,
     click.option(
         "--range",

@@ -20,7 +20,7 @@ _input_options = together(
     click.option(
         "--data",
         type=click.Path(path_type=Path),
-        help="An .npz file, a folder of them, or a test_data_set folder.  [default: generated inputs]",
+        help="Sentences (.txt, .jsonl), pictures, sound, or .npz arrays.  [default: generated inputs]",
     ),
     shape_option,
     provider_option,
@@ -70,7 +70,7 @@ def run(
 
     samples = _samples(model, data, shapes)
     if output and len(samples) > 1:
-        raise InputError(f"--output holds the results of one sample, but {data} has {len(samples)}: give one of them")
+        raise InputError(f"--output holds the results of one run, but {data} takes {len(samples)}: give a part of it")
     if output and output.exists() and any(output.samefile(each) for each in (model, data) if each):
         raise InputError(f"{output} is an input of this command: choose another --output")
     with notices():

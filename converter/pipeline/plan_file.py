@@ -93,6 +93,8 @@ class DocumentTwo(Document):
     left_out: list[LeftOut]
     ranges: list[Seen]
     nodes: list[Wired]
+    cosine: dict[str, Error] = msgspec.field(default_factory=dict)
+    top1: dict[str, Error] = msgspec.field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -129,8 +131,10 @@ def dump_plan(original: ir.Model, result: ir.Model, given: Options, constraints:
     options |= {name: bool(options[name]) for name in _SWITCHES}
     errors = {name: error if math.isfinite(error) else None for name, error in verdict.errors.items()}
     check, output_digest = asdict(verdict) | {"errors": errors}, digest(result)
+    del check["overflow"]
     if not verdict.unjudged:  # So that earlier releases read every plan but a forced one.
         del check["unjudged"]
+    agreement = {name: check.pop(name) for name in ("cosine", "top1")}  # They refuse a verdict with unknown fields.
     head = {
         "format": FORMAT,
         "written_by": __version__,
@@ -139,6 +143,7 @@ def dump_plan(original: ir.Model, result: ir.Model, given: Options, constraints:
         "output_sha256": output_digest,
         "check": check,
         "check_sha256": _seal(check, output_digest),
+        **agreement,
         "scales": constraints.scales,
         "roundable": sorted(constraints.roundable),
     }
@@ -190,7 +195,7 @@ def read_plan(path: str | os.PathLike[str]) -> StoredPlan:
         options,
         lambda _: constraints,
         lambda original, _: _difference(wiring, original),
-        verdict,
+        replace(verdict, cosine=document.cosine, top1=document.top1),
         document.model_sha256,
         document.output_sha256 if is_sealed else "",
     )

@@ -71,7 +71,7 @@ def _rescale_if_free(job: Job) -> None:
     before, after = job.verdict, job.checker.check(other.model)
     errors = ((error, after.errors.get(name, math.inf)) for name, error in before.errors.items())
     if not after.is_refused and all(new <= abs(old) * _ERROR_GROWTH + _CHANCE for old, new in errors):
-        other.verdict = replace(before, errors=after.errors)
+        other.verdict = replace(before, errors=after.errors, cosine=after.cosine, top1=after.top1)
         job.adopt(other)
 
 

@@ -1,5 +1,6 @@
 """Plain text for a terminal or a log."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -73,6 +74,7 @@ def _check_rows(check: Data) -> Iterator[tuple[str, str]]:
         yield "First bad", f"{check['first_bad_tensor']!r} {check['why']}"
     yield from _listed("Try", check["remedies"])
     yield from _listed("Holds for", [] if is_failed else check["holds_for"])
+    yield from _agreement_rows(check)
     if len(check["chaotic"]) < len(check["errors"]):
         label = {"passed": "Checked", "unchecked": "Compared", "failed": "FAILED"}[check["status"]]
         yield label, f"error {_error(check['error'])} (tolerance {check['tolerance']:g}) on {check['measured_on']}"
@@ -82,6 +84,16 @@ def _check_rows(check: Data) -> Iterator[tuple[str, str]]:
         yield from _listed("UNCHECKED", check["missing"] or [check["why"]])
 
 
+def _agreement_rows(check: Data) -> Iterator[tuple[str, str]]:
+    """Of the worst output. Rounded down, so that only full agreement shows as such."""
+    if cosine := check["cosine"]:
+        name = min(cosine, key=cosine.get)
+        yield "Agreement", f"cosine at least {math.floor(cosine[name] * 1e6) / 1e6:.6f} for {name!r}"
+    if top1 := check["top1"]:
+        name = min(top1, key=top1.get)
+        yield "" if cosine else "Agreement", f"top1 the same in {math.floor(top1[name] * 1e3) / 10:g}% of {name!r}"
+
+
 def _listed(label: str, texts: Sequence[str]) -> Iterator[tuple[str, str]]:
     more = [f"and {len(texts) - _GROUPS_SHOWN} more; --json has them all"] if len(texts) > _GROUPS_SHOWN else []
     return (("" if index else label, text) for index, text in enumerate([*texts[:_GROUPS_SHOWN], *more]))
@@ -89,7 +101,8 @@ def _listed(label: str, texts: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 def verdict(check: Data) -> str:
     outputs = [("Output", f"{name!r}: {_error(error)}") for name, error in check["errors"].items()]
-    return _table([*outputs, *_check_rows(check)])
+    overflow = [("Overflow", check["overflow"]["text"])] if "overflow" in check else []
+    return _table([*outputs, *overflow, *_check_rows(check)])
 
 
 def node(row: Data) -> str:

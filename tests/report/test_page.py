@@ -83,6 +83,12 @@ def test_the_command_writes_a_page_with_the_data_of_the_json_report(show, tmp_pa
     assert "100%\nfp16 arithmetic" in page.inner_text("#figures")
 
 
+def test_agreement_is_shown_and_never_rounded_up(show, converted):
+    figures = {"cosine": {"c": 1, "a": 0.9999999}, "top1": {"b": 0.99999}}
+    text = show(converted | {"check": converted["check"] | figures}).inner_text("#verdict")
+    assert "cosine at least 0.999999 for a" in text and "top1 the same in 99.9%" in text
+
+
 def test_every_part_is_shown(show, data):
     page = show(data)
     assert page.inner_text("#verdict h2").startswith("Passed")

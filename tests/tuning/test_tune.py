@@ -24,7 +24,7 @@ def test_the_command_on_the_real_clock(capsys):
     assert main(["tune", "model.onnx", "--provider=cpu", "--data=data.npz", "--budget=5"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert lines[0] == "Wrote model_fp16.onnx" and lines[-1].startswith("fp32")
-    assert any("1 given sample, run on CPUExecutionProvider" in line for line in lines)
+    assert any("2 given samples, run on CPUExecutionProvider" in line for line in lines)
     assert worst_error(layer(), "model_fp16.onnx") < 1e-2
 
 
