@@ -12,7 +12,7 @@ from ..analysis.bounds import Bounds
 from ..analysis.flow import downstream
 from ..analysis.roles import roles_of
 from ..graph.metadata import DTYPE, marked_target
-from ..graph.nodes import FLOAT, FLOAT16, array, is_integer, is_low, is_tensor, operands, stands_for, walk, weight
+from ..graph.nodes import FLOAT, FLOAT16, attribute, is_integer, is_low, is_tensor, operands, stands_for, walk, weight
 from ..options import LOW_TYPES, Options
 from ..samples.generate import InputRanges
 from ..targets import TARGETS, Target
@@ -86,7 +86,7 @@ class Proof:
 
 
 def _leads_to(source: ir.Value, value: ir.Value) -> bool:
-    return value.producer() in downstream([source])
+    return value is source or value.producer() in downstream([source])
 
 
 def masks_of(original: ir.Model, ranges: InputRanges) -> tuple[str, ...]:
@@ -109,14 +109,23 @@ def prove(original: ir.Model, model: ir.Model, target: Target, ranges: InputRang
 def prove_any(original: ir.Model, converted: ir.Model, ranges: InputRanges, provider: str | None) -> Proof:
     """For any converter's result. An infinite constant that the original lacks has overflowed already."""
     model = normalised_copy(converted)
-    named = (each for each in TARGETS.values() if provider in (one.name for one in each.providers))
+    named = (each for each in TARGETS.values() if any(one.name == provider for one in each.providers))
     proof = prove(original, model, next(named, None) or marked_target(model) or TARGETS[Options.target], ranges)
-    constants = (array(value) for graph in original.graphs() for value in graph.initializers.values())
-    floats = (each for each in constants if each is not None and each.dtype.kind == "f")
-    if DTYPE.of(model) or any(np.isinf(each).any() for each in floats):
+    if DTYPE.of(model) or not (infinite := _infinities(model)):
         return proof
-    lost = [Unproved(each, math.inf) for each in proof.bounds.infinite_masks if is_low(each)]
-    return replace(proof, unproved=(*lost[:1], *proof.unproved))
+    own = _infinities(original).values()
+    lost = (value for value, places in infinite.items() if not any(np.array_equal(places, each) for each in own))
+    return replace(proof, unproved=(*(Unproved(value, math.inf) for value in lost), *proof.unproved))
+
+
+def _infinities(model: ir.Model) -> dict[ir.Value, np.ndarray]:
+    """Where each constant that has any is infinite."""
+    tensors = {value: weight(value) for graph in model.graphs() for value in graph.initializers.values()}
+    tensors |= {
+        node.outputs[0]: attribute(node, "value") for node in walk(model.graph) if op(node) == "ConstantOfShape"
+    }
+    floats = ((value, each) for value, each in tensors.items() if each is not None and each.dtype.is_floating_point())
+    return {value: places for value, each in floats if (places := np.isinf(each.numpy())).any()}
 
 
 def _limit(value: ir.Value) -> float:
@@ -125,6 +134,9 @@ def _limit(value: ir.Value) -> float:
 
 def _unproved(model: ir.Model, bounds: Bounds) -> Iterator[Unproved]:
     """The result of a custom op may have no known type, and so may be 16-bit."""
+    for value in filter(is_low, model.graph.inputs):
+        if bounds.peak(value) > _limit(value):  # Its stated range is wider than its type's.
+            yield Unproved(value, bounds.peak(value) / _limit(value))
     for node in walk(model.graph):
         inside = bounds.inside.get(node, {})
         for value in node.outputs:

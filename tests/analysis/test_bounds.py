@@ -241,6 +241,7 @@ def test_every_rule_has_a_case():
         "y = CumSum(x, s0)",
         "t = Transpose<perm=[2,1,0]>(x) u = Transpose<perm=[1,0,2]>(x) y = MatMul(t, u)",
         "y = Tan(x)",
+        "y = MaxPool<kernel_shape=[2], dilations=[5], pads=[1,1]>(x)",
         'y = Resize<mode="cubic">(x, , grow)',
         "y = Loop(s3, yes, x) <body = l (int64 i, bool go, float[n,4,4] s) => (bool on, float[n,4,4] t)"
         " { on = Identity(go) t = Add(s, s) }>",
@@ -257,12 +258,29 @@ def test_an_integer_that_wraps_around_may_be_any_of_its_type():
 
 
 @pytest.mark.parametrize(
+    ("body", "kind", "ends", "reached"),
+    [
+        ("y = Div(x, x)", "int64[n]", (49, 49), 1),
+        ("a = Abs(x) y = Min(a, i4)", "int64[n]", None, -(2.0**63)),
+        ("y = ThresholdedRelu(x)", "float[n]", (0.5, 3), 0),
+        ("y = CumSum(x, s0)", "float16[3100]", (0, 17), 65536),  # Its kernel rounds each step, and may always round up.
+    ],
+)
+def test_a_corner_is_inside_the_bound(body, kind, ends, reached):
+    proto = graph_of(body, kind)
+    proto.graph.output[0].type.tensor_type.elem_type = proto.graph.input[0].type.tensor_type.elem_type
+    model, bounds = bounds_of(proto, {"x": ends} if ends else {})
+    low, high = bounds.ends[model.graph.outputs[0]]
+    assert low <= reached <= high
+
+
+@pytest.mark.parametrize(
     ("body", "what", "reached"),
     [
         ("t = Add(x, nine) y = MatMul(t, w)", "partial sums", 2 * 3 * 11),
         ("m = Neg(c) y = Sum(x, c, m)", "partial sums", 23),
         ("y = ReduceMean(x, im1)", "sum", 12),
-        ("y = InstanceNormalization(x, one, one)", "variance", 2.5**2),
+        ("y = InstanceNormalization(x, one, one)", "variance", 2.5**2 * 4 / 3),
         (f"y = {MS}SkipLayerNormalization(x, x, g, one, c)", "sum", 26),
         (f"y = {MS}BiasGelu(x, c)", "biased input", 23),
         (f"y = {MS}MultiHeadAttention<num_heads=1>(x, x, x)", "unscaled scores", 36),

@@ -5,7 +5,6 @@ import json
 import numpy as np
 import onnx
 import pytest
-from click.testing import CliRunner
 
 from amp_convert import convert_model, verify_model
 from amp_convert.cli.main import main
@@ -122,7 +121,7 @@ def test_a_corner_of_a_range_that_overflows_is_found():
     assert np.isfinite(run_emulated(result.model, {"x": 300 * signs.T})["y"]).all()
 
 
-def test_verify_gives_the_line_for_any_converter(tmp_path):
+def test_verify_gives_the_line_for_any_converter(tmp_path, capsys):
     model = encoder(20, 20)
     blanket = convert(model, lists_only=True, fp32_ops=[]).model
     del blanket.metadata_props[:]
@@ -131,5 +130,36 @@ def test_verify_gives_the_line_for_any_converter(tmp_path):
     for name, each in (("a", model), ("b", blanket)):
         onnx.save(each, tmp_path / name)
     command = ["verify", str(tmp_path / "a"), str(tmp_path / "b")]
-    assert "Overflow   2 tensors rest on samples; the first is 'd'" in CliRunner().invoke(main, command).output
-    assert json.loads(CliRunner().invoke(main, [*command, "--json"]).stdout)["overflow"]["proved"] is False
+    main(command)
+    assert "Overflow   2 tensors rest on samples; the first is 'd'" in capsys.readouterr().out
+    main([*command, "--json"])
+    assert json.loads(capsys.readouterr().out)["overflow"]["proved"] is False
+
+
+def test_a_16_bit_input_must_hold_its_range():
+    model = parse(
+        "g (float[n,64] x) => (float[n,64] y) { n = LayerNormalization(x, g)  y = MatMul(n, w) }", g=(64,), w=(64, 64)
+    )
+    assert overflow(convert(model, io_dtype="low", ranges={"x": (0, 1e4)}))["proved"]
+    assert overflow(convert(model, io_dtype="low", ranges={"x": (0, 1e5)}))["first"] == "x"
+
+
+@pytest.mark.parametrize(
+    ("body", "number", "is_proved"),
+    [
+        ("t = Tanh(h)  r = Div(t, c)", 1e4, True),
+        ("t = Tanh(h)  r = Div(t, c)", 1e5, False),
+        ("t = Tanh(h)  a = Add(t, c)  r = Softmax(a)", -np.inf, True),
+        ("t = Tanh(h)  a = Add(t, c)  r = Softmax(a)", -1e5, False),
+        ("r = InstanceNormalization(h, o, o)", 1, True),
+        ("r = InstanceNormalization<epsilon=1e-8>(h, o, o)", 1, False),
+    ],
+)
+def test_verify_claims_nothing_of_a_number_that_fp16_has_lost(body, number, is_proved):
+    def model(dtype, code):
+        with np.errstate(over="ignore"):
+            weights = {"c": np.float32([1, 1, number]).astype(dtype), "o": np.ones(2, dtype)}
+        text = f"g (float[n,2,3] x) => (float[n,2,3] y) {{ s = Sin(x)  h = Cast<to={code}>(s)  {body}  y = Cast<to=1>(r) }}"
+        return parse(text, **weights)
+
+    assert verify_model(model("f", 1), model("e", 10)).overflow["proved"] == is_proved

@@ -21,6 +21,8 @@ from .bound import ANY, FLAG, Bound, between, of_contents, union
 from .site import EXACT, FP32_ROUNDING, ROUNDING, RULES, NotKnownError, Site
 
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, *ROUNDING)
+_EXACT_INTEGERS = 2.0**62  # Near the end of int64, a float64 cannot tell whether a number is still inside.
+_MAY_WRAP = ("Abs", "Add", "Cast", "CumSum", "Div", "Mul", "Neg", "ReduceSum", "Sub")
 # The rules take a node to be well-formed. One that is not may be in a branch that never runs, and gets no bound.
 _MALFORMED = (ArithmeticError, LookupError, TypeError, ValueError)
 
@@ -33,8 +35,6 @@ class Bounds:
         self.inside: dict[ir.Node, dict[str, float]] = {}
         self.aims: dict[ir.Node, list[np.ndarray]] = {}
         """As in `Site`."""
-        self.infinite_masks: list[ir.Value] = []
-        """The tensors that may also hold a stored -inf."""
         self._shapes, self._target = shapes_of(model), target
         self._live: dict[ir.Value, Bound] = {}
         with np.errstate(all="ignore"):
@@ -64,11 +64,10 @@ class Bounds:
             # An integer that leaves its type's range wraps around.
             whole = _of_type(value.dtype)
             fits = whole.low <= bound.low.min(initial=0) and bound.high.max(initial=0) <= whole.high
+            fits &= bound.peak < _EXACT_INTEGERS or op(value.producer()) not in _MAY_WRAP
             bound = bound if fits and (value.dtype.is_integer() or weight(value)) else whole
         self._live[value] = bound = bound.at_most() if bound.low.size else between(0, 0)
         self.ends[value] = float(bound.low.min()), float(bound.high.max())
-        if bound.has_minus_inf:
-            self.infinite_masks.append(value)
 
     def _visit(self, node: ir.Node) -> None:
         found: Sequence[Bound | None] = ()

@@ -14,6 +14,7 @@ from .site import NotKnownError, Rule, Site, register, rule
 
 # How far each dips below zero. A coarse kernel may round the factor of x up to twice its size.
 _GELU_DIP, _SWISH_DIP, _MISH_DIP, _HARD_SWISH_DIP = (2 * each for each in (0.171, 0.279, 0.309, 0.375))
+_FLOAT64_ROUNDING = 2.0**-50
 _SELU = {"alpha": 1.6732633, "gamma": 1.050701}
 
 
@@ -79,7 +80,7 @@ def _div(at: Site) -> Bound:
     if "epsilon" in at.node.attributes:  # A composite op.
         b = add(b, between(0, at.setting("epsilon")))
     quotient = multiply(a, _reciprocal(b))
-    return _rising(quotient, np.trunc) if is_integer(at.node.outputs[0]) else quotient
+    return _rising(quotient.widened(_FLOAT64_ROUNDING), np.trunc) if is_integer(at.node.outputs[0]) else quotient
 
 
 def _reciprocal(x: Bound) -> Bound:
@@ -192,7 +193,7 @@ register(
         "Neg": lambda at: scaled(at[0], -1),
         "Relu": lambda at: _relu(at[0]),
         "Sign": lambda at: _rising(at[0], np.sign),
-        "ThresholdedRelu": lambda at: union(at[0], ZERO) if at.setting("alpha", 1) < 0 else _relu(at[0]),
+        "ThresholdedRelu": lambda at: union(_relu(at[0]) if at.setting("alpha", 1) >= 0 else at[0], ZERO),
     },
     is_exact=True,
 )

@@ -109,7 +109,7 @@ def _concat(at: Site) -> Bound:
     whole = replace(whole, low=joined([each.low for each in parts]), high=joined([each.high for each in parts]))
     if axis == -1 and at.head_size and all(each.image for each in parts):
         lengths = [each.lengths(size).max() for each, size in zip(parts, sizes, strict=True)]
-        return with_head_lengths(whole, np.linalg.norm(lengths, keepdims=True), at.head_size)
+        return with_head_lengths(whole, np.array([math.hypot(*lengths)]), at.head_size)
     return whole
 
 

@@ -56,12 +56,22 @@ def _by_channel(at: Site, index: int) -> Bound:
 def _instance_norm(at: Site) -> Bound:
     count, parameters = at.count(range(2, len(at.dims()))), [_by_channel(at, index) for index in (1, 2)]
     if op(at.node) == "GroupNormalization":
+        if at.shapes.model.opset_imports[""] < 21 or at.setting("stash_type", FLOAT) != FLOAT:
+            _in_own_type(at)
         count *= at.count([1]) / at.setting("num_groups")
         if at.dims(1) != at.dims()[1:2]:  # Before opset 21, the parameters are for each group.
             parameters = [each.trailing(0) for each in parameters]
     elif at.dims()[0] != 1:
-        at.stores("variance", max(at[0].peak ** 2, 2 * at[0].peak * parameters[0].peak))
+        _in_own_type(at)
+        at.stores("scaled input", 2 * at[0].peak * parameters[0].peak)
     return affine(at, normalised(at, count).plain, *parameters)
+
+
+def _in_own_type(at: Site) -> None:
+    """For a norm that keeps its variance, which may be the unbiased one, in the type of its tensors."""
+    if at.node.outputs[0].dtype == FLOAT16 and at.setting("epsilon", 1e-5) <= _LEAST_16_BIT_EPSILON:
+        raise NotKnownError
+    at.stores("variance", 2 * at[0].peak ** 2)
 
 
 @rule("BatchNormalization")
@@ -184,6 +194,9 @@ def _running_sum(at: Site) -> Bound:
 def _pool(at: Site) -> Bound:
     space = range(2 - len(at.dims()), 0)
     x = at[0].plain.merged(space)
+    is_padded = any(at.setting("pads", ())) or at.setting("auto_pad", "NOTSET") != "NOTSET" or at.setting("ceil_mode")
+    if is_padded and max(at.setting("dilations", [1])) > 1:  # Then a window may hold nothing but padding.
+        raise NotKnownError
     if "Max" in op(at.node):
         return x
     count = math.prod(at.setting("kernel_shape")) if op(at.node) == "AveragePool" else at.count(space)

@@ -88,7 +88,10 @@ class Site:
 
     @property
     def sums_in_16_bits(self) -> bool:
-        return self.rounding > FP32_ROUNDING and op(self.node) in getattr(self.target, "low_sums", ())
+        """A kernel that the target does not know may, and so may a reduction over some axes."""
+        name, known_kernels = op(self.node), self.target.arithmetic
+        is_wide = name in known_kernels and not getattr(known_kernels[name], "sums_in_16_bits", False)
+        return self.rounding > FP32_ROUNDING and (not is_wide or name in ("ReduceMean", "ReduceSum"))
 
     def sum_error(self, terms: float) -> float:
         """The most that a sum errs by, as a share of the magnitudes of its terms."""
