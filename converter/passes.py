@@ -18,7 +18,7 @@ from .files.load import load
 from .graph.metadata import DTYPE
 from .graph.notes import Note
 from .options import DEFAULT_TOLERANCE
-from .pipeline import stages
+from .pipeline import stages, widening
 from .pipeline.driver import PREPARE, run
 from .pipeline.job import Job, Stage
 from .precision.rules import Rule
@@ -52,7 +52,7 @@ class PreparePass(ir.passes.FunctionalPass):
         if DTYPE.of(model := load(model)):
             return ir.passes.PassResult(model, modified=False)
         job = Job(model, model, self._options, Criteria(DEFAULT_TOLERANCE[self._options.dtype]))
-        run(job, (stages.normalise, *PREPARE))
+        run(job, (stages.normalise, widening.widen, *PREPARE))
         _JOB.set(job.model.graph, job)
         return ir.passes.PassResult(job.model, modified=True)
 

@@ -12,12 +12,14 @@ from ..graph.builder import Builder
 from ..graph.edit import Editor, sweep
 from ..graph.nodes import FLOAT, attribute, bodies, is_tensor, key, op, operands, walk, weight
 from ..options import Options
+from ..transforms.widen import restore_interface, retype
 from .plan import Decision, Plan
 from .slots import ANY_INPUT
 
 
 def rewrite(model: ir.Model, plan: Plan) -> None:
     _Rewriter(model, plan).run()
+    restore_interface(model)
     sweep(model)
 
 
@@ -43,7 +45,7 @@ class _Rewriter:
                 new.name = old.name
 
     def _retype(self, value: ir.Value) -> None:
-        value.type = ir.TensorType(self.low)
+        retype(value, self.low)
         self.lowered.add(value)
 
     def _rewrite(self, node: ir.Node, decision: Decision) -> None:

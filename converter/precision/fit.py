@@ -15,6 +15,8 @@ from .plan import Ranges
 _FEW = 16
 # Samples understate real ranges.
 _HEADROOM = 2
+# The share of a weight's entries that scaling it down may push among the subnormals.
+_MOST_SUNK = 0.01
 
 
 class _Summary(NamedTuple):
@@ -29,11 +31,21 @@ class ConstantFit:
     def __init__(self, dtype: ir.DataType) -> None:
         self.limits = ml_dtypes.finfo(dtype.numpy())
         self._summaries: dict[int, tuple[ir.TensorProtocol, _Summary]] = {}
+        self._exponents: dict[int, tuple[ir.TensorProtocol, tuple[np.ndarray, ...] | None]] = {}
 
     def summary(self, tensor: ir.TensorProtocol) -> _Summary:
         if id(tensor) not in self._summaries:
             self._summaries[id(tensor)] = tensor, _summarise(tensor.numpy().reshape(-1))
         return self._summaries[id(tensor)][1]
+
+    def exponents(self, tensor: ir.TensorProtocol) -> tuple[np.ndarray, ...] | None:
+        """The powers of two to divide it by, so that each row and column keeps its digits. None if no scaling does.
+
+        Each array runs along one axis, and broadcasts against the tensor. Most weights need none.
+        """
+        if id(tensor) not in self._exponents:
+            self._exponents[id(tensor)] = tensor, _exponents(tensor.numpy(), self.limits)
+        return self._exponents[id(tensor)][1]
 
     def misfit(self, tensor: ir.TensorProtocol, reader: ir.Node | None = None, factor: float = 1.0) -> str | None:
         """Why `factor` times the tensor does not fit, or None if it does."""
@@ -65,6 +77,27 @@ def _summarise(contents: np.ndarray) -> _Summary:
 
     tops, bottoms, squares, counts = zip((0.0, np.inf, 0.0, 0), *in_chunks(part, contents.size), strict=True)
     return _Summary(max(tops), (sum(squares) / max(sum(counts), 1)) ** 0.5, min(bottoms))
+
+
+def _exponents(contents: np.ndarray, limits: ml_dtypes.finfo) -> tuple[np.ndarray, ...] | None:
+    sizes, largest, least = np.abs(contents), float(limits.max), float(limits.smallest_normal)
+    if not np.isfinite(peak := sizes.max()):
+        peak = np.nan_to_num(sizes, copy=False, posinf=0).max()
+    if peak >= 2.0**127:  # It might be rounded up to infinity.
+        return None
+    found = []
+    # Channels lie along these axes, in the weights of any op.
+    for axis in dict.fromkeys((0, min(1, sizes.ndim - 1), sizes.ndim - 1)):
+        others = tuple(each for each in range(sizes.ndim) if each != axis)
+        peaks = sizes.max(others) if others else np.array([peak])
+        if (is_spoilt := (peaks > largest) | ((peaks > 0) & (peaks < least))).any():
+            # To between 2^13 and 2^14, by a factor that is a normal float32.
+            powers = np.where(is_spoilt, np.maximum(np.frexp(peaks)[1] - 14, -126), 0).astype(np.int32)
+            found.append(powers.reshape(-1, *[1] * (sizes.ndim - axis - 1)))
+            np.ldexp(sizes, -found[-1], out=sizes)
+    if peak > largest and np.count_nonzero((sizes > 0) & (sizes < least)) > _MOST_SUNK * np.count_nonzero(sizes):
+        return None
+    return tuple(found)
 
 
 def out_of_range(
