@@ -1,8 +1,11 @@
 """The stages for a model that is 16-bit already."""
 
+import onnx_ir as ir
+
 from ..errors import CannotRunError
 from ..files.save import saved_size
 from ..options import LOW_TYPES
+from ..precision.masks import find_masks
 from ..runtime.cpu import Runner
 from ..runtime.execute import MissingKernelError
 from ..runtime.memory import PIECE_BYTES
@@ -30,4 +33,19 @@ def try_loading(job: Job) -> None:
 def widen(job: Job) -> None:
     """A stored plan speaks of the graph that it was made on."""
     if not job.options.lists_only if job.stored is None else job.stored.is_widened:
-        widening.widen(job.original, job.options.low)
+        make_fp32(job.original, job.options.low)
+
+
+def make_fp32(model: ir.Model, low: ir.DataType) -> None:
+    """Change a normalised model into what stands for its original, for a conversion to `low`."""
+    widening.widen(model, low)
+    if widening.WIDENED.of(model.graph):
+        widening.restore_fills(find_masks(model, ir.DataType.FLOAT16).limits)
+
+
+def free_outputs(job: Job) -> None:
+    """An output that the samples take past its 16-bit type stays fp32, since no repair could mend that."""
+    types, ranges = dict(widening.LOW_INTERFACE.of(job.model.graph)), job.constraints.ranges
+    names = (str(value.name) for value in job.model.graph.outputs)
+    seen = (name for name in names if name in types and name in ranges and not ranges[name].is_grown)
+    widening.leave_wide(job.model, [name for name in seen if ranges[name].peak > float(types[name].max)])

@@ -15,8 +15,6 @@ from .plan import Ranges
 _FEW = 16
 # Samples understate real ranges.
 _HEADROOM = 2
-# The share of a weight's entries that scaling it down may push among the subnormals.
-_MOST_SUNK = 0.01
 
 
 class _Summary(NamedTuple):
@@ -90,12 +88,13 @@ def _exponents(contents: np.ndarray, limits: ml_dtypes.finfo) -> tuple[np.ndarra
     for axis in dict.fromkeys((0, min(1, sizes.ndim - 1), sizes.ndim - 1)):
         others = tuple(each for each in range(sizes.ndim) if each != axis)
         peaks = sizes.max(others) if others else np.array([peak])
-        if (is_spoilt := (peaks > largest) | ((peaks > 0) & (peaks < least))).any():
+        if ((peaks > largest) | ((peaks > 0) & (peaks < least))).any():
             # To between 2^13 and 2^14, by a factor that is a normal float32.
-            powers = np.where(is_spoilt, np.maximum(np.frexp(peaks)[1] - 14, -126), 0).astype(np.int32)
+            powers = np.maximum(np.frexp(peaks)[1] - 14, -126)
             found.append(powers.reshape(-1, *[1] * (sizes.ndim - axis - 1)))
             np.ldexp(sizes, -found[-1], out=sizes)
-    if peak > largest and np.count_nonzero((sizes > 0) & (sizes < least)) > _MOST_SUNK * np.count_nonzero(sizes):
+    # Scaling an outlier down must not take its neighbours' digits.
+    if peak > largest and ((sizes > 0) & (sizes < least)).any():
         return None
     return tuple(found)
 

@@ -30,6 +30,6 @@ def on_16_bit_input(job: Job) -> Iterator[str]:
     results = (value for node in walk(graph) for value in node.outputs)
     if any(map(is_low, (*graph.inputs, *graph.initializers.values(), *results))):
         yield "Part of the model was 16-bit already, and was left as it is."
-    if names := [name for name in WIDE_INTERFACE.of(graph) if name not in job.plan.low_io]:
+    if names := [name for name in WIDE_INTERFACE.of(job.prepared.graph) if name not in job.plan.low_io]:
         shown = ", ".join([*map(repr, names[:4]), *["..."] * (len(names) > 4)])
-        yield f"These inputs and outputs were bf16 and are now fp32, since fp16 has less range: {shown}."
+        yield f"These inputs and outputs were 16-bit and are now fp32, since they may not fit fp16: {shown}."

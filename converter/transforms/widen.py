@@ -1,7 +1,8 @@
 """A model that is 16-bit already, as the fp32 model that it was rounded from. That is then converted like any other."""
 
 import math
-from collections.abc import Collection, Container
+from collections.abc import Callable, Collection, Container, Iterable
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -21,7 +22,7 @@ from .normalise import normalise
 WIDENED: Note[bool] = Note("widened", False)
 # The inputs and outputs that were 16-bit, and are to be so again.
 LOW_INTERFACE: Note[tuple[tuple[str, ir.DataType], ...]] = Note("low_interface", ())
-# Those that were bf16, and stay fp32.
+# Those that stay fp32, for its range.
 WIDE_INTERFACE: Note[tuple[str, ...]] = Note("wide_interface", ())
 
 _LOW = tuple(LOW_TYPES.values())
@@ -30,7 +31,8 @@ _TYPE_ATTRIBUTES = ("dtype", "output_dtype", "output_datatype", "precision", "so
 _WELL_KNOWN = (math.sqrt(2), math.sqrt(0.5), math.sqrt(2 / math.pi), 0.044715, 0.044715 * math.sqrt(2 / math.pi), 1 / 6)
 # Buckets of relative positions are the floor of log(x) / log(base), which must be exact at the powers of the base.
 _LOGS_OF_BASES = tuple(math.log(base) for base in (*(2**power for power in range(1, 13)), 10))
-_NEAR_FP16_LIMIT = 64000
+_FP16_LIMIT, _NEAR_FP16_LIMIT = 65504, 64000
+_FILL = 1e9  # Several of these add up to a finite number.
 
 
 def widen(model: ir.Model, low: ir.DataType) -> None:
@@ -56,10 +58,9 @@ def widen(model: ir.Model, low: ir.DataType) -> None:
         _widen_value(value, fixed, builder)
     ends = (value for value in (*graph.inputs, *graph.outputs) if value in narrow and value.dtype == FLOAT)
     interface = {str(value.name): narrow[value] for value in ends}
-    kept = {name: dtype for name, dtype in interface.items() if dtype in (ir.DataType.FLOAT16, low)}
     WIDENED.set(graph, True)
-    LOW_INTERFACE.set(graph, tuple(kept.items()))
-    WIDE_INTERFACE.set(graph, tuple(name for name in interface if name not in kept))
+    LOW_INTERFACE.set(graph, tuple(interface.items()))
+    leave_wide(model, [name for name, dtype in interface.items() if dtype not in (ir.DataType.FLOAT16, low)])
     for node in (node for node in nodes if node not in fixed):
         widen_attributes(node)
         if op(node) == "Clip" and _is_overflow_clamp(node):
@@ -73,6 +74,26 @@ def widen(model: ir.Model, low: ir.DataType) -> None:
         _restore_digits(value, dtype)
     INFERENCE_FAILURE.set(graph, "")  # Types that did not match may have been its cause.
     normalise(model)
+
+
+def restore_fills(masks: Iterable[ir.Value]) -> None:
+    """A mask's fill of -65504 swallows the scores in fp16, as a larger one did in fp32. Let it do so again."""
+
+    def restored(contents: np.ndarray) -> np.ndarray:
+        return np.where(np.abs(contents) == _FP16_LIMIT, np.sign(contents) * _FILL, contents).astype(np.float32)
+
+    for value in masks:
+        if (tensor := weight(value)) is not None:
+            _recompute(value, tensor, restored, FLOAT)
+        elif (maker := value.producer()) is not None and op(maker) == "ConstantOfShape":
+            maker.attributes.add(ir.AttrTensor("value", ir.tensor(restored(attribute(maker, "value").numpy()))))
+
+
+def leave_wide(model: ir.Model, names: Collection[str]) -> None:
+    """Do not make these inputs or outputs 16-bit again."""
+    graph = model.graph
+    LOW_INTERFACE.set(graph, tuple(each for each in LOW_INTERFACE.of(graph) if each[0] not in names))
+    WIDE_INTERFACE.set(graph, (*WIDE_INTERFACE.of(graph), *names))
 
 
 def low_before(model: ir.Model, low: ir.DataType) -> set[ir.Value]:
@@ -102,12 +123,14 @@ def retype(value: ir.Value, dtype: ir.DataType) -> None:
     """Change a value's element type, and that of its stored contents if it has any."""
     value.type = with_elements(value.type, dtype)
     if (tensor := value.const_value) is not None:
-        value.const_value = ir.LazyTensor(
-            lambda: ir.Tensor(as_type(tensor.numpy(), dtype.numpy()), dtype),
-            dtype,
-            ir.Shape(tensor.shape.numpy()),
-            name=value.name,
-        )
+        _recompute(value, tensor, partial(as_type, dtype=dtype.numpy()), dtype)
+
+
+def _recompute(
+    value: ir.Value, tensor: ir.TensorProtocol, function: Callable[[np.ndarray], np.ndarray], dtype: ir.DataType
+) -> None:
+    shape = ir.Shape(tensor.shape.numpy())
+    value.const_value = ir.LazyTensor(lambda: ir.Tensor(function(tensor.numpy()), dtype), dtype, shape, name=value.name)
 
 
 def with_elements(kind: ir.TypeProtocol | None, dtype: ir.DataType) -> ir.TypeProtocol:
@@ -211,7 +234,7 @@ def _is_overflow_clamp(node: ir.Node) -> bool:
         return [scalar(each) or 0 for each in maker.inputs[1:]]
 
     bounds = [choices(operand(node, index)) for index in (1, 2)]
-    return all(_NEAR_FP16_LIMIT < abs(number) <= ir.DataType.FLOAT16.max for each in bounds for number in each)
+    return all(_NEAR_FP16_LIMIT < abs(number) <= _FP16_LIMIT for each in bounds for number in each)
 
 
 def _bypass(node: ir.Node, editor: Editor) -> None:
