@@ -88,7 +88,7 @@ def _exponents(contents: np.ndarray, limits: ml_dtypes.finfo) -> tuple[np.ndarra
     for axis in dict.fromkeys((0, min(1, sizes.ndim - 1), sizes.ndim - 1)):
         others = tuple(each for each in range(sizes.ndim) if each != axis)
         peaks = sizes.max(others) if others else np.array([peak])
-        if ((peaks > largest) | ((peaks > 0) & (peaks < least))).any():
+        if peak > largest or ((peaks > 0) & (peaks < least)).any():
             # To between 2^13 and 2^14, by a factor that is a normal float32.
             powers = np.maximum(np.frexp(peaks)[1] - 14, -126)
             found.append(powers.reshape(-1, *[1] * (sizes.ndim - axis - 1)))

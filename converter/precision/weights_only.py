@@ -34,6 +34,7 @@ from ..graph.nodes import (
 from ..graph.notes import EXCLUDED
 from ..ops import MOVEMENT
 from ..options import Options
+from ..spelling import flag
 from ..targets.onnx import TARGET
 from .fit import ConstantFit
 from .plan import Decision, Plan, Refusal
@@ -50,10 +51,10 @@ MOST_FOLDED_BYTES = 1 << 30
 def with_weights_only(options: Options) -> Options:
     """The options of a conversion that stores only the weights in 16 bits. Its result is for any runtime."""
     conflicts = {
-        f"--target {options.target}": options.target not in (Options.target, TARGET.name),
-        f"--io-dtype {options.io_dtype}": options.io_dtype != Options.io_dtype,
+        flag("--target", options.target): options.target not in (Options.target, TARGET.name),
+        "--io-dtype low": options.io_dtype != Options.io_dtype,
         "--low-io": bool(options.low_io),
-        f"--cache {options.cache}": options.cache != Options.cache,
+        flag("--cache", options.cache): options.cache != Options.cache,
         "--keep-fp32-weights": options.keep_fp32_weights,
         "--lists-only": options.lists_only,
     }

@@ -61,7 +61,7 @@ def overflowing(between="r = Identity(h)", **more):
 @pytest.mark.parametrize("keep_io_types", [False, True])
 def test_a_blanket_conversion_is_fused_like_its_original(keep_io_types):
     result = convert(blanket(TINY, keep_io_types=keep_io_types), check=True)
-    assert result.summary()["fused"] == convert_model(TINY, check=False).summary()["fused"] != {}
+    assert result.summary()["fused"] == convert_model(TINY).summary()["fused"] != {}
     assert verify_model(TINY, result.model).status == "passed" and "16-bit already" in str(result)
 
 
