@@ -25,10 +25,12 @@ from .errors import InputError
 from .files.load import load
 from .files.save import Scratch
 from .graph.metadata import DTYPE
-from .options import DEFAULT_TOLERANCE, Options
+from .options import DEFAULT_TOLERANCE, LOW_TYPES, Options
 from .pipeline.job import Job
 from .pipeline.plan_file import read_plan
+from .pipeline.widening import make_fp32
 from .precision.rules import Rule
+from .precision.weights_only import with_weights_only
 from .runtime import traits
 from .runtime.providers import choose
 from .runtime.settings import Libraries, library_paths
@@ -72,6 +74,7 @@ def convert_model(
     low_io: Names = (),
     cache: Literal["keep", "low", "shared"] = "keep",
     custom_ops: Libraries = (),
+    weights_only: bool = False,
     target_dtype: Any = None,
     target_dtype_ops: Names | None = None,
     fp32_ops: Names | None = None,
@@ -106,6 +109,7 @@ def convert_model(
         low_io: Names or globs of the inputs and outputs that become 16-bit.
         cache: `low` makes a decoder's past and present 16-bit. `shared` also lets them be one buffer.
         custom_ops: The path of a library of custom ops for the check, or several. Loading one runs its code.
+        weights_only: Store the weights in 16 bits and compute in fp32, for a half-size file that runs on any CPU.
         target_dtype: MXNet's name for `dtype`.
         target_dtype_ops: Replaces the lower-precision list.
         fp32_ops: Replaces the fp32 list.
@@ -127,6 +131,7 @@ def convert_model(
             low_io=low_io,
             cache=cache,
             keep_fp32_weights=keep_fp32_weights,
+            weights_only=weights_only,
             lists_only=lists_only,
             fuse=fuse,
             opset=opset,
@@ -183,6 +188,8 @@ def verify_model(
         dtype = DTYPE.of(result) or ("bf16" if traits.uses(result, ir.DataType.BFLOAT16) else "fp16")
         criteria = _criteria(reference, dtype, data, shapes, tolerance, metric, ranges, time_limit, custom_ops)
         normalise(reference)
+        if not DTYPE.of(reference):
+            make_fp32(reference, LOW_TYPES[dtype])
         verdict = verify(reference, result, criteria, provider)
         proof = prove_any(reference, result, criteria.ranges or {}, provider)
         verdict = replace(verdict, overflow=proof.summary(is_sampled=bool(verdict.errors)))
@@ -209,6 +216,8 @@ def tune_model(
     if arguments.keys() & {"plan", "check"}:
         raise InputError("tuning makes a plan of its own and checks each result; leave out plan and check")
     with entry_point(model):
+        if arguments.get("weights_only"):
+            raise InputError("--weights-only leaves nothing to tune; leave it out, or convert the model with it")
         deadline, chosen = time.perf_counter() + budget, choose(provider)[0]
         if DTYPE.of(load(model)):
             raise InputError("the model is converted already; tune its original")
@@ -241,9 +250,10 @@ def options_from(
     others["low_io"] = _names(others.get("low_io", ()))
     try:
         chosen = _op_lists(lists, [each for each in (dtype, target_dtype) if each is not None]).replace(**replace or {})
-        return Options(chosen, chosen.dtype, targets.target(target).name, _names(exclude), _names(include), **others)
+        options = Options(chosen, chosen.dtype, targets.target(target).name, _names(exclude), _names(include), **others)
     except ListError as error:
         raise InputError(str(error)) from error
+    return with_weights_only(options) if options.weights_only else options
 
 
 def _names(given: Names) -> tuple[str, ...]:

@@ -27,6 +27,7 @@ class Options:
     opset: int | None = None
     low_io: tuple[str, ...] = ()
     cache: Literal["keep", "low", "shared"] = "keep"
+    weights_only: bool = False
     without: tuple[str, ...] = ()
     """The kinds of fusion, and the attention ops, that were slower on the GPU that `card` names."""
     card: str = ""

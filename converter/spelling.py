@@ -34,6 +34,7 @@ _ARGUMENTS = {
     "--require-check": ("require_check=True", ""),
     "--lists-only": ("lists_only=True", ""),
     "--keep-fp32-weights": ("keep_fp32_weights=True", ""),
+    "--weights-only": ("weights_only=True", ""),
     "--data": ("data=", ""),
     "--shape": ("shapes=", ""),
     "--range": ("ranges=", ""),

@@ -12,7 +12,19 @@ from ..analysis.bounds import Bounds
 from ..analysis.flow import downstream
 from ..analysis.roles import roles_of
 from ..graph.metadata import DTYPE, marked_target
-from ..graph.nodes import FLOAT, FLOAT16, attribute, is_integer, is_low, is_tensor, operands, stands_for, walk, weight
+from ..graph.nodes import (
+    FLOAT,
+    FLOAT16,
+    attribute,
+    is_integer,
+    is_low,
+    is_tensor,
+    op,
+    operands,
+    stands_for,
+    walk,
+    weight,
+)
 from ..options import LOW_TYPES, Options
 from ..samples.generate import InputRanges
 from ..targets import TARGETS, Target

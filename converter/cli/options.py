@@ -19,7 +19,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 _GROUPS = {
     "Choose what is written": "--output --only --report --json",
-    "Choose the type, and where the model runs": "--dtype --target --opset --no-fuse",
+    "Choose the type, and where the model runs": "--dtype --target --opset --no-fuse --weights-only",
     "Time it on a device": "--provider --budget",
     "Keep parts of the model in fp32": "--exclude --include --keep-fp32-weights",
     "Make inputs and outputs 16-bit": "--io-dtype --low-io --cache",
@@ -147,6 +147,7 @@ model_options = together(
         type=click.Choice(["keep", "low", "shared"]),
         help="low: a 16-bit past and present. shared: also one buffer for both.",
     ),
+    click.option("--weights-only", is_flag=True, help="Store the weights in 16 bits, and compute in fp32: for CPUs."),
     click.option("--keep-fp32-weights", is_flag=True, help="Store the weights in fp32, and cast them at run time."),
     click.option("--lists-only", is_flag=True, help="Apply the lists and nothing else."),
     click.option("--no-fuse", is_flag=True, help="Leave attention, residual norms and activations unfused."),

@@ -153,6 +153,7 @@ TARGET = Key("target", str, "")
 ERROR = Key("error", str, "")
 OLDEST_RUNTIME = Key("oldest_runtime", str, "")
 TF32 = Key("tf32", str, "")  # `off` if products were kept in fp32 for their digits, which TF32 would drop.
+WEIGHTS_ONLY = Key("weights_only", str, "")  # `yes` if all the arithmetic is fp32.
 TUNED_GPU = Key("card", str, "")
 TUNED_SETTINGS = Key("settings", str, "")  # Each as name=value, with spaces between them.
 LIMITS: Key[Sequence[SizeLimit]] = Key("limits", list[SizeLimit], ())

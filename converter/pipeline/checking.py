@@ -11,6 +11,7 @@ from ..check.verdict import Verdict
 from ..graph.nodes import key, stands_for
 from ..precision.cost import CASTS_COST_MORE, costs
 from ..precision.plan import REPAIRED, UNJUDGED, Constraints, Plan
+from ..precision.weights_only import elements_read
 from ..transforms.driver import Instance
 from ..transforms.fuse import kinds
 from ..transforms.fuse.attention import AttentionFusion
@@ -165,6 +166,8 @@ class _Repair:
         """The constraints with which it passes, or else why there are none."""
         job, planner = self.job, self.job.planner
         nodes, cost = {key(node): node for node in planner.nodes}, costs(planner.model, job.constraints.ranges)
+        if job.options.weights_only:
+            cost = elements_read(planner.model)
 
         def holding(names: Iterable[str]) -> Constraints:
             held = {origin.output: REPAIRED for name in names for origin in stands_for(nodes[name])}

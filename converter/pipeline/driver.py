@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 from ..files.blame import blaming
 from ..options import Options
 from ..precision.plan import Constraints
-from . import stages
+from . import stages, weights_only, widening
 from .debug import instrumented
 from .job import Job, Stage
 
@@ -21,14 +21,15 @@ PREPARE = (
     stages.legalize,
     stages.raise_for_composites,
 )
-PLAN = (stages.choose_scales, stages.rescale, stages.study, stages.decide)
+PLAN = (widening.free_outputs, stages.choose_scales, stages.rescale, stages.study, stages.decide)
 BUILD = (stages.copy_prepared, stages.cast, stages.fuse, stages.finalize)
 # No stage of PREPARE reads these options, but for the ops that the user has moved to a list.
 _READ_LATER = {"lists", "io_dtype", "low_io", "cache", "fuse", "without", "card", "settings"}
 
 
 def run(job: Job, steps: Iterable[Stage], prefix: str = "") -> None:
-    for step in steps:
+    for usual in steps:
+        step = weights_only.INSTEAD.get(usual, usual) if job.options.weights_only else usual
         with instrumented(prefix + step.__name__, job), blaming(job.original):
             step(job)
 

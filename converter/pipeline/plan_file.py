@@ -26,10 +26,11 @@ from ..options import Options
 from ..precision.plan import Constraints, Range, Refusal
 from ..targets import TARGETS
 from ..transforms.driver import Instance
+from ..transforms.widen import WIDENED
 from ..version import __version__
 from .plan_format_1 import Decided, FormatOne
 
-FORMAT = 3
+FORMAT = 4
 
 Exponent = Annotated[int, Meta(ge=-126, le=126)]  # Both the factor and its inverse are normal float32s.
 Size = Annotated[int, Meta(ge=0, le=2**48)]
@@ -84,7 +85,7 @@ class Wired(Struct):
 
 
 class DocumentTwo(Document):
-    """Format 3 too."""
+    """Formats 3 and 4 too."""
 
     output_sha256: str
     check_sha256: str
@@ -95,6 +96,7 @@ class DocumentTwo(Document):
     nodes: list[Wired]
     cosine: dict[str, Error] = msgspec.field(default_factory=dict)
     top1: dict[str, Error] = msgspec.field(default_factory=dict)
+    widened: bool = False
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,8 @@ class StoredPlan:
     verdict: Verdict
     input_digest: str
     output_digest: str = ""
+    is_widened: bool = False
+    """Whether it is for a 16-bit model that was made fp32 first."""
 
     @property
     def has_own_criteria(self) -> bool:
@@ -135,9 +139,13 @@ def dump_plan(original: ir.Model, result: ir.Model, given: Options, constraints:
     if not verdict.unjudged:  # So that earlier releases read every plan but a forced one.
         del check["unjudged"]
     agreement = {name: check.pop(name) for name in ("cosine", "top1")}  # They refuse a verdict with unknown fields.
+    if not given.weights_only:
+        del options["weights_only"]
+    is_widened = WIDENED.of(original.graph)
     head = {
-        "format": FORMAT,
+        "format": FORMAT if is_widened or given.weights_only else 3,
         "written_by": __version__,
+        **({"widened": True} if is_widened else {}),
         "options": options | {"lists": given.lists.to_toml(), "chosen": sorted(given.lists.chosen)},
         "model_sha256": digest(original),
         "output_sha256": output_digest,
@@ -168,7 +176,7 @@ def read_plan(path: str | os.PathLike[str]) -> StoredPlan:
     try:
         contents = json.loads(Path(path).read_bytes())
         # Not strict, since a tool may write 2 as 2.0.
-        if (version := msgspec.convert(contents, Head, strict=False).format) not in (1, 2, FORMAT):
+        if (version := msgspec.convert(contents, Head, strict=False).format) not in (1, 2, 3, FORMAT):
             raise InputError(f"{path} has format {version}, and this version reads up to {FORMAT}; upgrade amp-convert")
         document = msgspec.convert(contents, DocumentOne if version == 1 else DocumentTwo, strict=False)
         options, verdict = _options_of(document), _verdict_of(document)
@@ -198,6 +206,7 @@ def read_plan(path: str | os.PathLike[str]) -> StoredPlan:
         replace(verdict, cosine=document.cosine, top1=document.top1),
         document.model_sha256,
         document.output_sha256 if is_sealed else "",
+        document.widened,
     )
 
 

@@ -40,6 +40,7 @@ from ..transforms.legalize import decompose as decomposition
 from ..version import __version__
 from .job import Job
 from .plan_file import digest
+from .widening import try_loading
 
 # As a constraint: the fusions keep to the model's own opset, since the runtime at hand does not load a later one.
 LATER_OPSET = Instance("later opset")
@@ -50,6 +51,7 @@ _RELEASES = (("1.22", 22, 10), ("1.23", 23, 11), ("1.32", math.inf, math.inf))
 
 
 def normalise(job: Job) -> None:
+    try_loading(job)
     normalisation.normalise(job.original)
 
 
@@ -229,7 +231,7 @@ def seal(job: Job) -> None:
     metadata.ERROR.set(model, errors[verdict.status])
     metadata.OLDEST_RUNTIME.set(model, _oldest_runtime(job))
     metadata.LIMITS.set(model, job.fusions.limits)
-    if needs_all_digits(job.plan):
+    if needs_all_digits(job.plan) and not options.weights_only:
         metadata.TF32.set(model, "off")
     metadata.mark_tuned(model, options.card, options.settings)
     if options.without:

@@ -35,6 +35,7 @@ from ..graph.notes import EXCLUDED
 from ..ops import DEQUANTISERS, ELEMENTWISE, HEAVY, RESHAPES
 from ..options import Options
 from ..targets import TARGETS
+from ..transforms.widen import low_before
 from .cost import CASTS_COST_MORE, FEWER_CASTS, Payoff
 from .edges import move_casts, reads_low
 from .fit import ConstantFit, out_of_range
@@ -89,6 +90,7 @@ class Planner:
             self.exact |= small_integers(model, ranges) | seen
         self.caches = caches_of(model)
         self.low_io = low_interface(model, options, self.caches, self._guarded())
+        self.low_io |= low_before(model, options.low)
         self.payoff = Payoff(model, constraints.ranges, options.lists.chosen, self.low_io)
 
     def _pin(self, rules: Iterable[Rule]) -> set[ir.Node]:

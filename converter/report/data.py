@@ -30,6 +30,7 @@ from .advice import Advice, Adviser
 from .lookup import with_lookups
 from .remarks import remarks
 from .rescaling import Rescaling
+from .storage import weights_only_summary
 
 Data = dict[str, Any]
 
@@ -74,6 +75,7 @@ def summary(job: Job) -> Data:
         "overflow": job.proof.summary(is_sampled=bool(job.verdict.errors)),
         "check": verdict(job.verdict),
         **({} if job.engine is None else {"engine": asdict(job.engine)}),
+        **weights_only_summary(job),
     }
 
 

@@ -278,6 +278,7 @@ function showFigures() {
     [count(data.rescaled), "tensors rescaled"],
     [count(data.casts), "Casts"],
   ];
+  if ("weights_share" in data) figures.splice(0, 2, [percent(data.weights_share), `${dtype} weights`], ["fp32", "arithmetic"]);
   $("#figures").append(...figures.map(([value, meaning]) => el("div", "", el("b", "", value), el("span", "quiet", meaning))));
   $("#notices").append(...data.notices.map((text) => el("li", "", text)));
 }

@@ -9,10 +9,23 @@ from ..analysis.caches import caches_of
 from ..analysis.flow import downstream
 from ..analysis.roles import roles_of
 from ..graph.metadata import DTYPE, TF32, SizeLimit, describe, marked_shared_cache
-from ..graph.nodes import FLOAT, bodies, is_tensor, key, op, operand, operands, opset_of, rank, size, walk, weight
+from ..graph.nodes import (
+    FLOAT,
+    bodies,
+    is_low,
+    is_tensor,
+    key,
+    op,
+    operand,
+    operands,
+    opset_of,
+    rank,
+    size,
+    walk,
+    weight,
+)
 from ..graph.notes import INFERENCE_FAILURE
 from ..ops import DEQUANTISERS, HEAVY, OFFSETS_INPUT, RANDOM, without_cpu_kernel
-from ..options import LOW_TYPES
 from ..pipeline.job import Job
 from ..precision.cost import CASTS_COST_MORE
 from ..precision.quantised import is_weight_only
@@ -20,6 +33,7 @@ from ..targets import TARGETS, Target
 from ..transforms.driver import LEFT_OUT
 from ..transforms.fuse.attention.kernels import ANY_SIZE
 from ..transforms.opset import first_with_kernel
+from .storage import on_16_bit_input
 
 _QUANTISED = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits")
 _LARGEST_BATCH = 32768  # Of texts, pictures or recordings: more than anyone runs at once.
@@ -52,10 +66,8 @@ def remarks(job: Job) -> Iterator[str]:
     graph, nodes = original.graph, list(walk(original.graph))
     if any(word in op(node) for node in nodes for word in _QUANTISED):
         yield "The model is quantised. Only its float32 parts were converted."
-    values = (*graph.inputs, *graph.initializers.values(), *(value for node in nodes for value in node.outputs))
-    if any(is_tensor(value, *LOW_TYPES.values()) for value in values):
-        yield "Part of the model was 16-bit already, and was left as it is."
-    if original.ir_version >= 4 and any(value.is_initializer() for value in original.graph.inputs):
+    yield from on_16_bit_input(job)
+    if original.ir_version >= 4 and any(each.is_initializer() and not is_low(each) for each in converted.graph.inputs):
         yield "Weights that are listed as inputs can be overridden, so they stay fp32 and are cast at run time."
     fed = [
         str(value.name) for value in converted.graph.inputs if is_tensor(value, FLOAT) and not value.is_initializer()

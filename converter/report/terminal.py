@@ -54,7 +54,10 @@ def _conversion_rows(data: Data) -> Iterator[tuple[str, str]]:
     heavy, share = data["heavy_ops"], data["arithmetic_share"]
     before, after = data["bytes"]["before"], data["bytes"]["after"]
     work = "" if share is None else f" ({share:.1%} of the arithmetic)"
-    yield "Heavy ops", f"{heavy['low']} of {heavy['total']} in {data['dtype']}{work}, for {data['target']}"
+    if "weights_share" in data:
+        yield "Weights", f"{data['weights_share']:.1%} stored in {data['dtype']}; all arithmetic is fp32"
+    else:
+        yield "Heavy ops", f"{heavy['low']} of {heavy['total']} in {data['dtype']}{work}, for {data['target']}"
     if data["fused"] or data["fusions_missed"]:
         missed = f" ({data['fusions_missed']} missed; 'amp-convert explain' says why)" if data["fusions_missed"] else ""
         yield "Fused", (_counts(data["fused"], 8).replace("com.microsoft.", "") or "nothing") + missed

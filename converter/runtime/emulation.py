@@ -19,9 +19,9 @@ from ..ops.base import OPS, STORED_AS, Decomposer
 from ..options import LOW_TYPES, Options
 from ..targets import TARGETS, Target
 from ..transforms.normalise import normalised_copy
+from ..transforms.widen import LOW_INTERFACE, widen_attributes, with_elements
 
 _LOW = tuple(LOW_TYPES.values())
-_TYPE_ATTRIBUTES = ("dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type")
 MADE_BY: Note[str] = Note("made_by", "")  # On a rounded tensor: the op that made it.
 # On a 16-bit node whose kernel may round more than is emulated, and on the nodes that replace it: its op.
 UNMODELLED: Note[str] = Note("unmodelled", "")
@@ -78,12 +78,6 @@ def _as_its_kernel(node: ir.Node, stores: ir.DataType | None, editor: Editor) ->
     return changed
 
 
-def _widened(kind: ir.TypeProtocol) -> ir.TypeProtocol:
-    if isinstance(kind, ir.SequenceType | ir.OptionalType):
-        return type(kind)(_widened(kind.elem_type))
-    return ir.TensorType(FLOAT)
-
-
 class _Emulator:
     def __init__(self, model: ir.Model, target: Target) -> None:
         self.model, self.target, self.editor = model, target, Editor(model)
@@ -97,8 +91,11 @@ class _Emulator:
             for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
                 if isinstance(value.type, ir.TensorType | ir.SequenceType | ir.OptionalType) and value.dtype in _LOW:
                     self.stored[value] = value.dtype
-                    value.type = _widened(value.type)
+                    value.type = with_elements(value.type, FLOAT)
+        given_as = dict(LOW_INTERFACE.of(self.model.graph))  # A widened model's callers have only 16 bits to give.
         for value in self.model.graph.inputs:
+            if value.name in given_as:
+                self.stored.setdefault(value, given_as[value.name])
             if value in self.stored and is_tensor(value, FLOAT):
                 self._round_input(value)
         for node in nodes:
@@ -126,13 +123,7 @@ class _Emulator:
                 if (value, node.graph) not in self.weights:
                     self.weights[value, node.graph] = self.builder.at(node).cast(value, FLOAT)
                 node.replace_input_with(index, self.weights[value, node.graph])
-        for name in _TYPE_ATTRIBUTES:
-            if attribute(node, name) in _LOW:
-                node.attributes.add(ir.AttrInt64(name, FLOAT))
-        if op(node) == "ConstantOfShape" and node.outputs[0] in self.stored:
-            node.attributes.add(ir.AttrTensor("value", ir.tensor(attribute(node, "value").numpy().astype(np.float32))))
-        if op(node) == "Optional" and "type" in node.attributes and node.outputs[0] in self.stored:
-            node.attributes.add(ir.AttrTypeProto("type", ir.TypeAndShape(_widened(attribute(node, "type").type), None)))
+        widen_attributes(node)
         if op(node) == "Cast":
             if node.outputs[0] in self.stored:
                 self._take_over(node.outputs[0], stays_low=True)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from ..errors import AmpConvertError, CannotRunError, one_line
 from ..files.load import source_of
 from ..files.save import Scratch
+from ..graph.metadata import WEIGHTS_ONLY
 from ..graph.nodes import bodies, op, sole_reader, weight
 from ..ops import FUSED, HEAVY
 from ..runtime import traits
@@ -81,7 +82,7 @@ class Loaded:
 
     def _open_on_cpu(self, graph: ir.Model) -> Any:
         cause = "has too few bf16 kernels"
-        if not traits.uses(graph, ir.DataType.BFLOAT16):
+        if WEIGHTS_ONLY.of(graph) or not traits.uses(graph, ir.DataType.BFLOAT16):
             try:
                 if lacks_only_activations(graph):
                     with Scratch() as scratch:

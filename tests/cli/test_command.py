@@ -169,7 +169,7 @@ def test_a_plan_that_does_not_fit_names_the_first_difference(run):
 
 def test_a_newer_plan_format_is_refused(run):
     with open("plan.json", "w") as file:
-        json.dump({"format": 4}, file)
+        json.dump({"format": 99}, file)
     assert "upgrade amp-convert" in run("m.onnx --plan plan.json")[2]
 
 

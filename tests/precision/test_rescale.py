@@ -42,10 +42,11 @@ def graph(body):
 def test_an_overflow_is_scaled_away_exactly_and_at_no_cost(body):
     model = graph(body)
     result, static = convert(model, check=True, fuse=False), convert(model, fuse=False)
+    unscaled = convert(model, lists_only=True)
     assert result.plan.scales and not in_fp32(result)
     assert op_counts(result.model).total() <= op_counts(static.model).total()
-    assert in_fp32(static) or not worst_error(model, static.model, {"ids": np.arange(8)}) < 1
-    assert worst_error(model, result.model, {"ids": np.arange(8)}) < 3e-3
+    assert in_fp32(unscaled) or not worst_error(model, unscaled.model, {"ids": np.arange(8)}) < 1
+    assert all(worst_error(model, each.model, {"ids": np.arange(8)}) < 3e-3 for each in (result, static))
 
 
 def test_scaling_is_exact_in_fp32():
