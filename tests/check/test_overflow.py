@@ -131,7 +131,7 @@ def test_verify_gives_the_line_for_any_converter(tmp_path, capsys):
         onnx.save(each, tmp_path / name)
     command = ["verify", str(tmp_path / "a"), str(tmp_path / "b")]
     main(command)
-    assert "Overflow   2 tensors rest on samples; the first is 'd'" in capsys.readouterr().out
+    assert "Overflow   1 tensor rests on samples; the first is 'd'" in capsys.readouterr().out
     main([*command, "--json"])
     assert json.loads(capsys.readouterr().out)["overflow"]["proved"] is False
 
