@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from numbers import Real
 from typing import Any, Literal
 
@@ -17,7 +17,6 @@ from amp_lists import ListError, OpLists, dtype_name, targets
 from . import pipeline
 from .check.checker import verify
 from .check.compare import Metric
-from .check.overflow import prove_any
 from .check.reference import Criteria
 from .check.verdict import Verdict
 from .conversion import Conversion, names_in
@@ -191,8 +190,6 @@ def verify_model(
         if not DTYPE.of(reference):
             make_fp32(reference, LOW_TYPES[dtype])
         verdict = verify(reference, result, criteria, provider)
-        proof = prove_any(reference, result, criteria.ranges or {}, provider)
-        verdict = replace(verdict, overflow=proof.summary(is_sampled=bool(verdict.errors)))
     return Verdict(**for_python(asdict(verdict), users_text))
 
 

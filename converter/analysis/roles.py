@@ -17,7 +17,7 @@ from .flow import Owners, downstream, is_plain, upstream
 from .indices import SCATTERS, Bound, bounds_of, is_segment
 from .shapes import Dim, shapes_of
 from .shapes.dims import symbol
-from .tables import Keys, keys_of
+from .tables import Keys, id_shift, keys_of
 
 Kind = Literal[
     "ids", "positions", "mask", "lengths", "steps", "choice", "time", "number", "cache", "image", "audio", "other"
@@ -174,6 +174,9 @@ def _table_rows(uses: list[tuple[ir.Node, int]]) -> int:
         table = node.inputs[0]
         if op(node) == "Gather" and index == 1 and table is not None and table.shape is not None:
             sizes.append(table.shape[attribute(node, "axis", 0)])
+        elif (ids := node.inputs[index]) is not None and (shift := id_shift(node, ids)) is not None:
+            lookups = [(each, at) for each, at in node.outputs[0].uses() if weight(each.inputs[0]) is not None]
+            sizes += [rows - shift] if (rows := _table_rows(lookups)) > shift else []
         elif op(node) == EMBED_LAYER_NORM and index < 2:
             sizes += [tensor.shape[0] for tensor in [weight(node.inputs[2 + 2 * index])] if tensor is not None]
     return min((each for each in sizes if isinstance(each, int)), default=0)

@@ -6,7 +6,7 @@ from itertools import chain, zip_longest
 import numpy as np
 import onnx_ir as ir
 
-from ..graph.nodes import array, attribute, is_tensor, op, operand, other_operand, weight
+from ..graph.nodes import array, attribute, is_integer, is_tensor, op, operand, operands, other_operand, scalar, weight
 from ..ops import MOVEMENT
 from ..ops.norms import EMBED_LAYER_NORM
 
@@ -20,6 +20,7 @@ _TEXT_LISTS = ("cats_strings", "classes_strings", "keys_strings", "pool_strings"
 _NUMBER_LISTS = ("cats_int64s", "keys_floats", "keys_int64s")
 _NUMERALS = ("1", "0", "2", "7", "30")
 _MOST_COLUMNS = 4096
+_MOST_WORK = 1 << 33  # Multiplications.
 _NARROW = 8  # The columns of such a table are likely to be quantities with units of their own.
 _OUTLIER = 4  # Times the median row. Calibration leaves that much room.
 
@@ -40,7 +41,9 @@ def aligned_keys(value: ir.Value, directions: Sequence[np.ndarray], count: int) 
     def ranked(table: np.ndarray) -> list[Key]:
         rows, scores = table.reshape(len(table), -1), np.zeros(len(table))
         if fitting := [each / np.linalg.norm(each) for each in directions if each.shape == rows.shape[1:]]:
-            scores = np.abs(rows @ np.array(fitting, np.float32).T).max(1)
+            matrix = np.array(fitting[: max(_MOST_WORK // rows.size, 1)], np.float32).T
+            blocks = np.array_split(rows, -(-len(rows) // _MOST_COLUMNS))
+            scores = np.concatenate([np.abs(each @ matrix).max(1) for each in blocks])
         lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float32))
         # A norm may come between, and then only the angle counts.
         orders = (np.argsort(-each)[:count].tolist() for each in (scores, scores / np.maximum(lengths, 1e-30)))
@@ -53,6 +56,9 @@ def _keys_of_rows(value: ir.Value, choose: Callable[[np.ndarray], list[Key]]) ->
     def extremes(node: ir.Node, looked_up: ir.Value) -> Sequence[Key]:
         if (table := _rows(node, looked_up)) is not None:
             return choose(table)
+        if (shift := id_shift(node, looked_up)) is not None:
+            found = dict.fromkeys(chain.from_iterable(_by_column(node.outputs[0], extremes)))
+            return [int(row) - shift for row in found if int(row) >= shift]
         if op(node) not in (_ML + "CategoryMapper", _ML + "LabelEncoder"):
             return ()
         keys = _keys(node, looked_up)
@@ -62,6 +68,16 @@ def _keys_of_rows(value: ir.Value, choose: Callable[[np.ndarray], list[Key]]) ->
         return [key_of[row] for row in rows if row in key_of]
 
     return _by_column(value, extremes)
+
+
+def id_shift(node: ir.Node, ids: ir.Value) -> int | None:
+    """What the node adds to a valid id, if it only shifts ids or keeps them within a table. Otherwise None."""
+    others = [scalar(each) for each in operands(node) if each is not ids]
+    if not is_integer(ids) or None in others:
+        return None
+    if op(node) == "Add" and others and (others[0] or 0) >= 0:
+        return int(others[0] or 0)
+    return 0 if op(node) in ("Clip", "Max", "Min", "Mod") and node.inputs[0] is ids else None
 
 
 def _rows(node: ir.Node, ids: ir.Value) -> np.ndarray | None:

@@ -17,10 +17,12 @@ from ..runtime.emulation import MADE_BY, unmodelled
 from ..runtime.execute import MissingKernelError
 from ..runtime.memory import PIECE_BYTES, require_room
 from ..runtime.providers import import_runtime
+from ..samples.aimed import aimed_samples, aims_at
 from ..serve.session import Session
 from . import edges
 from .judge import Judge
 from .noise import Noise
+from .overflow import Proof, prove_any
 from .probes import RangeProbes, merged, observable
 from .reference import Criteria
 from .runner import TrialRunner, runnable
@@ -82,8 +84,23 @@ class Checker:
         usual = next((each.usual for each in resized.values()), "")
         return edges.Edges(merged(seen), merged(grown), loud, edges.steepest(model), limits, usual)
 
-    def overflowing(self, model: ir.Model, feeds: Sequence[Feed]) -> list[Feed]:
-        """Those of these samples on which a 16-bit tensor of the model overflows."""
+    def with_overflows(self, proof: Proof) -> "Checker | None":
+        """One with further samples on which the proof's model overflows, if aiming at its bounds finds any."""
+        if not proof.loose:
+            return None
+        suited, aims = self.suited_to(proof.model), aims_at(proof.bounds, (each.value for each in proof.loose))
+        feeds = aimed_samples(proof.original, suited.samples[0], aims, proof.ranges)
+        try:
+            trials = [Trial(feed, kind="corner") for feed in suited._overflowing(proof.model, feeds)]
+            runs = self._runner.attempt(self.reference.original.clone(), trials) if trials else []
+        except CannotRunError:  # Only a device runs it.
+            return None
+        kept = [trial for trial, run in zip(trials, runs, strict=True) if isinstance(run, dict) and _has_no_nan(run)]
+        return self._with_trials([*self.reference.trials, *kept]) if kept else None
+
+    def _overflowing(self, model: ir.Model, feeds: Sequence[Feed]) -> list[Feed]:
+        if not feeds:
+            return []
         emulated = runnable(model)
         probes = RangeProbes(emulated, [value for value in observable(emulated) if STORED_AS.of(value)])
         usual, *runs = self._runner.attempt(emulated, [Trial(feed) for feed in (self.samples[0], *feeds)])
@@ -94,13 +111,6 @@ class Checker:
 
         masks = infinite(usual)
         return [feed for feed, run in zip(feeds, runs, strict=True) if infinite(run) - masks]
-
-    def with_corners(self, feeds: Sequence[Feed]) -> "Checker | None":
-        """One that also has those samples for which the original gives numbers. None if there are none."""
-        trials = [Trial(feed, kind="corner") for feed in feeds]
-        runs = self._runner.attempt(self.reference.original.clone(), trials)
-        kept = [trial for trial, run in zip(trials, runs, strict=True) if isinstance(run, dict) and _has_no_nan(run)]
-        return self._with_trials([*self.reference.trials, *kept]) if kept else None
 
     def check(self, model: ir.Model) -> Verdict:
         """The verdict on its emulation. That has types of its own, so the model itself must also be seen to load."""
@@ -172,16 +182,22 @@ def verify(original: ir.Model, converted: ir.Model, criteria: Criteria, provider
         wanted, found = (_names(getattr(model.graph, side)) for model in (original, converted))
         if odd := (wanted ^ found if side == "inputs" else wanted - found):
             raise InputError(f"only one model has {min(odd)!r} among its {side}; give a model and its own conversion")
+    proof = prove_any(original, converted, criteria.ranges or {}, provider)
     with Scratch() as scratch:
         checker = Checker(original, criteria, scratch).suited_to(converted)
-        verdict = checker.check(converted) if provider is None else on_device(converted, checker, provider)
-        if verdict.status == "failed":
-            return checker.diagnose(converted, verdict)
-        try:
-            edges = checker.calibrate(converted)
-        except CannotRunError:  # Only the device runs it.
-            return verdict
-        return replace(verdict, holds_for=(*verdict.holds_for, *edges.statements(edges.limits)))
+        verdict = _verified(converted, checker.with_overflows(proof) or checker, provider)
+    return replace(verdict, overflow=proof.summary(verdict))
+
+
+def _verified(converted: ir.Model, checker: Checker, provider: str | None) -> Verdict:
+    verdict = checker.check(converted) if provider is None else on_device(converted, checker, provider)
+    if verdict.status == "failed":
+        return checker.diagnose(converted, verdict)
+    try:
+        edges = checker.calibrate(converted)
+    except CannotRunError:  # Only the device runs it.
+        return verdict
+    return replace(verdict, holds_for=(*verdict.holds_for, *edges.statements(edges.limits)))
 
 
 def on_device(converted: ir.Model, checker: Checker, provider: str | None) -> Verdict:

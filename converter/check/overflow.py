@@ -29,6 +29,7 @@ from ..options import LOW_TYPES, Options
 from ..samples.generate import InputRanges
 from ..targets import TARGETS, Target
 from ..transforms.normalise import normalised_copy
+from .verdict import Verdict
 
 _NAMED = 3
 
@@ -57,10 +58,10 @@ class Proof:
         """Those that have a bound, which is past the limit."""
         return [each for each in self.unproved if each.excess < math.inf]
 
-    def summary(self, *, is_sampled: bool) -> dict[str, Any]:
+    def summary(self, verdict: Verdict) -> dict[str, Any]:
         return {
             "proved": not self.unproved,
-            "text": self._doubt(is_sampled) if self.unproved else self._claim(),
+            "text": self._doubt(verdict) if self.unproved else self._claim(),
             "unproved": len(self.unproved),
             "first": self._name(self.unproved[0].value) if self.unproved else "",
             "ranges": {name: list(map(float, ends)) for name, ends in premises(self.ranges, self.masks).items()},
@@ -82,18 +83,20 @@ class Proof:
         masks = f" (with a mask of zeros and ones in {', '.join(map(repr, self.masks))})" if self.masks else ""
         return f"proved impossible for {scope}{masks}"
 
-    def _doubt(self, is_sampled: bool) -> str:
+    def _doubt(self, verdict: Verdict) -> str:
         if all(each.value.dtype == ir.DataType.BFLOAT16 for each in self.unproved):
             return "not proved, but bf16 has nearly the whole range of fp32"
         first, count = self.unproved[0], len(self.unproved)
-        subject = "1 tensor rests" if count == 1 else f"{count} tensors rest"
-        start = f"{subject} on {'samples' if is_sampled else 'no evidence'}; the first is {self._name(first.value)!r}"
+        subject, verb = ("1 tensor", "rests") if count == 1 else (f"{count} tensors", "rest")
+        is_sampled = verdict.errors and verdict.status != "failed"
+        state = f"{subject} {verb} on samples" if is_sampled else f"not ruled out for {subject}"
+        start = f"{state}; the first is {self._name(first.value)!r}"
         if first.excess < math.inf:
             part = f"{first.inside} are" if first.inside.endswith("s") else f"{first.inside or 'size'} is"
             return f"{start}, whose {part} bounded only by {first.excess * _limit(first.value):.1e}"
         free = [each for each in self.model.graph.inputs if is_tensor(each, FLOAT, FLOAT16) and not weight(each)]
         names = [repr(each.name) for each in free if each.name not in self.ranges and _leads_to(each, first.value)]
-        remedy = f" without a --range for {', '.join(names)}" if 0 < len(names) <= _NAMED else ""
+        remedy = f" (a --range for {', '.join(names)} may give one)" if 0 < len(names) <= _NAMED else ""
         return f"{start}, which has no bound{remedy}"
 
 
@@ -125,8 +128,14 @@ def prove_any(original: ir.Model, converted: ir.Model, ranges: InputRanges, prov
     proof = prove(original, model, next(named, None) or marked_target(model) or TARGETS[Options.target], ranges)
     if DTYPE.of(model) or not (infinite := _infinities(model)):
         return proof
-    own = _infinities(original).values()
-    lost = (value for value, places in infinite.items() if not any(np.array_equal(places, each) for each in own))
+    own = {value.name: places for value, places in _infinities(original).items()}
+    names = {name for graph in original.graphs() for name in graph.initializers}
+
+    def is_lost(value: ir.Value) -> bool:
+        twins = [own.get(value.name, np.empty(0))] if value.name in names else own.values()
+        return not any(np.array_equal(infinite[value], each) for each in twins)
+
+    lost = filter(is_lost, infinite)
     return replace(proof, unproved=(*(Unproved(value, math.inf) for value in lost), *proof.unproved))
 
 

@@ -95,7 +95,8 @@ class Job:
     def proof(self) -> Proof:
         """For the finished model."""
         if self._proof is None or self._proof.model is not self.model:
-            self._proof = prove(self.original, self.model, self.target, self.criteria.ranges or {})
+            ranges = self.criteria.ranges or self.constraints.input_ranges
+            self._proof = prove(self.original, self.model, self.target, ranges)
         return self._proof
 
     @property

@@ -97,6 +97,7 @@ class DocumentTwo(Document):
     cosine: dict[str, Error] = msgspec.field(default_factory=dict)
     top1: dict[str, Error] = msgspec.field(default_factory=dict)
     widened: bool = False
+    input_ranges: dict[str, tuple[Error, Error]] = msgspec.field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,7 @@ def dump_plan(original: ir.Model, result: ir.Model, given: Options, constraints:
         "check": check,
         "check_sha256": _seal(check, output_digest),
         **agreement,
+        "input_ranges": {name: list(map(float, ends)) for name, ends in constraints.input_ranges.items()},
         "scales": constraints.scales,
         "roundable": sorted(constraints.roundable),
     }
@@ -196,6 +198,7 @@ def read_plan(path: str | os.PathLike[str]) -> StoredPlan:
         {row.output: Refusal(row.rule, row.reason) for row in document.held},
         document.roundable,
         frozenset(Instance(row.kind, row.origin) for row in document.left_out),
+        {name: ends for name, ends in document.input_ranges.items() if ends[0] <= ends[1]},
     )
     wiring = {row.output: row.wiring for row in document.nodes}
     is_sealed = document.check_sha256 == _seal(document.check, document.output_sha256)

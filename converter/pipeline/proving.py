@@ -4,19 +4,24 @@ import math
 from copy import copy
 from dataclasses import replace
 
-from ..errors import CannotRunError
+import onnx_ir as ir
+
+from ..analysis.flow import sources
 from ..files.save import saved_size
-from ..graph.nodes import FLOAT, is_tensor, key, producer, readers, stands_for, walk
+from ..graph.nodes import FLOAT, SHAPE_READERS, is_tensor, key, op, operands, stands_for, walk, weight
+from ..ops import HEAVY, NORMS
 from ..precision.plan import PAST_BOUND, Constraints
 from ..precision.rescale import scales_for_bounds
-from ..samples.aimed import aimed_samples, aims_at
 from . import checking, stages
 from .driver import BUILD, PLAN, PREPARE, run, variant
 from .job import Job
 
 # These bounds are of the fp32 graph. In 16 bits they are wider, by the rounding that is allowed for.
 _MARGIN = 1.1
-_LOOSEST = 2.0**12  # A bound that is further than this past the limit says nothing of what really happens.
+_FURTHEST = 2.0**12  # No scale brings a bound back from further than this past the limit.
+# Each layer loosens a bound, until one of these ops starts anew. Values far below a bound would underflow by its scale.
+_MOST_LAYERS = 3
+_SATURATING = {*NORMS, "Cos", "Erf", "HardSigmoid", "Sigmoid", "Sin", "Softmax", "Softsign", "Tanh"}
 _ERROR_GROWTH, _CHANCE = 1.1, 1e-4  # Other roundings move an error a little, either way.
 
 
@@ -27,21 +32,28 @@ def prove(job: Job) -> None:
         _guard_unchecked(job)
     elif job.checker is not None and job.verdict.errors:
         _rescale_if_free(job)
-        if _finds_overflow(job):
-            job.constraints = Constraints()
+        if (wider := job.checker.with_overflows(job.proof)) is not None:
+            job.checker, job.constraints = wider, Constraints()
             run(job, (*PREPARE, stages.observe_ranges, *PLAN, *BUILD, checking.check), "again: ")
 
 
 def _peaks(job: Job) -> dict[str, float]:
-    """Of the planned graph's tensors that have a bound, but for masks."""
-    bounds = job.planned_bounds
-    peaks = {
-        str(value.name): _MARGIN * max([bounds.peak(value), *bounds.inside.get(node, {}).values()])
-        for node in walk(job.prepared.graph)
-        for value in node.outputs
-        if is_tensor(value, FLOAT) and value.name not in job.plan.mask_limits
-    }
-    return {name: peak for name, peak in peaks.items() if peak < math.inf}
+    """The bounds of the planned graph that are tight enough to act on. Masks have a limit of their own."""
+    bounds, graph, layers = job.planned_bounds, job.prepared.graph, dict[ir.Value, int]()
+    peaks = {value: bounds.peak(value) for value in graph.inputs}
+    for node in walk(graph):
+        before = (layers.get(value, 0) for value in sources(node))
+        count = (
+            0
+            if op(node) in _SATURATING
+            else max(before, default=0) + (op(node) in HEAVY and any(map(weight, node.inputs)))
+        )
+        layers |= dict.fromkeys(node.outputs, count)
+        if count <= _MOST_LAYERS:
+            inside = bounds.inside.get(node, {}).values()
+            peaks |= {value: _MARGIN * max([bounds.peak(value), *inside]) for value in node.outputs}
+    floats = ((str(value.name), peak) for value, peak in peaks.items() if is_tensor(value, FLOAT))
+    return {name: peak for name, peak in floats if peak < math.inf and name not in job.plan.mask_limits}
 
 
 def _rescaled(job: Job) -> Job:
@@ -61,7 +73,7 @@ def _rescaled(job: Job) -> Job:
 def _rescale_if_free(job: Job) -> None:
     """It must leave no bound past the limit, and cost neither speed, size nor accuracy."""
     assert job.checker is not None
-    if max(each.excess for each in job.proof.loose) > _LOOSEST or (other := _rescaled(job)) is job:
+    if max(each.excess for each in job.proof.loose) > _FURTHEST or (other := _rescaled(job)) is job:
         return
     is_slower = other.plan.low_heavy_ops < job.plan.low_heavy_ops or _node_count(other) > _node_count(job)
     if is_slower or saved_size(other.model) > 1.01 * saved_size(job.model) + 4096:
@@ -80,31 +92,12 @@ def _node_count(job: Job) -> int:
 
 
 def _guard_unchecked(job: Job) -> None:
-    """What cannot be rescaled stays fp32. Bounds that would hold most of a model there are too loose to act on."""
-    other, limit = _rescaled(job), float(job.options.low.max)
-    past = {name for name, peak in _peaks(job).items() if peak > limit * 2.0 ** other.plan.scales.get(name, 0)}
-    values = (value for node in walk(other.prepared.graph) for value in node.outputs if value.name in past)
-    nodes = [node for value in values for node in (producer(value), *readers(value))]
-    low = (node for node in nodes if other.plan.decisions[key(node)].is_low)
+    """What cannot be rescaled stays fp32."""
+    peaks, limit, other = _peaks(job), float(job.options.low.max), _rescaled(job)
+    past = {name for name, peak in peaks.items() if peak > limit * 2.0 ** other.plan.scales.get(name, 0)}
+    nodes = (node for node in other.planner.nodes if op(node) not in SHAPE_READERS)
+    beside = (node for node in nodes if any(value.name in past for value in (*operands(node), *node.outputs)))
+    low = (node for node in beside if other.plan.decisions[key(node)].is_low)
     if fresh := {origin.output: PAST_BOUND for origin in stands_for(*low)}:
         other = variant(other, constraints=replace(other.constraints, held=fresh | dict(other.constraints.held)))
-    is_loose = max(each.excess for each in job.proof.loose) > _LOOSEST
-    if not is_loose or 2 * other.plan.low_heavy_ops > job.plan.low_heavy_ops:
-        job.adopt(other)
-
-
-def _finds_overflow(job: Job) -> bool:
-    """If so, the check has those samples from now on."""
-    assert job.checker is not None
-    if not job.proof.loose:
-        return False
-    aims = aims_at(job.proof.bounds, (each.value for each in job.proof.loose))
-    checker = job.checker.suited_to(job.model)
-    feeds = aimed_samples(job.original, checker.samples[0], aims, job.criteria.ranges or {})
-    try:
-        found = checker.overflowing(job.model, feeds) if feeds else []
-    except CannotRunError:
-        return False
-    wider = job.checker.with_corners(found) if found else None
-    job.checker = wider or job.checker
-    return wider is not None
+    job.adopt(other)

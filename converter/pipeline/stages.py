@@ -253,6 +253,7 @@ def _oldest_runtime(job: Job) -> str:
 def conclude(job: Job) -> None:
     """Keep what was learnt as constraints, so that variants need neither the user's rules nor the check."""
     job.constraints = replace(job.constraints, held=job.planner.learnt(job.plan) | dict(job.constraints.held))
+    job.constraints = replace(job.constraints, input_ranges=job.criteria.ranges or job.constraints.input_ranges)
     if job.checker is not None:
         job.trials = job.checker.suited_to(job.model).reference.trials
     job.rules, job.stored, job.scratch, job.checker = (), None, None, None

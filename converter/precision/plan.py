@@ -100,3 +100,5 @@ class Constraints:
     """Tensors that were seen to lose nothing by rounding, where their ranges are no longer known."""
     left_out: frozenset[Instance] = frozenset()
     """The fusions with which the model did not pass its check."""
+    input_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """Those that the user stated, for the overflow proof."""

@@ -72,7 +72,7 @@ def summary(job: Job) -> Data:
             for reason, ops in sorted(groups.items(), key=lambda item: (-item[1].total(), item[0]))
         ],
         "notices": [*job.notices, *remarks(job)],
-        "overflow": job.proof.summary(is_sampled=bool(job.verdict.errors)),
+        "overflow": job.proof.summary(job.verdict),
         "check": verdict(job.verdict),
         **({} if job.engine is None else {"engine": asdict(job.engine)}),
         **weights_only_summary(job),

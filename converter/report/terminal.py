@@ -116,7 +116,7 @@ def node(row: Data) -> str:
         ends = ("infinite" if end is None else f"{end:.4g}" for end in row["range"])
         rows.append(("Range", " to ".join(ends)))
     if row["bound"] is not None:
-        rows.append(("Bound", f"{row['bound']:.4g} in magnitude, for any input within the stated ranges"))
+        rows.append(("Bound", f"{row['bound']:.4g} in magnitude, whatever the samples"))
     labels = {"rescaling": "Rescaling", "fusion": "Fusion", "change": "To change", "caution": "Caution"}
     rows += [(label, row[name]) for name, label in labels.items() if row[name]]
     return printable(f"{row['names'][-1]} ({row['op']})") + "\n" + _table(rows, indent="  ")

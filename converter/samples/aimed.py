@@ -1,31 +1,35 @@
 """Samples that push given tensors towards their bounds: the tokens, and the corners of a range, that best suit them."""
 
+import math
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from ..analysis.bounds import Bounds
-from ..analysis.flow import upstream
+from ..analysis.flow import downstream, upstream
 from ..analysis.tables import aligned_keys
-from ..graph.nodes import op
-from ..ops import NORMS
+from ..graph.nodes import attribute, op, operands, rank
+from ..ops import NORMS, RESHAPES
 from ..runtime.cpu import Feed
 from ..runtime.traits import weight_bytes
 from .generate import InputRanges, with_keys
 
-_MOST_AIMS, _MOST_SAMPLES = 256, 16
+_MOST_PRODUCTS, _MOST_AIMS, _MOST_SAMPLES = 64, 2048, 16
 _MOST_READS = 1 << 35  # The bytes of the weights, times the tokens of all samples.
 
 
 def aims_at(bounds: Bounds, suspects: Iterable[ir.Value]) -> list[np.ndarray]:
-    """The directions that make the products largest from which these tensors come, back to the last norm."""
+    """The directions that make the products largest from which these tensors come, back to the last norm. Best first."""
     values = list(suspects)
     makers = [node for value in values if (node := value.producer()) is not None]
     starts = [*values, *(each for node in makers for each in node.inputs)]
     nodes = dict.fromkeys([*makers, *upstream(starts, lambda node: op(node) not in NORMS)])
-    return [aim for node in nodes for aim in bounds.aims.get(node, ()) if aim.any()][:_MOST_AIMS]
+    products = [aims for node in nodes if (aims := bounds.aims.get(node))][:_MOST_PRODUCTS]
+    ranks = zip_longest(*(aims(_MOST_AIMS // len(products)) for aims in products))
+    return [aim for each in ranks for aim in each if aim is not None and aim.any()]
 
 
 def aimed_samples(model: ir.Model, usual: Feed, aims: Sequence[np.ndarray], ranges: InputRanges) -> list[Feed]:
@@ -61,6 +65,19 @@ def _tokens(
 def _corners(value: ir.Value, usual: np.ndarray, aims: Sequence[np.ndarray], ranges: InputRanges) -> list[np.ndarray]:
     if usual.dtype.kind != "f" or (ends := ranges.get(str(value.name))) is None:
         return []
-    fitting = (aim for aim in aims if aim.shape == usual.shape[-1:])
+    shapes = {math.prod(usual.shape[axis:]): usual.shape[axis:] for axis in range(usual.ndim)}
+    parts = (aim[span] for aim in aims for width, span in _places(value) if width in (None, aim.size))
+    fitting = (part.reshape(shapes[part.size]) for part in parts if part.size in shapes)
     rows: list[Any] = [*ends, *(np.where(sign * aim > 0, ends[1], ends[0]) for aim in fitting for sign in (1, -1))]
     return [np.broadcast_to(row, usual.shape) for row in rows[:_MOST_SAMPLES]]
+
+
+def _places(value: ir.Value) -> list[tuple[int | None, slice]]:
+    """Where an input may lie in a product's rows, by their width: it is all of them, or one part of a Concat."""
+    forms = [value, *(node.outputs[0] for node in downstream([value], lambda node: op(node) in (*RESHAPES, "Cast")))]
+    places: list[tuple[int | None, slice]] = [(None, slice(None))]
+    for node, index in (use for form in forms for use in form.uses() if op(use.node) == "Concat"):
+        sizes = [size for each in operands(node) if each.shape and isinstance(size := each.shape[-1], int)]
+        if len(sizes) == len(node.inputs) and attribute(node, "axis") in (-1, (rank(node.outputs[0]) or 0) - 1):
+            places.append((sum(sizes), slice(sum(sizes[:index]), sum(sizes[: index + 1]))))
+    return places

@@ -62,7 +62,7 @@ def test_tables_and_norms_give_a_proof_for_every_input():
 def test_a_float_input_needs_a_range():
     free = overflow(convert(linear(), check=True))
     assert (free["proved"], free["unproved"], free["first"]) == (False, 3, "x")
-    assert free["text"].startswith("3 tensors rest on samples; the first is 'x', which has no bound without")
+    assert free["text"].startswith("3 tensors rest on samples; the first is 'x', which has no bound (a ")
     ranged = overflow(convert(linear(), check=True, ranges={"x": (0, 255)}))
     assert ranged["proved"] and "'x' from 0 to 255" in ranged["text"] and ranged["ranges"] == {"x": [0, 255]}
     assert overflow(convert(linear("uint8")))["text"] == "proved impossible for every input"
@@ -113,12 +113,48 @@ def test_a_rare_token_that_overflows_is_found(data):
     assert error_on_every_token(model, result) < 1e-2
 
 
-def test_a_corner_of_a_range_that_overflows_is_found():
+@pytest.mark.parametrize(("kind", "number"), [("Add", 2), ("Mod", TOKENS), ("Min", TOKENS - 1)])
+def test_it_is_found_behind_arithmetic_on_the_ids(kind, number):
+    start = f"c = Constant<value=int64 {{{number}}}>()  i = {kind}(ids, c)  e = Gather(table, i)"
+    layers = LAYERS.replace("r = Relu(h)", "r = Softsign(h)").replace("e = Gather(table, ids)", start)
+    assert "h" in in_fp32(convert(encoder(layers=layers, has_rare_token=True), check=True))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "joined"),
+    [
+        ({"x": [WIDTH]}, "j = Identity(x)"),
+        ({"x": [4, 64]}, "j = Flatten(x)"),
+        ({"x": [156], "z": [100]}, "j = Concat<axis=1>(x, z)"),
+    ],
+)
+def test_a_corner_of_a_range_that_overflows_is_found(inputs, joined):
     signs = np.random.default_rng(0).choice(np.float32([-1, 1]), SQUARE)
-    body = "h = MatMul(x, w)  t = Softsign(h)  g = MatMul(t, v)  y = MatMul(g, v)"
-    model = parse(f"g (float[n,{WIDTH}] x) => (float[n,{WIDTH}] y) {{ {body} }}", w=signs, v=SQUARE)
-    result = convert(model, check=True, ranges={"x": (-300, 300)}, force=True)
-    assert np.isfinite(run_emulated(result.model, {"x": 300 * signs.T})["y"]).all()
+    body = f"{joined}  h = MatMul(j, w)  t = Softsign(h)  g = MatMul(t, v)  y = MatMul(g, v)"
+    declared = ", ".join(f"float{['n', *dims]} {name}".replace("'", "") for name, dims in inputs.items())
+    model = parse(f"g ({declared}) => (float[n,{WIDTH}] y) {{ {body} }}", w=signs, v=SQUARE)
+    ranges, parts = dict.fromkeys(inputs, (-300, 300)), np.split(300 * signs.T, [np.prod(inputs["x"])], 1)
+    feed = {name: part.reshape(-1, *dims) for (name, dims), part in zip(inputs.items(), parts, strict=False)}
+    assert np.isfinite(run_emulated(convert(model, check=True, ranges=ranges, force=True).model, feed)["y"]).all()
+    assert verify_model(model, convert(model, lists_only=True).model, ranges=ranges).status == "failed"
+
+
+def test_with_no_check_a_bound_that_many_layers_have_loosened_changes_nothing():
+    """Its scale would make the real values underflow."""
+    body = "  ".join(f"h{n} = MatMul(r{n}, w)  r{n + 1} = Relu(h{n})" for n in range(16))
+    model = parse(f"g (float[n,{WIDTH}] r0) => (float[n,{WIDTH}] r16) {{ {body} }}", w=SQUARE)
+    result = convert(model, ranges={"r0": (0, 1)})
+    assert not result.plan.scales and not in_fp32(result) and not overflow(result)["proved"]
+
+
+def test_with_no_check_an_input_past_the_limit_is_read_in_fp32():
+    result = convert(linear(), ranges={"x": (0, 1e5)})
+    assert np.isfinite(run_emulated(result.model, {"x": np.full((1, WIDTH), 1e5, "f")})["y"]).all()
+
+
+def test_a_plan_keeps_the_ranges_that_its_proof_rests_on(tmp_path):
+    (result := convert(linear(), check=True, ranges={"x": (0, 255)})).save_plan(tmp_path / "plan.json")
+    assert overflow(convert_model(linear(), plan=tmp_path / "plan.json")) == overflow(result)
 
 
 def test_verify_gives_the_line_for_any_converter(tmp_path, capsys):

@@ -18,7 +18,7 @@ from ...targets import Target
 from ..shapes import shapes_of
 from . import elementwise, fused, movement, norms, products  # noqa: F401 (each registers its rules)
 from .bound import ANY, FLAG, Bound, between, of_contents, union
-from .site import EXACT, FP32_ROUNDING, ROUNDING, RULES, NotKnownError, Site
+from .site import EXACT, FP32_ROUNDING, ROUNDING, RULES, Aims, NotKnownError, Site
 
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, *ROUNDING)
 _EXACT_INTEGERS = 2.0**62  # Near the end of int64, a float64 cannot tell whether a number is still inside.
@@ -33,8 +33,7 @@ class Bounds:
         self.ends: dict[ir.Value, tuple[float, float]] = {}
         """Of each input and result."""
         self.inside: dict[ir.Node, dict[str, float]] = {}
-        self.aims: dict[ir.Node, list[np.ndarray]] = {}
-        """As in `Site`."""
+        self.aims: dict[ir.Node, Aims | None] = {}
         self._shapes, self._target = shapes_of(model), target
         self._live: dict[ir.Value, Bound] = {}
         with np.errstate(all="ignore"):

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -9,11 +10,12 @@ from ...graph.nodes import op
 from .bound import ANY, ZERO, Bound, Image, add, around, between, in_blocks, scaled, times, union
 from .site import NotKnownError, Site, known, rule
 
-_AIMS = 2
+_MOST_AIMS = 256
 
 
-def product(at: Site, x: Bound, matrix: np.ndarray) -> Bound:
-    """Of rows times a constant matrix. Each column gets the lesser of what the intervals and the ball allow."""
+def product(at: Site, x: Bound, matrix: np.ndarray, *, is_swapped: bool = False) -> Bound:
+    """Of rows times the node's second input. Each column gets the lesser of what the intervals and the ball allow."""
+    matrix = matrix.T if is_swapped else matrix
     x, depth = x.trailing(1), len(matrix)
     has_ball = x.ball is not None and math.isfinite(x.ball.centre.peak + x.ball.scale.max())
     boxes = [x] if math.isfinite(x.peak) else []
@@ -41,12 +43,14 @@ def product(at: Site, x: Bound, matrix: np.ndarray) -> Bound:
         image = Image(centre, np.arange(matrix.shape[1]), lambda columns: matrix[:, columns] * scale[:, None])
         ends = replace(ends, image=image)
     at.stores("partial sums", terms.max() * (1 + error))
-    at.aims += [matrix[:, column].astype(np.float32) * (scale if has_ball else 1) for column in _largest(ends)]
+    largest = np.argsort(-ends.magnitude)[:_MOST_AIMS].copy()
+    at.aims = partial(_aims, at, largest, np.array(scale if has_ball else 1, np.float32), is_swapped)
     return ends
 
 
-def _largest(bound: Bound) -> np.ndarray:
-    return np.argsort(-bound.magnitude)[:_AIMS]
+def _aims(at: Site, columns: np.ndarray, scale: np.ndarray, is_swapped: bool, count: int) -> np.ndarray:
+    matrix = known(at.constant(1))
+    return (matrix if is_swapped else matrix.T)[columns[:count]].astype(np.float32) * scale
 
 
 def _of_tensors(at: Site, a: Bound, b: Bound, depth: object) -> Bound:
@@ -71,7 +75,7 @@ def _two_operands(at: Site, swaps_a: bool, swaps_b: bool) -> Bound:
     if not math.isfinite(min(a.peak, a.mass)) and a.ball is None:
         return ANY
     if len(at.dims(1)) == 2 and (matrix := at.constant(1)) is not None:
-        return product(at, a, matrix.T if swaps_b else matrix)
+        return product(at, a, matrix, is_swapped=swaps_b)
     depth, b = dims[-2 if swaps_a else -1], _swapped(at[1]) if swaps_b else at[1]
     if min(len(dims), len(at.dims(1))) < 2:
         return _of_tensors(at, a.trailing(0), b.trailing(0), depth).trailing(0)

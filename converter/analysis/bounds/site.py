@@ -20,6 +20,9 @@ LONGEST_SUM = 1 << 20  # What rounding is allowed for along an axis of no fixed 
 _FEW_ROUNDINGS = 4  # A long sum may be stored in parts, and an fp32 product may run as TF32.
 _WORST_SUM = 3  # Adding a term never errs by more than the term, and sums are taken in at most two levels.
 
+Aims = Callable[[int], np.ndarray]
+"""Gives so many directions of an input's row, those that make the result largest. It reads the weights again."""
+
 
 @dataclass
 class Site:
@@ -31,8 +34,7 @@ class Site:
     lookup: Callable[[ir.Value], Bound]
     inside: dict[str, float] = field(default_factory=dict)
     """The most that the kernel keeps besides its results, by what it is."""
-    aims: list[np.ndarray] = field(default_factory=list)
-    """The directions of an input's row that make the result largest."""
+    aims: Aims | None = None
 
     def __getitem__(self, index: int) -> Bound:
         value = operand(self.node, index)
