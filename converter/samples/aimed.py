@@ -22,7 +22,7 @@ _MOST_READS = 1 << 35  # The bytes of the weights, times the tokens of all sampl
 
 
 def aims_at(bounds: Bounds, suspects: Iterable[ir.Value]) -> list[np.ndarray]:
-    """The directions that make the products largest from which these tensors come, back to the last norm. Best first."""
+    """The directions that most enlarge the products before these tensors, back to the last norm. Best first."""
     values = list(suspects)
     makers = [node for value in values if (node := value.producer()) is not None]
     starts = [*values, *(each for node in makers for each in node.inputs)]
