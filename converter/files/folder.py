@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Iterator, Sequence
@@ -24,6 +25,11 @@ WEIGHTS = (
     ".ort", ".ot", ".pb", ".pt", ".pth", ".safetensors", ".tflite",
 )
 # fmt: on
+# These also hold voices, filters and vocabularies, which the result still needs. Only the name tells.
+CONTAINERS = (".bin", ".data", ".pb", ".pt", ".pth", ".safetensors")
+_OF_A_MODEL = re.compile(
+    r"model|weight|checkpoint|ckpt|consolidated|optimizer|scheduler|training|rng_state|onnx|coreml"
+)
 _MOST_LISTED = 8
 _OPTIMUM = 'pip install "optimum-onnx[onnxruntime]" && optimum-cli export onnx --model'
 # Optimum's task, by how the name of the model's class ends.
@@ -74,12 +80,16 @@ class Folder:
 
     def module_files(self) -> list[Path]:
         """Those of the layers that sentence-transformers runs after the ONNX model. Some have weights of their own."""
+        folders = self.modules()
+        return [path for path in self.files if path.parent in folders]
+
+    def modules(self) -> dict[Path, str]:
+        """The folder of each such layer, and its class."""
         try:
             modules = json.loads((self.root / "modules.json").read_bytes())
-            folders = {Path(each["path"]) for each in modules[1:] if each["path"]}
+            return {Path(each["path"]): str(each.get("type")) for each in modules[1:] if each["path"]}
         except (OSError, ValueError, LookupError, TypeError):  # It is missing, or some other program's.
-            return []
-        return [path for path in self.files if path.parent in folders]
+            return {}
 
     def companions(self, converted: Sequence[Path], replaced: Sequence[Path]) -> list[Path]:
         """What is copied: all but these models, their data files, and weights that nothing in the result reads."""
@@ -87,7 +97,7 @@ class Folder:
         kept = [path for path in self.models() if path not in gone]
         needed = {*self.module_files(), *(path for model in kept for path in self.data_files(model))}
         spent = {path for model in gone for path in self.data_files(model)}
-        wanted = (path for path in self.files if path in needed or not (path in spent or has_suffix(path, WEIGHTS)))
+        wanted = (path for path in self.files if path in needed or not (path in spent or is_weights(path)))
         copied = [path for path in wanted if path not in gone]
         for path in (self.root / each for each in copied):
             is_readable = path.is_file() and os.access(path, os.R_OK)
@@ -115,6 +125,10 @@ def _task(folder: Path) -> str:
 
 def has_suffix(path: Path, suffixes: tuple[str, ...]) -> bool:
     return path.name.lower().endswith(suffixes)
+
+
+def is_weights(path: Path) -> bool:
+    return bool(_OF_A_MODEL.search(path.name.lower())) if has_suffix(path, CONTAINERS) else has_suffix(path, WEIGHTS)
 
 
 def listed(paths: Sequence[Path]) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..errors import InputError, one_line
 from ..spelling import warn
-from .folder import MODELS, WEIGHTS, Folder, has_suffix, listed
+from .folder import CONTAINERS, MODELS, WEIGHTS, Folder, has_suffix, is_weights, listed
 
 _SCHEME = "hf://"
 _ID = re.compile(r"(?P<owner>\w[\w-]*)/(?P<name>\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?", re.ASCII)
@@ -18,7 +18,8 @@ _ID = re.compile(r"(?P<owner>\w[\w-]*)/(?P<name>\w[\w.-]*)(?:@(?P<revision>[\w./
 _USUAL_FOLDERS = "artifacts build checkpoints data dist exports models onnx out outputs results runs src tmp weights"
 # The words by which publishers mark a file as quantised, 16-bit, or optimised by Optimum.
 _VARIANT = re.compile(r"(?:fp|bf|float)16|fp8|half|quant[a-z]*|(?:q|q?u?int|bnb)\d(?:f16)?|o[1-4]")
-_CONFIGS = (".jinja", ".json", ".md", ".model", ".py", ".spm", ".tiktoken", ".txt", ".yaml", ".yml")
+_CONFIGS = (".codes", ".jinja", ".json", ".md", ".model", ".py", ".spm", ".tiktoken", ".txt", ".yaml", ".yml")
+_TABLES = (*CONTAINERS, ".npy", ".npz")  # Such as voices. They may be many, and large.
 _LICENCES = ("LICENCE", "LICENSE", "NOTICE")
 
 
@@ -65,11 +66,17 @@ def fetch(repository: Repository, patterns: Sequence[str]) -> Folder:
         ) from error
 
     with _explained(repository):
-        info = huggingface_hub.HfApi().model_info(repository.id, revision=repository.revision)
+        try:
+            info = huggingface_hub.HfApi().model_info(repository.id, revision=repository.revision)
+        except Exception as error:
+            is_refusal = isinstance(error, huggingface_hub.errors.HfHubHTTPError) and error.response.status_code < 500
+            if is_refusal or (snapshot := _snapshot(repository)) is None:
+                raise
+            return _cached(repository, snapshot, patterns)
 
-    def download(path: Path) -> Path:
+    def download(path: Path, revision: str | None = info.sha) -> Path:
         with _explained(repository):  # By its commit, so that all the files are of one version.
-            return Path(huggingface_hub.hf_hub_download(repository.id, path.as_posix(), revision=info.sha))
+            return Path(huggingface_hub.hf_hub_download(repository.id, path.as_posix(), revision=revision))
 
     names = (each.rfilename for each in info.siblings or ())
     files = sorted(Path(name) for name in names if "/." not in f"/{name}")
@@ -77,10 +84,45 @@ def fetch(repository: Repository, patterns: Sequence[str]) -> Folder:
     models = remote.models(patterns) if patterns else _originals(remote)
     fetched = {path: download(path) for path in (*models, *_configs(remote, models))}
     remote = replace(remote, root=fetched[models[0]].parents[len(models[0].parts) - 1])
-    # Only the models and the configs say which other files they need.
-    needed = {*remote.module_files(), *(path for model in models for path in remote.data_files(model))}
-    fetched |= {path: download(path) for path in sorted(needed - fetched.keys())}
+    fetched |= {path: download(path) for path in sorted(_needed(remote, models) - fetched.keys())}
+    download(models[0], repository.revision)  # So the cache learns the branch's commit, for use offline.
+    others = (path for path in _beside(remote, models) if path not in fetched and not is_weights(path))
+    if tables := [path for path in others if has_suffix(path, _TABLES)]:
+        warn(f"not fetched: {listed(tables)}; if your program reads them, get them with `hf download {repository.id}`")
     return replace(remote, files=sorted(fetched))
+
+
+def _snapshot(repository: Repository) -> Path | None:
+    """The folder in the cache that holds what has been fetched of this revision."""
+    from huggingface_hub import errors, snapshot_download
+
+    with suppress(errors.LocalEntryNotFoundError):
+        return Path(
+            snapshot_download(repository.id, revision=repository.revision, ignore_patterns="*", local_files_only=True)
+        )
+    return None
+
+
+def _cached(repository: Repository, snapshot: Path, patterns: Sequence[str]) -> Folder:
+    """The files that `fetch` would choose, of those in the cache. Another program may have fetched only a few."""
+    cached = replace(Folder.read(snapshot), name=repository.id, is_on_hub=True)
+    layers = {
+        folder for folder, kind in cached.modules().items() if not kind.endswith("Normalize")
+    }  # That has no file.
+    absent = listed(sorted(layers - {path.parent for path in cached.files}))
+    if absent or not any(has_suffix(path, MODELS) for path in cached.files):
+        raise InputError(
+            f"the Hub is out of reach, and the cache lacks {absent or 'the ONNX files'} of {repository.id}; "
+            "convert it once with a connection, and with HF_HUB_OFFLINE unset"
+        )
+    warn(f"the Hub is out of reach, so only the files of {repository.id} that are in the cache are used")
+    models = cached.models(patterns) if patterns else _originals(cached)
+    return replace(cached, files=sorted({*models, *_configs(cached, models), *_needed(cached, models)}))
+
+
+def _needed(folder: Folder, models: Sequence[Path]) -> set[Path]:
+    """Only the models and the configs say which other files they need."""
+    return {*folder.module_files(), *(path for model in models for path in folder.data_files(model))}
 
 
 def _originals(remote: Folder) -> list[Path]:
@@ -95,12 +137,16 @@ def _originals(remote: Folder) -> list[Path]:
     return originals
 
 
-def _configs(remote: Folder, models: Sequence[Path]) -> list[Path]:
-    """Small files, but for those in the folders of other models. A repository may have hundreds of these."""
+def _beside(remote: Folder, models: Sequence[Path]) -> list[Path]:
+    """All files but those in the folders of other models. A repository may have hundreds of these."""
     ours = {folder for path in models for folder in path.parents}
     theirs = {path.parent for path in remote.models()} - ours
-    small = (path for path in remote.files if has_suffix(path, _CONFIGS) or path.name.upper().startswith(_LICENCES))
-    return [path for path in small if not has_suffix(path, WEIGHTS) and theirs.isdisjoint(path.parents)]
+    return [path for path in remote.files if theirs.isdisjoint(path.parents)]
+
+
+def _configs(remote: Folder, models: Sequence[Path]) -> list[Path]:
+    files = (path for path in _beside(remote, models) if not is_weights(path))
+    return [path for path in files if has_suffix(path, _CONFIGS) or path.name.upper().startswith(_LICENCES)]
 
 
 @contextmanager
@@ -110,6 +156,8 @@ def _explained(repository: Repository) -> Iterator[None]:
     name, log_in = repository.id, "log in with `hf auth login`"
     try:
         yield
+    except InputError:
+        raise
     except errors.GatedRepoError as error:
         raise InputError(f"{name} is gated; accept its terms on the Hub, and {log_in}") from error
     except errors.RepositoryNotFoundError as error:

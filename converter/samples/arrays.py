@@ -25,7 +25,10 @@ Stored = tuple[str, Callable[[], Feed]]
 # Words by which the name of a file or a folder says that it holds what a model gives, or should give.
 RESULTS = {"expected", "label", "labels", "out", "output", "outputs", "target", "targets"}
 # Words by which the name of an array says no more than that it is an input. numpy's own is `arr_0`.
-_GENERIC = {"arr", "data", "features", "image", "images", "input", "inputs", "samples", "test", "train", "val", "x"}
+_GENERIC = {
+    "arr", "batch", "calib", "calibration", "data", "features", "image", "images", "img", "imgs", "input", "inputs",
+    "sample", "samples", "test", "train", "val", "x",
+}  # fmt: skip
 _MOST_BYTES = 2 << 30
 
 

@@ -6,7 +6,7 @@ from ..errors import AmpConvertError, InputError
 from ..runtime.feeds import Interface
 from ..spelling import warn
 from . import text
-from .preparing import find_config, library
+from .preparing import find_config
 from .sample import Sample
 
 # Model-written: long and short, with numbers, code, other scripts, repeats and a pair.
@@ -31,7 +31,7 @@ def prose_samples(model: ir.Model) -> list[Sample]:
     if text.input_of(model) is None or find_config(model, text.TOKENIZER) is None:
         return []
     try:
-        library("tokenizers", "text")
+        text.tokenizers_library()
     except InputError as error:
         warn(f"the check can use real text too, with the model's {text.TOKENIZER}, but {error}")
         return []

@@ -41,6 +41,15 @@ def input_of(model: ir.Model) -> ir.Value | None:
     return preparing.input_for(model, "input_ids", "ids")
 
 
+def tokenizers_library() -> Any:
+    tokenizers = library("tokenizers", "text")
+    if not (version := tokenizers.__version__).startswith("0."):
+        raise InputError(
+            f"reading text needs tokenizers<1, and this is {version}; run: pip install 'amp-convert[text]'"
+        )
+    return tokenizers
+
+
 def read(files: Sequence[Path], model: ir.Model) -> list[Sample]:
     lines = at_most(list(_lines(files)), MOST, "line")
     if not lines:
@@ -157,7 +166,7 @@ class _Tokenizer:
     def __init__(self, path: Path, model: ir.Model, length: int | None) -> None:
         """`length` is the only one that the model takes, if it is fixed."""
         self._path, self.length = path, length
-        tokenizers = library("tokenizers", "text")
+        tokenizers = tokenizers_library()
         config = read_config(path.with_name("special_tokens_map.json"))
         config |= read_config(path.with_name("tokenizer_config.json"))
         with following(path):

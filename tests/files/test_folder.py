@@ -11,7 +11,7 @@ from amp_convert import InputError, ToleranceError, convert_folder, convert_mode
 from amp_convert.folder import writer
 from helpers import parse
 
-COPIED = ["config.json", "merges.txt", "spiece.model", "1_Pooling/config.json"]
+COPIED = ["config.json", "merges.txt", "spiece.model", "1_Pooling/config.json", "voices/af.bin", "mel_filters.pt"]
 LEFT = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", ".git/config", ".gitattributes"]
 SIGNATURE = "g (float[n,32] x) => (float[n,32] y)"
 VARIANTS = {
@@ -76,7 +76,7 @@ def test_a_hugging_face_snapshot_becomes_plain_files(source, tmp_path, is_shared
             (tmp_path / f"blobs/{index}").mkdir(parents=True)
             blob.symlink_to(blob.rename(tmp_path / f"blobs/{index}/hash"))
     convert_folder(snapshot, tmp_path / "out", check=False)
-    assert len(listing(tmp_path / "out")) == 7
+    assert len(listing(tmp_path / "out")) == len(COPIED) + 3
     assert not any(path.is_symlink() for path in (tmp_path / "out").rglob("*"))
 
 

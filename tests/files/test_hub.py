@@ -29,6 +29,7 @@ def requests(store, tmp_path, monkeypatch):
         "acme/small": {"model_int8.onnx": whole},
         "acme/mixed": {"encoder.onnx": whole, "decoder_int4.onnx": whole},
         "acme/voices": {f"{voice}/{name}": whole for voice in "ab" for name in ("voice.onnx", "voice.json")},
+        "acme/speech": {"model.onnx": whole, "voices/af.bin": b"", "pytorch_model.bin": b""},
         "acme/gated": (403, "GatedRepo"),
         "acme/down": (400, "Other"),
     }
@@ -126,6 +127,47 @@ def test_a_destination_that_is_taken_is_refused_before_any_request(requests, tmp
     with pytest.raises(InputError, match="already exists"):
         convert_folder("acme/voices", tmp_path)
     assert requests == []
+
+
+def go_offline(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+def test_what_was_fetched_converts_offline(requests, monkeypatch):
+    convert_folder("acme/embed-1.5", "q4", only="model_q4.onnx", check=False)
+    convert_folder("acme/embed-1.5", "online", check=False)
+    go_offline(monkeypatch)
+    requests.clear()
+    with pytest.warns(RuntimeWarning, match="only the files of acme/embed-1.5 that are in the cache"):
+        convert_folder("acme/embed-1.5", "offline", check=False)
+    assert listing("offline") == listing("online") and requests == []
+    assert Path("offline/onnx/model.onnx.data").read_bytes() == Path("online/onnx/model.onnx.data").read_bytes()
+    for other in ("acme/voices", "acme/embed-1.5@v9"):
+        with pytest.raises(InputError, match="HF_HUB_OFFLINE"):
+            convert_folder(other, "other")
+
+
+@pytest.mark.parametrize(
+    ("names", "words"),
+    [
+        (["config.json"], "lacks the ONNX files"),
+        (["onnx/model.onnx", "onnx/any name", "modules.json"], "lacks '2_Dense'"),
+        (["onnx/model.onnx"], "any name"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:the Hub is out of reach")
+def test_a_part_of_a_model_in_the_cache_is_refused_offline(requests, monkeypatch, names, words):
+    for name in names:
+        sys.modules["huggingface_hub"].hf_hub_download("acme/embed-1.5", name)
+    go_offline(monkeypatch)
+    with pytest.raises(InputError, match=words):
+        convert_folder("acme/embed-1.5")
+    assert os.listdir() == []
+
+
+def test_voices_that_are_not_fetched_are_named(requests):
+    with pytest.warns(RuntimeWarning, match="not fetched: 'voices/af.bin'; if"):
+        convert_folder("acme/speech", check=False)
 
 
 def test_a_missing_extra_is_named(requests, monkeypatch):

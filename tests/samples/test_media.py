@@ -155,6 +155,10 @@ def test_a_missing_or_foreign_tokenizer_is_named(tmp_path, monkeypatch):
     (tmp_path / "tokenizer.json").write_text("{}")
     assert "tokenizer.json cannot be followed" in refusal(path)
     assert "built-in" not in convert_model(path).check.measured_on
+    monkeypatch.setattr(tokenizers, "__version__", "1.0.1")
+    assert "needs tokenizers<1, and this is 1.0.1" in refusal(path)
+    with pytest.warns(RuntimeWarning, match="real text too.*tokenizers<1"):
+        assert convert_model(path).check.status == "passed"
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     assert "pip install 'amp-convert[text]'" in refusal(path)
     with pytest.warns(RuntimeWarning, match=r"real text too.*amp-convert\[text\]"):
