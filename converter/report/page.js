@@ -233,9 +233,9 @@ function showVerdict() {
   if (check.status === "failed" && worst !== undefined) texts.push(["Output ", code(worst), ` ${miss}.`]);
   if (check.measured_on) texts.push(`Tolerance ${check.tolerance}, on ${check.measured_on}.`);
   // Of the worst output. Rounded down, so that only full agreement shows as such.
-  const worst = (figures) => Object.entries(figures).sort((a, b) => a[1] - b[1]).slice(0, 1);
-  for (const [name, least] of worst(check.cosine)) texts.push([`Agreement: cosine at least ${(Math.floor(least * 1e6) / 1e6).toFixed(6)} for `, code(name), "."]);
-  for (const [name, share] of worst(check.top1)) texts.push([`Agreement: top1 the same in ${Math.floor(share * 1e3) / 10}% of `, code(name), "."]);
+  const lowest = (figures) => Object.entries(figures).sort((a, b) => a[1] - b[1]).slice(0, 1);
+  for (const [name, least] of lowest(check.cosine)) texts.push([`Agreement: cosine at least ${(Math.floor(least * 1e6) / 1e6).toFixed(6)} for `, code(name), "."]);
+  for (const [name, share] of lowest(check.top1)) texts.push([`Agreement: top1 the same in ${Math.floor(share * 1e3) / 10}% of `, code(name), "."]);
   if (check.first_bad_tensor) texts.push(["The first bad tensor is ", link(check.first_bad_tensor), `, which ${check.why}.`]);
   else if (check.status === "failed" && check.why && result !== check.why) texts.push(`The cause: ${check.why}.`);
   if (check.status !== "failed") texts.push(...check.holds_for.map((text) => `Holds for: ${text}.`));
