@@ -185,9 +185,25 @@ def tune(
 
 
 def _default_output(model: Path, arguments: dict[str, Any]) -> Path:
+    """Publishers and other converters use the same name, so only a result of amp-convert is replaced unasked."""
     from ..folder.arguments import options_of
 
-    return model.parent / f"{model.stem}_{options_of(arguments).dtype}{model.suffix}"
+    path = model.parent / f"{model.stem}_{options_of(arguments).dtype}{model.suffix}"
+    if os.path.isfile(path) and not _is_a_result(path):
+        raise InputError(
+            f"{path} exists, and amp-convert did not write it; give -o another name, or this to replace it"
+        )
+    return path
+
+
+def _is_a_result(path: Path) -> bool:
+    from ..files.load import load
+    from ..graph.metadata import DTYPE
+
+    try:
+        return bool(DTYPE.of(load(path)))
+    except InputError:
+        return False
 
 
 def _protect(inputs: Sequence[Path], outputs: Sequence[Path | None]) -> None:

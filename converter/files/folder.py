@@ -26,7 +26,7 @@ WEIGHTS = (
 )
 # fmt: on
 # These also hold voices, filters and vocabularies, which the result still needs. Only the name tells.
-CONTAINERS = (".bin", ".data", ".pb", ".pt", ".pth", ".safetensors")
+CONTAINERS = (".bin", ".pt")
 _OF_A_MODEL = re.compile(
     r"model|weight|checkpoint|ckpt|consolidated|optimizer|scheduler|training|rng_state|onnx|coreml"
 )
@@ -74,6 +74,11 @@ class Folder:
                 raise InputError(f"no model in {self.name} matches {pattern!r}; give --only one of {listed(models)}")
         return [path for path in models if not patterns or any(_matches(path, each) for each in patterns)]
 
+    def is_weights(self, path: Path) -> bool:
+        if not has_suffix(path, CONTAINERS):
+            return has_suffix(path, WEIGHTS)
+        return bool(_OF_A_MODEL.search(path.name.lower())) or path.with_suffix(".onnx") in self.files
+
     def data_files(self, model: Path) -> list[Path]:
         named = {Path(os.path.normpath(model.parent / name)) for name in locations(self.root / model)}
         return [path for path in self.files if path in named]
@@ -97,7 +102,7 @@ class Folder:
         kept = [path for path in self.models() if path not in gone]
         needed = {*self.module_files(), *(path for model in kept for path in self.data_files(model))}
         spent = {path for model in gone for path in self.data_files(model)}
-        wanted = (path for path in self.files if path in needed or not (path in spent or is_weights(path)))
+        wanted = (path for path in self.files if path in needed or not (path in spent or self.is_weights(path)))
         copied = [path for path in wanted if path not in gone]
         for path in (self.root / each for each in copied):
             is_readable = path.is_file() and os.access(path, os.R_OK)
@@ -125,10 +130,6 @@ def _task(folder: Path) -> str:
 
 def has_suffix(path: Path, suffixes: tuple[str, ...]) -> bool:
     return path.name.lower().endswith(suffixes)
-
-
-def is_weights(path: Path) -> bool:
-    return bool(_OF_A_MODEL.search(path.name.lower())) if has_suffix(path, CONTAINERS) else has_suffix(path, WEIGHTS)
 
 
 def listed(paths: Sequence[Path]) -> str:

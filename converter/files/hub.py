@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..errors import InputError, one_line
 from ..spelling import warn
-from .folder import CONTAINERS, MODELS, WEIGHTS, Folder, has_suffix, is_weights, listed
+from .folder import CONTAINERS, MODELS, WEIGHTS, Folder, has_suffix, listed
 
 _SCHEME = "hf://"
 _ID = re.compile(r"(?P<owner>\w[\w-]*)/(?P<name>\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?", re.ASCII)
@@ -86,7 +86,7 @@ def fetch(repository: Repository, patterns: Sequence[str]) -> Folder:
     remote = replace(remote, root=fetched[models[0]].parents[len(models[0].parts) - 1])
     fetched |= {path: download(path) for path in sorted(_needed(remote, models) - fetched.keys())}
     download(models[0], repository.revision)  # So the cache learns the branch's commit, for use offline.
-    others = (path for path in _beside(remote, models) if path not in fetched and not is_weights(path))
+    others = (path for path in _beside(remote, models) if path not in fetched and not remote.is_weights(path))
     if tables := [path for path in others if has_suffix(path, _TABLES)]:
         warn(f"not fetched: {listed(tables)}; if your program reads them, get them with `hf download {repository.id}`")
     return replace(remote, files=sorted(fetched))
@@ -145,7 +145,7 @@ def _beside(remote: Folder, models: Sequence[Path]) -> list[Path]:
 
 
 def _configs(remote: Folder, models: Sequence[Path]) -> list[Path]:
-    files = (path for path in _beside(remote, models) if not is_weights(path))
+    files = (path for path in _beside(remote, models) if not remote.is_weights(path))
     return [path for path in files if has_suffix(path, _CONFIGS) or path.name.upper().startswith(_LICENCES)]
 
 

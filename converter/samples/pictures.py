@@ -1,5 +1,6 @@
-"""Pictures, as the model's own preprocessor_config.json prepares them."""
+"""Pictures, as the model's own preprocessor_config.json prepares them, or timm's config.json."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -85,6 +86,10 @@ def read(files: Sequence[Path], model: ir.Model) -> list[Sample]:
 
 
 def _settings(model: ir.Model) -> tuple[Path, Config]:
+    nearest = preparing.find_config(model, *preparing.PROCESSORS, "config.json")
+    if nearest is not None and (timm := read_config(nearest).get("pretrained_cfg")):
+        with following(nearest):
+            return nearest, _USUAL | _from_timm(timm)
     path, config = preparing.preprocessor(model, "image_processor")
     name = config.get("image_processor_type") or config.get("feature_extractor_type")
     name = str(name or read_config(path.with_name("config.json")).get("model_type")).lower().replace("_", "")
@@ -94,6 +99,24 @@ def _settings(model: ir.Model) -> tuple[Path, Config]:
     if ignored := [key for key in _NOT_FOLLOWED if config.get(key)]:
         warn(f"pictures are prepared without {listed(ignored)} of {path.name}; for exact inputs, give arrays as .npz")
     return path, _USUAL | own | config
+
+
+def _from_timm(config: Config) -> Config:
+    """Its models have no preprocessor config."""
+    height, width = config["input_size"][1:]
+    scaled = {"height": int(height / config["crop_pct"]), "width": int(width / config["crop_pct"])}
+    mode = config.get("crop_mode", "center")
+    if mode != "squash" and (mode != "center" or height != width):
+        raise ValueError(f"its crop_mode is {mode!r}, for {height}x{width} pixels")
+    return {
+        "size": scaled if mode == "squash" else {"shortest_edge": scaled["height"]},
+        "resample": {"bilinear": _BILINEAR, "bicubic": _BICUBIC}[config["interpolation"]],
+        "do_center_crop": True,
+        "crop_size": [height, width],
+        "rounds_margins": True,
+        "image_mean": config["mean"],
+        "image_std": config["std"],
+    }
 
 
 def _opened(file: Path, mode: str) -> Any:
@@ -128,7 +151,8 @@ def _sized(picture: Any, config: Config, file: Path) -> Any:
     _require_small(file, (crop["width"], crop["height"]) if crop else picture.size, _MOST_PIXELS)
     if crop is None:
         return picture
-    left, top = (picture.width - crop["width"]) // 2, (picture.height - crop["height"]) // 2
+    margins = ((picture.width - crop["width"]) / 2, (picture.height - crop["height"]) / 2)
+    left, top = (round(each) if config.get("rounds_margins") else math.floor(each) for each in margins)
     return picture.crop((left, top, left + crop["width"], top + crop["height"]))
 
 

@@ -25,7 +25,7 @@ from .sizes import SIZES, fixed_size
 
 Config = dict[str, Any]
 
-PREPROCESSOR = "preprocessor_config.json"
+PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 
 
 def library(name: str, extra: str) -> Any:
@@ -60,7 +60,7 @@ def read_config(path: Path) -> Config:
 
 def preprocessor(model: ir.Model, part: str) -> tuple[Path, Config]:
     """Since version 5, transformers may save it as a `part` of the processor's config."""
-    path = require_config(model, PREPROCESSOR, "processor_config.json")
+    path = require_config(model, *PROCESSORS)
     config = read_config(path)
     with following(path):
         return path, {name: value for name, value in config.get(part, config).items() if value is not None}

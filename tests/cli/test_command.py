@@ -30,6 +30,16 @@ def read(path):
         return file.read()
 
 
+@pytest.mark.parametrize("theirs", [TINY, TINY.with_suffix(".npz")], ids=["a model", "no model"])
+def test_the_default_name_replaces_only_an_earlier_result(run, theirs):
+    shutil.copy(theirs, "m_fp16.onnx")
+    code, _, err = run("m.onnx --no-check")
+    assert code == 2 and "amp-convert did not write it; give -o" in err and read("m_fp16.onnx") == read(theirs)
+    assert run("m.onnx --no-check --weights-only -o m_fp16.onnx")[0] == 0
+    named = read("m_fp16.onnx")
+    assert run("m.onnx --no-check")[0] == 0 and read("m_fp16.onnx") != named
+
+
 def test_the_plain_command(run):
     code, out, err = run("m.onnx")
     before, after = (

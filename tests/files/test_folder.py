@@ -12,7 +12,14 @@ from amp_convert.folder import writer
 from helpers import parse
 
 COPIED = ["config.json", "merges.txt", "spiece.model", "1_Pooling/config.json", "voices/af.bin", "mel_filters.pt"]
-LEFT = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", ".git/config", ".gitattributes"]
+LEFT = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "encoder.pt",
+    ".git/config",
+    ".gitattributes",
+]
 SIGNATURE = "g (float[n,32] x) => (float[n,32] y)"
 VARIANTS = {
     "half": parse(f"{SIGNATURE} {{ h = Cast<to=10>(x) p = MatMul(h, w) y = Cast<to=1>(p) }}", w=np.eye(32, dtype="f2")),

@@ -32,6 +32,7 @@ def read(data, model):
     [
         ([ROWS], {}),
         ([ROWS, [0, 1, 2]], {}),
+        ([], {"imgs": ROWS, "targets": [0, 1, 2]}),
         ([], {"X_test": ROWS, "y_test": ROWS}),
         ([], {"pixels": ROWS, "paths": np.array(["a", None], object)}),
     ],

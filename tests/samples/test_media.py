@@ -260,6 +260,18 @@ def test_pictures_are_what_transformers_makes(kind, config, transformers, tmp_pa
         np.testing.assert_allclose(read_samples(path, model)[0]["pixels"], expected, atol=1e-5)
 
 
+@pytest.mark.parametrize(("mode", "resized", "corner"), [("center", (47, 35), (8, 2)), ("squash", (35, 35), (2, 2))])
+def test_pictures_for_a_model_of_timm(mode, resized, corner, tmp_path):
+    model, mean, std = load(classifier(tmp_path, {})), IMAGENET["image_mean"], IMAGENET["image_std"]
+    config = {"input_size": [3, 32, 32], "interpolation": "bicubic", "crop_pct": 0.9, "mean": mean, "std": std}
+    (tmp_path / "preprocessor_config.json").unlink()
+    (tmp_path / "config.json").write_text(json.dumps({"pretrained_cfg": config | {"crop_mode": mode}}))
+    photograph().save(path := tmp_path / "a.png")
+    cut = np.asarray(photograph().resize(resized, Image.BICUBIC))[corner[1] :, corner[0] :][:32, :32]
+    expected = ((cut / 255 - mean) / std).transpose(2, 0, 1)
+    np.testing.assert_allclose(read_samples(path, model)[0]["pixels"], [expected], atol=1e-5)
+
+
 def variants():
     """Each file's name, what is saved and how, and the plain picture that it shows."""
     picture, exif = photograph(), Image.Exif()
