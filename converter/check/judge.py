@@ -51,6 +51,7 @@ class Judge:
             if each.silence
         ]
         missing = (*(silent or reference.doubts), *(f"output {name!r} {_CHAOTIC}" for name in chaotic), *gaps)
+        missing = tuple(each.replace("; give --data", f"; give {self._criteria.more_data}") for each in missing)
         trials, has_failed = [reference.trials[index] for index in only] or reference.trials, len(missed) > len(chaotic)
         unless_failed: Literal["unchecked", "passed"] = "unchecked" if missing else "passed"
         return Verdict(

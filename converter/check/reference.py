@@ -52,6 +52,15 @@ class Criteria:
     libraries: tuple[str, ...] = ()
     """Of custom ops. They are code, so only the caller may name them: no model and no plan does."""
 
+    @property
+    def has_data(self) -> bool:
+        return self.samples is not None or (self.feeder is not None and self.feeder.is_on_given_samples)
+
+    @property
+    def more_data(self) -> str:
+        """How a message asks for samples. What the check lacks is not in those that it has."""
+        return "other --data" if self.has_data else "--data"
+
 
 class Reference:
     def __init__(self, original: ir.Model, criteria: Criteria, runner: Runner, trials: Sequence[Trial] = ()) -> None:

@@ -27,11 +27,6 @@ _USELESS_ERROR = 0.5
 
 
 def find_remedies(job: Job) -> None:
-    if _has_data(job):  # What the check still lacks is not in that data.
-        why, *missing = (
-            each.replace("; give --data", "; give other --data") for each in (job.verdict.why, *job.verdict.missing)
-        )
-        job.verdict = replace(job.verdict, why=why, missing=tuple(missing))
     if job.checker is not None and not job.verdict.is_broken and (job.verdict.status == "failed" or _lost(job)):
         job.verdict = replace(job.verdict, remedies=tuple(_remedies(job)))
 
@@ -55,11 +50,6 @@ def _rounded_up(number: float) -> float:
     return float(f"{(number // unit + 1) * unit:.1g}")
 
 
-def _has_data(job: Job) -> bool:
-    feeder = job.criteria.feeder
-    return job.criteria.samples is not None or (feeder is not None and feeder.is_on_given_samples)
-
-
 def _lost(job: Job) -> list[str]:
     """For each heavy op that the samples hold in fp32, the rule that does."""
     return [each.rule for each in job.plan.heavy if each.rule in ("range", "repair")]
@@ -77,7 +67,7 @@ def _remedies(job: Job) -> Iterator[str]:
         yield "convert without --plan, so that the model is planned for these weights and samples"
     elif options.lists_only:
         yield "leave out --lists-only, so that the model can be rescaled and repaired"
-    if not _has_data(job):
+    if not job.criteria.has_data:
         yield GIVE_DATA.replace(" or --range", "") if job.criteria.ranges else GIVE_DATA
     may_help = options.dtype == "bf16" or "range" in lost or (is_failed and "overflows" in job.verdict.why)
     if may_help and job.stored is None and (other := retyped(options)):

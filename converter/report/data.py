@@ -48,12 +48,28 @@ def verdict(check: Verdict) -> Data:
     return fields | {"error": _finite(check.error), "errors": errors}
 
 
+def _decisions(job: Job) -> dict[str, Decision]:
+    """The plan's, but a node that was to be fp32 counts as removed if the converted model does without it."""
+    decisions, kept = dict(job.plan.decisions), set(origins(*walk(job.model.graph)))
+    kept.update(name for each in job.fusions.outcomes if each.op for name in each.nodes)
+    for node in reversed(list(walk(job.prepared.graph))) if decisions else ():
+        each = decisions[key(node)]
+        if each.precision != "fp32" or each.op in SHAPE_READERS or not kept.isdisjoint(each.nodes):
+            continue
+        # A Cast is made anew for its readers, so it goes only with them.
+        readers = {decisions[key(reader)].precision for reader in node.outputs[0].consumers()}
+        if each.op != "Cast" or readers == {"removed"}:
+            reason = "a fusion takes over its work, so nothing reads it"
+            decisions[key(node)] = replace(each, precision="removed", rule="fuse", reason=reason)
+    return decisions
+
+
 def summary(job: Job) -> Data:
     model, plan, fusions = job.model, job.plan, job.fusions.outcomes
     work = arithmetic(job.prepared, job.constraints.ranges) if plan.decisions else {}
     low_work = sum(amount for name, amount in work.items() if plan.decisions[name].is_low)
     groups: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for each in plan.decisions.values():
+    for each in _decisions(job).values():
         if each.precision == "fp32" and each.op not in SHAPE_READERS:
             groups["next to fp32 data" if each.rule == "follows" else each.reason][each.op] += 1
     return {
@@ -98,7 +114,7 @@ def nodes(job: Job, patterns: Sequence[str] = ()) -> list[Data]:
 
 def _shown(job: Job) -> Iterator[tuple[str, Decision]]:
     """Several nodes may have been made of one. Those with no float data get no rows of their own."""
-    decisions = job.plan.decisions
+    decisions = _decisions(job)
     parts: defaultdict[tuple[Origin, ...], list[str]] = defaultdict(list)
     for node in walk(job.prepared.graph) if decisions else ():
         parts[stands_for(node)].append(key(node))
@@ -217,7 +233,7 @@ def _errors_along(job: Job) -> list[Data]:
 
 def _fp32_regions(job: Job) -> list[Data]:
     """Connected sets of fp32 nodes, dearest first."""
-    decisions, cost = job.plan.decisions, costs(job.prepared, job.constraints.ranges)
+    decisions, cost = _decisions(job), costs(job.prepared, job.constraints.ranges)
     order = {node: index for index, node in enumerate(walk(job.prepared.graph))}
     wide = [node for node in order if decisions[key(node)].precision == "fp32"]
     regions, total = [], sum(cost.values()) or 1

@@ -272,8 +272,11 @@ def test_what_was_given_is_not_asked_for():
     text = """g (float[2,8] x, int64[1] count) => (float[2,8] y, float[n,8] z) <int64[1] zero = {0}> {
         y = MatMul(x, w)  some = Slice(x, zero, count)  z = MatMul(some, w) }"""
     data = {"x": np.random.default_rng(0).standard_normal((2, 8), "f"), "count": np.array([0])}
-    summary = str(convert_model(parse(text, w=(8, 8)), data=data))
+    model = parse(text, w=(8, 8))
+    summary = str(convert_model(model, data=data))
     assert "give other --data that reaches there" in summary and "give --data" not in summary
+    missing = " ".join(verify_model(model, convert_model(model, check=False).model, data=data).missing)
+    assert "give other --data that reaches there" in missing and "give --data" not in missing
 
 
 TRANSPOSED = """g (float[8,8,8] x) => (float[8,8,8] y) {{
@@ -287,6 +290,16 @@ def test_an_excluded_transpose_is_fp32_in_the_file():
     [kind] = [each.type.tensor_type.elem_type for each in graph.value_info if each.name == moved]
     assert (row_of(result, "t")["precision"], kind) == ("fp32", onnx.TensorProto.FLOAT)
     assert worst_error(model, result.model) < 2e-3
+
+
+def test_a_node_that_a_fused_op_makes_needless_is_not_shown_as_fp32():
+    model = decoder(layers=1)
+    for cache, precision in (("shared", "removed"), ("low", "fp32")):
+        result = convert_model(model, cache=cache, exclude="mask", check=False)
+        is_there = any(node.output[0] == "mask" for node in result.model.graph.node)
+        assert is_there == (cache == "low")
+        assert row_of(result, "mask")["precision"] == precision
+        assert ("excluded by 'mask'" in str(result)) == is_there
 
 
 @pytest.mark.dry_run
