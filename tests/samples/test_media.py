@@ -155,6 +155,10 @@ def test_a_missing_or_foreign_tokenizer_is_named(tmp_path, monkeypatch):
     (tmp_path / "tokenizer.json").write_text("{}")
     assert "tokenizer.json cannot be followed" in refusal(path)
     assert "built-in" not in convert_model(path).check.measured_on
+    monkeypatch.setattr(tokenizers, "__version__", "1.0.1")
+    assert "needs tokenizers<1, and this is 1.0.1" in refusal(path)
+    with pytest.warns(RuntimeWarning, match="real text too.*tokenizers<1"):
+        assert convert_model(path).check.status == "passed"
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     assert "pip install 'amp-convert[text]'" in refusal(path)
     with pytest.warns(RuntimeWarning, match=r"real text too.*amp-convert\[text\]"):
@@ -254,6 +258,18 @@ def test_pictures_are_what_transformers_makes(kind, config, transformers, tmp_pa
         photograph(*size).save(path := tmp_path / "a.png")
         expected = theirs(photograph(*size), return_tensors="np")["pixel_values"]
         np.testing.assert_allclose(read_samples(path, model)[0]["pixels"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("mode", "resized", "corner"), [("center", (47, 35), (8, 2)), ("squash", (35, 35), (2, 2))])
+def test_pictures_for_a_model_of_timm(mode, resized, corner, tmp_path):
+    model, mean, std = load(classifier(tmp_path, {})), IMAGENET["image_mean"], IMAGENET["image_std"]
+    config = {"input_size": [3, 32, 32], "interpolation": "bicubic", "crop_pct": 0.9, "mean": mean, "std": std}
+    (tmp_path / "preprocessor_config.json").unlink()
+    (tmp_path / "config.json").write_text(json.dumps({"pretrained_cfg": config | {"crop_mode": mode}}))
+    photograph().save(path := tmp_path / "a.png")
+    cut = np.asarray(photograph().resize(resized, Image.BICUBIC))[corner[1] :, corner[0] :][:32, :32]
+    expected = ((cut / 255 - mean) / std).transpose(2, 0, 1)
+    np.testing.assert_allclose(read_samples(path, model)[0]["pixels"], [expected], atol=1e-5)
 
 
 def variants():
