@@ -48,7 +48,8 @@ class TrialRunner:
                 remedy = "give the library of its custom ops with --custom-ops"
             raise CannotRunError(f"the original does not run on the CPU ({error}); {remedy}") from error
         except TimeLimitError as error:
-            raise CannotRunError(f"the original was stopped: {error}; give --data, or a longer --time-limit") from error
+            remedy = f"give {criteria.more_data}, or a longer --time-limit"
+            raise CannotRunError(f"the original was stopped: {error}; {remedy}") from error
         # A result that loops far longer than the original will not end.
         self._impatient = replace(self.cpu, seconds=criteria.seconds or (15 + 30 * self.cpu.slowest if loops else LONG))
 

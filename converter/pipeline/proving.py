@@ -98,6 +98,7 @@ def _guard_unchecked(job: Job) -> None:
     nodes = (node for node in other.planner.nodes if op(node) not in SHAPE_READERS)
     beside = (node for node in nodes if any(value.name in past for value in (*operands(node), *node.outputs)))
     low = (node for node in beside if other.plan.decisions[key(node)].is_low)
-    if fresh := {origin.output: PAST_BOUND for origin in stands_for(*low)}:
+    fresh = {origin.output: PAST_BOUND for origin in stands_for(*low)}
+    if fresh and other.proof.loose:  # A fused op may have a tighter bound than its parts.
         other = variant(other, constraints=replace(other.constraints, held=fresh | dict(other.constraints.held)))
     job.adopt(other)
