@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from amp_convert.runtime.engine import is_installed
-from places import Worker
+from places import WEBGPU_DEVICE, Worker
 
 # `-m quick` takes every test that has none of these marks, and is in none of these files and folders.
-NOT_QUICK_MARKS = ("dry_run", "gpu", "real", "slow", "tensorrt")
+NOT_QUICK_MARKS = ("dry_run", "gpu", "real", "slow", "tensorrt", "webgpu")
 NOT_QUICK = (
     "analysis/test_shapes.py",
     "benchmarks/",
@@ -37,6 +37,17 @@ def has_gpu():
     return any(subprocess.run([tool], capture_output=True).returncode == 0 for tool in tools)
 
 
+@cache
+def webgpu_failure():
+    """Why the WebGPU provider or its software device cannot be had, or None. The first call installs them."""
+    done = subprocess.run([*WEBGPU_DEVICE, "--self-test"], capture_output=True, text=True)
+    return f"no WebGPU device: {done.stderr[-500:]}" if done.returncode else None
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "webgpu: uses tools/webgpu_device (Linux and micromamba)")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -50,6 +61,8 @@ def pytest_runtest_setup(item):
         pytest.skip("no GPU")
     if item.get_closest_marker("tensorrt") and not is_installed():
         (pytest.fail if os.environ.get("REQUIRE_TENSORRT") else pytest.skip)("install the tensorrt extra")
+    if item.get_closest_marker("webgpu") and (failure := webgpu_failure()):
+        (pytest.fail if os.environ.get("REQUIRE_WEBGPU") else pytest.skip)(failure)
     can_dry_run = (platform.system(), platform.machine()) == ("Linux", "x86_64") and shutil.which("gcc")
     if item.get_closest_marker("dry_run") and not can_dry_run:
         pytest.skip("the dry run needs Linux x86-64 and gcc")
@@ -60,7 +73,7 @@ def pytest_generate_tests(metafunc):
     if mark := metafunc.definition.get_closest_marker("runs_on"):
         places = []
         for place in mark.args:
-            needs = pytest.mark.dry_run if place.command else pytest.mark.gpu
+            needs = getattr(pytest.mark, place.mark)
             places.append(pytest.param(place, id=place.name, marks=[needs, pytest.mark.xdist_group(place.name)]))
         metafunc.parametrize("worker", places, indirect=True)
 

@@ -2,6 +2,7 @@
 
 Mark one with `runs_on(cuda(80), GPU)`, and it is a test for each of those places. conftest.py sends it to a worker
 process, one for each place, that runs this file. Its arguments are pickled, but for the fixtures in `LOCAL`.
+With `runs_on(WEBGPU)`, it has the real WebGPU provider on a software device, and may call `on_webgpu`.
 """
 
 import builtins
@@ -21,7 +22,9 @@ from typing import NamedTuple
 
 import pytest
 
-from helpers import DRY_RUN, PLACEMENT, ROCM_DRY_RUN
+from helpers import DRY_RUN, PLACEMENT, ROCM_DRY_RUN, ROOT
+
+WEBGPU_DEVICE = [sys.executable, ROOT / "tools" / "webgpu_device" / "webgpu-device"]
 
 
 class Place(NamedTuple):
@@ -29,20 +32,32 @@ class Place(NamedTuple):
     command: tuple = ()
     """The tool that the worker starts under. With none, it is on a real GPU."""
     gpus: int = 1
+    mark: str = "dry_run"
+    """It says what the place needs. See conftest.py."""
 
 
 def cuda(sm=90, gpus=1):
     return Place(f"sm{sm}" if gpus == 1 else f"{gpus}xsm{sm}", (*DRY_RUN, f"--sm={sm}", "--exec"), gpus)
 
 
-GPU = Place("gpu")
+GPU = Place("gpu", mark="gpu")
 ROCM = Place("rocm", (*ROCM_DRY_RUN, "--exec"))
 MIGRAPHX = Place("migraphx", (*PLACEMENT, "--exec"))
+WEBGPU = Place("webgpu", (*WEBGPU_DEVICE, "--exec"), mark="webgpu")
 
 
 def runs_on(*places):
     """A function's mark takes the place of its module's."""
     return pytest.mark.runs_on.with_args(*places)
+
+
+def on_webgpu(model, options=None, *, optimise=True):
+    """A ModelProto or a path, open on the provider with nothing of ours in between.
+
+    `on_gpu` and `on_cpu` count its nodes by op. `run(feed)` gives `outputs`, `dispatches` and `shaders`.
+    """
+    sys.path += {str(ROOT / "tools"), str(ROOT / "tools" / "webgpu_device")} - {*sys.path}
+    return import_module("webgpu_run").OnWebGpu(model, options, optimise=optimise)
 
 
 def has_stand_ins():
@@ -65,7 +80,7 @@ class Worker:
         with self._output.open("ab") as output:
             self._process = subprocess.Popen(
                 [*place.command, sys.executable, __file__],
-                env=os.environ | (environment if place.command else {}),
+                env=os.environ | (environment if place.mark == "dry_run" else {}),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,

@@ -1,7 +1,8 @@
-"""What the tools that run a GPU build of ONNX Runtime on stand-in libraries share. Standard library only."""
+"""What the tools that run a GPU provider of ONNX Runtime with no GPU share. Standard library only."""
 
 import fcntl
 import hashlib
+import json
 import multiprocessing
 import os
 import re
@@ -41,7 +42,8 @@ def locked_cache(tool: str) -> Iterator[Path]:
         yield cache
 
 
-def make_venv(cache: Path, packages: Sequence[str], headers: Sequence[str] = ()) -> Path:
+def make_venv(cache: Path, packages: Sequence[str], headers: Sequence[str] = (), plugins: Sequence[str] = ()) -> Path:
+    """`plugins` are the modules of providers that come apart from onnxruntime."""
     venv = cache / f"venv-{digest(sys.version, *packages, *headers)}"
     if not (venv / "ready").exists():
         print(f"{cache.name}: installing ONNX Runtime in {venv}", file=sys.stderr)
@@ -51,9 +53,10 @@ def make_venv(cache: Path, packages: Sequence[str], headers: Sequence[str] = ())
         if headers:
             # Kept out of site-packages, so that a real library that comes with the headers is never loaded.
             call(*install, "--no-deps", "--target", venv / "headers", *headers)
-        # For PYTHONPATH: it replaces onnxruntime and no other package.
+        # For PYTHONPATH: it replaces onnxruntime and its plugins, and no other package.
         (venv / "overlay").mkdir()
-        (venv / "overlay/onnxruntime").symlink_to(next(venv.glob("lib/python*/site-packages/onnxruntime")))
+        for module in ("onnxruntime", *plugins):
+            (venv / "overlay" / module).symlink_to(next(venv.glob(f"lib/python*/site-packages/{module}")))
         (venv / "ready").touch()
     return venv
 
@@ -93,6 +96,21 @@ def with_stubs(source: Path, provider: Path, prefixes: tuple[str, ...]) -> dict[
     return {"stand_ins.c": text, "stand_ins.map": script}
 
 
+def write_registry(path: Path, kernels: Iterable[Any]) -> None:
+    """Write a JSON list with one kernel per line. A last version of null means 'and later'."""
+    rows = []
+    for kernel in kernels:
+        first, last = kernel.version_range
+        row = {
+            "op": kernel.op_name,
+            "domain": kernel.domain,
+            "versions": [first, None if last == 2**31 - 1 else last],
+            "types": {name: sorted(types) for name, types in sorted(kernel.type_constraints.items())},
+        }
+        rows.append((kernel.op_name, kernel.domain, first, last, json.dumps(row)))
+    path.write_text("[\n" + ",\n".join(row[-1] for row in sorted(rows)) + "\n]\n")
+
+
 def prepend(folder: Path, variable: str) -> dict[str, str]:
     return {variable: os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))}
 
@@ -102,9 +120,9 @@ def is_inside() -> bool:
     return INSIDE in os.environ
 
 
-def restart(venv: Path, stand_ins: Path, command: Sequence[str] | None) -> NoReturn:
-    """Replace this process with one that sees the stand-ins: `command`, or else this tool in its own venv."""
-    environment = os.environ | prepend(stand_ins, "LD_LIBRARY_PATH") | {"ORT_DISABLE_TELEMETRY": "1"}
+def restart(venv: Path, libraries: Path, command: Sequence[str] | None) -> NoReturn:
+    """Replace this process with one that sees `libraries`: `command`, or else this tool in its own venv."""
+    environment = os.environ | prepend(libraries, "LD_LIBRARY_PATH") | {"ORT_DISABLE_TELEMETRY": "1"}
     if command:
         os.execvpe(command[0], list(command), environment | prepend(venv / "overlay", "PYTHONPATH"))
     python = str(venv / "bin/python")
