@@ -1,8 +1,9 @@
 """Write the tables in amp_lists/: ONNX Runtime's own schemas, and the kernels of each target.
 
 Give only the sources that changed. A registry is what `cuda-dry-run --registry` writes; for ROCm, call
-`write_registry` of tools/cuda_dry_run/probe.py with that provider's name. An op list is what
-`migraphx-placement --ops` writes. `--schemas` reads the installed onnxruntime.
+`write_registry` of tools/cuda_dry_run/probe.py with that provider's name, and for WebGPU run
+tools/webgpu_registry.py. An op list is what `migraphx-placement --ops` writes. `--schemas` reads the installed
+onnxruntime.
 
 A table's `max_opset` and `computes_in_fp32` are written by hand, and kept.
 """
@@ -183,13 +184,14 @@ def main() -> None:
     parser.add_argument("--schemas", action="store_true")
     parser.add_argument("--cuda", type=Path, metavar="REGISTRY.json")
     parser.add_argument("--rocm", type=Path, metavar="REGISTRY.json")
+    parser.add_argument("--webgpu", type=Path, metavar="REGISTRY.json")
     parser.add_argument("--migraphx", type=Path, metavar="OPS.json")
     args = parser.parse_args()
     if not any(vars(args).values()):
         parser.error("give at least one source")
     if args.schemas:
         (FOLDER / "schemas.json").write_text(entries(runtime_schemas()) + "\n")
-    for name in ("cuda", "rocm"):
+    for name in ("cuda", "rocm", "webgpu"):
         if path := getattr(args, name):
             write_kernels(name, from_registry(json.loads(path.read_bytes()), max_opset_of(name)))
     if args.migraphx:
