@@ -1,8 +1,9 @@
 """Write the tables in amp_lists/: ONNX Runtime's own schemas, and the kernels of each target.
 
-Give only the sources that changed. A registry is what `cuda-dry-run --registry` or `webgpu-device --registry` writes;
-for ROCm, call `write_registry` of tools/cuda_dry_run/probe.py with that provider's name. An op list is what
-`migraphx-placement --ops` writes. `--schemas` reads the installed onnxruntime.
+Give only the sources that changed. A registry is what `cuda-dry-run --registry` writes; for ROCm, call
+`write_registry` of tools/cuda_dry_run/probe.py with that provider's name, and for WebGPU run
+tools/webgpu_registry.py. An op list is what `migraphx-placement --ops` writes. `--schemas` reads the installed
+onnxruntime.
 
 A table's `max_opset` and `computes_in_fp32` are written by hand, and kept.
 """
