@@ -14,13 +14,19 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Self, TypeVar
+from typing import Any, BinaryIO, Self, TypeVar
 
 from ..errors import CannotRunError
 
 T = TypeVar("T")
 
-_START = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import {__name__} as w; w.serve()"
+_START = f"""
+import os, pickle, sys
+pipe = os.fdopen(os.dup(0), "rb")
+sys.path[:] = pickle.load(pipe)
+from {__name__} import serve
+serve(pipe)
+"""
 _READY = b"The worker is ready.\n"
 _idle: list["subprocess.Popen[bytes]"] = []
 
@@ -120,9 +126,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
 
 
-def serve() -> None:
+def serve(pipe: BinaryIO) -> None:
     """The worker's own life. It ends as soon as the caller is gone, even in the middle of a call."""
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    # On Windows, a library that is loaded looks at stdin, and would wait for ever behind the thread that reads it.
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What a library prints must not pass for an answer.
     answers.write(b"\n" + _READY)
@@ -130,7 +139,7 @@ def serve() -> None:
     def listen() -> None:
         try:
             while True:
-                requests.put(pickle.load(sys.stdin.buffer))
+                requests.put(pickle.load(pipe))
         finally:
             os._exit(0)
 
