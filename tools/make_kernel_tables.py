@@ -1,9 +1,8 @@
 """Write the tables in amp_lists/: ONNX Runtime's own schemas, and the kernels of each target.
 
-Give only the sources that changed. A registry is what `cuda-dry-run --registry` writes; for ROCm, call
-`write_registry` of tools/cuda_dry_run/probe.py with that provider's name, and for WebGPU run
-tools/webgpu_registry.py. An op list is what `migraphx-placement --ops` writes. `--schemas` reads the installed
-onnxruntime.
+Give only the sources that changed. A registry is what `cuda-dry-run --registry` or `webgpu-device --registry` writes;
+for ROCm, call `write_registry` of tools/cuda_dry_run/probe.py with that provider's name. An op list is what
+`migraphx-placement --ops` writes. `--schemas` reads the installed onnxruntime.
 
 A table's `max_opset` and `computes_in_fp32` are written by hand, and kept.
 """
@@ -46,6 +45,9 @@ EXPANDED = {
 
 # MIGraphX's operator support matrix gives these no fp16. bf16 is taken to be wherever fp16 is.
 MIGRAPHX_FP32_ONLY = {"Celu", "QLinearMatMul"}
+
+# The WebGPU provider registers these for any type of parameters, but its shader needs them in the data's type.
+WEBGPU_ONE_TYPE = ("BatchNormalization",)
 
 Kernel = dict[str, frozenset[str]]
 Kernels = dict[str, dict[int, list[Kernel]]]
@@ -147,6 +149,14 @@ def from_op_list(taken: list[str], fp32_only: set[str]) -> Kernels:
     return kernels
 
 
+def with_one_type(kernels: Kernels, ops: Iterable[str]) -> Kernels:
+    for op in ops:
+        for schema in versions(op):
+            types = [each for row in kernels[op][schema.since] for each in sorted(row[schema.float_params[0]])]
+            kernels[op][schema.since] = [dict.fromkeys(schema.float_params, frozenset([each])) for each in types]
+    return kernels
+
+
 def compact(op: str, since: int, rows: list[Kernel]) -> list[dict[str, str]]:
     """Join kernels that differ in one parameter, and leave out what the schema says already."""
     schema = signature(op, since)
@@ -191,9 +201,12 @@ def main() -> None:
         parser.error("give at least one source")
     if args.schemas:
         (FOLDER / "schemas.json").write_text(entries(runtime_schemas()) + "\n")
-    for name in ("cuda", "rocm", "webgpu"):
+    for name in ("cuda", "rocm"):
         if path := getattr(args, name):
             write_kernels(name, from_registry(json.loads(path.read_bytes()), max_opset_of(name)))
+    if args.webgpu:
+        registered = from_registry(json.loads(args.webgpu.read_bytes()), max_opset_of("webgpu"))
+        write_kernels("webgpu", with_one_type(registered, WEBGPU_ONE_TYPE))
     if args.migraphx:
         taken = json.loads(args.migraphx.read_bytes())["takes"]
         write_kernels("migraphx", from_op_list(taken, MIGRAPHX_FP32_ONLY))

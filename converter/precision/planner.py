@@ -38,6 +38,7 @@ from ..targets import TARGETS
 from .cost import CASTS_COST_MORE, FEWER_CASTS, Payoff
 from .edges import move_casts, reads_low
 from .fit import ConstantFit, out_of_range
+from .long_sums import LONG_SUMS, long_sums, with_pooled_sums
 from .masks import find_masks
 from .plan import Constraints, Decision, Plan, Refusal
 from .quantised import READS_QUANTISED, dequantises_weight
@@ -77,11 +78,13 @@ class Planner:
         self.pins: dict[ir.Node, Refusal] = {}
         self._learnt, self.rounded_sums = self._pin(rules), set[ir.Node]()
         if not options.lists_only:
-            ranges = scaled_ranges(constraints.ranges, constraints.scales)
-            self.rounded_sums = rounded_sums(model, TARGETS[options.target].wide_sums)
+            target = TARGETS[options.target]
+            ranges = scaled_ranges(with_pooled_sums(model, target, constraints.ranges), constraints.scales)
+            self.rounded_sums = rounded_sums(model, target.wide_sums)
             for rule in RULES:
                 exempt = self.rounded_sums if rule is sums else set()
                 self._hold(rule.__name__, (finding for finding in rule(model) if finding[0] not in exempt))
+            self._hold(LONG_SUMS, long_sums(model, target))
             self._learnt |= self._hold("range", out_of_range(model, ranges, options.low, self.masks.limits))
             values = (*model.graph.inputs, *(value for node in self.nodes for value in node.outputs))
             seen = {value for value in values if value.name in constraints.roundable}
@@ -113,7 +116,7 @@ class Planner:
         return held
 
     def _guarded(self) -> set[ir.Node]:
-        lenient, chosen = {rule.__name__ for rule in RANGE_RULES}, self.options.lists.chosen
+        lenient, chosen = {LONG_SUMS, *(rule.__name__ for rule in RANGE_RULES)}, self.options.lists.chosen
         return {node for node, pin in self.pins.items() if pin.rule not in lenient and op(node) not in chosen}
 
     def plan(self, held: Mapping[str, Refusal]) -> Plan:
@@ -222,12 +225,16 @@ class Planner:
         if condition := lists.condition_met(name, attributes(node), opset_of(node, self.model)):
             return Refusal("conditional-fp32", f"its {condition.attribute} is in the conditional-fp32 list")
         computes_in_fp32 = self.options.kernels.computes_in_fp32(name) or node.domain == COMPOSITE_DOMAIN
-        may_follow = computes_in_fp32 or node in self.rounded_sums or dequantises_weight(node)
+        may_follow = computes_in_fp32 or node in self.rounded_sums or dequantises_weight(node) or self._is_emulated(name)
         if lists.kind(name) == "fp32" and (is_chosen or self.options.lists_only or not may_follow):
             return Refusal("fp32", "you put it in the fp32 list" if is_chosen else "it is in the fp32 list")
         if lists.kind(name) is None and isinstance(self.slots[node], Slots):
             return Refusal("unlisted", "an op that is in no list keeps its types")
         return None
+
+    def _is_emulated(self, name: str) -> bool:
+        """A Softmax that sums in 16 bits may follow too: no term is over 1, and the check sees the sum."""
+        return name in ("LogSoftmax", "Softmax") and TARGETS[self.options.target].sums_in_16_bits(name)
 
     def _by_list(self, node: ir.Node, found: list[State]) -> tuple[State, str, str]:
         name, kind = op(node), self.options.lists.kind(op(node))
@@ -247,7 +254,8 @@ class Planner:
         if State.WIDE in found:
             return State.WIDE, "follows", "its widest input is fp32" if kind == "widest-type" else "its input is fp32"
         if State.LOW in found:
-            inside = "its kernel computes in fp32 inside" if kind == "fp32" else "it follows its 16-bit inputs"
+            is_wide_inside = kind == "fp32" and not self._is_emulated(name)
+            inside = "its kernel computes in fp32 inside" if is_wide_inside else "it follows its 16-bit inputs"
             return State.LOW, "follows", inside
         if State.SOFT in found:
             return State.SOFT, "follows", "its input is fp32"

@@ -16,6 +16,7 @@ from ..graph.notes import Note
 from ..ops import HEAVY, MOVEMENT, without_cpu_kernel
 from ..ops.activations import SWIGLU
 from ..ops.base import OPS, STORED_AS, Decomposer
+from ..ops.shaders import MODELS
 from ..options import LOW_TYPES, Options
 from ..targets import TARGETS, Target
 from ..transforms.normalise import normalised_copy
@@ -63,9 +64,11 @@ def with_plain_activations(model: ir.Model) -> ir.Model:
     return model
 
 
-def _as_its_kernel(node: ir.Node, stores: ir.DataType | None, editor: Editor) -> dict[ir.Value, ir.Value]:
+def _as_its_kernel(
+    node: ir.Node, stores: ir.DataType | None, editor: Editor, model: str = ""
+) -> dict[ir.Value, ir.Value]:
     """Let an fp32 node compute as the GPU kernel does that has tensors of the type `stores`. Returns what changed."""
-    write = OPS[op(node)].emulate or OPS[op(node)].decompose
+    write = MODELS[model] if model else OPS[op(node)].emulate or OPS[op(node)].decompose
     assert write is not None
     with editor.draft():
         made = zip(node.outputs, write(Decomposer(editor, node, stores=stores)), strict=False)
@@ -150,9 +153,9 @@ class _Emulator:
         kernel = self.target.arithmetic.get(op(node))
         if kernel is None:
             UNMODELLED.set(node, True)
-        elif kernel.is_modelled and OPS[op(node)].runs_on_cpu:
+        elif kernel.model or (kernel.is_modelled and OPS[op(node)].runs_on_cpu):
             try:
-                return _as_its_kernel(node, stores, self.editor)
+                return _as_its_kernel(node, stores, self.editor, kernel.model)
             except NearMiss:
                 UNMODELLED.set(node, True)
         return {}

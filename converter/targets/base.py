@@ -110,6 +110,10 @@ class Arithmetic:
 
     An exact kernel may also round the terms of a short sum, which costs no more than rounding its inputs did.
     """
+    model: str = ""
+    """The name of a model in `ops/shaders.py` that takes the place of `Op.emulate`."""
+    sums_in_16_bits: bool = False
+    """Whether its partial sums are 16-bit, so that they may overflow though its result fits."""
 
 
 def exact(source: str, ops: str) -> dict[str, Arithmetic]:
@@ -117,8 +121,12 @@ def exact(source: str, ops: str) -> dict[str, Arithmetic]:
     return dict.fromkeys(ops.replace("ms.", "com.microsoft.").split(), Arithmetic(source, is_modelled=False))
 
 
-def modelled(source: str, ops: str) -> dict[str, Arithmetic]:
-    return dict.fromkeys(exact(source, ops), Arithmetic(source, is_modelled=True))
+def modelled(source: str, ops: str, model: str = "") -> dict[str, Arithmetic]:
+    return dict.fromkeys(exact(source, ops), Arithmetic(source, is_modelled=True, model=model))
+
+
+def summed_in_16_bits(source: str, ops: str, model: str = "") -> dict[str, Arithmetic]:
+    return dict.fromkeys(exact(source, ops), Arithmetic(source, is_modelled=True, model=model, sums_in_16_bits=True))
 
 
 @dataclass(frozen=True)
@@ -139,6 +147,10 @@ class Target:
     """Whether it is compiled whole, by the builder of `runtime/engine`. Then one op that it lacks stops it."""
     decomposes: bool = False
     """Whether the fused ops of an optimised model are written in plain ones: see `transforms/legalize/decompose`."""
+    keeps_fused: tuple[str, ...] = ()
+    """Those that stay all the same."""
+    least_opset: int = 0
+    """The opset that its rewrites need. An older model is raised to it where that is possible."""
     raises_opset: bool = False
     """Whether the opset is raised until composite norms and GELUs are standard ops."""
     raises_opset_for: tuple[str, ...] = ()
@@ -152,6 +164,10 @@ class Target:
     hazards: Mapping[str, Hazard] = field(default_factory=dict, hash=False)
     wide_sums: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The reductions whose 16-bit kernels round only the result, and where their axes may lie: first, middle, last."""
+    longest_sums: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """By op: the most terms that it may add up in 16 bits. With more, or with no fixed number, it stays fp32."""
+    assumes_sizes: bool = True
+    """Whether its fusions may take input axes of one name to be equal. The guard for that runs on the CPU."""
     legalizations: tuple[str, ...] = ()
     """The kinds of `transforms/legalize` that it needs, before the plan is made."""
     fusions: tuple[str, ...] = ()
@@ -183,6 +199,10 @@ class Target:
         from amp_lists.targets import target
 
         return target(self.name)
+
+    def sums_in_16_bits(self, op: str) -> bool:
+        """Whether the op's fp16 kernel keeps its partial sums in fp16."""
+        return op in self.arithmetic and self.arithmetic[op].sums_in_16_bits
 
     def refuses_form(self, op: str, node: "ir.Node") -> bool:
         return op in self.refuses and self.refuses[op](node)

@@ -58,17 +58,17 @@ def _sums_one_operand(node: "ir.Node") -> bool:
     return bool(arrow) and any(terms.count(each) == 1 and each not in result for each in filter(str.isalpha, terms))
 
 
-def _may_be_quiet(elu: "ir.Node") -> bool:
+def may_be_quiet(node: "ir.Node") -> bool:
     """Its error is that of a number near 1. That is harmless after a norm, and where 1 is added to the result."""
-    maker = elu.inputs[0] and elu.inputs[0].producer()
+    maker = node.inputs[0] and node.inputs[0].producer()
     if maker and maker.op_type in ("GroupNormalization", "InstanceNormalization", "LayerNormalization"):
         return False
 
-    def adds_one(node: "ir.Node") -> bool:
-        constants = (each.const_value for each in node.inputs if each is not None and node.op_type == "Add")
+    def adds_one(reader: "ir.Node") -> bool:
+        constants = (each.const_value for each in reader.inputs if each is not None and reader.op_type == "Add")
         return any(each is not None and each.size == 1 and each.numpy() == 1 for each in constants)
 
-    return elu.outputs[0].is_graph_output() or not all(map(adds_one, elu.outputs[0].consumers()))
+    return node.outputs[0].is_graph_output() or not all(map(adds_one, node.outputs[0].consumers()))
 
 
 # Sources are under onnxruntime/core/providers/cuda, or with `+` under onnxruntime/contrib_ops/cuda.
@@ -136,7 +136,7 @@ ASSUMED_ARITHMETIC = {
 HAZARDS = {
     **dict.fromkeys(
         ("Celu", "Elu", "Selu"),
-        Hazard("its kernel rounds exp(x) before it subtracts 1, which loses small values", _may_be_quiet),
+        Hazard("its kernel rounds exp(x) before it subtracts 1, which loses small values", may_be_quiet),
     ),
     **dict.fromkeys(("GRU", "LSTM", "RNN"), Hazard("its kernel rounds the state at each step, so a slow one stops")),
     **dict.fromkeys(

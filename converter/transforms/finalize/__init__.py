@@ -11,9 +11,11 @@ from ..driver import Pattern, apply_in_turn
 from ..normalise import denormalise
 from .casts import CastOrder, NormBarrier, RecurrenceBarrier
 from .constant_work import ConstantWork
+from .gemm_rows import GemmRows
 from .norm_rows import NormRows
 from .size_guards import guard_sizes
 from .size_names import separate_size_names
+from .skip_norms import RmsNormKernel, SkipEpsilon
 from .sums import Fp32Sums
 
 
@@ -25,7 +27,10 @@ class LowerComposites(Pattern):
 
 
 # In the order in which they run.
-STEPS = (NormRows, LowerComposites, ConstantWork, NormBarrier, CastOrder, Fp32Sums, RecurrenceBarrier)
+STEPS = (
+    *(NormRows, RmsNormKernel, SkipEpsilon, LowerComposites, ConstantWork, GemmRows),
+    *(NormBarrier, CastOrder, Fp32Sums, RecurrenceBarrier),
+)
 
 
 def finalize(model: ir.Model, target: Target) -> None:

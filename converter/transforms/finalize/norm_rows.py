@@ -38,7 +38,9 @@ class NormRows(Pattern):
         return self._in_rows(op(node), -attribute(node, "axis", -1), list(map(_number_or_value, given)))
 
     def _instance_norm(self, x: ir.Value, given: list[ir.Value]) -> ir.Value | None:
-        builder, is_one_image = self.builder, list(x.shape or ())[:1] == [1]
+        # A kernel that has a model of its own is no better for one image.
+        is_cudnn = not self.target.arithmetic["InstanceNormalization"].model
+        builder, is_one_image = self.builder, is_cudnn and list(x.shape or ())[:1] == [1]
         if x.shape is None or all(size == 1 for size in list(x.shape)[2:]) or builder.opset < _EXPAND_SINCE:
             return None if is_one_image else builder.widened(builder.node)
         axes, (scale, bias) = len(x.shape) - 2, map(uniform, given)

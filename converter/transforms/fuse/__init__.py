@@ -47,10 +47,8 @@ def fuse(
             raise NearMiss(f"the {target.name} target has no attention op that appends to a cache")
         require_possible(model, caches_of(model))
     softmaxes = [node for node in walk(model.graph) if op(node) == "Softmax"]
-    editor, shapes = (
-        Editor(model),
-        assuming_shapes(model, dict(step for node in softmaxes for step in mask_steps(node))),
-    )
+    editor, masked = Editor(model), dict(step for node in softmaxes for step in mask_steps(node))
+    shapes = assuming_shapes(model, masked) if target.assumes_sizes else Shapes(model)
     chosen = [each for kind in kinds(target) for each in FUSIONS if each.kind == kind]
     chosen = [each for each in chosen if share or not each.needs_shared_cache]
     outcomes, sharing = [], []

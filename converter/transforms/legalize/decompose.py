@@ -38,7 +38,7 @@ class _FusedOp(MissingOp):
     kind, roots = "fused op", tuple(name for name, each in OPS.items() if each.decompose and name not in OFTEN_MISSING)
 
     def applies(self, node: ir.Node) -> bool:
-        return op(node) != LAYER_NORM or self.editor.opset < 17
+        return op(node) not in self.target.keeps_fused and (op(node) != LAYER_NORM or self.editor.opset < 17)
 
     def check(self, node: ir.Node) -> None:
         if self.editor.opset < _OLDEST_OPSET:

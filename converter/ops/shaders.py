@@ -1,0 +1,224 @@
+"""Models of kernels that compute in 16 bits throughout, as WebGPU's shaders do. A target's table names them.
+
+Rounding each step of a long sum would take a hundred times as long as the sum. So `_running_sum` works out the size of
+the error that those roundings reach, and adds an error of that size.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import onnx_ir as ir
+
+from ..graph.builder import NearMiss
+from ..graph.nodes import FLOAT, FLOAT16, attributes, op, operands, producer, rank
+from .base import Decomposer, Decomposition
+from .norms import SKIP_LAYER_NORM
+from .roundings import einsum_in_pairs
+
+_ROUNDING = 4.3e-8  # The mean square of fp16's relative rounding error.
+_SUBNORMAL_ROUNDING = 2.0**-48 / 12  # And that of its absolute one, among the subnormals.
+_PARTS = 4  # A long sum is taken in this many parts, to see how large it gets on the way.
+_LONG = 128
+_ERF_SLOPE = 0.3275911  # Formula 7.1.26 of Abramowitz and Stegun.
+_ERF_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+_QUANTISED_TERMS = 8  # MatMulNBits adds up this many products before it adds them to a sum.
+
+Count = float | ir.Value
+
+
+def _running_sum(g: Decomposer, parts: Sequence[ir.Value], squares: ir.Value, terms: Count, group: int = 1) -> ir.Value:
+    """A sum that is rounded after each `group` of terms, from the exact sums of its parts and of its terms' squares.
+
+    1. Each step's error is in proportion to the partial sum. Between the parts' ends, that is taken to wander.
+    2. Those errors add up as a random walk. If all terms are alike, so are their errors, and they add up in full.
+    3. As the errors reach the size of the terms, terms are lost, and the sum falls short.
+    """
+
+    def times(value: ir.Value, factor: Count) -> ir.Value:
+        return g.add("Mul", value, factor)
+
+    def per_step(factor: float) -> Count:
+        return g.times(terms, factor / group) if isinstance(terms, ir.Value) else terms * factor / group
+
+    partial = [g.stored(parts[0])]
+    for part in parts[1:]:
+        partial.append(g.plus(partial[-1], part))
+    total, exact = partial[-1], reduce(lambda a, b: g.add("Add", a, b), parts)
+    exact_square = times(exact, exact)
+    path = g.add("Add", times(exact_square, 1 / 3), times(squares, 1 / 6))
+    for each in partial[:-1]:
+        path = g.add("Add", path, times(each, each))
+    of_steps = g.add("Add", times(path, per_step(_ROUNDING / len(parts))), per_step(_SUBNORMAL_ROUNDING))
+    variance = g.add("Add", g.add("Add", of_steps, times(squares, 2 * _ROUNDING)), _SUBNORMAL_ROUNDING)
+    lost = g.add("Div", variance, g.add("Add", squares, variance))
+
+    count = g.add("Max", terms, 1) if isinstance(terms, ir.Value) else terms
+    spread = g.add("Relu", g.add("Sub", squares, g.add("Div", exact_square, count)))
+    alike = g.add("Exp", times(g.add("Div", spread, variance), -(math.pi**2) / 3))
+    growth = g.add("Add", times(alike, per_step(1)), 1)
+    # The root of the squares is stored, since terms that large overflow even if they cancel.
+    size = times(g.stored(g.add("Sqrt", squares)), g.add("Sqrt", times(lost, growth)))
+    sign = g.add("Tanh", times(g.add("Sin", times(g.add("Log", variance), 300)), 100))  # Arbitrary, but repeatable.
+    return g.stored(g.add("Add", g.add("Sub", total, times(total, lost)), times(size, sign)))
+
+
+def _fixed(value: ir.Value, axes: slice) -> int | None:
+    """The product of the sizes of these axes."""
+    sizes: list[Any] = list(value.shape or ())[axes]
+    return math.prod(sizes) if sizes and all(isinstance(each, int) for each in sizes) else None
+
+
+def _contraction(g: Decomposer, a: ir.Value, b: ir.Value) -> tuple[tuple[int, int] | None, int | None]:
+    """The axis of each operand along which the sum can be cut into parts, and how many terms it has."""
+    match op(g.node):
+        case "MatMul" if (rank(b) or 0) > 1:
+            return (-1, -2), _fixed(b, slice(-2, -1)) or _fixed(a, slice(-1, None))
+        case "Gemm":
+            left, right = 1 - bool(g.setting("transA")), int(bool(g.setting("transB")))
+            return (left, right), _fixed(b, slice(right, right + 1))
+        case "Conv":
+            return (1, 1) if g.setting("group") == 1 else None, _fixed(b, slice(1, None))
+    return None, None
+
+
+def _product(g: Decomposer, group: int = 1) -> list[ir.Value]:
+    name, settings = op(g.node), attributes(g.node)
+    if name == "Einsum" and (len(g.node.inputs) != 2 or g.stores != FLOAT16):
+        return [einsum_in_pairs(g)]
+    if g.stores != FLOAT16:  # No hardware adds up in bf16.
+        return []
+    (a, b, bias), alpha, beta = g.inputs(3), settings.pop("alpha", 1), settings.pop("beta", 1)
+    zero = [g.constant([0], FLOAT)] if name == "Gemm" and g.opset < 11 else []
+
+    def product(*sides: ir.Value) -> ir.Value:
+        return g.add(name, *sides, *zero, **settings)
+
+    axes, terms = _contraction(g, a, b)
+    length = list(b.shape)[axes[1]] if axes and b.shape else None
+    parts = [(a, b)]
+    if axes and terms and terms > _LONG and isinstance(length, int) and length >= _PARTS:
+        sizes = [(length + index) // _PARTS for index in range(_PARTS)]
+        cuts = (
+            g.add("Split", each, axis=axis % (rank(each) or 1) if rank(each) else axis, split=sizes, outputs=_PARTS)
+            for each, axis in zip((a, b), axes, strict=True)
+        )
+        parts = list(zip(*(producer(each).outputs for each in cuts), strict=True))
+    count = terms or product(*(g.add("Add", g.add("Mul", each, 0), 1) for each in (a, b)))
+    squares = product(g.add("Mul", a, a), g.add("Mul", b, b))
+    in_groups = group if terms and terms % group == 0 else 1
+    total = g.times(_running_sum(g, [product(*each) for each in parts], squares, count, in_groups), g.rounded(alpha))
+    if bias is None:
+        return [total]
+    if name != "Gemm":
+        if (axes_count := rank(b) or rank(a)) is None:
+            raise NearMiss("its rank is not known")
+        bias = g.add("Reshape", bias, [-1, *[1] * (axes_count - 2)])
+    return [g.add("Add", total, g.times(bias, g.rounded(beta)))]
+
+
+def _product_in_fours(g: Decomposer) -> list[ir.Value]:
+    """Where both operands hold the summed axis in their rows, the shader adds the dot product of four terms at once."""
+    return _product(g, 4 if g.setting("transB") and not g.setting("transA") else 1)
+
+
+def _quantised_product(g: Decomposer) -> list[ir.Value]:
+    """Its weights are packed, so the result's own rounding error is scaled to the size that a random walk reaches."""
+    exact = g.copy(g.node, *g.node.inputs)
+    growth = math.sqrt(_QUANTISED_TERMS + g.setting("K") / _QUANTISED_TERMS / 2)
+    return [g.add("Add", exact, g.times(g.add("Sub", g.stored(exact), exact), growth))]
+
+
+def _pool(g: Decomposer) -> list[ir.Value]:
+    if g.stores != FLOAT16:
+        return []
+    mean, mean_square = (g.add(op(g.node), each, **attributes(g.node)) for each in (g.x, g.add("Mul", g.x, g.x)))
+    terms: Count = math.prod(g.setting("kernel_shape", ()))
+    if op(g.node) == "GlobalAveragePool":
+        whole, results = (g.cast(g.add("Size", each), FLOAT) for each in (g.x, mean))
+        terms = g.stored(g.add("Div", whole, g.add("Max", results, 1)))
+    total = _running_sum(g, [g.add("Mul", mean, terms)], g.add("Mul", mean_square, terms), terms)
+    return [g.add("Div", total, terms)]
+
+
+def _softmax(g: Decomposer) -> list[ir.Value]:
+    if g.stores != FLOAT16:
+        return []
+    axes = [axis := g.setting("axis")]
+    if g.opset < 13:  # It runs over all later axes too.
+        if (end := 0 if axis < 0 else rank(g.x)) is None:
+            raise NearMiss("its rank is not known")
+        axes = list(range(axis, end))
+    shifted = g.stored(g.add("Sub", g.x, g.add("ReduceMax", g.x, axes=axes)))
+    powers = g.stored(g.add("Exp", shifted))
+    total = g.stored(g.add("ReduceSum", powers, axes=axes))
+    return [g.add("Div", powers, total) if op(g.node) == "Softmax" else g.add("Sub", shifted, g.add("Log", total))]
+
+
+def _stepwise(g: Decomposer) -> Callable[..., ir.Value]:
+    """Like `g.add`, for an op whose result is stored."""
+    return lambda *arguments, **settings: g.stored(g.add(*arguments, **settings))
+
+
+def _sigmoid(g: Decomposer) -> list[ir.Value]:
+    step = _stepwise(g)
+    return [g.add("Reciprocal", step("Add", step("Exp", g.add("Neg", g.x)), 1))]
+
+
+def _tanh(g: Decomposer) -> list[ir.Value]:
+    step = _stepwise(g)
+    power = step("Exp", g.times(g.add("Abs", g.x), -2))
+    return [g.add("Mul", g.add("Sign", g.x), g.add("Div", step("Sub", 1, power), step("Add", power, 1)))]
+
+
+def _erf(g: Decomposer) -> list[ir.Value]:
+    step, size = _stepwise(g), g.add("Abs", g.x)
+    t = step("Reciprocal", step("Add", step("Mul", size, g.rounded(_ERF_SLOPE)), 1))
+    series = step("Mul", t, g.rounded(_ERF_TERMS[0]))
+    for term in _ERF_TERMS[1:]:
+        series = step("Mul", step("Add", series, g.rounded(term)), t)
+    tail = step("Mul", series, step("Exp", g.add("Neg", step("Mul", size, size))))
+    return [g.add("Mul", g.add("Sign", g.x), g.add("Sub", 1, tail))]
+
+
+def _statistics(g: Decomposer, x: ir.Value, *, is_centred: bool = True) -> tuple[ir.Value | None, ir.Value]:
+    """The mean of the last axis, and one over its spread, in fp32."""
+    mean = g.add("ReduceMean", x, axes=[-1]) if is_centred else None
+    centred = x if mean is None else g.add("Sub", x, mean)
+    variance = g.add("ReduceMean", g.add("Mul", centred, centred), axes=[-1])
+    return mean, g.add("Reciprocal", g.add("Sqrt", g.add("Add", variance, g.setting("epsilon"))))
+
+
+def _skip_norm(g: Decomposer) -> list[ir.Value | None]:
+    """The statistics are fp32, but are stored before they are applied."""
+    is_centred, step = op(g.node) == SKIP_LAYER_NORM, _stepwise(g)
+    x, skip, scale, *shift, bias = g.inputs(4 + is_centred)
+    total = g.plus(x, skip, bias)
+    mean, inverse = _statistics(g, total, is_centred=is_centred)
+    centred = total if mean is None else step("Sub", total, g.stored(mean))
+    return [g.plus(step("Mul", step("Mul", centred, g.stored(inverse)), scale), *shift), None, None, total]
+
+
+def _instance_norm(g: Decomposer) -> list[ir.Value]:
+    """Each channel gets a 16-bit factor and shift, which cancel where its mean is large beside its spread."""
+    x, step = g.add("Reshape", g.x, [0, 0, -1]), _stepwise(g)
+    scale, bias = (g.add("Reshape", each, [-1, 1]) for each in operands(g.node)[1:])
+    mean, inverse = _statistics(g, x)
+    factor = g.add("Mul", inverse, scale)
+    shift = step("Sub", bias, g.add("Mul", mean, factor))
+    return [g.add("Reshape", g.add("Add", step("Mul", x, g.stored(factor)), shift), g.add("Shape", g.x))]
+
+
+MODELS: dict[str, Decomposition] = {
+    "erf": _erf,
+    "instance norm": _instance_norm,
+    "pool": _pool,
+    "product": _product,
+    "product in fours": _product_in_fours,
+    "quantised product": _quantised_product,
+    "sigmoid": _sigmoid,
+    "skip norm": _skip_norm,
+    "softmax": _softmax,
+    "tanh": _tanh,
+}
