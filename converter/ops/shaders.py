@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from ..graph.builder import NearMiss
 from ..graph.nodes import FLOAT, FLOAT16, attributes, op, operands, producer, rank
+from .activations import FAST_GELU
 from .base import Decomposer, Decomposition
 from .norms import SKIP_LAYER_NORM
 from .roundings import einsum_in_pairs
@@ -23,6 +24,8 @@ _PARTS = 4  # A long sum is taken in this many parts, to see how large it gets o
 _LONG = 128
 _ERF_SLOPE = 0.3275911  # Formula 7.1.26 of Abramowitz and Stegun.
 _ERF_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+_LINEAR = math.sqrt(2 / math.pi)  # Of the polynomial in the tanh form of GELU.
+_CUBIC = 0.044715 * _LINEAR
 _QUANTISED_TERMS = 8  # MatMulNBits adds up this many products before it adds them to a sum.
 
 Count = float | ir.Value
@@ -166,20 +169,31 @@ def _sigmoid(g: Decomposer) -> list[ir.Value]:
     return [g.add("Reciprocal", step("Add", step("Exp", g.add("Neg", g.x)), 1))]
 
 
-def _tanh(g: Decomposer) -> list[ir.Value]:
+def _tanh(g: Decomposer, x: ir.Value) -> ir.Value:
     step = _stepwise(g)
-    power = step("Exp", g.times(g.add("Abs", g.x), -2))
-    return [g.add("Mul", g.add("Sign", g.x), g.add("Div", step("Sub", 1, power), step("Add", power, 1)))]
+    power = step("Exp", g.times(g.add("Abs", x), -2))
+    return g.add("Mul", g.add("Sign", x), step("Div", step("Sub", 1, power), step("Add", power, 1)))
 
 
-def _erf(g: Decomposer) -> list[ir.Value]:
-    step, size = _stepwise(g), g.add("Abs", g.x)
+def _erf(g: Decomposer, x: ir.Value) -> ir.Value:
+    step, size = _stepwise(g), g.add("Abs", x)
     t = step("Reciprocal", step("Add", step("Mul", size, g.rounded(_ERF_SLOPE)), 1))
     series = step("Mul", t, g.rounded(_ERF_TERMS[0]))
     for term in _ERF_TERMS[1:]:
         series = step("Mul", step("Add", series, g.rounded(term)), t)
     tail = step("Mul", series, step("Exp", g.add("Neg", step("Mul", size, size))))
-    return [g.add("Mul", g.add("Sign", g.x), g.add("Sub", 1, tail))]
+    return g.add("Mul", g.add("Sign", x), step("Sub", 1, tail))
+
+
+def _gelu(g: Decomposer) -> list[ir.Value]:
+    """With or without a bias. For a negative input it adds 1 to a number near -1, so small results have few digits."""
+    x, step = g.plus(*operands(g.node)), _stepwise(g)
+    if op(g.node) == FAST_GELU or g.setting("approximate") == "tanh":
+        slope = step("Add", step("Mul", step("Mul", x, g.rounded(_CUBIC)), x), g.rounded(_LINEAR))
+        squashed = _tanh(g, step("Mul", x, slope))
+    else:
+        squashed = _erf(g, step("Mul", x, g.rounded(math.sqrt(0.5))))
+    return [g.add("Mul", g.times(x, 0.5), step("Add", squashed, 1))]
 
 
 def _statistics(g: Decomposer, x: ir.Value, *, is_centred: bool = True) -> tuple[ir.Value | None, ir.Value]:
@@ -211,7 +225,8 @@ def _instance_norm(g: Decomposer) -> list[ir.Value]:
 
 
 MODELS: dict[str, Decomposition] = {
-    "erf": _erf,
+    "erf": lambda g: [_erf(g, g.x)],
+    "GELU": _gelu,
     "instance norm": _instance_norm,
     "pool": _pool,
     "product": _product,
@@ -220,5 +235,5 @@ MODELS: dict[str, Decomposition] = {
     "sigmoid": _sigmoid,
     "skip norm": _skip_norm,
     "softmax": _softmax,
-    "tanh": _tanh,
+    "tanh": lambda g: [_tanh(g, g.x)],
 }

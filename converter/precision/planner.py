@@ -225,7 +225,9 @@ class Planner:
         if condition := lists.condition_met(name, attributes(node), opset_of(node, self.model)):
             return Refusal("conditional-fp32", f"its {condition.attribute} is in the conditional-fp32 list")
         computes_in_fp32 = self.options.kernels.computes_in_fp32(name) or node.domain == COMPOSITE_DOMAIN
-        may_follow = computes_in_fp32 or node in self.rounded_sums or dequantises_weight(node) or self._is_emulated(name)
+        may_follow = (
+            computes_in_fp32 or node in self.rounded_sums or dequantises_weight(node) or self._is_emulated(name)
+        )
         if lists.kind(name) == "fp32" and (is_chosen or self.options.lists_only or not may_follow):
             return Refusal("fp32", "you put it in the fp32 list" if is_chosen else "it is in the fp32 list")
         if lists.kind(name) is None and isinstance(self.slots[node], Slots):

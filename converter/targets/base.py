@@ -166,8 +166,8 @@ class Target:
     """The reductions whose 16-bit kernels round only the result, and where their axes may lie: first, middle, last."""
     longest_sums: Mapping[str, float] = field(default_factory=dict, hash=False)
     """By op: the most terms that it may add up in 16 bits. With more, or with no fixed number, it stays fp32."""
-    assumes_sizes: bool = True
-    """Whether its fusions may take input axes of one name to be equal. The guard for that runs on the CPU."""
+    spares_cpu: bool = False
+    """Whether rewrites must add no arithmetic on sizes, and so no guard for an assumption. That runs on the CPU."""
     legalizations: tuple[str, ...] = ()
     """The kinds of `transforms/legalize` that it needs, before the plan is made."""
     fusions: tuple[str, ...] = ()

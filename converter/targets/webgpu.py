@@ -38,10 +38,8 @@ ARITHMETIC = {
         "math/unary_elementwise_ops.cc",
         "Abs Ceil Clip Cos Exp Floor HardSwish Log Neg Reciprocal Relu Sin Sqrt",
     ),
-    **modelled(
-        "math/unary_elementwise_ops.cc",
-        "Elu Gelu HardSigmoid LeakyRelu Mish Softplus Swish ms.BiasGelu ms.FastGelu ms.Gelu ms.QuickGelu",
-    ),
+    **modelled("math/unary_elementwise_ops.cc", "Elu HardSigmoid LeakyRelu Mish Softplus Swish ms.QuickGelu"),
+    **modelled("math/unary_elementwise_ops.h, +bert/", "Gelu ms.BiasGelu ms.FastGelu ms.Gelu", "GELU"),
     **modelled("math/unary_elementwise_ops.cc", "Sigmoid", "sigmoid"),
     **modelled("math/unary_elementwise_ops.h", "Tanh", "tanh"),
     **modelled("math/unary_elementwise_ops.h", "Erf", "erf"),
@@ -70,7 +68,7 @@ TARGET = Target(
     ),
     decomposes=True,
     keeps_fused=("com.microsoft.MatMulNBits", "com.microsoft.RotaryEmbedding"),
-    least_opset=14,  # For a Reshape to an empty shape.
+    least_opset=17,  # That of LayerNormalization.
     raises_opset_for=("Clip", "DequantizeLinear", "HardSwish"),
     arithmetic=ARITHMETIC,
     hazards=HAZARDS
@@ -79,7 +77,7 @@ TARGET = Target(
     ),
     # One thread adds up a pool's window, whose terms mostly have one sign. 256 share a Softmax's row.
     longest_sums=dict.fromkeys(SUMS, math.inf) | {"AveragePool": 256, "GlobalAveragePool": 256, "Softmax": 8192},
-    assumes_sizes=False,
+    spares_cpu=True,
     legalizations=("NaN guard", "missing op", "Einsum in pairs"),
     fusions=(
         "tied weight",
@@ -93,7 +91,6 @@ TARGET = Target(
     steps=("norm rows", "RMSNorm kernel", "skip epsilon", "constant work", "Gemm rows", "norm barrier", "cast order"),
     notices={
         "fp16": "The browser needs WebGPU's shader-f16 feature.",
-        "bf16": "WebGPU has no bf16, so nothing is 16-bit. Use fp16.",
         **{
             name: f"On Vulkan, the provider's {name.rpartition('.')[2]} is wrong from 32 tokens, in the original too."
             for name in _ATTENTION

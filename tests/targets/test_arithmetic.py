@@ -12,6 +12,7 @@ from onnx.parser import parse_model
 
 from amp_convert import verify_model
 from amp_convert.ops.base import OPS
+from amp_convert.ops.shaders import MODELS
 from amp_convert.targets import TARGETS
 from helpers import (
     CASES,
@@ -110,7 +111,8 @@ def test_the_model_of_a_recurrence_computes_that_recurrence(op, gates, direction
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_each_modelled_op_has_a_model(target):
-    modelled = [name for name, each in TARGETS[target].arithmetic.items() if each.is_modelled]
+    modelled = [name for name, each in TARGETS[target].arithmetic.items() if each.is_modelled and not each.model]
+    assert {each.model for each in TARGETS[target].arithmetic.values()} <= {"", *MODELS}
     assert modelled and all(OPS[name].emulate or not OPS[name].runs_on_cpu for name in modelled)
 
 

@@ -43,6 +43,8 @@ class NormRows(Pattern):
         builder, is_one_image = self.builder, is_cudnn and list(x.shape or ())[:1] == [1]
         if x.shape is None or all(size == 1 for size in list(x.shape)[2:]) or builder.opset < _EXPAND_SINCE:
             return None if is_one_image else builder.widened(builder.node)
+        if self.target.spares_cpu and _fixed_sizes(builder.node, len(x.shape) - 2) is None:
+            return builder.widened(builder.node)
         axes, (scale, bias) = len(x.shape) - 2, map(uniform, given)
         if scale is not None and bias is not None:
             return self._in_rows("LayerNormalization", axes, [scale, bias] if bias else [scale])

@@ -48,7 +48,7 @@ def fuse(
         require_possible(model, caches_of(model))
     softmaxes = [node for node in walk(model.graph) if op(node) == "Softmax"]
     editor, masked = Editor(model), dict(step for node in softmaxes for step in mask_steps(node))
-    shapes = assuming_shapes(model, masked) if target.assumes_sizes else Shapes(model)
+    shapes = Shapes(model) if target.spares_cpu else assuming_shapes(model, masked)
     chosen = [each for kind in kinds(target) for each in FUSIONS if each.kind == kind]
     chosen = [each for each in chosen if share or not each.needs_shared_cache]
     outcomes, sharing = [], []

@@ -1,0 +1,178 @@
+"""The forms that the webgpu target chooses, and what the onnx target promises of sums."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+from amp_convert import InputError, verify_model
+from amp_convert.pipeline.driver import variant
+from amp_convert.precision.plan import REPAIRED
+from amp_convert.targets import TARGETS
+from helpers import convert, in_fp32, op_counts, parse, relative_error, run_plain, standard_feed, weights_of
+from places import WEBGPU, on_webgpu, runs_on
+
+RNG = np.random.default_rng(0)
+ATTENTION = """g (float[b,%s,64] x) => (float[b,%s,64] y) {
+    q = MatMul(x, w)  k = Transpose<perm=[0,2,1]>(x)  s = MatMul(q, k)  p = Softmax(s)  o = MatMul(p, x)  y = MatMul(o, w) }"""
+FEED_FORWARD = """g (float[b,s,64] x) => (float[b,s,64] y) {
+    h = MatMul(x, up)  a = Add(h, bias)  r = Relu(a)  d = MatMul(r, down)  y = Add(d, shift) }"""
+FUSED_ATTENTION = """g (float[1,s,64] x) => (float[1,s,64] y) {
+    q = MatMul(x, w)  y = com.microsoft.MultiHeadAttention<num_heads=2>(q, x, x) }"""
+
+
+def for_webgpu(model, **options):
+    return convert(model, **{"target": "webgpu", "check": True} | options)
+
+
+def feed_forward(width):
+    return parse(FEED_FORWARD, up=(64, width), bias=(width,), down=(width, 64), shift=(64,))
+
+
+def real_error(model, converted, feed):
+    return relative_error(on_webgpu(converted).run(feed).outputs["y"], run_plain(model, feed)["y"])
+
+
+def layers_around_a_pool(size, gain):
+    text = f"""g (float[b,4,{size},{size}] x) => (float[b,4,1,1] y) {{
+        h = Conv(x, w)  a = Abs(h)  p = GlobalAveragePool(a)  y = Conv(p, v) }}"""
+    return parse(text, w=RNG.standard_normal((4, 4, 1, 1), np.float32) * gain, v=(4, 4, 1, 1))
+
+
+def test_only_the_targets_that_may_sum_in_16_bits_say_so():
+    assert {name for name, target in TARGETS.items() if target.sums_in_16_bits("MatMul")} == {"onnx", "webgpu"}
+    assert not TARGETS["webgpu"].sums_in_16_bits("LayerNormalization")
+
+
+def test_bf16_is_refused():
+    with pytest.raises(InputError, match="webgpu has no bf16 kernels"):
+        for_webgpu(feed_forward(64), dtype="bf16")
+
+
+@pytest.mark.parametrize(("tokens", "held"), [("s", {"p", "o"}), (40, set())])
+def test_a_sum_of_open_length_stays_fp32(tokens, held):
+    result = for_webgpu(parse(ATTENTION % (tokens, tokens), w=(64, 64)), check=False)
+    assert in_fp32(result) == held
+
+
+@pytest.mark.parametrize(("size", "is_held"), [(7, False), (20, True), ("side", True)])
+def test_a_large_pool_stays_fp32(size, is_held):
+    assert ("p" in in_fp32(for_webgpu(layers_around_a_pool(size, 1), check=False))) == is_held
+
+
+@runs_on(WEBGPU)
+def test_a_mean_is_scaled_so_that_its_sum_fits():
+    result = for_webgpu(model := layers_around_a_pool(12, 1000))
+    assert result.plan.scales["p"] > 0 and not in_fp32(result)
+    assert real_error(model, result.model, standard_feed(model)) < 3e-3
+
+
+@runs_on(WEBGPU)
+@pytest.mark.parametrize("fuse", [True, False])
+def test_a_feed_forward_block_is_two_gemms_with_no_work_for_the_cpu(fuse):
+    result = for_webgpu(model := feed_forward(256), fuse=fuse, io_dtype="low")
+    opened = on_webgpu(result.model)
+    assert (opened.run(standard_feed(model)).shaders, opened.on_cpu) == ({"Gemm": 2, "Relu": 1}, {})
+    for shape in ((0, 5, 64), (2, 0, 64)):
+        assert opened.run({"x": np.zeros(shape)}).outputs["y"].shape == shape
+
+
+@runs_on(WEBGPU)
+def test_a_very_long_sum_is_split():
+    result = for_webgpu(model := feed_forward(16384))
+    assert not in_fp32(result) and op_counts(result.model)["Split"] == 1
+    assert real_error(model, result.model, standard_feed(model)) < 6e-3
+
+
+def test_a_layer_whose_result_is_read_twice_keeps_its_axes():
+    text = FEED_FORWARD.replace("(float[b,s,64] y)", "(float[b,s,64] y, float[b,s,256] r)")
+    model = parse(text, up=(64, 256), bias=(256,), down=(256, 64), shift=(64,))
+    result = for_webgpu(model)
+    assert result.check.status == "passed" and op_counts(result.model)["MatMul"] == 2
+
+
+def positive_sums():
+    text = (
+        "g (float[n,64] x) => (float[n,64] y) { h = MatMul(x, up)  a = Abs(h)  d = MatMul(a, down)  y = MatMul(d, w) }"
+    )
+    return parse(text, up=(64, 4098), down=RNG.random((4098, 64), np.float32) / 4098, w=(64, 64))
+
+
+@runs_on(WEBGPU)
+def test_a_layer_that_needs_fp32_sums_keeps_16_bit_weights():
+    result = for_webgpu(model := positive_sums())
+    assert "d" in in_fp32(result) and {each.dtype.name for each in weights_of(result.model).values()} == {"float16"}
+    opened, feed = on_webgpu(result.model), standard_feed(model)
+    assert opened.run(feed).shaders["Cast"] <= 4 and real_error(model, result.model, feed) < 5e-3
+
+
+def test_a_table_that_is_read_in_fp32_is_stored_in_16_bits():
+    text = "g (int64[n] ids) => (float[n,64] y) { e = Gather(table, ids)  y = MatMul(e, w) }"
+    first = for_webgpu(parse(text, table=(500, 64), w=(64, 64)), check=False)
+    held = variant(first._job, constraints=replace(first._job.constraints, held={"e": REPAIRED}))
+    assert not held.plan.decisions["e"].is_low
+    assert {each.dtype for each in held.model.graph.initializers.values()} == {ir.DataType.FLOAT16}
+
+
+@pytest.mark.parametrize("options", [{"exclude": "d"}, {"keep_fp32_weights": True}])
+def test_weights_that_the_user_keeps_stay_fp32(options):
+    assert weights_of(for_webgpu(positive_sums(), **options).model)["down"].dtype == np.float32
+
+
+@runs_on(WEBGPU)
+def test_the_onnx_target_allows_for_16_bit_sums():
+    model = positive_sums()
+    assuming_fp32, result = (convert(model, target=target, check=True) for target in ("cuda", "onnx"))
+    feed = standard_feed(model)
+    assert real_error(model, result.model, feed) < 1e-2 < real_error(model, assuming_fp32.model, feed)
+    assert "adds up products, pools and Softmax in fp16" in str(result)
+
+
+def test_verify_sees_a_partial_sum_overflow():
+    """Half the terms are 200 and half are -199, so the sum is 512, and 102400 on the way."""
+    text = "g (float[n,1024] x) => (float[n,1] y) { y = MatMul(x, w) }"
+    model = parse(text, w=np.repeat(np.float32([200, -199]), 512)[:, None])
+    data = [{"x": np.repeat(np.float32([[1], [0.75], [1.25]]), 1024, 1)}]
+    converted = convert(model, target="webgpu").model
+    assert verify_model(model, converted, data=data).status == "failed"
+    onnx.helper.set_model_props(converted, {"amp_convert.target": "cuda"})
+    assert verify_model(model, converted, data=data).status == "passed"
+
+
+@runs_on(WEBGPU)
+def test_a_flat_row_stays_finite_in_a_skip_norm():
+    text = """g (float[b,s,64] x) => (float[b,s,64] y) {
+        h = MatMul(x, w)  a = Add(h, x)  n = LayerNormalization<epsilon=1e-12>(a, scale, shift)  y = MatMul(n, w) }"""
+    result = for_webgpu(model := parse(text, w=(64, 64), scale=(64,), shift=(64,)))
+    assert op_counts(result.model)["SkipLayerNormalization"] == 1
+    assert real_error(model, result.model, {"x": np.zeros((1, 2, 64), np.float32)}) < 3e-3
+
+
+@runs_on(WEBGPU)
+def test_the_providers_fused_attention_is_still_wrong_from_32_tokens():
+    """When this fails, the provider has been mended. Then give the target an `attention`, and model its kernel."""
+    model = parse(FUSED_ATTENTION, w=(64, 64))
+    short, long = (real_error(model, model, standard_feed(model, tokens)) for tokens in (31, 64))
+    assert short < 1e-5 and long > 1e-2
+
+
+@runs_on(WEBGPU)
+def test_a_fused_attention_of_the_input_is_written_in_plain_ops():
+    result = for_webgpu(model := parse(FUSED_ATTENTION, w=(64, 64)))
+    assert real_error(model, result.model, standard_feed(model, 64)) < 3e-3
+
+
+@runs_on(WEBGPU)
+@pytest.mark.parametrize("rows", [1, 40])
+def test_q4_becomes_q4f16(rows):
+    text = """g (float[b,s,1024] x) => (float[b,s,1024] y) {
+        h = com.microsoft.MatMulNBits<K=1024, N=1024, bits=4, block_size=32>(x, packed, scales)  r = Relu(h)
+        y = com.microsoft.MatMulNBits<K=1024, N=1024, bits=4, block_size=32>(r, packed, scales) }"""
+    packed, scales = RNG.integers(0, 256, (1024, 32, 16), np.uint8), (RNG.random(1024 * 32, np.float32) + 1) / 200
+    result = for_webgpu(model := parse(text, packed=packed, scales=scales))
+    stored = weights_of(result.model)
+    assert np.array_equal(stored["packed"], packed) and stored["scales"].dtype == np.float16
+    feed = {"x": RNG.standard_normal((1, rows, 1024), np.float32)}
+    assert not on_webgpu(result.model).on_cpu and real_error(model, result.model, feed) < 3 * result.check.error < 3e-2

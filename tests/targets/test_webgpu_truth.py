@@ -1,0 +1,169 @@
+"""The emulation against the real WebGPU provider, on a software device.
+
+A result is within its tolerance there, and at most three times as far off as its check said.
+"""
+
+import random
+from itertools import pairwise
+
+import numpy as np
+import onnx
+import pytest
+
+from helpers import CASES, case_feed, convert, fetched, parse, relative_error, run_emulated, run_plain
+from places import WEBGPU, on_webgpu, runs_on
+
+pytestmark = runs_on(WEBGPU)
+TOLERANCE = 1e-2
+ONE_ROUNDING = 5e-4  # Of a few numbers, the error may be this large by chance, whatever the check saw.
+
+
+def errors(actual, expected):
+    """Of each float output, over the entries that are finite in the original."""
+    floats = {name: each for name, each in expected.items() if isinstance(each, np.ndarray) and each.dtype.kind == "f"}
+    return [relative_error(actual[name][np.isfinite(each)], each[np.isfinite(each)]) for name, each in floats.items()]
+
+
+def worst(actual, expected):
+    return np.max(errors(actual, expected), initial=0)
+
+
+def assert_true(model, result, feed):
+    """Returns the result, open on the provider, and its run."""
+    opened = on_webgpu(result.model)
+    run = opened.run(feed)
+    assert worst(run.outputs, run_plain(model, feed)) <= min(TOLERANCE, 3 * max(result.check.error, ONE_ROUNDING))
+    return opened, run
+
+
+ALL = {path.stem: path for path in sorted(CASES.glob("*/*.onnxtxt"))}
+# On the provider, the fp32 original of each misses the tolerance too. If that is mended, its test says so.
+WRONG_IN_FP32 = ("group_norm_large_mean", "policy_masked_after_softmax", "qdq_with_float_remainder")
+LEFT_OUT = {
+    *("all_outputs_chaotic", "nan_reference_given", "refused_sample_turns_check_off", "softmax_axis_out_of_range"),
+    "paddle_minus_one_dims",  # These five are invalid, or have no result to compare with.
+    *("end_to_end_head_top300", "two_stage_topk_queries"),  # Their rows change places where two scores nearly tie.
+    "many_places_that_cancel",  # Its repair takes half a minute.
+}
+# The runtime pushes a Transpose through the Shape that gives a Gemm's rows their axes back, which takes a Gather.
+MORE_ON_THE_CPU = {"positions_in_q_and_k": 2}
+
+
+def read(name):
+    return onnx.parser.parse_model(ALL[name].read_text()), case_feed(ALL[name])
+
+
+@pytest.mark.parametrize("name", WRONG_IN_FP32)
+def test_the_provider_gets_this_case_wrong_in_fp32(name):
+    model, feed = read(name)
+    assert not worst(on_webgpu(model).run(feed).outputs, run_plain(model, feed)) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", [name for name in ALL if name not in (*LEFT_OUT, *WRONG_IN_FP32)])
+def test_case(name):
+    model, feed = read(name)
+    opened, _ = assert_true(model, convert(model, target="webgpu", check=True, data=[feed]), feed)
+    assert opened.on_cpu.total() <= on_webgpu(model).on_cpu.total() + MORE_ON_THE_CPU.get(name, 0)
+
+
+TOKEN_LAYERS = [
+    "#h = MatMul($, #w)  #a = Add(#h, #b)  # = Relu(#a)",
+    "#h = MatMul($, #up)  #g = Gelu(#h)  #d = MatMul(#g, #down)  #a = Add(#d, $)  # = LayerNormalization(#a, one, #b)",
+    '#h = MatMul($, #up)  #g = Gelu<approximate="tanh">(#h)  #m = Mul(#g, #h)  # = MatMul(#m, #down)',
+    "#h = MatMul($, #w)  #g = Sigmoid(#h)  # = Mul(#h, #g)",
+    "#h = MatMul($, #w)  #t = Tanh(#h)  #e = Erf(#h)  #s = Softplus(#h)  #a = Add(#t, #e)  # = Sub(#a, #s)",
+    # Terms of one sign.
+    "#h = MatMul($, #up)  #r = Abs(#h)  #v = Abs(#down)  #d = MatMul(#r, #v)  # = Mul(#d, small)",
+    "#h = MatMul($, #w)  #l = Mul(#h, large)  #k = MatMul(#l, #w)  #m = Mul(#k, large)  # = LayerNormalization(#m, one)",
+    "#q = MatMul($, #w)  #k = Transpose<perm=[0,2,1]>($)  #s = MatMul(#q, #k)  #t = Mul(#s, small)  #p = Softmax(#t)"
+    "  #o = MatMul(#p, $)  # = Add(#o, #q)",
+    "#h = MatMul($, #w)  #a = Add(#h, $)  #s = Mul(#a, #a)  #m = ReduceMean(#s, last)  #e = Add(#m, epsilon)"
+    "  #r = Sqrt(#e)  #n = Div(#a, #r)  # = Mul(#n, one)",
+    '#h = Einsum<equation="bsi,io->bso">($, #w)  # = Softmax(#h)',
+]
+IMAGE_LAYERS = [
+    "#h = Conv<pads=[1,1,1,1]>($, #kernel, #b)  # = Relu(#h)",
+    "#h = Conv<pads=[1,1,1,1], group=64>($, #each, #b)  # = HardSwish(#h)",
+    "#h = ConvTranspose<pads=[1,1,1,1]>($, #kernel, #b)  # = LeakyRelu(#h)",
+    "#h = Conv<pads=[1,1,1,1]>($, #kernel)  # = InstanceNormalization(#h, one, #b)",
+    "#h = Conv<pads=[1,1,1,1]>($, #kernel)  #r = Relu(#h)  # = BatchNormalization(#r, one, #b, #b, one)",
+    "#h = Conv<pads=[1,1,1,1]>($, #kernel)  #r = Abs(#h)  # = AveragePool<kernel_shape=[5,5], pads=[2,2,2,2]>(#r)",
+    # The pool's sum is beyond fp16, and its result is not.
+    "#h = Conv<pads=[1,1,1,1]>($, #kernel)  #r = Abs(#h)  #l = Mul(#r, huge)  #p = GlobalAveragePool(#l)"
+    "  #g = Div(#p, huge)  # = Mul(#h, #g)",
+]
+
+
+def draw(seed):
+    rng, names = random.Random(seed), ["x", "l1_", "l2_", "l3_"]
+    is_image, inner = seed % 3 == 0, rng.choice([62, 256, 1024, 6000])
+    kinds, shape = (IMAGE_LAYERS, "b,64,8,8") if is_image else (TOKEN_LAYERS, f"b,{rng.choice(['s', 40])},64")
+    text = "  ".join(rng.choice(kinds).replace("#", name).replace("$", last) for last, name in pairwise(names))
+    numbers = np.random.default_rng(seed)
+    sizes = {"w": (64, 64), "b": (64,), "up": (64, inner), "down": (inner, 64)}
+    weights = {name + part: size for name in names[1:] for part, size in sizes.items()}
+    for name in names[1:]:
+        weights[name + "kernel"] = numbers.standard_normal((64, 64, 3, 3), np.float32) / 24
+        weights[name + "each"] = numbers.standard_normal((64, 1, 3, 3), np.float32) / 3
+    weights |= dict(small=np.float32(1 / 32), large=np.float32(300), huge=np.float32(2000), epsilon=np.float32(1e-6))
+    weights |= dict(one=np.ones(64, np.float32), last=np.array([-1]))
+    read = set(text.replace("(", " ").replace(")", " ").replace(",", " ").split())
+    weights = {name: each for name, each in weights.items() if name in read}
+    return parse(f"g (float[{shape}] x) => (float[{shape}] l3_) {{ {text} }}", 20, 9, **weights)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_graph(seed):
+    """On an input that the check has not seen, and with more tokens."""
+    result = convert(model := draw(seed), target="webgpu", check=True)
+    dims = model.graph.input[0].type.tensor_type.shape.dim
+    shape = [dim.dim_value or {"b": 3, "s": 70}[dim.dim_param] for dim in dims]
+    assert result.check.status == "passed" and result.summary()["heavy_ops"]["low"]
+    opened, _ = assert_true(model, result, {"x": np.random.default_rng(seed).standard_normal(shape, np.float32)})
+    assert opened.on_cpu.total() <= on_webgpu(model).on_cpu.total()
+
+
+def marked(model, target="webgpu"):
+    onnx.helper.set_model_props(model, {"amp_convert.target": target})
+    return model
+
+
+@pytest.mark.parametrize("terms", ["normal", "positive", "alike", "tiny", "cancelling"])
+@pytest.mark.parametrize("depth", [64, 1024, 8192])
+@pytest.mark.parametrize("call", ["MatMul(x, w)", "Gemm<transB=1>(x, turned)"])
+def test_a_sum_is_emulated_within_a_factor_of_three(call, depth, terms):
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((24, depth)), rng.standard_normal((depth, 16))
+    signs = np.repeat([1, -1], depth // 2)[:, None]
+    x, w = {
+        "normal": (x, w),
+        "positive": (abs(x), abs(w)),
+        "alike": (x[:, :1] + 0 * x, w[:1] + 0 * w),
+        "tiny": (x / 1000, w / 1000),
+        "cancelling": (abs(x), abs(w) * signs),
+    }[terms]
+    x, w = np.float16(x), np.float16(w)
+    text = f"g (float16[24,{depth}] x) => (float16[24,16] y) {{ y = {call} }}"
+    model, exact = marked(parse(text, w=w, turned=w.T.copy())), np.float64(x) @ np.float64(w)
+    real = relative_error(on_webgpu(model).run({"x": x}).outputs["y"], exact)
+    emulated = relative_error(run_emulated(model, {"x": np.float32(x)})["y"], exact)
+    assert real / 3 <= emulated <= real * 3 or emulated > real > TOLERANCE or min(real, emulated) > 10 * TOLERANCE
+
+
+def lengthened(feed, tokens):
+    """The texts of a feed, joined into one and repeated."""
+    is_real = feed["attention_mask"] == 1
+    return {name: np.resize(each[is_real], (1, tokens)) for name, each in feed.items()}
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("name", ["minilm", "modernbert", "deberta"])
+def test_real_model(name):
+    path, feed = fetched(name), dict(np.load(fetched(name, ".npz")))
+    result = convert(model := onnx.load(path), target="webgpu", check=True)
+    original, (opened, run) = on_webgpu(path), assert_true(model, result, feed)
+    assert worst(opened.run(long := lengthened(feed, 128)).outputs, run_plain(model, long)) < TOLERANCE
+    assert opened.on_cpu.total() <= original.on_cpu.total()
+    assert run.dispatches <= original.run(feed).dispatches + len(model.graph.output)
+    before, after = (sum(tensor.ByteSize() for tensor in each.graph.initializer) for each in (model, result.model))
+    assert after < 0.55 * before
