@@ -8,10 +8,8 @@ import onnx_ir as ir
 
 from ..analysis.shapes import Shapes, shapes_of
 from ..graph.nodes import attribute, key, op, operands, opset_of, walk
-from ..graph.notes import WIDENED
 from ..targets import Target
-from .cost import CASTS_COST_MORE
-from .plan import REPAIRED, Plan, Ranges
+from .plan import Ranges
 
 LONG_SUMS = "long-sum"
 _POOLS = ("AveragePool", "GlobalAveragePool")
@@ -79,12 +77,3 @@ def with_pooled_sums(model: ir.Model, target: Target, ranges: Ranges) -> Ranges:
             if count <= target.longest_sums.get(op(node), math.inf):
                 sums[key(node)] = ranges[key(node)].times(count)
     return {**ranges, **sums}
-
-
-def mark_widened(model: ir.Model, plan: Plan) -> None:
-    """Note the nodes that were planned in 16 bits and then taken back. Their weights are known to fit."""
-    if plan.options.keep_fp32_weights:
-        return
-    for node in walk(model.graph):
-        if plan.decisions[key(node)].rule in (REPAIRED.rule, CASTS_COST_MORE.rule):
-            WIDENED.set(node, True)

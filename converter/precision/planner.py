@@ -40,7 +40,7 @@ from .edges import move_casts, reads_low
 from .fit import ConstantFit, out_of_range
 from .long_sums import LONG_SUMS, long_sums, with_pooled_sums
 from .masks import find_masks
-from .plan import Constraints, Decision, Plan, Refusal
+from .plan import REPAIRED, Constraints, Decision, Plan, Refusal
 from .quantised import READS_QUANTISED, dequantises_weight
 from .rescale import scaled_ranges
 from .roundable import roundable_values, rounded_sums, small_integers
@@ -114,6 +114,11 @@ class Planner:
             if refusal.rule == "constant" or (node in self._learnt and refusal == self.pins[node]):
                 held |= {origin.output: refusal for origin in stands_for(node)}
         return held
+
+    def widened(self, plan: Plan) -> set[str]:
+        """The nodes that were 16-bit until the repair or their Casts took them back, and whose weights may stay so."""
+        rules = () if self.options.keep_fp32_weights else (REPAIRED.rule, CASTS_COST_MORE.rule)
+        return {key(node) for node in self.nodes if plan.decisions[key(node)].rule in rules and not self.misfit(node)}
 
     def _guarded(self) -> set[ir.Node]:
         lenient, chosen = {LONG_SUMS, *(rule.__name__ for rule in RANGE_RULES)}, self.options.lists.chosen
