@@ -79,7 +79,28 @@ class Checker:
         grown = [edges.grown(model, seen[index], next(beyond), change) for index, change in resized.items()]
         loud = [(edges.loudest(leading[index], roles), seen[index], next(beyond)) for index in louder]
         limits = {str(each.name): float(dtype.max) for each in observable(model) if (dtype := STORED_AS.of(each))}
-        return edges.Edges(merged(seen), merged(grown), loud, edges.steepest(model), limits)
+        usual = next((each.usual for each in resized.values()), "")
+        return edges.Edges(merged(seen), merged(grown), loud, edges.steepest(model), limits, usual)
+
+    def overflowing(self, model: ir.Model, feeds: Sequence[Feed]) -> list[Feed]:
+        """Those of these samples on which a 16-bit tensor of the model overflows."""
+        emulated = runnable(model)
+        probes = RangeProbes(emulated, [value for value in observable(emulated) if STORED_AS.of(value)])
+        usual, *runs = self._runner.attempt(emulated, [Trial(feed) for feed in (self.samples[0], *feeds)])
+
+        def infinite(run: Feed | CannotRunError) -> set[str]:
+            seen = probes.made(run) if isinstance(run, dict) else {}
+            return {name for name, each in seen.items() if not np.isfinite([each.low, each.high]).all()}
+
+        masks = infinite(usual)
+        return [feed for feed, run in zip(feeds, runs, strict=True) if infinite(run) - masks]
+
+    def with_corners(self, feeds: Sequence[Feed]) -> "Checker | None":
+        """One that also has those samples for which the original gives numbers. None if there are none."""
+        trials = [Trial(feed, kind="corner") for feed in feeds]
+        runs = self._runner.attempt(self.reference.original.clone(), trials)
+        kept = [trial for trial, run in zip(trials, runs, strict=True) if isinstance(run, dict) and _has_no_nan(run)]
+        return self._with_trials([*self.reference.trials, *kept]) if kept else None
 
     def check(self, model: ir.Model) -> Verdict:
         """The verdict on its emulation. That has types of its own, so the model itself must also be seen to load."""
@@ -92,6 +113,7 @@ class Checker:
             own, verdict = verdict, self._emulated(model, pinned=True)
             if own.status == "failed" and own.error is not None:
                 verdict = self._noise.weigh(own, verdict, model)
+            verdict = replace(verdict, cosine=own.cosine, top1=own.top1)  # As the user will find them.
         if verdict.status != "failed":
             try:
                 self._runner.cpu.load(model, optimise=saved_size(model) < PIECE_BYTES)
@@ -110,8 +132,9 @@ class Checker:
         except CannotRunError as error:
             return self._broken(error)
         gaps = [
-            f"the rounding inside a 16-bit {kind} is not emulated; use --fp32 {kind}, or verify --provider"
-            for kind in unmodelled(emulated, self.reference.original)
+            f"the rounding inside a 16-bit {kind} is not emulated; "
+            f"use {'--no-fuse' if is_fused else f'--fp32 {kind}'}, or verify --provider"
+            for kind, is_fused in unmodelled(emulated, self.reference.original)
         ]
         verdict = self.judge.verdict(actual, "emulated on the CPU", [*coverage.gaps(actual), *gaps], pinned=pinned)
         return replace(verdict, unjudged=_unjudged(emulated, verdict.unjudged, coverage.unseen(actual)))
@@ -183,6 +206,11 @@ def _unjudged(emulated: ir.Model, doubted: Collection[str], unseen: Sequence[ir.
         if origin.output in doubted or value in idle or value.graph in idle
     )
     return tuple(dict.fromkeys(found))
+
+
+def _has_no_nan(run: Feed) -> bool:
+    floats = (each for each in run.values() if isinstance(each, np.ndarray) and each.dtype.kind == "f")
+    return not any(np.isnan(each).any() for each in floats)
 
 
 def _names(values: list[ir.Value]) -> set[str]:

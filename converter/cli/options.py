@@ -18,8 +18,8 @@ from ..targets import PROVIDERS, TARGETS
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 _GROUPS = {
-    "Choose what is written": "--output --report --json",
-    "Choose the type, and where the model runs": "--dtype --target --opset --no-fuse",
+    "Choose what is written": "--output --only --report --json",
+    "Choose the type, and where the model runs": "--dtype --target --opset --no-fuse --weights-only",
     "Time it on a device": "--provider --budget",
     "Keep parts of the model in fp32": "--exclude --include --keep-fp32-weights",
     "Make inputs and outputs 16-bit": "--io-dtype --low-io --cache",
@@ -97,7 +97,7 @@ custom_ops_option = click.option(
     "--custom-ops", metavar="LIB", multiple=True, help="Load this library of custom ops, which runs its code."
 )
 sample_options = together(
-    click.option("--data", metavar="PATH", help="Samples: an .npz or .npy file, a folder of them, or ONNX test data."),
+    click.option("--data", metavar="PATH", help="Samples: sentences (.txt, .jsonl), pictures, sound, or .npz arrays."),
     shape_option,
     click.option(
         "--range",
@@ -147,6 +147,7 @@ model_options = together(
         type=click.Choice(["keep", "low", "shared"]),
         help="low: a 16-bit past and present. shared: also one buffer for both.",
     ),
+    click.option("--weights-only", is_flag=True, help="Store the weights in 16 bits, and compute in fp32: for CPUs."),
     click.option("--keep-fp32-weights", is_flag=True, help="Store the weights in fp32, and cast them at run time."),
     click.option("--lists-only", is_flag=True, help="Apply the lists and nothing else."),
     click.option("--no-fuse", is_flag=True, help="Leave attention, residual norms and activations unfused."),

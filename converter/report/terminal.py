@@ -1,5 +1,6 @@
 """Plain text for a terminal or a log."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -35,6 +36,7 @@ def summary(data: Data) -> str:
     notes = [("Note", text) for text in data["notices"]]
     engine = [_engine_row(data["engine"])] if "engine" in data else []
     is_refused = "engine" in data and data["engine"]["status"] == "failed"  # Then that is the verdict.
+    notes.append(("Overflow", data["overflow"]["text"]))
     return _table([*_conversion_rows(data), *notes, *(() if is_refused else _check_rows(data["check"])), *engine])
 
 
@@ -52,7 +54,10 @@ def _conversion_rows(data: Data) -> Iterator[tuple[str, str]]:
     heavy, share = data["heavy_ops"], data["arithmetic_share"]
     before, after = data["bytes"]["before"], data["bytes"]["after"]
     work = "" if share is None else f" ({share:.1%} of the arithmetic)"
-    yield "Heavy ops", f"{heavy['low']} of {heavy['total']} in {data['dtype']}{work}, for {data['target']}"
+    if "weights_share" in data:
+        yield "Weights", f"{data['weights_share']:.1%} stored in {data['dtype']}; all arithmetic is fp32"
+    else:
+        yield "Heavy ops", f"{heavy['low']} of {heavy['total']} in {data['dtype']}{work}, for {data['target']}"
     if data["fused"] or data["fusions_missed"]:
         missed = f" ({data['fusions_missed']} missed; 'amp-convert explain' says why)" if data["fusions_missed"] else ""
         yield "Fused", (_counts(data["fused"], 8).replace("com.microsoft.", "") or "nothing") + missed
@@ -72,6 +77,7 @@ def _check_rows(check: Data) -> Iterator[tuple[str, str]]:
         yield "First bad", f"{check['first_bad_tensor']!r} {check['why']}"
     yield from _listed("Try", check["remedies"])
     yield from _listed("Holds for", [] if is_failed else check["holds_for"])
+    yield from _agreement_rows(check)
     if len(check["chaotic"]) < len(check["errors"]):
         label = {"passed": "Checked", "unchecked": "Compared", "failed": "FAILED"}[check["status"]]
         yield label, f"error {_error(check['error'])} (tolerance {check['tolerance']:g}) on {check['measured_on']}"
@@ -81,6 +87,16 @@ def _check_rows(check: Data) -> Iterator[tuple[str, str]]:
         yield from _listed("UNCHECKED", check["missing"] or [check["why"]])
 
 
+def _agreement_rows(check: Data) -> Iterator[tuple[str, str]]:
+    """Of the worst output. Rounded down, so that only full agreement shows as such."""
+    if cosine := check["cosine"]:
+        name = min(cosine, key=cosine.get)
+        yield "Agreement", f"cosine at least {math.floor(cosine[name] * 1e6) / 1e6:.6f} for {name!r}"
+    if top1 := check["top1"]:
+        name = min(top1, key=top1.get)
+        yield "" if cosine else "Agreement", f"top1 the same in {math.floor(top1[name] * 1e3) / 10:g}% of {name!r}"
+
+
 def _listed(label: str, texts: Sequence[str]) -> Iterator[tuple[str, str]]:
     more = [f"and {len(texts) - _GROUPS_SHOWN} more; --json has them all"] if len(texts) > _GROUPS_SHOWN else []
     return (("" if index else label, text) for index, text in enumerate([*texts[:_GROUPS_SHOWN], *more]))
@@ -88,7 +104,8 @@ def _listed(label: str, texts: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 def verdict(check: Data) -> str:
     outputs = [("Output", f"{name!r}: {_error(error)}") for name, error in check["errors"].items()]
-    return _table([*outputs, *_check_rows(check)])
+    overflow = [("Overflow", check["overflow"]["text"])] if "overflow" in check else []
+    return _table([*outputs, *overflow, *_check_rows(check)])
 
 
 def node(row: Data) -> str:
@@ -98,6 +115,8 @@ def node(row: Data) -> str:
     if row["range"]:
         ends = ("infinite" if end is None else f"{end:.4g}" for end in row["range"])
         rows.append(("Range", " to ".join(ends)))
+    if row["bound"] is not None:
+        rows.append(("Bound", f"{row['bound']:.4g} in magnitude, for any input within the stated ranges"))
     labels = {"rescaling": "Rescaling", "fusion": "Fusion", "change": "To change", "caution": "Caution"}
     rows += [(label, row[name]) for name, label in labels.items() if row[name]]
     return printable(f"{row['names'][-1]} ({row['op']})") + "\n" + _table(rows, indent="  ")

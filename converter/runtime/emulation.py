@@ -20,11 +20,12 @@ from ..ops.shaders import MODELS
 from ..options import LOW_TYPES, Options
 from ..targets import TARGETS, Target
 from ..transforms.normalise import normalised_copy
+from ..transforms.widen import LOW_INTERFACE, widen_attributes, with_elements
 
 _LOW = tuple(LOW_TYPES.values())
-_TYPE_ATTRIBUTES = ("dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type")
 MADE_BY: Note[str] = Note("made_by", "")  # On a rounded tensor: the op that made it.
-UNMODELLED: Note[bool] = Note("unmodelled", False)  # On a 16-bit node whose kernel may round more than is emulated.
+# On a 16-bit node whose kernel may round more than is emulated, and on the nodes that replace it: its op.
+UNMODELLED: Note[str] = Note("unmodelled", "")
 
 
 def emulate(model: ir.Model, target: Target | None = None) -> ir.Model:
@@ -40,11 +41,12 @@ def emulate(model: ir.Model, target: Target | None = None) -> ir.Model:
     return model
 
 
-def unmodelled(emulation: ir.Model, original: ir.Model) -> list[str]:
-    """The 16-bit ops that the emulation cannot vouch for, but for the nodes that the original's has too."""
+def unmodelled(emulation: ir.Model, original: ir.Model) -> list[tuple[str, bool]]:
+    """The 16-bit ops that the emulation cannot vouch for and the original's lacks, each with whether it is fused."""
     ours, theirs = ([node for node in walk(each.graph) if UNMODELLED.of(node)] for each in (emulation, original))
-    known = set(origins(*theirs))
-    return sorted({op(node) for node in ours if not known.issuperset(origins(node))})
+    known, ops = set(origins(*theirs)), set(map(op, walk(original.graph)))
+    found = ((UNMODELLED.of(node), origins(node)) for node in ours if not known.issuperset(origins(node)))
+    return sorted({(kind, kind not in ops or len(names) > 1) for kind, names in found})
 
 
 def lacks_only_activations(model: ir.Model) -> bool:
@@ -79,12 +81,6 @@ def _as_its_kernel(
     return changed
 
 
-def _widened(kind: ir.TypeProtocol) -> ir.TypeProtocol:
-    if isinstance(kind, ir.SequenceType | ir.OptionalType):
-        return type(kind)(_widened(kind.elem_type))
-    return ir.TensorType(FLOAT)
-
-
 class _Emulator:
     def __init__(self, model: ir.Model, target: Target) -> None:
         self.model, self.target, self.editor = model, target, Editor(model)
@@ -98,8 +94,11 @@ class _Emulator:
             for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
                 if isinstance(value.type, ir.TensorType | ir.SequenceType | ir.OptionalType) and value.dtype in _LOW:
                     self.stored[value] = value.dtype
-                    value.type = _widened(value.type)
+                    value.type = with_elements(value.type, FLOAT)
+        given_as = dict(LOW_INTERFACE.of(self.model.graph))  # A widened model's callers have only 16 bits to give.
         for value in self.model.graph.inputs:
+            if value.name in given_as:
+                self.stored.setdefault(value, given_as[value.name])
             if value in self.stored and is_tensor(value, FLOAT):
                 self._round_input(value)
         for node in nodes:
@@ -127,13 +126,7 @@ class _Emulator:
                 if (value, node.graph) not in self.weights:
                     self.weights[value, node.graph] = self.builder.at(node).cast(value, FLOAT)
                 node.replace_input_with(index, self.weights[value, node.graph])
-        for name in _TYPE_ATTRIBUTES:
-            if attribute(node, name) in _LOW:
-                node.attributes.add(ir.AttrInt64(name, FLOAT))
-        if op(node) == "ConstantOfShape" and node.outputs[0] in self.stored:
-            node.attributes.add(ir.AttrTensor("value", ir.tensor(attribute(node, "value").numpy().astype(np.float32))))
-        if op(node) == "Optional" and "type" in node.attributes and node.outputs[0] in self.stored:
-            node.attributes.add(ir.AttrTypeProto("type", ir.TypeAndShape(_widened(attribute(node, "type").type), None)))
+        widen_attributes(node)
         if op(node) == "Cast":
             if node.outputs[0] in self.stored:
                 self._take_over(node.outputs[0], stays_low=True)
@@ -152,12 +145,12 @@ class _Emulator:
         """Round inside the node as the target's kernel does, or note that this cannot be done."""
         kernel = self.target.arithmetic.get(op(node))
         if kernel is None:
-            UNMODELLED.set(node, True)
+            UNMODELLED.set(node, op(node))
         elif kernel.model or (kernel.is_modelled and OPS[op(node)].runs_on_cpu):
             try:
                 return _as_its_kernel(node, stores, self.editor, kernel.model)
             except NearMiss:
-                UNMODELLED.set(node, True)
+                UNMODELLED.set(node, op(node))
         return {}
 
     def _keep_types(self, node: ir.Node) -> None:
