@@ -66,6 +66,7 @@ TARGET = Target(
         libraries="a driver for Vulkan, Metal or Direct3D 12",
         plugin="onnxruntime_ep_webgpu",
     ),
+    for_transformers_js=True,
     decomposes=True,
     keeps_fused=("com.microsoft.MatMulNBits", "com.microsoft.RotaryEmbedding"),
     least_opset=17,  # That of LayerNormalization.
