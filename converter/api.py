@@ -85,7 +85,7 @@ def convert_model(
     Args:
         model: A path, a ModelProto or an onnx-ir model.
         dtype: `fp16` (the default) or `bf16`, in any usual spelling.
-        target: `cuda`, `rocm`, `migraphx`, `tensorrt`, or `onnx` for standard ops only.
+        target: `cuda`, `rocm`, `migraphx`, `tensorrt`, `webgpu`, or `onnx` for standard ops only.
         lists: The op lists, or the path of a list file.
         exclude: Names or globs of nodes to keep in fp32.
         include: Names or globs of excluded nodes to convert after all. The most specific match wins.

@@ -52,6 +52,7 @@ EXCLUDED: Note[str] = Note("excluded", "")  # The user's pattern that keeps it i
 PINNED: Note[bool] = Note("pinned", False)  # The user made a choice about it, so nothing folds across it.
 PARAMETERS_FOLDED: Note[bool] = Note("parameters_folded", False)  # Its parameters no longer need fp32.
 NEAR_ONE: Note[bool] = Note("near_one", False)  # Its result is a factor near 1, which 16 bits hold at any size.
+WIDENED: Note[bool] = Note("widened", False)  # It computes in fp32, but its weights fit 16 bits.
 
 # On any graph.
 EQUAL_AXES: Note[tuple[EqualAxes, ...]] = Note("equal_axes", ())  # What its rewrites rest on.

@@ -13,12 +13,13 @@ from ..check.probes import merged
 from ..errors import CannotRunError, InputError
 from ..graph import metadata
 from ..graph.nodes import COMPOSITE_DOMAIN, FLOAT, is_tensor, key, op, operands, stands_for, walk
-from ..graph.notes import EXCLUDED, PINNED
+from ..graph.notes import EXCLUDED, PINNED, WIDENED
 from ..ops import DEQUANTISERS
 from ..ops.composites import STANDARD_SINCE
 from ..ops.layers import BLOCKS_SINCE, MATMUL_N_BITS
 from ..precision import selection
 from ..precision.cast import rewrite
+from ..precision.long_sums import with_pooled_sums
 from ..precision.planner import Planner
 from ..precision.quantised import is_weight_only
 from ..precision.rescale import apply_scales, inexact_at, scales_for_samples
@@ -61,6 +62,8 @@ def copy_original(job: Job) -> None:
 
 def raise_opset(job: Job) -> None:
     options, kernels = job.options, job.target.kernels
+    if not kernels.supports("MatMul", kernels.max_opset, options.dtype):
+        raise InputError(f"{options.target} has no {options.dtype} kernels; give --dtype fp16")
     if options.opset is not None:
         if options.opset > (newest := kernels.max_opset):
             raise InputError(f"--opset {options.opset} is too new for {options.target}; choose {newest} or lower")
@@ -75,7 +78,8 @@ def mark_choices(job: Job) -> None:
 
 def decompose(job: Job) -> None:
     if job.target.decomposes and not job.options.lists_only:
-        if job.options.opset is None and MATMUL_N_BITS in map(op, walk(job.model.graph)):
+        decomposed = set(map(op, walk(job.model.graph))).difference(job.target.keeps_fused)
+        if job.options.opset is None and MATMUL_N_BITS in decomposed:
             opset.raise_if_possible(job.model, job.target.kernels, [BLOCKS_SINCE])
         if notices := tuple(decomposition.decompose(job.model, job.target)):
             raise_opset(job)  # The plain ops may need a later one for bf16.
@@ -84,7 +88,7 @@ def decompose(job: Job) -> None:
 
 def simplify(job: Job) -> None:
     if not job.options.lists_only:
-        simplifications.simplify(job.model)
+        simplifications.simplify(job.model, spares_cpu=job.target.spares_cpu)
 
 
 def canonicalize(job: Job) -> None:
@@ -108,7 +112,7 @@ def raise_for_composites(job: Job) -> None:
     wanted = set() if options.lists_only else {_wanted_in_16_bits(node, options.lists) for node in nodes}
     for name in wanted.intersection(target.raises_opset_for):
         needs.update(filter(None, [opset.first_with_kernel(job.model, name, target.kernels, options.dtype)]))
-    opset.raise_if_possible(job.model, target.kernels, needs)
+    opset.raise_if_possible(job.model, target.kernels, needs | {target.least_opset})
 
 
 def _wanted_in_16_bits(node: ir.Node, lists: OpLists) -> str:
@@ -147,7 +151,8 @@ def observe_ranges(job: Job) -> None:
 
 def choose_scales(job: Job) -> None:
     if job.stored is None and not job.options.lists_only:
-        scales = scales_for_samples(job.model, job.constraints.ranges, job.constants)
+        ranges = with_pooled_sums(job.model, job.target, job.constraints.ranges)
+        scales = scales_for_samples(job.model, ranges, job.constants)
         job.constraints = replace(job.constraints, scales=scales)
 
 
@@ -170,6 +175,9 @@ def decide(job: Job) -> None:
 
 
 def cast(job: Job) -> None:
+    widened = job.planner.widened(job.plan)
+    for node in (node for node in walk(job.model.graph) if key(node) in widened):
+        WIDENED.set(node, True)
     rewrite(job.model, job.plan)
 
 

@@ -6,7 +6,7 @@ from .slots import ROUNDS_INSIDE
 
 # These rules keep a product in fp32 for its range, its kernel or its cost. It may go on running as the original's does.
 _NOT_FOR_DIGITS = {
-    *("cast-cost", "constant", "follows", "kernel", "quantised", "range", "schema", "unlisted"),
+    *("cast-cost", "constant", "follows", "kernel", "long-sum", "quantised", "range", "schema", "unlisted"),
     *(ROUNDS_INSIDE, UNJUDGED.rule, PAST_BOUND.rule),
     *(rule.__name__ for rule in RANGE_RULES),
 }

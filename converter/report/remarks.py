@@ -89,7 +89,7 @@ def remarks(job: Job) -> Iterator[str]:
         )
     yield from _on_the_cache(job)
     present = {options.dtype, *map(op, walk(converted.graph)), *(["tf32"] if TF32.of(converted) else [])}
-    yield from (text for name, text in target.notices.items() if name in present)
+    yield from (text for name, text in target.notices.items() if name in present and not options.weights_only)
     yield from filter(None, [_cpu_notice(converted, target)])
     if limits := [each for each in job.fusions.limits if _can_be_reached(each, original)]:
         yield f"On the GPU, {describe(*limits)}. --no-fuse lifts that."

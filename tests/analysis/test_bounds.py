@@ -343,7 +343,8 @@ def test_no_tensor_of_a_converted_random_graph_passes_its_bound(seed):
     ends = {value.name: bounds.ends[value] for node in model.graph for value in node.outputs if value.name in made}
     emulated.graph.outputs[:] = [made[name] for name in ends]
     run, flag = plain(ir.to_proto(emulated)), np.array(seed % 2 == 0)
-    assert all(np.isfinite(each).all() for each in ends.values())
+    # The onnx target allows for 16-bit sums, and one over any number of keys has no useful bound.
+    assert "target" in options or all(np.isfinite(each).all() for each in ends.values())
     is_past = [max(map(abs, each)) > 65504 for each in ends.values()]
     holding = list(ends)[: [*is_past, True].index(True)]  # After an overflow, nothing is claimed.
     ids, x = rng.integers(0, 40, (64, 3)), F(rng.choice([LOW, HIGH], (64, 3, 16)))

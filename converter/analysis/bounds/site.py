@@ -92,7 +92,7 @@ class Site:
     def sums_in_16_bits(self) -> bool:
         """A kernel that the target does not know may, and so may a reduction over some axes."""
         name, known_kernels = op(self.node), self.target.arithmetic
-        is_wide = name in known_kernels and not getattr(known_kernels[name], "sums_in_16_bits", False)
+        is_wide = name in known_kernels and not self.target.sums_in_16_bits(name)
         return self.rounding > FP32_ROUNDING and (not is_wide or name in ("ReduceMean", "ReduceSum"))
 
     def sum_error(self, terms: float) -> float:

@@ -20,9 +20,10 @@ __all__ = ["simplify"]
 WIDEST = 256  # onnx-ir copies all of a node's inputs to change one, so a wider node keeps those that it has.
 
 
-def simplify(model: ir.Model, *, trusts_names: bool = False) -> None:
+def simplify(model: ir.Model, *, trusts_names: bool = False, spares_cpu: bool = False) -> None:
     """Simplify a normalised model in place. The values that remain keep their names."""
-    editor, shapes = Editor(model), Shapes(model, trusts_names=True) if trusts_names else assuming_shapes(model)
+    editor = Editor(model)
+    shapes = Shapes(model, trusts_names=trusts_names) if trusts_names or spares_cpu else assuming_shapes(model)
     builder, grids = ShapeBuilder(editor, shapes), Grids(shapes)
     constants, duplicates = ConstantPool(editor, shapes), Duplicates(shapes, builder)
     for node in shapes.nodes():
@@ -41,7 +42,7 @@ def simplify(model: ir.Model, *, trusts_names: bool = False) -> None:
             constants.fold(node)
             or passed_through(node, shapes)
             or constants.fold_transposed(node)
-            or earlier_shape(node, builder)
+            or (None if spares_cpu else earlier_shape(node, builder))
             or softmax_in_place(node, builder)
             or gather_in_place(node, grids, builder)
         )
