@@ -1,6 +1,7 @@
 """The `amp-convert` command."""
 
 import gc
+import io
 import signal
 import sys
 from collections.abc import Sequence
@@ -71,6 +72,9 @@ def _exit_code(words: list[str]) -> int:
 def script() -> int:
     """`main` as a whole process. A graph is a great many objects that live to the end, so collecting them is waste."""
     gc.set_threshold(200_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # On Windows, a pipe or a file would get a code page that lacks most letters.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     for number in (each for each in signal.Signals if each.name in ("SIGHUP", "SIGTERM")):
         if signal.getsignal(number) == signal.SIG_DFL:  # nohup has SIGHUP ignored.
             signal.signal(number, _terminate)

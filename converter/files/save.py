@@ -1,7 +1,10 @@
 """Writing a model: one weight in memory at a time, and the output whole or not at all. The model is never changed."""
 
+import atexit
 import os
+import shutil
 import tempfile
+import weakref
 from functools import cache, partial
 from pathlib import Path
 from typing import BinaryIO, Self
@@ -94,18 +97,25 @@ def skeleton(model: ir.Model) -> onnx.ModelProto:
     return serialise(model, lambda tensor, movable: stub(tensor, STUB_LOCATION) if movable else inline(tensor))
 
 
+def remove_temporary(folder: Path) -> None:
+    """Windows keeps a file whose weights a session has mapped, so what stays is tried again when Python exits."""
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+
+
 class Scratch:
     """A temporary folder for models that share weights. Each tensor object is written once, to one data file."""
 
     def __enter__(self) -> Self:
         with writing(Path(tempfile.gettempdir())):
-            self._temporary = tempfile.TemporaryDirectory(prefix="amp-convert-", ignore_cleanup_errors=True)
-        self.folder = Path(self._temporary.name)
+            self.folder = Path(tempfile.mkdtemp(prefix="amp-convert-"))
+        self._remove = weakref.finalize(self, remove_temporary, self.folder)
         self._data, self._count = DataFile(), 0
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._temporary.cleanup()
+        self._remove()
 
     def write(self, model: ir.Model) -> Path:
         """A new model file. Earlier ones stay valid."""

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from ..targets import CPU, Provider
+from ..targets import Provider
 from .providers import device_options, named, open_session
 from .settings import NOTHING, Settings, small_model
 
 _MAJOR, _MINOR = 75, 76  # The driver's numbers for these attributes.
-_AMD = ("migraphx", "rocm")
+_AMD, _NVIDIA = ("migraphx", "rocm"), ("cuda", "tensorrt", "tensorrt-rtx")
 
 
 class CaptureLock:
@@ -114,7 +114,7 @@ class Device:
         with suppress(OSError, AttributeError):
             if self.provider.name in _AMD:
                 ctypes.CDLL(find_library("amdhip64") or "libamdhip64.so").hipDeviceGetName(name, 256, self.number)
-            elif self.provider is not CPU and not _driver().cuDeviceGet(ctypes.byref(gpu), self.number):
+            elif self.provider.name in _NVIDIA and not _driver().cuDeviceGet(ctypes.byref(gpu), self.number):
                 _driver().cuDeviceGetName(name, 256, gpu)
         return name.value.decode(errors="replace") or self.provider.full_name
 

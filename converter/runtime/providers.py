@@ -46,7 +46,8 @@ def candidates(name: str | None) -> list[Provider]:
     built_in = import_runtime().get_available_providers()
     available = [each for each in PROVIDERS.values() if each.full_name in built_in]
     if name is None:
-        return [each for each in available if not each.builds_engines]
+        # A plugin is listed once anything in the process has registered it, which must not change the default.
+        return [each for each in available if not each.builds_engines and not each.plugin]
     if (provider := named(name)) not in available and not _is_plugged_in(provider):
         raise CannotRunError(f"this ONNX Runtime has no {provider.full_name}: {remedy(provider)}")
     return [provider]

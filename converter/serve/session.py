@@ -1,7 +1,6 @@
 """Running a model on the best provider, with the settings that suit it."""
 
 import os
-import shutil
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,7 +15,7 @@ from ..analysis.decoder import Decoder, decoder_of
 from ..analysis.roles import roles_of
 from ..errors import AmpConvertError, CannotRunError, InputError, one_line
 from ..files.load import load
-from ..files.save import save
+from ..files.save import remove_temporary, save
 from ..graph.metadata import (
     GEMM_TUNING,
     GRAPHS,
@@ -56,7 +55,7 @@ class Session:
     Args:
         model: A path, a ModelProto, an onnx-ir model, or the result of `convert_model`.
         provider: `cuda`, `migraphx`, `rocm` or `cpu`. By default, the first of these that works here.
-            `tensorrt` and `tensorrt-rtx` are used only when they are named.
+            `tensorrt`, `tensorrt-rtx` and `webgpu` are used only when they are named.
         provider_options: ONNX Runtime's options for the provider, such as `device_id`. They win over the defaults.
         cuda_graphs: By default, only `warm_up` captures CUDA graphs, and `decode` in a process with one thread. With a
             number, any call may, for that many sets of input shapes; `"auto"` is up to 32, as memory allows. 0 is none.
@@ -278,7 +277,7 @@ class Session:
         if isinstance(model, str | os.PathLike) and Path(model).suffix == ".onnx":
             return Path(model).absolute()
         path = Path(tempfile.mkdtemp(prefix="amp-convert-")) / "model.onnx"
-        weakref.finalize(self, shutil.rmtree, path.parent, ignore_errors=True)
+        weakref.finalize(self, remove_temporary, path.parent)
         if hasattr(model, "save"):
             model.save(path)
         else:

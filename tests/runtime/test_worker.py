@@ -44,6 +44,12 @@ def test_what_python_prints_as_it_starts_is_no_answer(tmp_path, monkeypatch):
             worker.call(os._exit, 3, seconds=60)
 
 
+def test_stdin_is_not_the_pipe_that_a_thread_waits_on():
+    """On Windows, loading numpy would then never end."""
+    with Worker() as worker:
+        assert os.path.samestat(worker.call(os.fstat, 0, seconds=60), os.stat(os.devnull))
+
+
 def test_an_original_that_never_ends_is_unchecked():
     check = convert_model(ENDLESS, time_limit=0.5).check
     assert check.status == "unchecked" and "time_limit=" in check.why
