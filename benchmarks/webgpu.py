@@ -17,6 +17,7 @@ import onnxruntime
 from workloads import WORKLOADS, Feed
 
 from amp_convert.files.load import load, source_of
+from amp_convert.ops import HEAVY
 from amp_convert.runtime.distance import relative_error
 
 HERE = Path(__file__).resolve().parent
@@ -26,6 +27,7 @@ sys.path += [str(HERE.parent / "tools"), str(HERE.parent / "tools" / "webgpu_dev
 from webgpu_run import OnWebGpu  # noqa: E402
 
 CONVERTERS = {"occ": "onnxconverter-common", "ort-opt": "ONNX Runtime's optimizer", "amp-convert": "amp-convert"}
+HEAVY_OPS = {name.rpartition(".")[2] for name in HEAVY}  # On the CPU, they save dispatches and lose time.
 HEADER = ("Model", "Converter", "Error", "Dispatches", "Nodes on the CPU", "MB")
 
 
@@ -56,8 +58,10 @@ def measure(model: Path, feed: Feed, expected: Feed) -> list[str]:
     except Exception as error:  # A model that does not load or run is a result.
         return failed("does not run", str(error))
     worst = np.max([relative_error(each, run.outputs[name]) for name, each in expected.items()])
+    heavy = ", ".join(f"{count} {op}" for op, count in opened.on_cpu.items() if op in HEAVY_OPS)
+    on_cpu = f"{opened.on_cpu.total()}, with {heavy}" if heavy else str(opened.on_cpu.total())
     size = sum(each.stat().st_size for each in source_of(load(model)).files)
-    return [f"{worst:.1e}", str(run.dispatches), str(opened.on_cpu.total()), f"{size / 1e6:.1f}"]
+    return [f"{worst:.1e}", str(run.dispatches), on_cpu, f"{size / 1e6:.1f}"]
 
 
 def failed(what: str, why: str) -> list[str]:

@@ -23,12 +23,13 @@ from ..runtime.cpu import Feed
 from ..runtime.distance import all_finite
 from ..runtime.settings import Settings
 from ..samples.sizes import axis_names
+from ..targets import Provider
 from ..transforms.driver import NearMiss
 from ..transforms.normalise import normalised_copy
 from ..transforms.pack import Packed, pack
 from .cuda_graphs import MostGraphs, RecentShapes
 from .dispatch import Dispatcher
-from .validation import log
+from .validation import attention_faults, log
 
 # The packed model's attention does more for each token, and a call has some work on the host.
 MOST_KEPT, FEWEST_SAVED = 0.8, 256
@@ -41,7 +42,9 @@ PAUSE = 15  # Calls. After one that had to run twice, others may well be like it
 _NARROWEST, _LAST_DOUBLED, _STEP = 32, 512, 256
 
 
-def packed_form(model: ir.Model, skip_padding: bool | None, settings: Settings, *, has_buckets: bool) -> Packed | None:
+def packed_form(
+    model: ir.Model, skip_padding: bool | None, provider: Provider, settings: Settings, *, has_buckets: bool
+) -> Packed | None:
     """None if padding is to be computed."""
     if not isinstance(skip_padding, bool | None):
         raise InputError(f"skip_padding is {skip_padding!r}: give True, False or None")
@@ -53,6 +56,8 @@ def packed_form(model: ir.Model, skip_padding: bool | None, settings: Settings, 
     try:
         if not any(op(node) in BIAS_INPUT for node in model.graph):
             raise NearMiss("it has no fused attention")
+        if attention_faults(provider):
+            raise NearMiss(f"it takes fused attention, which {provider.full_name} gets wrong")
         if traits.caches(model):
             raise NearMiss("it has a cache")
         form = pack(normalised_copy(model))

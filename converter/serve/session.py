@@ -44,7 +44,7 @@ from .loaded import Loaded
 from .packing import Packing, packed_form
 from .padding_proof import prove
 from .provider_options import require_safe, tuned_settings
-from .validation import device_id, idle_provider, log, mismatches, provider_options_of
+from .validation import device_id, faults_met, idle_provider, log, mismatches, provider_options_of
 
 _LIFT = "Split the batch, or convert the model with --no-fuse"
 
@@ -107,7 +107,7 @@ class Session:
             log.info("no CUDA graphs: with session.use_env_allocators, other runs would be given their scratch memory")
             cuda_graphs = 0
         self._most_graphs = cuda_graphs if self._provider.has_graphs else 0
-        packed = packed_form(graph, skip_padding, settings, has_buckets=self._padding is not None)
+        packed = packed_form(graph, skip_padding, self._provider, settings, has_buckets=self._padding is not None)
         shares = self._provider.has_graphs and (cuda_graphs != 0 or packed is not None)
         with settings.lost_ops_explained():
             loaded = Loaded(self._path, graph, self._device, settings, options, tuned, shares=shares)
@@ -118,6 +118,8 @@ class Session:
             if provider is not None:
                 raise CannotRunError(idle)
             warn(idle)
+        for fault in faults_met(loaded.plain, self._provider):
+            warn(fault)
         self._model = Dispatcher(loaded, graph, self._most_graphs)
         self._packing = packed and Packing(packed, graph, self._model, self._most_graphs, may_zero=bool(skip_padding))
 

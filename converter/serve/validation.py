@@ -10,9 +10,11 @@ import onnx_ir as ir
 
 from ..errors import InputError
 from ..graph.metadata import OLDEST_RUNTIME, marked_target
-from ..ops import HEAVY
+from ..graph.nodes import op, operands, walk
+from ..ops import BIAS_INPUT, HEAVY
+from ..ops.attention import GROUP_QUERY_ATTENTION
 from ..runtime.providers import import_runtime, runtime_is_before
-from ..targets import CPU, TARGETS, Provider
+from ..targets import CPU, TARGETS, Provider, Target
 
 log = logging.getLogger("amp_convert")
 # The runtime reports the ops that are left after its own fusions, without their domains.
@@ -48,18 +50,49 @@ def mismatches(model: ir.Model, provider: Provider) -> Iterator[str]:
     if target and target.builds_engine and provider not in target.providers:
         names = " or ".join(each.name for each in target.providers)
         yield f"the model was converted for {target.name}, and is slow on {provider.full_name}: use provider {names}"
+    if (own := _own_target(provider)) is None:
+        return
+    types = {each.dtype for node in walk(model.graph) if op(node) in HEAVY for each in operands(node)}
+    remedy = f"convert the original with --target {own.name}"
+    if ir.DataType.BFLOAT16 in types and not own.kernels.supports("MatMul", own.kernels.max_opset, "bf16"):
+        yield f"{provider.full_name} cannot compute in bf16: {remedy}, in fp16"
+    is_unproved = target and own.sums_in_16_bits("MatMul") and not target.sums_in_16_bits("MatMul")
+    if target and is_unproved and ir.DataType.FLOAT16 in types:
+        yield f"the model was converted for {target.name}, but {provider.full_name} sums in 16 bits: {remedy}"
+
+
+def _own_target(provider: Provider) -> Target | None:
+    return next((each for each in TARGETS.values() if each.provider == provider), None)
+
+
+def attention_faults(provider: Provider) -> dict[str, str]:
+    """What is wrong with the provider's attention kernels, by the runtime's name for the op."""
+    notices = own.notices if (own := _own_target(provider)) else {}
+    return {name.rpartition(".")[2]: notices[name] for name in (*BIAS_INPUT, GROUP_QUERY_ATTENTION) if name in notices}
+
+
+def faults_met(session: Any, provider: Provider) -> list[str]:
+    """Of the nodes that the provider took. The same op is right where it is left to the CPU."""
+    if not (faults := attention_faults(provider)):
+        return []
+    taken = {
+        node.op_type for part in _parts(session) if part.ep_name == provider.full_name for node in part.get_nodes()
+    }
+    return [f"{faults[name]} Use a model that was converted for {provider.name}" for name in sorted(taken & {*faults})]
+
+
+def _parts(session: Any) -> list[Any]:
+    """The runtime's record of which provider has which nodes. Releases before 1.24 keep none."""
+    try:
+        return session.get_provider_graph_assignment_info()
+    except Exception:  # Or the caller's own SessionOptions did not ask for it.
+        return []
 
 
 def idle_provider(session: Any, provider: Provider, model: ir.Model) -> str | None:
-    """A message, if every heavy op is on the CPU. Releases before 1.24 do not tell."""
-    if not hasattr(session, "get_provider_graph_assignment_info"):
-        return None
-    try:
-        parts = session.get_provider_graph_assignment_info()
-    except Exception:  # The caller's own SessionOptions did not ask for the record.
-        return None
+    """A message, if every heavy op is on the CPU."""
     left: Counter[str] = Counter()
-    for part in parts:
+    for part in _parts(session):
         ops = [node.op_type for node in part.get_nodes() if node.op_type in _HEAVY]
         if ops and part.ep_name == provider.full_name:
             return None

@@ -1,5 +1,6 @@
 """Choosing a provider. The GPU builds are fakes: the CPU provider under another name."""
 
+import re
 import sys
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -14,14 +15,17 @@ import pytest
 from amp_convert import convert_model
 from amp_convert.cli.main import main
 from amp_convert.errors import CannotRunError, InputError
+from amp_convert.files.load import load
 from amp_convert.runtime import providers
 from amp_convert.serve import timing
 from amp_convert.serve.session import Session
+from amp_convert.serve.validation import mismatches
+from amp_convert.spelling import as_arguments
 from amp_convert.targets import PROVIDERS
 from helpers import parse
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
-CUDA, MIGRAPHX, ROCM, TENSORRT, RTX, CPU = (each.full_name for each in PROVIDERS.values())
+CUDA, MIGRAPHX, ROCM, TENSORRT, RTX, WEBGPU, CPU = (each.full_name for each in PROVIDERS.values())
 
 
 def model(kind="float"):
@@ -57,7 +61,8 @@ def build(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("names", "chosen"), [((), CPU), ((ROCM,), ROCM), ((ROCM, MIGRAPHX), MIGRAPHX), ((MIGRAPHX, CUDA), CUDA)]
+    ("names", "chosen"),
+    [((), CPU), ((WEBGPU,), CPU), ((ROCM,), ROCM), ((ROCM, MIGRAPHX), MIGRAPHX), ((MIGRAPHX, CUDA), CUDA)],
 )
 def test_the_order_of_preference(build, names, chosen):
     build(*names)
@@ -110,7 +115,7 @@ def test_the_installed_build_is_found():
 
 
 def test_an_unknown_provider():
-    with pytest.raises(InputError, match="choose from cuda, migraphx, rocm, tensorrt, tensorrt-rtx, cpu"):
+    with pytest.raises(InputError, match="choose from cuda, migraphx, rocm, tensorrt, tensorrt-rtx, webgpu, cpu"):
         Session(model(), "tpu")
 
 
@@ -173,6 +178,22 @@ def test_a_model_for_tensorrt_says_that_it_is_slow_on_cuda(build):
     build(CUDA)
     with pytest.warns(RuntimeWarning, match="slow on CUDAExecutionProvider: use provider tensorrt or tensorrt-rtx"):
         Session(convert_model(scaled(2), target="tensorrt", check=False), cuda_graphs=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target": "cuda"}, "converted for cuda, but .* sums in 16 bits: .* target="),
+        ({"target": "cuda", "dtype": "bf16"}, "cannot compute in bf16"),
+        ({"target": "onnx"}, None),
+        ({"target": "webgpu"}, None),
+    ],
+)
+def test_webgpu_says_when_a_models_check_does_not_hold_there(options, message):
+    product = parse("g (float[n, 64] x) => (float[n, 64] y) { y = MatMul(x, w) }", w=(64, 64))
+    converted = load(convert_model(product, check=False, **options).model)
+    notices = [as_arguments(each) for each in mismatches(converted, PROVIDERS["webgpu"])]
+    assert len(notices) == bool(message) and all(re.search(message, each) for each in notices)
 
 
 def test_a_missing_plugin_is_installed_beside_the_runtime(build, monkeypatch):

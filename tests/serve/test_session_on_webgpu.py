@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import pytest
 
-from amp_convert import Session, convert_model
+from amp_convert import InputError, Session, convert_model
 from amp_convert.cli.main import main
 from helpers import ROOT, parse, relative_error, run_plain
 from places import WEBGPU, WEBGPU_DEVICE, runs_on
@@ -56,6 +56,17 @@ def test_the_commands_take_it(command, tmp_path):
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         assert main([*(each.format(original, converted) for each in command.split()), "--provider=webgpu"]) == 0
     assert PROVIDER in printed.getvalue()
+
+
+@runs_on(WEBGPU)
+def test_fused_attention_is_warned_of_and_never_packed():
+    model = parse(
+        "g (float[b, s, 64] x) => (float[b, s, 64] y) { y = com.microsoft.MultiHeadAttention<num_heads=2>(x, x, x) }"
+    )
+    with pytest.warns(RuntimeWarning, match="MultiHeadAttention is wrong from 32 tokens"):
+        Session(model, "webgpu")
+    with pytest.raises(InputError, match=f"which {PROVIDER} gets wrong"):
+        Session(model, "webgpu", skip_padding=True)
 
 
 @pytest.mark.webgpu
