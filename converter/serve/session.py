@@ -1,7 +1,6 @@
 """Running a model on the best provider, with the settings that suit it."""
 
 import os
-import shutil
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,7 +15,7 @@ from ..analysis.decoder import Decoder, decoder_of
 from ..analysis.roles import roles_of
 from ..errors import AmpConvertError, CannotRunError, InputError, one_line
 from ..files.load import load
-from ..files.save import save
+from ..files.save import remove_temporary, save
 from ..graph.metadata import (
     GEMM_TUNING,
     GRAPHS,
@@ -45,7 +44,7 @@ from .loaded import Loaded
 from .packing import Packing, packed_form
 from .padding_proof import prove
 from .provider_options import require_safe, tuned_settings
-from .validation import device_id, idle_provider, log, mismatches, provider_options_of
+from .validation import device_id, faults_met, idle_provider, log, mismatches, provider_options_of
 
 _LIFT = "Split the batch, or convert the model with --no-fuse"
 
@@ -56,7 +55,7 @@ class Session:
     Args:
         model: A path, a ModelProto, an onnx-ir model, or the result of `convert_model`.
         provider: `cuda`, `migraphx`, `rocm` or `cpu`. By default, the first of these that works here.
-            `tensorrt` and `tensorrt-rtx` are used only when they are named.
+            `tensorrt`, `tensorrt-rtx` and `webgpu` are used only when they are named.
         provider_options: ONNX Runtime's options for the provider, such as `device_id`. They win over the defaults.
         cuda_graphs: By default, only `warm_up` captures CUDA graphs, and `decode` in a process with one thread. With a
             number, any call may, for that many sets of input shapes; `"auto"` is up to 32, as memory allows. 0 is none.
@@ -108,7 +107,7 @@ class Session:
             log.info("no CUDA graphs: with session.use_env_allocators, other runs would be given their scratch memory")
             cuda_graphs = 0
         self._most_graphs = cuda_graphs if self._provider.has_graphs else 0
-        packed = packed_form(graph, skip_padding, settings, has_buckets=self._padding is not None)
+        packed = packed_form(graph, skip_padding, self._provider, settings, has_buckets=self._padding is not None)
         shares = self._provider.has_graphs and (cuda_graphs != 0 or packed is not None)
         with settings.lost_ops_explained():
             loaded = Loaded(self._path, graph, self._device, settings, options, tuned, shares=shares)
@@ -119,6 +118,8 @@ class Session:
             if provider is not None:
                 raise CannotRunError(idle)
             warn(idle)
+        for fault in faults_met(loaded.plain, self._provider):
+            warn(fault)
         self._model = Dispatcher(loaded, graph, self._most_graphs)
         self._packing = packed and Packing(packed, graph, self._model, self._most_graphs, may_zero=bool(skip_padding))
 
@@ -278,7 +279,7 @@ class Session:
         if isinstance(model, str | os.PathLike) and Path(model).suffix == ".onnx":
             return Path(model).absolute()
         path = Path(tempfile.mkdtemp(prefix="amp-convert-")) / "model.onnx"
-        weakref.finalize(self, shutil.rmtree, path.parent, ignore_errors=True)
+        weakref.finalize(self, remove_temporary, path.parent)
         if hasattr(model, "save"):
             model.save(path)
         else:
