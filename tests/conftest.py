@@ -44,10 +44,6 @@ def webgpu_failure():
     return f"no WebGPU device: {done.stderr[-500:]}" if done.returncode else None
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "webgpu: uses tools/webgpu_device (Linux and micromamba)")
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:

@@ -74,7 +74,7 @@ def test_a_converted_folder_runs_in_onnxruntime_web(tmp_path):
     (source := tmp_path / "source" / "onnx").mkdir(parents=True)
     shutil.copy(TINY, source / "model.onnx")
     assert main([str(source), "-o", str(tmp_path / "out"), "--target=webgpu"]) == 0
-    (converted,) = (tmp_path / "out").rglob("*.onnx")
+    converted = tmp_path / "out" / "onnx" / "model_fp16.onnx"
 
     feed = tokens()
     request = {
