@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from ..graph.builder import NearMiss
@@ -127,10 +128,17 @@ def _product_in_fours(g: Decomposer) -> list[ir.Value]:
 
 
 def _quantised_product(g: Decomposer) -> list[ir.Value]:
-    """Its weights are packed, so the result's own rounding error is scaled to the size that a random walk reaches."""
-    exact = g.copy(g.node, *g.node.inputs)
-    growth = math.sqrt(_QUANTISED_TERMS + g.setting("K") / _QUANTISED_TERMS / 2)
-    return [g.add("Add", exact, g.times(g.add("Sub", g.stored(exact), exact), growth))]
+    """Its weights are packed. So a part of the sum has zeros for the other terms, and the terms' size is estimated."""
+    x, packed, scales, zeros, groups, bias = g.inputs(6)
+    depth, width = g.setting("K"), g.setting("N")
+    quarters = np.arange(depth) * _PARTS // depth
+    masked = (g.add("Mul", x, g.constant((quarters == part).astype(np.float32), FLOAT)) for part in range(_PARTS))
+    parts = [g.copy(g.node, each, packed, scales, zeros, groups) for each in masked]
+    steps = g.add("Reshape", g.add("Mul", scales, scales), [width, -1])
+    # The levels have a spread of about a quarter of their number.
+    weights = g.times(g.add("ReduceMean", steps, axes=[1], keepdims=0), 4.0 ** g.setting("bits", 4) / 16)
+    squares = g.add("Mul", g.add("ReduceSum", g.add("Mul", x, x), axes=[-1]), weights)
+    return [g.plus(_running_sum(g, parts, squares, depth, _QUANTISED_TERMS), bias)]
 
 
 def _pool(g: Decomposer) -> list[ir.Value]:

@@ -6,13 +6,17 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ..analysis.flow import upstream
 from ..analysis.shapes import Shapes, shapes_of
 from ..graph.nodes import attribute, key, op, operands, opset_of, walk
+from ..ops import MOVEMENT
 from ..targets import Target
 from .plan import Ranges
 
 LONG_SUMS = "long-sum"
 _POOLS = ("AveragePool", "GlobalAveragePool")
+# Over alike tokens, every step of a weighted mean rounds the same way. The error nears 1e-2 at this length.
+_LONGEST_MEAN = 272
 
 
 def long_sums(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, str]]:
@@ -23,8 +27,13 @@ def long_sums(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, str]]:
         assert shapes is not None
         if (count := _terms(node, shapes, opset_of(node, model))) is None:
             yield node, "its kernel adds up in 16 bits, and the number of terms is not fixed"
-        elif count > target.longest_sums[op(node)]:
+        elif count > min(target.longest_sums[op(node)], _LONGEST_MEAN if _is_weighted_mean(node) else math.inf):
             yield node, f"its kernel would add up {count} terms in 16 bits"
+
+
+def _is_weighted_mean(node: ir.Node) -> bool:
+    weighing = upstream(node.inputs[:2], lambda each: op(each) in MOVEMENT | {"Cast", "Dropout", "Softmax"})
+    return op(node) in ("Einsum", "MatMul") and "Softmax" in map(op, weighing)
 
 
 def _terms(node: ir.Node, shapes: Shapes, opset: int) -> int | None:

@@ -2,12 +2,12 @@
 
 from .base import AttentionForm, Target
 from .cuda import ASSUMED_ARITHMETIC, HAZARDS
-from .webgpu import SUMS
+from .webgpu import NARROW_INTEGERS, SUMS
 
 TARGET = Target(
     "onnx",
     arithmetic=ASSUMED_ARITHMETIC | SUMS,
-    hazards=HAZARDS,
+    hazards=HAZARDS | NARROW_INTEGERS,
     legalizations=("Einsum in pairs",),
     fusions=("rotary embedding", "tied weight", "attention", "16-bit weights"),
     attention=(AttentionForm("Attention"),),

@@ -5,10 +5,15 @@ on Vulkan, even in fp32, so none is made, and one of the input is written in pla
 """
 
 import math
+from typing import TYPE_CHECKING
 
 from .base import Hazard, Provider, Target, exact, modelled, summed_in_16_bits
 from .cuda import HAZARDS, may_be_quiet
 
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+_EXACT_INTEGERS = 2048  # In fp16.
 _ATTENTION = ("com.microsoft.Attention", "com.microsoft.GroupQueryAttention", "com.microsoft.MultiHeadAttention")
 
 # Sources are under onnxruntime/core/providers/webgpu, or with `+` under onnxruntime/contrib_ops/webgpu. The models
@@ -56,6 +61,27 @@ ARITHMETIC = {
     **exact("+quantization/gather_block_quantized.cc", "ms.GatherBlockQuantized"),
 }
 
+
+def _may_be_long(conv: "ir.Node") -> bool:
+    """Whether a place in its result, with the padding or a kernel's length, can pass fp16's last exact integer."""
+    result, weights = conv.outputs[0].shape, conv.inputs[1] and conv.inputs[1].shape
+    if not result or not weights or not all(isinstance(each, int) for each in (*result[2:], *weights[2:])):
+        return True
+    reach = max(weights.numpy()[2:]) * max(conv.attributes.get_ints("dilations", [1]))
+    longest = max(each for each in result[2:] if isinstance(each, int))
+    return longest + reach + max(conv.attributes.get_ints("pads", [0])) > _EXACT_INTEGERS
+
+
+# What any runtime may do that computes in the type of its tensors.
+NARROW_INTEGERS = {
+    "ConvTranspose": Hazard("its kernel may count places in fp16, which is wrong past 2048", _may_be_long, ("fp16",)),
+    "DequantizeLinear": Hazard(
+        "its kernel may cast the integers to fp16 before it scales them",
+        lambda node: any(each and each.dtype and each.dtype.bitwidth > 8 for each in node.inputs[:1]),
+        ("fp16",),
+    ),
+}
+
 TARGET = Target(
     "webgpu",
     Provider(
@@ -73,6 +99,7 @@ TARGET = Target(
     raises_opset_for=("Clip", "DequantizeLinear", "HardSwish"),
     arithmetic=ARITHMETIC,
     hazards=HAZARDS
+    | NARROW_INTEGERS
     | dict.fromkeys(
         ("Erf", "Tanh"), Hazard("its kernel subtracts a rounded number from 1, which loses small values", may_be_quiet)
     ),
@@ -89,9 +116,19 @@ TARGET = Target(
         "4-bit weights",
         "16-bit weights",
     ),
-    steps=("norm rows", "RMSNorm kernel", "skip epsilon", "constant work", "Gemm rows", "norm barrier", "cast order"),
+    steps=(
+        "norm rows",
+        "RMSNorm kernel",
+        "skip epsilon",
+        "accuracy level",
+        "constant work",
+        "Gemm rows",
+        "norm barrier",
+        "cast order",
+    ),
     notices={
         "fp16": "The browser needs WebGPU's shader-f16 feature.",
+        "QuantizeLinear": "Quantised activations can be wrong on this provider, in the original too.",
         **{
             name: f"On Vulkan, the provider's {name.rpartition('.')[2]} is wrong from 32 tokens, in the original too."
             for name in _ATTENTION

@@ -35,6 +35,7 @@ def marked(properties):
 def test_stored_metadata_is_read_whole():
     model = marked(STORED)
     assert {key.name: key.of(model) for key in KEYS} == {
+        "weights_only": "",
         "dtype": "fp16",
         "error": "unchecked",
         "limits": [SizeLimit(65535, ((1, (("input_ids", 0),)),), 0)],

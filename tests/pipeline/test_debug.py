@@ -93,7 +93,7 @@ def mixes_types(graph):
 )
 def test_the_stage_that_broke_the_graph_is_named(damage, fault, monkeypatch):
     monkeypatch.setenv("AMP_CONVERT_DEBUG", "verify")
-    monkeypatch.setattr(stages.simplifications, "simplify", lambda model: damage(model.graph))
+    monkeypatch.setattr(stages.simplifications, "simplify", lambda model, **_: damage(model.graph))
     with pytest.raises(RuntimeError, match=f"the stage 'simplify' broke the graph: .*{fault}"):
         convert_model(layer(), check=False)
 

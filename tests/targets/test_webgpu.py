@@ -51,10 +51,11 @@ def test_bf16_is_refused():
         for_webgpu(feed_forward(64), dtype="bf16")
 
 
-@pytest.mark.parametrize(("tokens", "held"), [("s", {"p", "o"}), (40, set())])
+@pytest.mark.parametrize(("tokens", "held"), [("s", {"p", "o"}), (40, set()), (1500, {"o"})])
 def test_a_sum_of_open_length_stays_fp32(tokens, held):
     result = for_webgpu(parse(ATTENTION % (tokens, tokens), w=(64, 64)), check=False)
-    assert in_fp32(result) == held
+    assert {name for name, each in result.plan.decisions.items() if each.rule == "long-sum"} == held
+    assert bool(in_fp32(result)) == bool(held)
 
 
 @pytest.mark.parametrize(("size", "is_held"), [(7, False), (20, True), ("side", True)])
@@ -176,3 +177,42 @@ def test_q4_becomes_q4f16(rows):
     assert np.array_equal(stored["packed"], packed) and stored["scales"].dtype == np.float16
     feed = {"x": RNG.standard_normal((1, rows, 1024), np.float32)}
     assert not on_webgpu(result.model).on_cpu and real_error(model, result.model, feed) < 3 * result.check.error < 3e-2
+
+
+@runs_on(WEBGPU)
+@pytest.mark.parametrize("target", ["webgpu", "onnx"])
+@pytest.mark.parametrize(("length", "is_held"), [(1000, False), (4000, True), ("n", True)])
+def test_a_transposed_convolution_is_right_past_2048_places(target, length, is_held):
+    text = f"g (float[1,8,{length}] x) => (float[1,8,m] y) {{ h = ConvTranspose<strides=[2]>(x, w)  y = Conv(h, w) }}"
+    result = convert(model := parse(text, w=(8, 8, 4)), target=target)
+    feed = {"x": RNG.standard_normal((1, 8, 4000 if is_held else length), np.float32)}
+    assert ("h" in in_fp32(result)) == is_held and real_error(model, result.model, feed) < 3e-3
+
+
+@runs_on(WEBGPU)
+def test_a_wide_integer_is_dequantised_in_fp32():
+    text = "g (float[n,64] x) => (float[n,64] y) { b = DequantizeLinear(q, s)  y = Gemm(x, w, b) }"
+    model = parse(text, 19, 9, q=RNG.integers(-200_000, 200_000, 64, np.int32), s=np.float32(1e-5), w=(64, 64))
+    assert real_error(model, for_webgpu(model).model, standard_feed(model)) < 3e-3
+
+
+def quantised_layer(packed, scale, settings=""):
+    text = f"""g (float[1,40,4096] x) => (float[1,40,32] y) {{
+        y = com.microsoft.MatMulNBits<K=4096, N=32, bits=4, block_size=32{settings}>(x, packed, scales) }}"""
+    return parse(text, packed=packed, scales=np.full(32 * 128, scale, np.float32))
+
+
+@runs_on(WEBGPU)
+def test_a_small_input_is_not_quantised_again():
+    packed, feed = RNG.integers(0, 256, (32, 128, 16), np.uint8), {"x": RNG.standard_normal((1, 40, 4096), "f") / 1000}
+    result = for_webgpu(quantised_layer(packed, 0.01, ", accuracy_level=4"), check=False)
+    assert not in_fp32(result) and real_error(quantised_layer(packed, 0.01), result.model, feed) < 1e-2
+
+
+@runs_on(WEBGPU)
+def test_the_check_sees_a_quantised_sum_that_cancels():
+    first = RNG.integers(9, 16, (32, 64, 16), np.uint8)
+    model = quantised_layer(np.concatenate([first * 17, (16 - first) * 17], 1), 0.01)
+    feed = {"x": RNG.standard_normal((1, 40, 4096), np.float32) + 5}
+    converted = for_webgpu(model, check=False).model
+    assert 1e-2 < real_error(model, converted, feed) < 3 * verify_model(model, converted, data=[feed]).error

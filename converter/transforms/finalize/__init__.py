@@ -9,6 +9,7 @@ from ...ops.composites import LOWERINGS, lower
 from ...targets import Target
 from ..driver import Pattern, apply_in_turn
 from ..normalise import denormalise
+from .accuracy_level import AccuracyLevel
 from .casts import CastOrder, NormBarrier, RecurrenceBarrier
 from .constant_work import ConstantWork
 from .gemm_rows import GemmRows
@@ -28,7 +29,7 @@ class LowerComposites(Pattern):
 
 # In the order in which they run.
 STEPS = (
-    *(NormRows, RmsNormKernel, SkipEpsilon, LowerComposites, ConstantWork, GemmRows),
+    *(NormRows, RmsNormKernel, SkipEpsilon, AccuracyLevel, LowerComposites, ConstantWork, GemmRows),
     *(NormBarrier, CastOrder, Fp32Sums, RecurrenceBarrier),
 )
 
