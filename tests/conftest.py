@@ -12,6 +12,16 @@ import pytest
 from amp_convert.runtime.engine import is_installed
 from places import WEBGPU_DEVICE, Worker
 
+# CI has no time for these, and each has a sibling that it runs. `ALL=1 .ci/run` runs them too.
+EXTENDED = (
+    "test_real_export[flan_t5_small-decoder_model]",
+    "test_real_model[smollm2]",
+    "test_a_folder_passes_in_half_the_bytes[flan_t5_small-low]",
+    "test_a_folder_passes_in_half_the_bytes[whisper_tiny-keep]",
+    "test_verify_fails_a_blanket_conversion_and_names_the_overflow[smollm2]",
+    "test_a_real_model_builds_with_16_bit_weights_if_its_original_builds[smollm2-fp16]",
+    "test_it_runs_no_more_nodes_than_its_original[smollm2]",
+)
 # `-m quick` takes every test that has none of these marks, and is in none of these files and folders.
 NOT_QUICK_MARKS = ("dry_run", "gpu", "real", "slow", "tensorrt", "webgpu")
 NOT_QUICK = (
@@ -50,6 +60,8 @@ def pytest_collection_modifyitems(items):
         path = item.path.relative_to(Path(__file__).parent).as_posix()
         if not path.startswith(NOT_QUICK) and not any(map(item.get_closest_marker, NOT_QUICK_MARKS)):
             item.add_marker("quick")
+        if item.name in EXTENDED:
+            item.add_marker("extended")
 
 
 def pytest_runtest_setup(item):
