@@ -44,11 +44,8 @@ def _peaks(job: Job) -> dict[str, float]:
     peaks = {value: bounds.peak(value) for value in graph.inputs}
     for node in walk(graph):
         before = (layers.get(value, 0) for value in sources(node))
-        count = (
-            0
-            if op(node) in _SATURATING
-            else max(before, default=0) + (op(node) in HEAVY and any(map(weight, node.inputs)))
-        )
+        is_layer = op(node) in HEAVY and any(map(weight, node.inputs))
+        count = 0 if op(node) in _SATURATING else max(before, default=0) + is_layer
         layers |= dict.fromkeys(node.outputs, count)
         if count <= _MOST_LAYERS:
             inside = bounds.inside.get(node, {}).values()
