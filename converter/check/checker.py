@@ -24,7 +24,7 @@ from .judge import Judge
 from .noise import Noise
 from .overflow import Proof, prove_any
 from .probes import RangeProbes, merged, observable
-from .reference import Criteria
+from .reference import Criteria, has_nan
 from .runner import TrialRunner, runnable
 from .trace import TensorError, error_by_tensor, first_bad
 from .trials import Coverage, Trial
@@ -95,7 +95,8 @@ class Checker:
             runs = self._runner.attempt(self.reference.original.clone(), trials) if trials else []
         except CannotRunError:  # Only a device runs it.
             return None
-        kept = [trial for trial, run in zip(trials, runs, strict=True) if isinstance(run, dict) and _has_no_nan(run)]
+        pairs = zip(trials, runs, strict=True)
+        kept = [trial for trial, run in pairs if isinstance(run, dict) and not any(map(has_nan, run.values()))]
         return self._with_trials([*self.reference.trials, *kept]) if kept else None
 
     def _overflowing(self, model: ir.Model, feeds: Sequence[Feed]) -> list[Feed]:
@@ -222,11 +223,6 @@ def _unjudged(emulated: ir.Model, doubted: Collection[str], unseen: Sequence[ir.
         if origin.output in doubted or value in idle or value.graph in idle
     )
     return tuple(dict.fromkeys(found))
-
-
-def _has_no_nan(run: Feed) -> bool:
-    floats = (each for each in run.values() if isinstance(each, np.ndarray) and each.dtype.kind == "f")
-    return not any(np.isnan(each).any() for each in floats)
 
 
 def _names(values: list[ir.Value]) -> set[str]:

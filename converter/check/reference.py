@@ -206,7 +206,7 @@ class Reference:
         if spreads := raw_features(self.original, free, usual, self.runner):
             feeds = replace(self._generator, spreads=spreads).samples(sizes, count=_RAW_SAMPLES)
             self._keep_sound(Trial(each, kind="features") for each in feeds)
-        if all(any(_has_nan(run[name]) for name in self.partitions) for run in self.expected):
+        if all(any(has_nan(run[name]) for name in self.partitions) for run in self.expected):
             feeds = [positive(each.feed, free) for each in self.trials if not each.forced and not each.is_given]
             self._keep_sound(Trial(each, kind="features") for each in feeds)
 
@@ -226,7 +226,7 @@ class Reference:
         """Keeps those that the original runs with no NaN, and returns the ids of their feeds."""
         trials, kept = list(trials), set()
         for trial, run in zip(trials, self._run(trials), strict=True):
-            is_unsound = _has_run_away if self._iterates and trial.kind == "corner" else _has_nan
+            is_unsound = _has_run_away if self._iterates and trial.kind == "corner" else has_nan
             if isinstance(run, dict) and not any(is_unsound(run[name]) for name in self.partitions):
                 self.trials.append(trial)
                 self.expected.append(run)
@@ -281,7 +281,7 @@ class Reference:
     def _keep_useful(self, trials: Sequence[Trial]) -> None:
         """Keeps those that reach something new, with finite results."""
         for trial, result in zip(trials, self._run(trials), strict=True):
-            if not isinstance(result, dict) or any(_has_nan(result[name]) for name in self.partitions):
+            if not isinstance(result, dict) or any(has_nan(result[name]) for name in self.partitions):
                 continue
             if len(self._coverage.unseen([*self.expected, result])) < len(self._coverage.unseen(self.expected)):
                 self.trials.append(trial)
@@ -393,5 +393,5 @@ def _has_run_away(result: object) -> bool:
     return is_float and not 1e-4 < np.abs(np.asarray(result)).max(initial=0) < 1e4
 
 
-def _has_nan(result: object) -> bool:
+def has_nan(result: object) -> bool:
     return isinstance(result, np.ndarray) and result.dtype.kind == "f" and bool(np.isnan(result).any())

@@ -54,9 +54,9 @@ def _peaks(job: Job) -> dict[str, float]:
     return {name: peak for name, peak in floats if peak < math.inf and name not in job.plan.mask_limits}
 
 
-def _rescaled(job: Job) -> Job:
+def _rescaled(job: Job, peaks: dict[str, float]) -> Job:
     """The job itself if nothing can be scaled."""
-    more = scales_for_bounds(job.prepared, _peaks(job), job.constants)
+    more = scales_for_bounds(job.prepared, peaks, job.constants)
     if not more:
         return job
     before = job.constraints.scales
@@ -71,7 +71,7 @@ def _rescaled(job: Job) -> Job:
 def _rescale_if_free(job: Job) -> None:
     """It must leave no bound past the limit, and cost neither speed, size nor accuracy."""
     assert job.checker is not None
-    if max(each.excess for each in job.proof.loose) > _FURTHEST or (other := _rescaled(job)) is job:
+    if max(each.excess for each in job.proof.loose) > _FURTHEST or (other := _rescaled(job, _peaks(job))) is job:
         return
     is_slower = other.plan.low_heavy_ops < job.plan.low_heavy_ops or _node_count(other) > _node_count(job)
     if is_slower or saved_size(other.model) > 1.01 * saved_size(job.model) + 4096:
@@ -91,7 +91,8 @@ def _node_count(job: Job) -> int:
 
 def _guard_unchecked(job: Job) -> None:
     """What cannot be rescaled stays fp32."""
-    peaks, limit, other = _peaks(job), float(job.options.low.max), _rescaled(job)
+    peaks, limit = _peaks(job), float(job.options.low.max)
+    other = _rescaled(job, peaks)
     past = {name for name, peak in peaks.items() if peak > limit * 2.0 ** other.plan.scales.get(name, 0)}
     nodes = (node for node in other.planner.nodes if op(node) not in SHAPE_READERS)
     beside = (node for node in nodes if any(value.name in past for value in (*operands(node), *node.outputs)))

@@ -32,8 +32,10 @@ def long_sums(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, str]]:
 
 
 def _is_weighted_mean(node: ir.Node) -> bool:
+    if op(node) not in ("Einsum", "MatMul"):
+        return False
     weighing = upstream(node.inputs[:2], lambda each: op(each) in MOVEMENT | {"Cast", "Dropout", "Softmax"})
-    return op(node) in ("Einsum", "MatMul") and "Softmax" in map(op, weighing)
+    return "Softmax" in map(op, weighing)
 
 
 def _terms(node: ir.Node, shapes: Shapes, opset: int) -> int | None:

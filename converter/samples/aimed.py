@@ -66,7 +66,8 @@ def _corners(value: ir.Value, usual: np.ndarray, aims: Sequence[np.ndarray], ran
     if usual.dtype.kind != "f" or (ends := ranges.get(str(value.name))) is None:
         return []
     shapes = {math.prod(usual.shape[axis:]): usual.shape[axis:] for axis in range(usual.ndim)}
-    parts = (aim[span] for aim in aims for width, span in _places(value) if width in (None, aim.size))
+    places = _places(value)
+    parts = (aim[span] for aim in aims for width, span in places if width in (None, aim.size))
     fitting = (part.reshape(shapes[part.size]) for part in parts if part.size in shapes)
     rows: list[Any] = [*ends, *(np.where(sign * aim > 0, ends[1], ends[0]) for aim in fitting for sign in (1, -1))]
     return [np.broadcast_to(row, usual.shape) for row in rows[:_MOST_SAMPLES]]

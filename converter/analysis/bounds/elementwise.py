@@ -20,10 +20,9 @@ _SELU = {"alpha": 1.6732633, "gamma": 1.050701}
 
 def total(at: Site, *terms: Bound) -> Bound:
     """A kernel may add them in any order, and store each step."""
-    if len(terms) > 2:
-        at.stores("partial sums", reduce(add, (union(each, ZERO) for each in terms)))
     result = reduce(add, terms)
     if len(terms) > 2:
+        at.stores("partial sums", reduce(add, (union(each, ZERO) for each in terms)))
         result = add(result, around(sum(each.trailing(1).magnitude for each in terms) * at.rounding * len(terms) / 4))
     return result
 

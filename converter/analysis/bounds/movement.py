@@ -7,17 +7,12 @@ from itertools import accumulate, takewhile
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
-from ...graph.nodes import op, operand, operands, scalar
+from ...graph.nodes import is_integer, op, operand, operands, scalar
 from .bound import ANY, ZERO, Ball, Bound, between, in_blocks, of_contents, union, with_filled_rows, with_head_lengths
-from .site import NotKnownError, Rule, Site, known, register, rule
+from .site import NotKnownError, Rule, Site, entries, known, register, rule
 
 _MOST_LAID_OUT = 1 << 17
-
-
-def moves(ops: str, function: Rule) -> None:
-    rule(ops, is_exact=True, takes_minus_inf=True)(function)
 
 
 def _anywhere(at: Site) -> Bound:
@@ -52,16 +47,11 @@ def _reshape(at: Site) -> Bound:
 def _fixed_tails(dims: Sequence[Any]) -> list[Sequence[int]]:
     """The last size, the last two and so on, while they are fixed and small."""
     tails = (dims[-count:] for count in range(1, len(dims) + 1))
-    return list(takewhile(lambda each: 0 < _entries(each) <= _MOST_LAID_OUT, tails))
+    return list(takewhile(lambda each: 0 < entries(each) <= _MOST_LAID_OUT, tails))
 
 
 def _laid_out(x: Bound, before: Sequence[int], after: Sequence[int]) -> Bound:
     return x.moved(lambda each: np.broadcast_to(each, before).reshape(after))
-
-
-def _entries(dims: Sequence[Any]) -> float:
-    """Infinite unless they are fixed."""
-    return math.prod(dims) if all(isinstance(each, int) for each in dims) else math.inf
 
 
 def _part(x: Bound, axis: int, picked: slice | None) -> Bound:
@@ -88,7 +78,7 @@ def _slice(at: Site) -> Bound:
 def _split(at: Site) -> list[Bound]:
     axis = at.axis(at.setting("axis", 0))
     sizes = [known(at.shapes[value])[axis] for value in at.node.outputs]
-    if _entries(sizes) == math.inf:
+    if entries(sizes) == math.inf:
         return [_part(at[0], axis, None)] * len(sizes)
     return [_part(at[0], axis, slice(end - size, end)) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
@@ -97,7 +87,7 @@ def _concat(at: Site) -> Bound:
     axis, values = at.axis(at.setting("axis")), operands(at.node)
     parts, sizes = list(map(at.of, values)), [known(at.shapes[value])[axis] for value in values]
     whole = union(*(each.merged([axis]) for each in parts)).with_rank(-axis)
-    if not 0 < _entries(sizes) < math.inf or whole.low.size * sum(sizes) > _MOST_LAID_OUT:
+    if not 0 < entries(sizes) < math.inf or whole.low.size * sum(sizes) > _MOST_LAID_OUT:
         return whole
     if any(each.merged([axis]).low.ndim > whole.low.ndim for each in parts):  # The union has been made coarser.
         return whole
@@ -174,7 +164,7 @@ def _sizes(at: Site) -> Bound:
 
 @rule("Range")
 def _range(at: Site) -> Bound:
-    if not (at.node.outputs[0].dtype or ir.DataType.FLOAT).is_integer():  # Its steps are added up one by one.
+    if not is_integer(at.node.outputs[0]):  # Its steps are added up one by one.
         raise NotKnownError
     return union(at[0], at[1]).trailing(0)
 
@@ -187,7 +177,7 @@ def _resize(at: Site) -> Bound:
     return union(_anywhere(at), between(min(outside, 0), max(outside, 0))).widened(at.sum_error(8))
 
 
-for _ops, _function in {
+_MOVES: dict[str, Rule] = {
     "Compress DepthToSpace GatherElements GatherND ReverseSequence SpaceToDepth Tile TopK": _anywhere,
     "Concat": _concat,
     "ConstantOfShape": _filled,
@@ -204,6 +194,6 @@ for _ops, _function in {
     "Transpose": _transpose,
     "Trilu ms.Trilu": lambda at: union(at[0], ZERO),
     "Where": _where,
-}.items():
-    moves(_ops, _function)
+}
+register(_MOVES, is_exact=True, takes_minus_inf=True)
 register({"EyeLike": lambda at: between(0, 1), "Shape Size": _sizes}, is_exact=True)

@@ -62,8 +62,7 @@ class Site:
 
     def count(self, axes: Iterable[int]) -> float:
         """Of the first input's entries along these axes. Infinite unless it is fixed."""
-        sizes = [self.dims()[axis] for axis in axes]
-        return math.prod(sizes) if all(isinstance(each, int) for each in sizes) else math.inf
+        return entries([self.dims()[axis] for axis in axes])
 
     def keeps_rows(self, source: ir.Value | None) -> bool:
         """Whether the result's rows are as long as those of this input."""
@@ -108,6 +107,11 @@ class Site:
 
 class NotKnownError(Exception):
     """A rule lacks a shape, or does not cover this form of its op. The result is then not bounded."""
+
+
+def entries(dims: Sequence[Any]) -> float:
+    """Infinite unless the sizes are fixed."""
+    return math.prod(dims) if all(isinstance(each, int) for each in dims) else math.inf
 
 
 def known(found: Any) -> Any:
@@ -156,6 +160,6 @@ def rule(ops: str, *, is_exact: bool = False, takes_minus_inf: bool = False) -> 
     return register
 
 
-def register(rules: Mapping[str, Rule], *, is_exact: bool = False) -> None:
+def register(rules: Mapping[str, Rule], *, is_exact: bool = False, takes_minus_inf: bool = False) -> None:
     for ops, function in rules.items():
-        rule(ops, is_exact=is_exact)(function)
+        rule(ops, is_exact=is_exact, takes_minus_inf=takes_minus_inf)(function)
