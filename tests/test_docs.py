@@ -13,8 +13,9 @@ import sys
 import onnx
 import pytest
 
+import amp_convert
 from amp_convert import convert_model
-from amp_convert.cli.main import main
+from amp_convert.cli.main import commands, main
 from decoders import decoder, write_export
 from helpers import ROOT
 
@@ -77,7 +78,16 @@ def leads_somewhere(page, link):
     return target.exists() and (not anchor or anchor in anchors(target))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [*PAGES, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("tools/*/README.md"))],
+    ids=lambda page: page.relative_to(ROOT).as_posix(),
+)
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)]+)", page.read_text(encoding="utf-8"))
     assert [link for link in links if not leads_somewhere(page, link)] == []
+
+
+def test_the_manual_names_all_that_is_public():
+    words = set(re.findall(r"\w+", " ".join(page.read_text(encoding="utf-8") for page in PAGES)))
+    assert {*amp_convert.__all__, *commands.commands} - words <= {"__version__"}
