@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, Literal
 
 Caller = Literal["python", "command"]
@@ -176,3 +177,9 @@ def unescaped(text: str) -> str:
 def printable(text: str) -> str:
     """Names come from the model, and must not move the cursor or start a line."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def listed(names: Sequence[str | Path], most: int = 8) -> str:
+    """The first few names or paths, in quotes."""
+    shown = ", ".join(repr(each.as_posix() if isinstance(each, Path) else each) for each in names[:most])
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown

@@ -8,7 +8,7 @@ from amp_lists.signatures import Signature, signature
 from ..errors import one_line
 from ..files import protos
 from ..files.save import skeleton
-from ..graph.nodes import COMPOSITE_DOMAIN, attribute, bodies, op, opset_of, walk
+from ..graph.nodes import COMPOSITE_DOMAIN, attribute, bodies, op, opset_of, values_of, walk, weight
 from ..graph.notes import INFERENCE_FAILURE
 from ..ops import has_disputed_size
 
@@ -25,15 +25,17 @@ def signature_of(node: ir.Node, model: ir.Model) -> Signature | None:
     return signature(op(node), opset_of(node, model))
 
 
+def type_parameters(node: ir.Node, formal: Signature) -> list[tuple[ir.Value, str]]:
+    """Each input and result that is present, with its type parameter."""
+    inputs = [(value, formal.input_param(index)) for index, value in enumerate(node.inputs) if value is not None]
+    return inputs + [(value, formal.output_param(index)) for index, value in enumerate(node.outputs) if value.name]
+
+
 def infer_types(model: ir.Model) -> None:
     """Stored value_info may be stale. For ops that ONNX cannot infer, only its types and ranks are believed."""
-    for graph in model.graphs():
-        for value in graph.initializers.values():
-            if value.const_value is not None and not (value.is_graph_input() or value.is_graph_output()):
-                value.type, value.shape = (
-                    ir.TensorType(value.const_value.dtype),
-                    ir.Shape(value.const_value.shape.numpy()),
-                )
+    for value in values_of(*model.graphs()):
+        if value.is_initializer() and not value.is_graph_output() and (tensor := weight(value)) is not None:
+            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
     inner = [
         value
         for node in walk(model.graph)
@@ -58,20 +60,15 @@ def infer_types(model: ir.Model) -> None:
 
 def _inferred_by_onnx(model: ir.Model) -> dict[str | None, onnx.TypeProto]:
     proto = skeleton(model)
-    proto.ir_version = max(proto.ir_version, 4)  # Below 4, inference ignores initializers that are not inputs.
     _hide_disputed_sizes(proto)
     try:
-        graphs = [onnx.shape_inference.infer_shapes(proto).graph]
+        main = onnx.shape_inference.infer_shapes(proto).graph
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         # A runtime may still take the model. The summary passes this on.
         INFERENCE_FAILURE.set(model.graph, one_line(error))
         return {}
-    types: dict[str | None, onnx.TypeProto] = {}
-    while graphs:
-        graph = graphs.pop()
-        types.update((info.name, info.type) for info in (*graph.value_info, *graph.input, *graph.output))
-        graphs += [each.g for node in graph.node for each in node.attribute if each.HasField("g")]
-    return types
+    graphs = (each for each in protos.scopes_in(main) if isinstance(each, onnx.GraphProto))
+    return {info.name: info.type for graph in graphs for info in (*graph.value_info, *graph.input, *graph.output)}
 
 
 def _hide_disputed_sizes(proto: onnx.ModelProto) -> None:
@@ -100,8 +97,7 @@ def _type_by_signature(node: ir.Node, model: ir.Model) -> None:
         return
     if (formal := signature_of(node, model)) is None:
         return
-    slots = [(value, formal.input_param(index)) for index, value in enumerate(node.inputs) if value is not None]
-    slots += [(value, formal.output_param(index)) for index, value in enumerate(node.outputs) if value.name]
+    slots = type_parameters(node, formal)
     bound = {param: value.type for value, param in slots if value.type is not None}
     if (stated := _stated_type(node)) is not None:
         bound.setdefault(formal.output_param(0), ir.TensorType(stated))

@@ -29,10 +29,8 @@ def blaming(model: ir.Model) -> Iterator[None]:
 
 def inference_error(model: ir.Model) -> str:
     """Why onnx's strict type and shape inference refuses the model. Empty if it does not."""
-    proto = skeleton(model)
-    proto.ir_version = max(proto.ir_version, 4)  # Below 4, inference ignores initializers that are not inputs.
     try:
-        onnx.shape_inference.infer_shapes(proto, check_type=True, strict_mode=True)
+        onnx.shape_inference.infer_shapes(skeleton(model), check_type=True, strict_mode=True)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         # The later lines follow from the first.
         return str(error).partition("\n")[0].removeprefix("[ShapeInferenceError] Inference error(s): ").strip()

@@ -12,6 +12,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ..errors import InputError
+from ..spelling import listed
 from .atomic import check_folder, temporary_name, writing
 from .ownership import locations
 from .text import TEXT_SUFFIX
@@ -30,7 +31,6 @@ CONTAINERS = (".bin", ".pt")
 _OF_A_MODEL = re.compile(
     r"model|weight|checkpoint|ckpt|consolidated|optimizer|scheduler|training|rng_state|onnx|coreml"
 )
-_MOST_LISTED = 8
 _OPTIMUM = 'pip install "optimum-onnx[onnxruntime]" && optimum-cli export onnx --model'
 # Optimum's task, by how the name of the model's class ends.
 _TASKS = {
@@ -130,11 +130,6 @@ def _task(folder: Path) -> str:
 
 def has_suffix(path: Path, suffixes: tuple[str, ...]) -> bool:
     return path.name.lower().endswith(suffixes)
-
-
-def listed(paths: Sequence[Path]) -> str:
-    more = f" and {len(paths) - _MOST_LISTED} more" if len(paths) > _MOST_LISTED else ""
-    return ", ".join(repr(path.as_posix()) for path in paths[:_MOST_LISTED]) + more
 
 
 def _matches(path: Path, pattern: str) -> bool:

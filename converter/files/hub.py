@@ -9,8 +9,8 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from ..errors import InputError, one_line
-from ..spelling import warn
-from .folder import CONTAINERS, MODELS, WEIGHTS, Folder, has_suffix, listed
+from ..spelling import listed, warn
+from .folder import CONTAINERS, MODELS, WEIGHTS, Folder, has_suffix
 
 _SCHEME = "hf://"
 _ID = re.compile(r"(?P<owner>\w[\w-]*)/(?P<name>\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?", re.ASCII)

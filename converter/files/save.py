@@ -94,7 +94,9 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
 
 def skeleton(model: ir.Model) -> onnx.ModelProto:
     """The graph, with external-data stubs for its large weights: enough for shape inference and the checker."""
-    return serialise(model, lambda tensor, movable: stub(tensor, STUB_LOCATION) if movable else inline(tensor))
+    proto = serialise(model, lambda tensor, movable: stub(tensor, STUB_LOCATION) if movable else inline(tensor))
+    proto.ir_version = max(proto.ir_version, 4)  # Below 4, inference ignores initializers that are not inputs.
+    return proto
 
 
 def remove_temporary(folder: Path) -> None:

@@ -10,10 +10,10 @@ from ..api import Names
 from ..conversion import AnyPath
 from ..errors import AmpConvertError, InputError
 from ..files.atomic import writing
-from ..files.folder import Folder, listed, staged_folder
+from ..files.folder import Folder, staged_folder
 from ..files.hub import fetch, repository_of
 from ..files.load import load
-from ..spelling import entry_point, for_python, warn
+from ..spelling import entry_point, for_python, listed, warn
 from ..targets import TARGETS
 from . import transformers_js
 from .arguments import arguments_by_model, in_one_form, options_of

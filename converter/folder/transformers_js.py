@@ -8,9 +8,9 @@ from pathlib import Path
 import onnx
 
 from ..errors import InputError, one_line
-from ..files.folder import listed
 from ..files.ownership import locations
 from ..files.protos import scopes, tensors
+from ..spelling import listed
 
 _FOLDER, _SETTINGS, _DATA_FILES = "onnx", "transformers.js_config", "use_external_data_format"
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from .nodes import bodies, walk
+from .nodes import bodies, values_of, walk
 
 Shape = ir.Shape | Sequence[int] | None
 T = TypeVar("T")
@@ -24,13 +24,9 @@ class Editor:
     def __init__(self, model: ir.Model) -> None:
         self.model = model
         self.opset = model.opset_imports.get("", 0)
-        self._taken: set[str | None] = set()
+        self._taken = {each.name for each in values_of(*model.graphs())} | {node.name for node in walk(model.graph)}
         self._repeats: Counter[str] = Counter()
         self.drafted: dict[ir.Node, None] = {}
-        for graph in model.graphs():
-            self._taken.update(graph.initializers, (value.name for value in graph.inputs))
-            for node in graph:
-                self._taken.update([node.name], (value.name for value in node.outputs))
 
     @contextmanager
     def draft(self) -> Iterator[Collection[ir.Node]]:

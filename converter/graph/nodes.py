@@ -100,6 +100,13 @@ def walk(graph: ir.Graph) -> Iterator[ir.Node]:
         yield node
 
 
+def values_of(*graphs: ir.Graph) -> Iterator[ir.Value]:
+    """The inputs, initializers and results of these graphs, without those of their bodies."""
+    for graph in graphs:
+        yield from dict.fromkeys([*graph.inputs, *graph.initializers.values()])
+        yield from (value for node in graph for value in node.outputs)
+
+
 def is_tensor(value: ir.Value | None, *dtypes: ir.DataType) -> bool:
     """Whether the value is a plain tensor (no sequence or optional) of one of these types."""
     return value is not None and isinstance(value.type, ir.TensorType) and value.dtype in dtypes

@@ -44,11 +44,14 @@ def variant(
     other = copy(job)
     other.options, other.constraints = options or job.options, constraints or job.constraints
     other.model, first = job.prepared, _first_affected(job, other.options)
-    if first is PREPARE[0]:
+    steps: list[Stage] = [*PREPARE, *PLAN, *BUILD]
+    if other.options == job.options and other.constraints.scales != job.constraints.scales:
+        first = PREPARE[0]
+        steps.remove(stages.choose_scales)  # They are taken as they are, as in a replay of the plan.
+    elif first is PREPARE[0]:
         # These depend on the type and on the folds, and are found again.
         held = {name: each for name, each in other.constraints.held.items() if each.rule not in ("range", "constant")}
         other.constraints = replace(other.constraints, scales={}, held=held)
-    steps: tuple[Stage, ...] = (*PREPARE, *PLAN, *BUILD)
     run(other, steps[steps.index(first) : steps.index(until) + 1], "variant: ")
     return other
 

@@ -26,7 +26,7 @@ from ..options import Options
 from ..precision.plan import Constraints, Range, Refusal
 from ..targets import TARGETS
 from ..transforms.driver import Instance
-from ..transforms.widen import WIDENED
+from ..transforms.widen import WAS_16_BIT
 from ..version import __version__
 from .plan_format_1 import Decided, FormatOne
 
@@ -142,7 +142,7 @@ def dump_plan(original: ir.Model, result: ir.Model, given: Options, constraints:
     agreement = {name: check.pop(name) for name in ("cosine", "top1")}  # They refuse a verdict with unknown fields.
     if not given.weights_only:
         del options["weights_only"]
-    is_widened = WIDENED.of(original.graph)
+    is_widened = WAS_16_BIT.of(original.graph)
     head = {
         "format": FORMAT if is_widened or given.weights_only else 3,
         "written_by": __version__,

@@ -1,7 +1,6 @@
 """The prove stage: make the overflow proof hold where that is free, and look for an overflow where it does not."""
 
 import math
-from copy import copy
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -61,11 +60,8 @@ def _rescaled(job: Job, peaks: dict[str, float]) -> Job:
         return job
     before = job.constraints.scales
     totals = {name: before.get(name, 0) + more.get(name, 0) for name in sorted({*before, *more})}
-    other = copy(job)
-    other.constraints = replace(job.constraints, scales={name: each for name, each in totals.items() if each})
-    # As a replay of its plan would.
-    run(other, (*PREPARE, *(step for step in PLAN if step is not stages.choose_scales), *BUILD), "rescaled: ")
-    return other
+    scales = {name: each for name, each in totals.items() if each}
+    return variant(job, constraints=replace(job.constraints, scales=scales))
 
 
 def _rescale_if_free(job: Job) -> None:

@@ -39,7 +39,7 @@ def widen(job: Job) -> None:
 def make_fp32(model: ir.Model, low: ir.DataType) -> None:
     """Change a normalised model into what stands for its original, for a conversion to `low`."""
     widening.widen(model, low)
-    if widening.WIDENED.of(model.graph):
+    if widening.WAS_16_BIT.of(model.graph):
         widening.restore_fills(find_masks(model, ir.DataType.FLOAT16).limits)
 
 

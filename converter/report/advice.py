@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from amp_lists.signatures import versions
 
-from ..analysis.flow import float_sources
+from ..analysis.flow import float_sources, upstream
 from ..errors import InputError
 from ..graph.nodes import SHAPE_READERS, bodies, key, operands, origins, stands_for, walk
 from ..graph.notes import EXCLUDED
@@ -284,14 +284,12 @@ class ExclusionCosts:
     def _needed_to_share(self) -> set[str]:
         """The nodes of the attention ops that append to the cache, and those whose fp32 results would widen them."""
         inside = {name for name, each in self._fusions.items() if each.kind == SharedAttention.kind}
-        pending: list[ir.Node] = [node for node in self._nodes.values() if inside.intersection(origins(node))]
-        found: set[str] = set()
-        while pending:
-            if (name := key(node := pending.pop())) not in found:
-                found.add(name)
-                if self._decisions[name].rule == "follows":
-                    pending += (maker for value in float_sources(node) if (maker := value.producer()) is not None)
-        return found
+        results = (node.outputs[0] for node in self._nodes.values() if inside.intersection(origins(node)))
+
+        def widening(node: ir.Node) -> list[ir.Value]:
+            return float_sources(node) if self._decisions[key(node)].rule == "follows" else []
+
+        return set(map(key, upstream(results, lambda _: True, widening)))
 
 
 class WhatIf:

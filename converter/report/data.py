@@ -27,7 +27,6 @@ from ..samples.given import Sample
 from ..transforms.driver import LEFT_OUT
 from ..version import __version__
 from .advice import Advice, Adviser
-from .lookup import with_lookups
 from .remarks import remarks
 from .rescaling import Rescaling
 from .storage import weights_only_summary
@@ -196,8 +195,18 @@ def details(job: Job) -> Data:
             for each in job.fusions.outcomes
         ],
         "fusions_left_out": _left_out(job),
-        "nodes": with_lookups(job, nodes(job)),
+        "nodes": list(_searchable_rows(job)),
     }
+
+
+def _searchable_rows(job: Job) -> Iterator[Data]:
+    """The rows of `explain`, with what else leads to each in the page: the tensors and ops that it stands for."""
+    originals, planned = ({key(node): node for node in walk(model.graph)} for model in (job.original, job.prepared))
+    for row in nodes(job):
+        own = [planned[row["output"]]] if row["output"] in planned else []
+        sources = [originals[each.output] for each in stands_for(*own) if each.output in originals]
+        outputs = {value.name for node in (*own, *sources) for value in node.outputs if value.name} - {row["output"]}
+        yield row | {"other_outputs": sorted(outputs), "original_ops": sorted(set(map(op, sources)))}
 
 
 def _samples(job: Job) -> list[Data]:

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..graph.nodes import FLOAT, is_low, size, walk
+from ..graph.nodes import FLOAT, is_low, size, values_of
 from ..pipeline.job import Job
 from ..precision.weights_only import low_weights
-from ..transforms.widen import WIDE_INTERFACE, WIDENED
+from ..spelling import listed
+from ..transforms.widen import WAS_16_BIT, WIDE_INTERFACE
 
 
 def weights_only_summary(job: Job) -> dict[str, Any]:
@@ -25,11 +26,9 @@ def weights_only_summary(job: Job) -> dict[str, Any]:
 
 def on_16_bit_input(job: Job) -> Iterator[str]:
     graph = job.original.graph
-    if WIDENED.of(graph):
+    if WAS_16_BIT.of(graph):
         yield "The model was 16-bit already. Its original, here and in the check, is the same model computed in fp32."
-    results = (value for node in walk(graph) for value in node.outputs)
-    if any(map(is_low, (*graph.inputs, *graph.initializers.values(), *results))):
+    if any(map(is_low, values_of(*job.original.graphs()))):
         yield "Part of the model was 16-bit already, and was left as it is."
     if names := [name for name in WIDE_INTERFACE.of(job.prepared.graph) if name not in job.plan.low_io]:
-        shown = ", ".join([*map(repr, names[:4]), *["..."] * (len(names) > 4)])
-        yield f"These inputs and outputs were 16-bit and are now fp32, since they may not fit fp16: {shown}."
+        yield f"These inputs and outputs were 16-bit and are now fp32, since they may not fit fp16: {listed(names)}."

@@ -11,7 +11,7 @@ from ..files.save import skeleton
 from ..files.validate import check_nodes
 from ..graph.builder import Builder
 from ..graph.edit import Editor, sweep
-from ..graph.nodes import COMPOSITE_DOMAIN, attribute, bodies, key, label, op, origins, producer, rank, walk
+from ..graph.nodes import COMPOSITE_DOMAIN, attribute, bodies, key, label, op, origins, producer, rank, values_of, walk
 from ..graph.notes import ALIASES, DECLARED_SHAPES, DROPPED, ORIGINS, Dropped, Origin
 
 _CALLER = "amp_convert.caller."
@@ -140,13 +140,10 @@ def _inline_functions(model: ir.Model) -> None:
 def _make_names_unique(model: ir.Model, editor: Editor) -> None:
     """Sibling bodies may reuse a name, but a plan knows nodes by their outputs' names."""
     seen = set()
-    for graph in model.graphs():
-        results = (value for node in graph for value in node.outputs)
-        for value in dict.fromkeys([*graph.inputs, *graph.initializers.values(), *results]):
-            if value.name in seen:
-                value.name = editor.name(str(value.name))
-            if value.name:
-                seen.add(value.name)
+    for value in (value for value in list(values_of(*model.graphs())) if value.name):
+        if value.name in seen:
+            value.name = editor.name(str(value.name))
+        seen.add(value.name)
 
 
 def _label_nodes(model: ir.Model) -> None:

@@ -30,7 +30,6 @@ def raise_opset(model: ir.Model, opset: int) -> None:
         newest = onnx.defs.onnx_opset_version()
         raise InputError(f"--opset {opset} is out of range for this model. Choose from {current} to {newest}.")
     proto = skeleton(model)
-    proto.ir_version = max(proto.ir_version, 4)
     # ONNX Runtime has ops of its own in the default domain. The converter leaves those of another domain alone.
     own = [
         node

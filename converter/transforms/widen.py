@@ -9,17 +9,17 @@ import onnx_ir as ir
 
 from amp_lists import OpLists
 
-from ..analysis.types import signature_of, type_string
+from ..analysis.types import signature_of, type_parameters, type_string
 from ..graph.builder import Builder
 from ..graph.edit import Editor, as_type
-from ..graph.nodes import FLOAT, attribute, bodies, is_low, key, op, operand, operands, scalar, walk, weight
+from ..graph.nodes import FLOAT, attribute, bodies, is_low, key, op, operand, operands, scalar, values_of, walk, weight
 from ..graph.notes import INFERENCE_FAILURE, ORIGINS, Note
 from ..ops import FUSED
 from ..options import LOW_TYPES
 from .normalise import normalise
 
 # On the main graph.
-WIDENED: Note[bool] = Note("widened", False)
+WAS_16_BIT: Note[bool] = Note("was_16_bit", False)
 # The inputs and outputs that were 16-bit, and are to be so again.
 LOW_INTERFACE: Note[tuple[tuple[str, ir.DataType], ...]] = Note("low_interface", ())
 # Those that stay fp32, for its range.
@@ -42,12 +42,7 @@ def widen(model: ir.Model, low: ir.DataType) -> None:
     come back in any case, and bf16 ones only for bf16.
     """
     graph, nodes, listed = model.graph, list(walk(model.graph)), OpLists.preset()
-    values = [
-        value
-        for each in model.graphs()
-        for value in (*each.inputs, *each.initializers.values(), *(value for node in each for value in node.outputs))
-    ]
-    narrow = {value: value.dtype for value in values if value.name and value.dtype in _LOW}
+    narrow = {value: value.dtype for value in values_of(*model.graphs()) if value.name and value.dtype in _LOW}
     touched = (node for node in nodes if any(value in narrow for value in (*node.inputs, *node.outputs)))
     fixed = {node for node in touched if _needs_its_types(node, model, listed)}
     if not _can_widen(narrow, fixed, graph):
@@ -58,7 +53,7 @@ def widen(model: ir.Model, low: ir.DataType) -> None:
         _widen_value(value, fixed, builder)
     ends = (value for value in (*graph.inputs, *graph.outputs) if value in narrow and value.dtype == FLOAT)
     interface = {str(value.name): narrow[value] for value in ends}
-    WIDENED.set(graph, True)
+    WAS_16_BIT.set(graph, True)
     LOW_INTERFACE.set(graph, tuple(interface.items()))
     leave_wide(model, [name for name, dtype in interface.items() if dtype not in (ir.DataType.FLOAT16, low)])
     for node in (node for node in nodes if node not in fixed):
@@ -155,8 +150,7 @@ def _needs_its_types(node: ir.Node, model: ir.Model, listed: OpLists) -> bool:
     formal, name = signature_of(node, model), op(node)
     if formal is None or name == "BitCast" or (node.domain and name not in FUSED and listed.kind(name) is None):
         return True
-    slots = [(value, formal.input_param(index)) for index, value in enumerate(node.inputs) if value is not None]
-    slots += [(value, formal.output_param(index)) for index, value in enumerate(node.outputs) if value.name]
+    slots = type_parameters(node, formal)
     if name != "Cast" and not list(bodies(node)) and any(value.type is None for value, _ in slots):
         return True
     return any(is_low(value) and type_string(FLOAT) not in formal.allowed.get(param, ()) for value, param in slots)

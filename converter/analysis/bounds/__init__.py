@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from ...graph.nodes import BOOL, attribute, bodies, op, operands, weight
+from ...graph.nodes import BOOL, attribute, bodies, op, operands, walk, weight
 from ...targets import Target
 from ..shapes import shapes_of
 from . import elementwise, fused, movement, norms, products  # noqa: F401 (each registers its rules)
@@ -40,12 +40,12 @@ class Bounds:
             for value in model.graph.inputs:
                 stated = between(*ranges[str(value.name)]) if value.name in ranges else None
                 self._set(value, _of_input(value) if stated is None else _rounded(stated, value))
-            reads: Counter[ir.Value] = Counter()
+            unread = Counter(value for node in walk(model.graph) for value in operands(node))
             for node in model.graph:
                 self._visit(node)
                 for value in operands(node):
-                    reads[value] += 1
-                    if reads[value] == len(value.uses()):
+                    unread[value] -= 1
+                    if not unread[value]:
                         self._live.pop(value, None)
 
     def peak(self, value: ir.Value) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ...graph.nodes import array, attribute, operand, walk, weight
+from ...graph.nodes import array, attribute, operand, values_of, walk, weight
 from . import contents
 from .dims import Dim, Dims, Symbolic
 from .unknowns import Unknowns
@@ -70,10 +70,9 @@ class Known:
 
     def forget(self, graph: ir.Graph) -> None:
         """Drop what was found in a body, to read it again from other inputs."""
-        for each in (graph, *graph.subgraphs()):
-            for value in (*each.inputs, *(value for node in each for value in node.outputs)):
-                self._dims.pop(value, None)
-                self._contents.pop(value, None)
+        for value in values_of(graph, *graph.subgraphs()):
+            self._dims.pop(value, None)
+            self._contents.pop(value, None)
 
     def _contents_or_blanks(self, value: ir.Value | None) -> np.ndarray | None:
         known = self.contents(value)
