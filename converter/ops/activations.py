@@ -20,7 +20,9 @@ def plain_gelu(g: Decomposer, x: ir.Value, approximate: str) -> ir.Value:
         squashed = g.add("Tanh", g.add("Mul", g.add("Mul", x, math.sqrt(2 / math.pi)), slope))
     else:
         squashed = g.add("Erf", g.add("Div", x, math.sqrt(2)))
-    return g.cast(g.add("Mul", g.add("Mul", x, 0.5), g.add("Add", g.stored(squashed), 1)), g.dtype)
+    if by_tanh or g.stores != ir.DataType.BFLOAT16:  # That kernel takes the normal distribution's integral whole.
+        squashed = g.stored(squashed)
+    return g.cast(g.add("Mul", g.add("Mul", x, 0.5), g.add("Add", squashed, 1)), g.dtype)
 
 
 def _gelu(g: Decomposer, x: ir.Value, approximate: str = "none") -> ir.Value:

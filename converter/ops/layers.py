@@ -10,6 +10,7 @@ import onnx_ir as ir
 from ..graph.builder import NearMiss
 from ..graph.nodes import attributes, rank, weight
 from .base import Decomposer, define, rounded_factors, with_width
+from .roundings import convolve
 
 BLOCKS_SINCE = 21  # The opset from which DequantizeLinear takes blocks.
 _MIDDLE = 8  # The zero point of unsigned 4-bit weights that have none stored.
@@ -44,8 +45,8 @@ def _channels_last_conv(g: Decomposer) -> list[ir.Value]:
     x, weights, bias = g.inputs(3)
     count = rank(weights) or rank(x) or len(g.setting("kernel_shape", (0, 0))) + 2
     to_first, to_last = [0, count - 1, *range(1, count - 1)], [0, *range(2, count), 1]
-    inputs = [g.add("Transpose", each, perm=to_first) for each in (x, weights)]
-    return [g.add("Transpose", g.add("Conv", *inputs, *filter(None, [bias]), **attributes(g.node)), perm=to_last)]
+    x, weights = (g.add("Transpose", each, perm=to_first, shape=ir.Shape([None] * count)) for each in (x, weights))
+    return [g.add("Transpose", convolve(g, "Conv", x, weights, bias), perm=to_last)]
 
 
 def _gemm(g: Decomposer) -> list[ir.Value]:

@@ -7,7 +7,7 @@ from math import prod
 import onnx_ir as ir
 
 from ..graph.builder import NearMiss
-from ..graph.nodes import FLOAT, INT64, attributes, op, operands, producer
+from ..graph.nodes import FLOAT, INT64, attributes, op, operands, producer, rank
 from .activations import coarse_sigmoid, coarse_softplus, coarse_swish, plain_gelu
 from .base import END, Decomposer, define, rounded_factors
 
@@ -21,6 +21,15 @@ def _sum_first(g: Decomposer) -> list[ir.Value]:
         whole, results = (g.cast(g.add("Size", each), FLOAT) for each in (g.x, total))
         g.watched(g.add("Div", whole, g.add("Max", results, 1)), "count")
     return []
+
+
+def convolve(g: Decomposer, name: str, x: ir.Value, weights: ir.Value, bias: ir.Value | None) -> ir.Value:
+    """cuDNN adds the bias in a kernel of its own, so a sum that the bias cancels has been rounded already."""
+    count = rank(weights) or rank(x) or rank(g.node.outputs[0])
+    if bias is None or g.stores is None or count is None:
+        return g.add(name, x, weights, *filter(None, [bias]), **attributes(g.node))
+    total = g.stored(g.add(name, x, weights, **attributes(g.node)))
+    return g.add("Add", total, g.add("Reshape", bias, [-1, *[1] * (count - 2)]))
 
 
 def _elu(g: Decomposer) -> list[ir.Value]:
@@ -173,6 +182,7 @@ def _cell(g: Decomposer, name: str, fed: ir.Value, kept: ir.Value, old: Sequence
 
 for _names, _model in {
     "Celu Elu Selu": _elu,
+    "Conv ConvTranspose": lambda g: [convolve(g, op(g.node), *g.inputs(3))] if any(g.node.inputs[2:]) else [],
     "Einsum": lambda g: [einsum_in_pairs(g)],
     "GRU LSTM RNN": _recurrence,
     "Gelu": lambda g: [plain_gelu(g, g.x, g.setting("approximate"))],

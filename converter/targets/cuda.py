@@ -94,8 +94,7 @@ ARITHMETIC = {
         "Elu HardSigmoid LeakyRelu Mish Selu Sigmoid Softplus Swish ThresholdedRelu",
     ),
     **modelled("+activation/activations_impl.cu", "ms.QuickGelu"),
-    **exact("tensor/gelu_impl.cu, +math/bias_gelu_impl.cu", "ms.BiasGelu ms.Gelu"),
-    **modelled("tensor/gelu_approximate_impl.cu", "Gelu ms.FastGelu"),
+    **modelled("cu_inc/common.cuh, tensor/gelu_approximate_impl.cu", "Gelu ms.BiasGelu ms.FastGelu ms.Gelu"),
     **modelled("nn/shrink_impl.cu", "Shrink"),
     **modelled("tensor/gather_elements_impl.cu, tensor/scatter_nd_impl.cu", "ScatterElements ScatterND"),
     **exact("tensor/resize_impl.cu, tensor/upsample_impl.cu", "Resize Upsample"),
@@ -104,7 +103,8 @@ ARITHMETIC = {
     **exact("shared_inc/fpgeneric.h", "MatMul"),
     **modelled("math/gemm.cc, math/matmul.cc", "Gemm ms.FusedMatMul ms.TransposeMatMul"),
     **modelled("math/einsum_utils/", "Einsum"),
-    **exact("nn/conv.cc, nn/deform_conv_impl.cu", "Conv ConvTranspose DeformConv ms.NhwcConv"),
+    **modelled("nn/conv.cc, nn/conv_transpose.cc", "Conv ConvTranspose ms.NhwcConv"),
+    **exact("nn/deform_conv_impl.cu", "DeformConv"),
     **exact("nn/pool.cc, nn/avg_pool_impl.cu", "AveragePool GlobalAveragePool GlobalMaxPool MaxPool"),
     # See `wide_sums` for the axes over which a sum is made 16-bit.
     **exact("reduction/", "ArgMax ArgMin ReduceL2 ReduceMax ReduceMin ReduceSum"),
@@ -131,7 +131,7 @@ ARITHMETIC = {
 ASSUMED_ARITHMETIC = {
     **ARITHMETIC,
     **exact("the standard: one operation", "Acosh Asinh Atan Cosh Hardmax MaxUnpool Sinh Unique"),
-    **modelled("the standard's definition", "Celu Mean ms.BiasGelu ms.Gelu"),
+    **modelled("the standard's definition", "Celu Mean"),
 }
 HAZARDS = {
     **dict.fromkeys(

@@ -52,6 +52,24 @@ def test_elu_rounds_its_exponential():
     assert np.array_equal(on_the_kernel("Elu(x)", x), expected) and relative_error(expected, np.expm1(f32(x))) > 1e-2
 
 
+@pytest.mark.parametrize("call", ["com.microsoft.BiasGelu(x, b)", "com.microsoft.Gelu(x)"])
+def test_gelu_rounds_its_erf_and_so_loses_the_tail(call):
+    assert not on_the_kernel(call, np.full((1, 2), -4), b=np.zeros(2, f16)).any()
+
+
+def test_a_layer_that_lives_in_the_tail_of_gelu_keeps_it_in_fp32():
+    text = "g (float[n,64] x) => (float[n,64] y) { h = MatMul(x, u)  s = Add(h, b)  a = Gelu(s)  y = MatMul(a, v) }"
+    u, v = f32(RNG.normal(0, 1 / 32, (64, 64))), f32(RNG.normal(0, 30, (64, 64)))
+    assert "a" in in_fp32(convert(parse(text, 20, u=u, v=v, b=np.full(64, -3.5, f32)), check=True))
+
+
+@pytest.mark.parametrize("op", ["Conv", "ConvTranspose", "com.microsoft.NhwcConv"])
+def test_a_convolution_rounds_its_sum_before_the_bias(op):
+    shape = (1, 1, 1, 2) if "Nhwc" in op else (1, 2, 1, 1)
+    w = np.ones((2, 1, 1, 1) if op == "ConvTranspose" else shape, f16)
+    assert on_the_kernel(f"{op}(x, w, b)", np.reshape([2048, 0.5], shape), w=w, b=f16([-2048])) == 0
+
+
 def test_gemm_rounds_its_factor():
     found = on_the_kernel("Gemm<alpha=4e-8>(x, w)", np.full((1, 1), 1024), w=np.full((1, 1), 1024, f16))
     assert found == 2.0**-24 * 1024**2
