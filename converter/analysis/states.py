@@ -31,8 +31,8 @@ def states_of(
     """Each state's input and its output. `shapes` has those of the inputs and outputs in one run.
 
     1. The output has the input's shape, and is made from it and from the step's own data. The shortest paths win.
-    2. A gate, a recurrent op or a transition matrix carries it over. Or else the model has another result, and no
-       Softmax is on the way: a block of a transformer has one.
+    2. A gate, a recurrent op, a transition matrix or the sum inside a Gemm carries it over. Or else the model has
+       another result, and no Softmax is on the way: a block of a transformer has one.
     3. What looks like a picture or a sound is more likely a frame. If layers work on it on the way, it takes both
        a gate and another result.
     """
@@ -90,7 +90,7 @@ def _paths(start: ir.Value, owners: Owners) -> Iterator[tuple[ir.Value, _Path]]:
         for node, index in (use for use in value.uses() if op(use.node) not in SHAPE_READERS):
             for place, result in enumerate(node.outputs):
                 is_carried = op(node) in _RECURRENT and _RESULT_OF_STATE.get(index) == place
-                is_carried |= not path.layers and _is_transition(node)
+                is_carried |= not path.layers and (_is_transition(node) or (op(node) == "Gemm" and index == 2))
                 layers = path.layers + (op(node) in HEAVY | NORMS and not is_carried)
                 is_gated = not layers and (path.is_gated or is_carried or _is_gate(node, value))
                 steps.append((result, _Path(layers, path.nodes + 1, is_gated)))

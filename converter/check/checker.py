@@ -24,7 +24,7 @@ from .judge import Judge
 from .noise import Noise
 from .overflow import Proof, prove_any
 from .probes import RangeProbes, merged, observable
-from .reference import Criteria, has_nan
+from .reference import Criteria
 from .runner import TrialRunner, runnable
 from .trace import TensorError, error_by_tensor, first_bad
 from .trials import Coverage, Trial
@@ -91,13 +91,10 @@ class Checker:
         suited, aims = self.suited_to(proof.model), aims_at(proof.bounds, (each.value for each in proof.loose))
         feeds = aimed_samples(proof.original, suited.samples[0], aims, proof.ranges)
         try:
-            trials = [Trial(feed, kind="corner") for feed in suited._overflowing(proof.model, feeds)]
-            runs = self._runner.attempt(self.reference.original.clone(), trials) if trials else []
+            found = self.reference.sound(Trial(each, kind="corner") for each in suited._overflowing(proof.model, feeds))
         except CannotRunError:  # Only a device runs it.
             return None
-        pairs = zip(trials, runs, strict=True)
-        kept = [trial for trial, run in pairs if isinstance(run, dict) and not any(map(has_nan, run.values()))]
-        return self._with_trials([*self.reference.trials, *kept]) if kept else None
+        return self._with_trials([*self.reference.trials, *(trial for trial, _ in found)]) if found else None
 
     def _overflowing(self, model: ir.Model, feeds: Sequence[Feed]) -> list[Feed]:
         if not feeds:
@@ -147,7 +144,8 @@ class Checker:
             f"use {'--no-fuse' if is_fused else f'--fp32 {kind}'}, or verify --provider"
             for kind, is_fused in unmodelled(emulated, self.reference.original)
         ]
-        verdict = self.judge.verdict(actual, "emulated on the CPU", [*coverage.gaps(actual), *gaps], pinned=pinned)
+        unreached = coverage.gaps(actual, self.reference.criteria.more_data)
+        verdict = self.judge.verdict(actual, "emulated on the CPU", [*unreached, *gaps], pinned=pinned)
         return replace(verdict, unjudged=_unjudged(emulated, verdict.unjudged, coverage.unseen(actual)))
 
     def _broken(self, error: CannotRunError) -> Verdict:

@@ -22,8 +22,6 @@ from .runner import TrialRunner
 from .trials import Trial
 from .verdict import Verdict
 
-_CHAOTIC = "is chaotic, past the tolerance in fp32 too; give --data on which it is not, or a metric of your own"
-
 
 class Judge:
     def __init__(self, runner: TrialRunner) -> None:
@@ -44,14 +42,15 @@ class Judge:
             for name in suspects
             if all_finite(run.get(name) for run in actual) and self._sensitivity.get(name, 0) > max(tolerance, CHAOS)
         )
-        remedy = "give --data on which it varies" if self._criteria.samples is None else "give other --data"
+        give = f"give {self._criteria.more_data}"
+        remedy = f"{give} on which it varies" if self._criteria.samples is None else give
         silent = [
             f"output {name!r} {each.silence} on the samples; {remedy}"
             for name, each in findings.items()
             if each.silence
         ]
-        missing = (*(silent or reference.doubts), *(f"output {name!r} {_CHAOTIC}" for name in chaotic), *gaps)
-        missing = tuple(each.replace("; give --data", f"; give {self._criteria.more_data}") for each in missing)
+        chaos = f"is chaotic, past the tolerance in fp32 too; {give} on which it is not, or a metric of your own"
+        missing = (*(silent or reference.doubts), *(f"output {name!r} {chaos}" for name in chaotic), *gaps)
         trials, has_failed = [reference.trials[index] for index in only] or reference.trials, len(missed) > len(chaotic)
         unless_failed: Literal["unchecked", "passed"] = "unchecked" if missing else "passed"
         return Verdict(

@@ -206,7 +206,7 @@ class Reference:
         if spreads := raw_features(self.original, free, usual, self.runner):
             feeds = replace(self._generator, spreads=spreads).samples(sizes, count=_RAW_SAMPLES)
             self._keep_sound(Trial(each, kind="features") for each in feeds)
-        if all(any(has_nan(run[name]) for name in self.partitions) for run in self.expected):
+        if all(any(_has_nan(run[name]) for name in self.partitions) for run in self.expected):
             feeds = [positive(each.feed, free) for each in self.trials if not each.forced and not each.is_given]
             self._keep_sound(Trial(each, kind="features") for each in feeds)
 
@@ -219,19 +219,24 @@ class Reference:
         if not self._stepper:
             cases += [*corners.of_contents(), *([] if fed else corners.of_sizes(tried))]
         while offers := [(case, feeds) for case in cases if (feeds := next(case, None)) is not None]:
-            kept = self._keep_sound(Trial(feed, kind="corner") for _, feeds in offers for feed in feeds)
+            trials = (Trial(feed, kind="corner") for _, feeds in offers for feed in feeds)
+            kept = self._keep_sound(trials, may_run_away=self._iterates)
             cases = [case for case, feeds in offers if kept.isdisjoint(map(id, feeds))]
 
-    def _keep_sound(self, trials: Iterable[Trial]) -> set[int]:
-        """Keeps those that the original runs with no NaN, and returns the ids of their feeds."""
-        trials, kept = list(trials), set()
+    def sound(self, trials: Iterable[Trial], *, may_run_away: bool = False) -> list[tuple[Trial, Feed]]:
+        """Those that the original runs with no NaN, each with its results."""
+        trials, found, is_unsound = list(trials), [], _has_run_away if may_run_away else _has_nan
         for trial, run in zip(trials, self._run(trials), strict=True):
-            is_unsound = _has_run_away if self._iterates and trial.kind == "corner" else has_nan
             if isinstance(run, dict) and not any(is_unsound(run[name]) for name in self.partitions):
-                self.trials.append(trial)
-                self.expected.append(run)
-                kept.add(id(trial.feed))
-        return kept
+                found.append((trial, run))
+        return found
+
+    def _keep_sound(self, trials: Iterable[Trial], *, may_run_away: bool = False) -> set[int]:
+        """Returns the ids of the feeds that it kept."""
+        found = self.sound(trials, may_run_away=may_run_away)
+        self.trials += [trial for trial, _ in found]
+        self.expected += [run for _, run in found]
+        return {id(trial.feed) for trial, _ in found}
 
     def _add_stream(self) -> None:
         """An error that one step hides builds up in a state that is fed back."""
@@ -280,9 +285,7 @@ class Reference:
 
     def _keep_useful(self, trials: Sequence[Trial]) -> None:
         """Keeps those that reach something new, with finite results."""
-        for trial, result in zip(trials, self._run(trials), strict=True):
-            if not isinstance(result, dict) or any(has_nan(result[name]) for name in self.partitions):
-                continue
+        for trial, result in self.sound(trials):
             if len(self._coverage.unseen([*self.expected, result])) < len(self._coverage.unseen(self.expected)):
                 self.trials.append(trial)
                 self.expected.append(result)
@@ -316,14 +319,13 @@ class Reference:
         for name, partition in self.partitions.items() if self.criteria.samples is None else ():
             runs = (run for trial, run in zip(self.trials, self.expected, strict=True) if trial.kind == "usual")
             if any(finds_nothing(run[name], run.get(partition.labels), partition) for run in runs):
-                doubts.append(
-                    f"output {name!r} finds nothing in some generated samples, unlike in real ones; give --data"
-                )
+                doubt = f"output {name!r} finds nothing in some generated samples, unlike in real ones"
+                doubts.append(f"{doubt}; give {self.criteria.more_data}")
         return doubts
 
     def gaps(self, only: Sequence[int]) -> list[str]:
         """What these trials do not reach."""
-        return self._coverage.gaps(self.expected[index] for index in only)
+        return self._coverage.gaps((self.expected[index] for index in only), self.criteria.more_data)
 
     def judge(self, actual: Sequence[Feed], only: Sequence[int] = ()) -> dict[str, Finding]:
         """Each output. `only` names the trials that `actual` is for, if they are not all."""
@@ -393,5 +395,5 @@ def _has_run_away(result: object) -> bool:
     return is_float and not 1e-4 < np.abs(np.asarray(result)).max(initial=0) < 1e4
 
 
-def has_nan(result: object) -> bool:
+def _has_nan(result: object) -> bool:
     return isinstance(result, np.ndarray) and result.dtype.kind == "f" and bool(np.isnan(result).any())

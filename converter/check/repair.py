@@ -28,8 +28,8 @@ from .verdict import Verdict
 MARGIN = 0.8
 _REACH = 8
 T = TypeVar("T", bound=Hashable)
-Role = tuple[int, str]  # Of a suspect: its distance from a bad tensor, and its op.
-_NONE: Mapping[Any, Role] = {}
+Position = tuple[int, str]  # Of a suspect: its distance from a bad tensor, and its op.
+_NONE: Mapping[Any, Position] = {}
 _MAGNIFIED = 8
 _FEW_PLACES = 3
 ROUNDS = 24
@@ -54,17 +54,17 @@ def nodes_to_widen(
         return verdict.status != "failed" and (verdict.error or 0) <= verdict.tolerance * MARGIN
 
     values = {str(value.name): value for node in walk(model.graph) for value in node.outputs}
-    bad, suspects = [values[name] for name in [miss.first_bad_tensor] if name in values], dict[str, Role]()
+    bad, suspects = [values[name] for name in [miss.first_bad_tensor] if name in values], dict[str, Position]()
     with stage("Tracing the error"), suppress(CannotRunError):
         for round_number in count():
             if round_number >= _FEW_PLACES:  # One bad place hides those behind it, so layers like it are taken along.
                 forms = set(map(_form, bad))
                 bad = [value for value in values.values() if _form(value) in forms]
-            near = {name: role for value in bad for name, role in _neighbours(value).items() if name in low}
-            if not (found := {name: role for name, role in near.items() if name not in suspects}):
+            near = {name: position for value in bad for name, position in _neighbours(value).items() if name in low}
+            if not (found := {name: position for name, position in near.items() if name not in suspects}):
                 break
             # Heavy ops come last. Their fp32 results would also widen the next bad place, and so hide it.
-            suspects |= {name: role for name, role in found.items() if role[1] not in HEAVY} or found
+            suspects |= {name: position for name, position in found.items() if position[1] not in HEAVY} or found
             if passes(frozenset(suspects)):
                 break
             bad = _magnifying(values, trace(suspects), miss.tolerance)
@@ -103,7 +103,7 @@ def _form(value: ir.Value) -> tuple[str, ...]:
     return tuple(map(op, (producer(value), *makers, *readers(value))))
 
 
-def _neighbours(value: ir.Value) -> dict[str, Role]:
+def _neighbours(value: ir.Value) -> dict[str, Position]:
     """A bad tensor's readers, and the nodes that lead to it back to the nearest heavy ops.
 
     Where digits cancel, the tensor that shows the error is not the one whose rounding caused it.
@@ -117,7 +117,7 @@ def _neighbours(value: ir.Value) -> dict[str, Role]:
 
 
 def hold_back(
-    title: str, costs: Mapping[T, int], passes: Callable[[set[T]], bool], suspects: Mapping[T, Role] = _NONE
+    title: str, costs: Mapping[T, int], passes: Callable[[set[T]], bool], suspects: Mapping[T, Position] = _NONE
 ) -> set[T]:
     """Of the keys of `costs`, those to hold back: the last set that passed. All but the suspects are tried first."""
     items, order = list(costs), count()
@@ -129,10 +129,14 @@ def hold_back(
             heapq.heappush(queue, (not first, -cost, next(order), group))
 
     def halve(group: list[T]) -> None:
-        roles = sorted({suspects[each] for each in group if each in suspects})
-        if len(roles) > 1 and len(group) >= _FEW_PLACES * len(roles) and all(each in suspects for each in group):
-            for role in roles:  # Many places are bad for one reason, so they need the same nodes.
-                offer([each for each in group if suspects[each] == role])
+        positions = sorted({suspects[each] for each in group if each in suspects})
+        if (
+            len(positions) > 1
+            and len(group) >= _FEW_PLACES * len(positions)
+            and all(each in suspects for each in group)
+        ):
+            for position in positions:  # Many places are bad for one reason, so they need the same nodes.
+                offer([each for each in group if suspects[each] == position])
         elif len(group) > 1:
             sums = list(accumulate(costs[each] for each in group))
             middle = min(range(1, len(group)), key=lambda index: abs(2 * sums[index - 1] - sums[-1]))

@@ -137,8 +137,8 @@ class Coverage:
         )
         return list(dict.fromkeys(filter(None, ways)))
 
-    def gaps(self, runs: Iterable[Feed]) -> list[str]:
-        """What did not run, in words."""
+    def gaps(self, runs: Iterable[Feed], more_data: str) -> list[str]:
+        """What did not run, in words. `more_data` is how to ask for samples."""
         gaps: dict[ir.Graph | None, str] = {}
         for value in self.unseen(runs):
             if (owner := self._owners.of(value.graph)) is None:
@@ -147,5 +147,5 @@ class Coverage:
                 side = "then" if attribute(owner, "then_branch") is value.graph else "else"
                 body = f"{side} branch" if op(owner) == "If" else "body"
                 where = f"16-bit nodes in the {body} of {op(owner)} {origins(owner)[0]!r} never ran"
-            gaps.setdefault(value.graph, f"{where}; give --data that reaches there")
+            gaps.setdefault(value.graph, f"{where}; give {more_data} that reaches there")
         return list(gaps.values())

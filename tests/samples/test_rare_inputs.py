@@ -13,7 +13,7 @@ from amp_convert.analysis.tables import extreme_keys
 from amp_convert.files.load import load
 from amp_convert.samples.generate import generate_samples
 from amp_convert.transforms.normalise import normalise
-from helpers import convert, emulated, low_heavy_ops, parse, plain, relative_error, worst_error
+from helpers import convert, emulated, low_heavy_ops, parse, plain, relative_error, standard_feed, worst_error
 
 f32 = np.float32
 HEAD = "h = MatMul(z, w)  r = Relu(h)  y = MatMul(r, v)"
@@ -186,3 +186,56 @@ def test_a_graph_network_with_a_hub_needs_no_data():
     case = Path(__file__).parents[1] / "cases/kernels/scatter_add_hub_node"
     model = onnx.parser.parse_model(case.with_suffix(".onnxtxt").read_text())
     assert low_heavy_ops(assert_right(model, dict(np.load(case.with_suffix(".npz")))).model)[0] >= 2
+
+
+FIELDS = {
+    "offsets": ("int64[b,3] x", "i = Add(x, offsets)", [[5, 77, 9]]),
+    "floats": ("float[b,3] x", "n = Cast<to=7>(x)  i = Add(offsets, n)", [[5, 77, 9]]),
+    "hashed": ("int64[b,3] x", "m = Mul(x, seven)  n = Mod(m, sizes)  i = Add(n, offsets)", [[5, 11, 9]]),
+    "from one": ("int64[b,3] x", "m = Sub(x, one)  n = Clip(m, zero)  i = Add(n, offsets)", [[5, 78, 9]]),
+    "an input each": (
+        "int64[b,1] p, int64[b,1] x, int64[b,1] q",
+        "n = Concat<axis=1>(p, x, q)  i = Add(n, offsets)",
+        [[77]],
+    ),
+}
+
+
+@pytest.mark.parametrize("field", FIELDS)
+def test_one_large_row_of_a_table_that_columns_share(field):
+    inputs, body, ids = FIELDS[field]
+    table = normal(3000, 2)
+    table[1077, 0] = 5e4
+    text = f"""g ({inputs}, float[b,2] dense) => (float[b,4] y) {{
+        {body}  e = Gather(table, i)  f = Flatten(e)  z = Concat<axis=1>(f, dense)  {HEAD} }}"""
+    numbers = dict(offsets=[0, 1000, 2500], sizes=[1000, 1500, 500], seven=[7], one=[1], zero=np.int64(0))
+    model = parse(text, table=table, w=normal(8, 32), v=(32, 4), **numbers)
+    feed = standard_feed(model, 1)
+    assert_right(model, feed | {"x": np.array(ids, feed["x"].dtype)})
+
+
+def test_each_column_keeps_to_its_own_part_of_a_shared_table():
+    text = "g (int64[b,3] x) => (float[b,3,2] y) { i = Add(x, offsets)  y = Gather(table, i) }"
+    samples = generate_samples(typed(parse(text, table=(40, 2), offsets=[0, 4, 30])), {"b": 50})
+    assert [set(column) for column in samples[0]["x"].T] == [set(range(each)) for each in (4, 26, 10)]
+
+
+SUMS = {
+    "sum": "new = MatMul(r, v)  next = Add(state, new)",
+    "inside a Gemm": "next = Gemm(r, v, state)",
+    "read by a layer": "new = MatMul(r, v)  t = Add(state, new)  a = MatMul(t, faint)  next = Add(t, a)",
+}
+
+
+@pytest.mark.parametrize("total", SUMS)
+def test_a_running_sum_is_right_after_many_steps(total):
+    text = (
+        f"g (float[1,8] x, float[1,16] state) => (float[1,16] next) {{ h = MatMul(x, w)  r = Relu(h)  {SUMS[total]} }}"
+    )
+    model, states = parse(text, w=(8, 16), v=(16, 16), faint=normal(16, 16) / 1e4), []
+    for run in (emulated(convert(model, check=True).model), plain(model)):
+        state = np.zeros((1, 16), f32)
+        for x in normal(3000, 1, 8) / 3 + 0.5:
+            state = run({"x": x, "state": state})["next"]
+        states.append(state)
+    assert relative_error(*states) < 1e-2
