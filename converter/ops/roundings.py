@@ -7,11 +7,34 @@ from math import prod
 import onnx_ir as ir
 
 from ..graph.builder import NearMiss
-from ..graph.nodes import FLOAT, INT64, attributes, op, operands, producer
+from ..graph.nodes import FLOAT, INT64, attributes, op, operands, producer, rank
 from .activations import coarse_sigmoid, coarse_softplus, coarse_swish, plain_gelu
 from .base import END, Decomposer, define, rounded_factors
 
 _USUAL_SIZE = 64  # Of an axis that is not fixed.
+_DEEP, _NARROW, _PARTS = 512, 4, 8
+
+
+def _product_in_parts(g: Decomposer) -> list[ir.Value]:
+    """cuBLAS may cut a deep sum into parts to fill the GPU, and ONNX Runtime lets it join them in 16 bits.
+
+    That adds to the error of the operands only if a part's terms share a sign and the parts cancel, as in a difference
+    of two means. Such a product has few columns, and the others are left whole, which keeps the check fast.
+    """
+    rounded_factors(g)
+    (a, b, bias), settings = g.inputs(3), attributes(g.node)
+    left, right = (-2 if settings.get("transA") else -1), (-1 if settings.get("transB") else -2)
+    sizes = [*(b.shape or ()), 1] if rank(b) == 1 else list(b.shape or (None, None))
+    depth, width = sizes[right], sizes[-3 - right]
+    if not isinstance(depth, int) or not isinstance(width, int) or depth < _DEEP or depth <= _NARROW * width:
+        return []
+    lengths = [(depth + part) // _PARTS for part in range(_PARTS)]
+    sides = ((a, left), (b, 0 if rank(b) == 1 else right))
+    cuts = (g.add("Split", each, axis=axis, split=lengths, outputs=_PARTS) for each, axis in sides)
+    zero = [g.constant([0], FLOAT)] if op(g.node) == "Gemm" else []  # Before opset 11 it needs a bias.
+    pairs = zip(*(producer(each).outputs for each in cuts), strict=True)
+    total = g.plus(*(g.stored(g.add(op(g.node), *pair, *zero, **settings)) for pair in pairs))
+    return [total if bias is None else g.add("Add", total, g.times(bias, settings.get("beta", 1)))]
 
 
 def _sum_first(g: Decomposer) -> list[ir.Value]:
@@ -176,7 +199,8 @@ for _names, _model in {
     "Einsum": lambda g: [einsum_in_pairs(g)],
     "GRU LSTM RNN": _recurrence,
     "Gelu": lambda g: [plain_gelu(g, g.x, g.setting("approximate"))],
-    "Gemm HardSigmoid LeakyRelu ThresholdedRelu com.microsoft.TransposeMatMul": rounded_factors,
+    "Gemm MatMul": _product_in_parts,
+    "HardSigmoid LeakyRelu ThresholdedRelu com.microsoft.TransposeMatMul": rounded_factors,
     "InstanceNormalization": _instance_norm,
     "Mean": lambda g: [g.times(g.plus(*operands(g.node)), 1 / len(g.node.inputs))],
     "ReduceLogSum ReduceMean": _sum_first,

@@ -101,7 +101,7 @@ ARITHMETIC = {
     **exact("tensor/resize_impl.cu, tensor/upsample_impl.cu", "Resize Upsample"),
     **exact("nn/dropout_impl.cu", "Dropout"),
     **exact("generator/random_impl.cu", "RandomNormal RandomNormalLike RandomUniform RandomUniformLike"),
-    **exact("shared_inc/fpgeneric.h", "MatMul"),
+    **modelled("shared_inc/fpgeneric.h, cuda_common.h", "MatMul"),
     **modelled("math/gemm.cc, math/matmul.cc", "Gemm ms.FusedMatMul ms.TransposeMatMul"),
     **modelled("math/einsum_utils/", "Einsum"),
     **exact("nn/conv.cc, nn/deform_conv_impl.cu", "Conv ConvTranspose DeformConv ms.NhwcConv"),
