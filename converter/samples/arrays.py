@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 
 from ..errors import InputError, one_line
 from ..runtime.cpu import Feed
-from .sample import listed
+from ..spelling import listed
 
 # A sample's name, and how to read it.
 Stored = tuple[str, Callable[[], Feed]]

@@ -11,11 +11,11 @@ import onnx_ir as ir
 
 from ..errors import InputError
 from ..files.blame import blaming
-from ..spelling import warn
+from ..spelling import listed, warn
 from ..transforms.normalise import normalise
 from . import arrays, pictures, sound, text
 from .fitting import Fitter
-from .sample import Sample, at_most, listed
+from .sample import Sample, at_most
 
 Data = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Mapping[str, Any]] | Iterable[text.Text]
 

@@ -11,10 +11,10 @@ import onnx_ir as ir
 from ..analysis.roles import roles_of
 from ..errors import InputError, one_line
 from ..graph.nodes import rank
-from ..spelling import warn
+from ..spelling import listed, warn
 from . import preparing
 from .preparing import Config, batches, completed, following, library, read_config, stacked
-from .sample import Sample, at_most, listed
+from .sample import Sample, at_most
 from .sizes import fixed_size
 
 SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")

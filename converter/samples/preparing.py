@@ -17,10 +17,10 @@ from ..errors import AmpConvertError, InputError, one_line
 from ..files.load import source_of
 from ..graph.nodes import rank
 from ..runtime.cpu import Feed
-from ..spelling import warn
+from ..spelling import listed, warn
 from .feeder import as_first_step
 from .generate import Generator
-from .sample import Item, listed
+from .sample import Item
 from .sizes import SIZES, fixed_size
 
 Config = dict[str, Any]

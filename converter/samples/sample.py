@@ -9,7 +9,6 @@ from ..spelling import warn
 Item = TypeVar("Item")
 
 ARRAYS = "sample"
-_MOST_NAMED = 3
 
 
 class Sample(Feed):
@@ -32,8 +31,3 @@ def at_most(items: Sequence[Item], most: int, unit: str) -> list[Item]:
     if len(items) > most:
         warn(f"{most} of the {len(items)} {unit}s are used, evenly spaced; to choose them yourself, give fewer")
     return spread(items, most)
-
-
-def listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(map(repr, names[:_MOST_NAMED])) + more
