@@ -2,7 +2,8 @@
 
 The start of the graph, up to its first activation, is an affine map. It is measured by running it, so that a scaler
 may be spelled in any way, or be folded into a layer. The features are those that it maps to about a standard normal.
-A guard, which clips a feature or fills in a missing one, is taken to leave the usual values alone.
+A guard, which clips a feature or fills in a missing one, is taken to leave the usual values alone. Weights that add
+up to about 0 cancel a level that the features share, as in a row of prices.
 """
 
 import math
@@ -31,6 +32,7 @@ _MOST_MIRRORINGS = 200
 _STEP = 2**20  # So that a small weight shows beside a large bias.
 _FAR = 4  # An offset of this many spreads is no chance.
 _UNLIKE = 256  # Nor are scales that differ by this factor.
+_BALANCED = 64  # Nor are weights whose sum is this many times less than that of random ones.
 _MOST_CANCELLED = 1024  # Beyond this many spreads, fp32 itself has few digits left.
 _LEAST_RUNS, _MOST_RUNS, _MOST_ELEMENTS, _MOST_EQUATIONS = 256, 1024, 1 << 22, 4093
 
@@ -93,13 +95,25 @@ def _affine_nodes(model: ir.Model, inputs: list[ir.Value], linear: set[str]) -> 
 
 
 def _may_scale(node: ir.Node) -> bool:
-    """Whether it has a constant, or a row or column of one, that is far from 1. Most models need no run."""
+    """Whether it has a constant, or a row or column of one, that is far from 1 or balanced. Most models need no run."""
     constants = (array(each, 1 << 20) for each in operands(node) if each.dtype and each.dtype.is_floating_point())
-    for each in (np.abs(np.atleast_2d(each)) for each in constants if each is not None and each.size):
-        peaks = each.max(keepdims=True) if len(each) == 1 else np.append(each.max(0), each.max(1))
+    for each in (np.atleast_2d(each) for each in constants if each is not None and each.size):
+        sizes, rows = np.abs(each), each.reshape(len(each), -1)
+        peaks = sizes.max(keepdims=True) if len(each) == 1 else np.append(sizes.max(0), sizes.max(1))
         if peaks.max() > _FAR or (peaks[peaks > 0] < 1 / _UNLIKE).any():
             return True
+        if op(node) in _LAYERS and (_shared_level(rows) or _shared_level(rows.T)):
+            return True
     return attribute(node, "offset") is not None or attribute(node, "scale") is not None
+
+
+def _shared_level(weights: np.ndarray) -> float:
+    """How many spreads all features may rise together before the results move by one. 0 unless that is many.
+
+    Each row holds the weights of one result.
+    """
+    size, left = np.linalg.norm(weights), np.linalg.norm(weights.sum(1))
+    return float(size / max(left, size / _MOST_CANCELLED)) if size > _BALANCED * left else 0
 
 
 def _solve(
@@ -192,7 +206,8 @@ def _all_together(measure: _Measure, limits: np.ndarray, runs: int, has_layer: b
     is_far = np.abs(offset).max() > _FAR and (not has_layer or np.ptp(offset) > 0 or slopes.shape[1] == 1)
     is_unlike = _are_unlike(deviation[is_alive])
     if has_layer and not is_far and not is_unlike:
-        return None
+        mean = np.clip(_shared_level(slopes) * np.median(deviation[is_alive]), *limits)
+        return Spread(mean, deviation[groups]) if _shared_level(slopes) else None
     low, high = np.full((2, runs), [[-np.inf], [np.inf]])
     np.maximum.at(low, groups, limits[0] - origin)
     np.minimum.at(high, groups, limits[1] - origin)

@@ -93,6 +93,20 @@ def test_raw_features_behind_a_guard_or_in_many_columns(guard, width):
     assert_right(model, {"x": mean + deviation * normal(50, width)})
 
 
+BALANCED = {
+    "pairs": np.vstack([normal(8, 32), -normal(8, 32)]),
+    "centred": normal(16, 32) - normal(16, 32).mean(0),
+    "nearly centred": normal(16, 32) - normal(16, 32).mean(0) * f32(0.998),
+}
+
+
+@pytest.mark.parametrize("weights", BALANCED)
+def test_raw_features_whose_shared_level_the_weights_cancel(weights):
+    text = "g (float[b,16] x) => (float[b,4] y) { h = MatMul(x, w)  r = Tanh(h)  s = MatMul(r, u)  y = MatMul(s, v) }"
+    model = parse(text, w=BALANCED[weights] / 12, u=(32, 32), v=(32, 4))
+    assert low_heavy_ops(assert_right(model, {"x": 2000 + 3 * normal(50, 16)}).model) == (2, 3)
+
+
 def test_a_wide_scaler_of_its_own():
     mean, deviation = raw(5000)
     text = f"g (float[b,5000] x) => (float[b,4] y) {{ c = Sub(x, mean)  z = Div(c, deviation)  {HEAD} }}"
