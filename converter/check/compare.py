@@ -32,6 +32,8 @@ _MILDEST_FILL = -50
 _LISTED = 32
 # Probabilities below the first say that nothing was found. Below the second, fp16 has few digits for them.
 _FAINT, _SUBNORMAL = 1e-2, 2.0**-14
+# A result is cut into this many stretches, of at least as many numbers each.
+_STRETCHES = 64
 
 
 class Finding(NamedTuple):
@@ -40,6 +42,8 @@ class Finding(NamedTuple):
     """Why the values prove nothing, if they do not."""
     judged: tuple[str, ...] = ()
     """The tensors, of those that it is put together from, whose values do prove something."""
+    worst_stretch: float = 0.0
+    """See `_worst_stretch`."""
 
 
 class Pair(NamedTuple):
@@ -84,7 +88,8 @@ def judge(
     subject = "" if len(silent) == len(findings) else "has a part that "
     parts = zip(findings, partition.parts, strict=True)
     judged = tuple(part.tensor for each, part in parts if not (each.silence and part.is_computed))
-    return Finding(max(worst, *(each.error for each in findings)), subject + silent[0] if silent else "", judged)
+    worst, stretch = max(worst, *(each.error for each in findings)), max(each.worst_stretch for each in findings)
+    return Finding(worst, subject + silent[0] if silent else "", judged, stretch)
 
 
 def error(expected: np.ndarray, actual: np.ndarray, real: np.ndarray | None = None) -> float:
@@ -139,7 +144,8 @@ def _judge_part(pairs: Sequence[Pair], part: Part, tolerance: float, must_vary: 
         return Finding(max(_lost_kind(expected, actual), *(float(np.mean(a != b)) / FLIPS for a, b in flat)), silence)
     typical = rms(expected)
     # A sample in which nothing was found has probabilities too small to be judged among themselves.
-    worst = max(relative_error(*each, typical if part.is_probability or each[0].size < _FEW else 0) for each in flat)
+    scales = [typical if part.is_probability or each.size < _FEW else 0 for each, _ in flat]
+    worst = max(relative_error(*each, scale) for each, scale in zip(flat, scales, strict=True))
     if part.is_probability and (peak := float(expected.max())) < _FAINT:
         if peak < _SUBNORMAL or tolerance < worst < _GROSS:
             return Finding(min(worst, tolerance), f"holds probabilities of at most {peak:.1g}")
@@ -149,7 +155,20 @@ def _judge_part(pairs: Sequence[Pair], part: Part, tolerance: float, must_vary: 
         and rms(expected.astype(np.float64) - actual) > float(expected.std(dtype=np.float64)) / 2
     ):
         silence = silence or "varies by no more than rounding"
-    return Finding(worst and max([worst, *_errors_by_axis(pairs, part, typical, tolerance)]), silence)
+    stretch = max(_worst_stretch(*each, scale) for each, scale in zip(flat, scales, strict=True))
+    return Finding(worst and max([worst, *_errors_by_axis(pairs, part, typical, tolerance)]), silence, (), stretch)
+
+
+def _worst_stretch(expected: np.ndarray, actual: np.ndarray, least_scale: float) -> float:
+    """The error of the worst run of entries. It tells what other inputs may reach, with no further sample.
+
+    Plain rounding spreads evenly. Where a model magnifies it on some sounds or tokens, a sample averages those with the
+    rest, and another input may hold more of them.
+    """
+    count, scale = min(max(expected.size // _STRETCHES, 1), _STRETCHES), max(rms(expected), least_scale)
+    wanted, found = (each[expected.size % count :].reshape(count, -1) for each in (expected, actual))
+    sizes, offs = (np.einsum("ij,ij->i", each, each, dtype=np.float64) for each in (wanted, wanted - found))
+    return math.sqrt((offs / np.maximum(sizes, wanted.shape[1] * scale**2)).max()) if scale else 0.0
 
 
 def _lost_kind(expected: np.ndarray, actual: np.ndarray) -> float:

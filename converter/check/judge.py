@@ -53,6 +53,7 @@ class Judge:
         missing = (*(silent or reference.doubts), *(f"output {name!r} {chaos}" for name in chaotic), *gaps)
         trials, has_failed = [reference.trials[index] for index in only] or reference.trials, len(missed) > len(chaotic)
         unless_failed: Literal["unchecked", "passed"] = "unchecked" if missing else "passed"
+        stretches = (each.worst_stretch for name, each in findings.items() if name not in chaotic)
         return Verdict(
             "failed" if has_failed else unless_failed,
             tolerance,
@@ -65,6 +66,7 @@ class Judge:
             unjudged=self._unjudged(findings, chaotic) if silent or chaotic or reference.is_all_zeros else (),
             cosine=self._agreement("cosine", findings, actual, only),
             top1=self._agreement("top1", findings, actual, only),
+            worst_stretch=max(stretches, default=0.0) if self._criteria.metric is None else 0.0,
         )
 
     def _agreement(

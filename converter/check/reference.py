@@ -295,6 +295,12 @@ class Reference:
         """The first trial, and each that was the first to reach something."""
         return self._coverage.first_to_reach(self.expected)
 
+    @property
+    def is_thin(self) -> bool:
+        """Whether the trials are only a few sentences, pictures or rows of the user's."""
+        counts = [each.feed.count if isinstance(each.feed, Sample) else 1 for each in self.trials]
+        return self.criteria.samples is not None and sum(counts) < _FEW_ARRAYS
+
     @cached_property
     def is_all_zeros(self) -> bool:
         """Such trials judge nothing, whatever the biases make of them."""
@@ -349,13 +355,14 @@ class Reference:
         def finding(name: str, real: Mapping[tuple[int, str], np.ndarray]) -> Finding:
             """Large results of one kind must not hide another's errors. Corner cases can only show a miss."""
             own = [among(group, name, real) for group in by_kind.values() or [corners]]
-            errors = [each.error for each in own]
-            if corners:  # They are too few to give a scale of their own.
-                errors.append(among([*by_kind.get("usual", ()), *corners], name, real).error)
-            return min(own, key=lambda each: bool(each.silence))._replace(error=max(errors))
+            # Corner cases are too few to give a scale of their own.
+            every = [*own, among([*by_kind.get("usual", ()), *corners], name, real)] if corners else own
+            error, stretch = max(each.error for each in every), max(each.worst_stretch for each in every)
+            return min(own, key=lambda each: bool(each.silence))._replace(error=error, worst_stretch=stretch)
 
         findings = {name: finding(name, {}) for name in self.partitions}
-        for name in [name for name, each in findings.items() if each.error > tolerance and self._real]:
+        doubted = [name for name, each in findings.items() if max(each.error, each.worst_stretch) > tolerance]
+        for name in doubted if doubted and self._real else ():
             findings[name] = finding(name, self._real)
         return findings
 

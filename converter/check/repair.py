@@ -67,7 +67,7 @@ def nodes_to_widen(
             suspects |= {name: position for name, position in found.items() if position[1] not in HEAVY} or found
             if passes(frozenset(suspects)):
                 break
-            bad = _magnifying(values, trace(suspects), miss.tolerance)
+            bad = magnifying(values, trace(suspects), miss.tolerance)
     kept = hold_back("Repairing", low, lambda kept: passes(frozenset(kept)), suspects)
     return kept if len(kept) < len(low) else None
 
@@ -84,7 +84,7 @@ def fusions_to_leave_out(
     return kept | unlisted if len(kept) < len(instances) else faulty
 
 
-def _magnifying(values: Mapping[str, ir.Value], steps: Sequence[TensorError], tolerance: float) -> list[ir.Value]:
+def magnifying(values: Mapping[str, ir.Value], steps: Sequence[TensorError], tolerance: float) -> list[ir.Value]:
     """The tensors that are past the tolerance, and far worse than all that they are made from."""
     measured = {step.tensor: math.inf if step.overflows else step.error for step in steps}
     errors: dict[ir.Value, float] = {}

@@ -35,6 +35,8 @@ class Verdict:
     """By output that scores classes or tokens: the share of its rows whose top one is the original's."""
     overflow: Mapping[str, Any] = field(default_factory=dict)
     """From `verify`: what is proved about overflow. A conversion has this in its summary."""
+    worst_stretch: float = field(default=0.0, compare=False, repr=False)
+    """The error of the worst stretch of an output, which other inputs may reach. It fails nothing."""
 
     @classmethod
     def unchecked(cls, tolerance: float, why: str) -> Self:

@@ -6,11 +6,13 @@ from dataclasses import replace
 from functools import lru_cache, partial
 
 from ..check.checker import Checker
+from ..check.margin import ALLOWANCE, is_clear_gain, is_near_miss, runs_to_widen
 from ..check.repair import fusions_to_leave_out, nodes_to_widen
 from ..check.verdict import Verdict
 from ..graph.nodes import key, stands_for
+from ..options import DEFAULT_TOLERANCE
 from ..precision.cost import CASTS_COST_MORE, costs
-from ..precision.plan import REPAIRED, UNJUDGED, Constraints, Plan
+from ..precision.plan import NEAR_MISS, REPAIRED, UNJUDGED, Constraints, Plan, Refusal
 from ..precision.weights_only import elements_read
 from ..transforms.driver import Instance
 from ..transforms.fuse import kinds
@@ -102,7 +104,22 @@ class _Repair:
         """If nothing passes, the job keeps its model, with a verdict that refuses it."""
         self._mend_miss()
         if self.job.verdict.status != "failed" and not self.job.options.lists_only:
+            self._add_margin()
             self._hold_unjudged()
+
+    def _add_margin(self) -> None:
+        """The samples pass, but other inputs may not. A tolerance of the user's own is taken at its word."""
+        job = self.job
+        if job.criteria.tolerance != DEFAULT_TOLERANCE[job.options.dtype] or not is_near_miss(job.verdict):
+            return
+        low = self._low_costs()
+        for names in runs_to_widen(job.planner.model, low, job.verdict, partial(self.checker.trace, job.model)):
+            constraints = self._holding(names, NEAR_MISS)
+            left = job.planner.plan(constraints.held).decisions  # Other nodes may follow these into fp32.
+            if sum(cost for name, cost in low.items() if not left[name].is_low) <= 2 * ALLOWANCE * sum(low.values()):
+                trial = self._attempt(constraints)
+                if is_clear_gain(job.verdict, trial.verdict, is_thin=self.checker.reference.is_thin):
+                    return job.adopt(trial)
 
     def _hold_unjudged(self) -> None:
         """The verdict goes on saying what evidence is lacking."""
@@ -162,26 +179,30 @@ class _Repair:
             self._errors.append(trial.verdict.error)
         return trial
 
+    def _low_costs(self) -> dict[str, int]:
+        """Of the 16-bit nodes that the user did not choose."""
+        job, model = self.job, self.job.planner.model
+        cost = elements_read(model) if job.options.weights_only else costs(model, job.constraints.ranges)
+        decisions, chosen = job.plan.decisions, job.options.lists.chosen
+        return {name: cost[name] for name, each in decisions.items() if each.is_low and each.op not in chosen}
+
+    def _holding(self, names: Iterable[str], why: Refusal) -> Constraints:
+        nodes = {key(node): node for node in self.job.planner.nodes}
+        held = {origin.output: why for name in names for origin in stands_for(nodes[name])}
+        return replace(self.job.constraints, held=held | dict(self.job.constraints.held))
+
     def _repaired(self, unfused: Job, miss: Verdict) -> tuple[Constraints | None, str]:
         """The constraints with which it passes, or else why there are none."""
         job, planner = self.job, self.job.planner
-        nodes, cost = {key(node): node for node in planner.nodes}, costs(planner.model, job.constraints.ranges)
-        if job.options.weights_only:
-            cost = elements_read(planner.model)
-
-        def holding(names: Iterable[str]) -> Constraints:
-            held = {origin.output: REPAIRED for name in names for origin in stands_for(nodes[name])}
-            return replace(job.constraints, held=held | dict(job.constraints.held))
+        holding = partial(self._holding, why=REPAIRED)
 
         @lru_cache(maxsize=1)
         def attempt(names: frozenset[str]) -> Job:
             return self._attempt(holding(names), fuse=False) if names else unfused
 
-        decisions, chosen = job.plan.decisions, job.options.lists.chosen
-        low = {name: cost[name] for name, each in decisions.items() if each.is_low and each.op not in chosen}
         kept = nodes_to_widen(
             planner.model,
-            low,
+            self._low_costs(),
             miss,
             check=lambda names: attempt(frozenset(names)).verdict,
             trace=lambda names: self.checker.trace(attempt(frozenset(names)).model),
@@ -192,7 +213,7 @@ class _Repair:
                 return holding(kept), ""
             if any(each.rule == CASTS_COST_MORE.rule for each in left.heavy):
                 cause = "the layers that can be 16-bit within the tolerance are too small to repay their Casts"
-        return None, "" if chosen else cause
+        return None, "" if job.options.lists.chosen else cause
 
     def _without(self, fused: Job, left_out: Iterable[Instance]) -> Job:
         return self._attempt(replace(fused.constraints, left_out=fused.constraints.left_out.union(left_out)))

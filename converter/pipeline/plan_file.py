@@ -136,7 +136,7 @@ def dump_plan(original: ir.Model, result: ir.Model, given: Options, constraints:
     options |= {name: bool(options[name]) for name in _SWITCHES}
     errors = {name: error if math.isfinite(error) else None for name, error in verdict.errors.items()}
     check, output_digest = asdict(verdict) | {"errors": errors}, digest(result)
-    del check["overflow"]
+    del check["overflow"], check["worst_stretch"]
     if not verdict.unjudged:  # So that earlier releases read every plan but a forced one.
         del check["unjudged"]
     agreement = {name: check.pop(name) for name in ("cosine", "top1")}  # They refuse a verdict with unknown fields.

@@ -33,7 +33,7 @@ def find_remedies(job: Job) -> None:
 
 def unrepaired(job: Job) -> Constraints:
     """The job's constraints, less the nodes that repair holds in fp32."""
-    held = {name: each for name, each in job.constraints.held.items() if each != REPAIRED}
+    held = {name: each for name, each in job.constraints.held.items() if each.rule != REPAIRED.rule}
     return replace(job.constraints, held=held)
 
 

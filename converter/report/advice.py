@@ -81,7 +81,7 @@ class Adviser:
     def _repaired(self) -> set[str]:
         """The nodes that are fp32 only for the repair's sake: those that it holds, and those that follow them."""
         job = self._job
-        if REPAIRED not in job.constraints.held.values():
+        if all(each.rule != REPAIRED.rule for each in job.constraints.held.values()):
             return set()
         before = job.planner.plan(unrepaired(job).held).decisions
         return {name for name, each in job.plan.decisions.items() if not each.is_low and before[name].is_low}

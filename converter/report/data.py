@@ -42,6 +42,7 @@ def _finite(number: float | None) -> float | None:
 def verdict(check: Verdict) -> Data:
     errors = {name: _finite(error) for name, error in check.errors.items()}
     fields = {name: list(each) if isinstance(each, tuple) else each for name, each in asdict(check).items()}
+    del fields["worst_stretch"]
     if not check.overflow:
         del fields["overflow"]
     return fields | {"error": _finite(check.error), "errors": errors}
