@@ -167,9 +167,15 @@ def test_each_attention_of_a_dynamo_export_is_fused_and_right_at_any_length(name
         assert relative_error(run_emulated(output, feed)[key][rows], expected[rows]) < 5e-3
 
 
-def test_piper_meets_the_tolerance_with_most_of_its_arithmetic_in_fp16():
+def test_piper_meets_the_tolerance_with_most_of_its_arithmetic_in_fp16(tmp_path):
     result = convert_model(fetched("piper"), data=REAL / "piper.npz")
     assert result.check.error < 1e-2 and not result.check.chaotic and result.summary()["arithmetic_share"] > 0.85
+    result.save(output := tmp_path / "model.onnx")
+    # Single words of its sentence. Each symbol is followed by a blank, and 3 is a space.
+    ids, scales = sample("piper")["input"][0], sample("piper")["scales"]
+    words = [np.r_[1, 0, each[2:], 2] for each in np.split(ids, np.flatnonzero(ids == 3))[1:-1:2]]
+    unseen = [{"input": each[None], "input_lengths": np.array([len(each)]), "scales": scales} for each in words]
+    assert verify_model(fetched("piper"), output, data=unseen).status == "passed"
 
 
 @pytest.mark.slow
