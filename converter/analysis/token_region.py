@@ -20,6 +20,7 @@ from .shapes import Dim, Dims, ShapeBuilder, Shapes, divide, product
 from .shapes.build import reshape_target
 from .shapes.rules import BROADCASTING, slice_bounds
 
+RESIZED = "_resized"  # Ends the name of a tensor that has other tokens than the original's.
 TokenAxes = dict[int, int]  # For each input that has the tokens: their axis.
 
 # fmt: off
@@ -162,7 +163,7 @@ class TokenRegion:
                     node.replace_input_with(index, entered[value, axis])
             for value in (each for each in node.outputs if each in self.axes):
                 name, dims, declared = value.name, shapes[value] or (), value.shape
-                value.name = editor.name(f"{name}_resized")
+                value.name = editor.name(f"{name}{RESIZED}")
                 builder.declare(value, resized(dims, self.axes[value]))
                 if op(node) in ("Expand", "Reshape"):
                     self._retarget(node, builder)

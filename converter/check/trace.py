@@ -1,13 +1,17 @@
 """Where a converted model goes wrong: its error tensor by tensor."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from ..graph.nodes import MASKING
+from ..analysis.token_region import RESIZED
+from ..graph.builder import Builder
+from ..graph.edit import Editor
+from ..graph.nodes import MASKING, op, operands
 from ..runtime.cpu import Feed
 from ..runtime.emulation import STORED_AS
 from .compare import error
@@ -29,7 +33,9 @@ def error_by_tensor(original: ir.Model, emulated: ir.Model, run: Callable[[ir.Mo
     In a body, only a tensor that overflows is a step.
     """
     known = {value.name: value for value in observable(original) if value.producer()}
+    padded = _cut_padding(original, emulated, known, run)
     made = [each for each in observable(emulated) if each.name in known or STORED_AS.of(each) is not None]
+    made = [each for each in made if each not in padded]
     seen = []
     for model, values in ((original, [known[each.name] for each in made if each.name in known]), (emulated, made)):
         inner = RangeProbes(model, [each for each in values if each.graph is not model.graph])
@@ -42,6 +48,43 @@ def error_by_tensor(original: ir.Model, emulated: ir.Model, run: Callable[[ir.Mo
         (each, _step(name, expected.get(name), actual[name])) for each in made if (name := str(each.name)) in actual
     )
     return [step for value, step in steps if step.overflows or value.graph is emulated.graph]
+
+
+def _cut_padding(
+    original: ir.Model, emulated: ir.Model, known: Mapping[Any, ir.Value], run: Callable[[ir.Model], Feed]
+) -> Container[ir.Value]:
+    """Give each tensor whose tokens were padded for the fused attention a copy of the original's name and shape."""
+    names = {each.name for each in observable(emulated)}
+    pairs = {
+        value: known[name]
+        for value in observable(emulated)
+        if (name := str(value.name).removesuffix(RESIZED)) in known and name not in names
+        if value.graph is emulated.graph and known[name].graph is original.graph
+    }
+    if not pairs:
+        return ()
+    pads = [(operands(node)[0], node.outputs[0]) for node in emulated.graph if op(node) == "Pad"]
+    shapes = _shapes(original, pairs.values(), run) | _shapes(emulated, chain(pairs, *pads), run)
+    lengths = {each for data, result in pads for each in zip(shapes[data], shapes[result], strict=True) if each[0]}
+    builder = Builder(Editor(emulated))
+    for value, twin in pairs.items():
+        add, dims, cut = builder.after(value).add, shapes[twin], value
+        for axis, (size, longer) in enumerate(zip(dims, shapes[value], strict=False)):
+            # The axis may hold the tokens of several sequences.
+            fitting = [short for short, long in lengths if size % short == 0 and size * long == longer * short]
+            if size != longer and fitting:
+                apart = add("Reshape", cut, [*dims[:axis], size // max(fitting), -1, *dims[axis + 1 :]])
+                cut = add("Reshape", add("Slice", apart, [0], [max(fitting)], [axis + 1]), dims)
+        add("Identity", cut).name = twin.name
+    return pairs
+
+
+def _shapes(model: ir.Model, values: Iterable[ir.Value], run: Callable[[ir.Model], Feed]) -> dict[ir.Value, list[int]]:
+    builder = Builder(Editor(model))
+    probes = {value: builder.add("Shape", value) for value in values}
+    model.graph.outputs.extend(probes.values())
+    results = run(model)
+    return {value: results[str(probe.name)].tolist() for value, probe in probes.items()}
 
 
 def _step(name: str, expected: Glimpse | None, actual: Glimpse) -> TensorError:

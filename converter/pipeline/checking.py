@@ -1,6 +1,5 @@
 """The check stage: compare the model as it will be written. On a miss, repair it unfused, then fuse it again."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -14,11 +13,10 @@ from ..precision.plan import REPAIRED, UNJUDGED, Constraints, Plan
 from ..precision.weights_only import elements_read
 from ..transforms.driver import Instance
 from ..transforms.fuse import kinds
-from ..transforms.fuse.attention import AttentionFusion
 from .driver import variant
 from .job import Job
 from .plan_file import StoredPlan, digest
-from .stages import ANY_PADDING_ROWS, LATER_OPSET
+from .stages import LATER_OPSET
 
 
 def check(job: Job) -> None:
@@ -78,8 +76,6 @@ def _check_replay(job: Job, stored: StoredPlan) -> None:
         _Repair(job, checker).run()
         if job.verdict.status != "failed":
             job.notices += ("As it stood, the plan did not pass its check, so it was repaired. Save it again.",)
-    elif (guarded := _Repair(job, checker).with_padding_rows_kept(job)) is not None:
-        job.adopt(guarded)  # Every node keeps its precision.
     else:
         job.verdict = checker.diagnose(job.model, job.verdict)
 
@@ -87,10 +83,6 @@ def _check_replay(job: Job, stored: StoredPlan) -> None:
 def _is_worth_converting(left: Plan, planned: Plan) -> bool:
     """A model with no heavy op left in 16 bits is no conversion."""
     return left.low_heavy_ops > 0 if planned.low_heavy_ops else any(each.is_low for each in left.decisions.values())
-
-
-def _has_fused_attention(job: Job) -> bool:
-    return any(each.op and each.kind == AttentionFusion.kind for each in job.fusions.outcomes)
 
 
 class _Repair:
@@ -145,12 +137,6 @@ class _Repair:
         job = self.job
         if job.verdict.is_broken:
             return
-        if (job.verdict.error or 0) > 2 * (miss.error or 0) and _has_fused_attention(job):
-            guarded = self._without(job, [ANY_PADDING_ROWS])
-            if guarded.verdict.status != "failed":
-                return job.adopt(guarded)
-            if (guarded.verdict.error or math.inf) < (job.verdict.error or 0):
-                job.adopt(guarded)
         why = "; ".join(filter(None, (miss.why, cause)))
         job.verdict = replace(job.verdict, first_bad_tensor=miss.first_bad_tensor, why=why)
 
@@ -197,16 +183,7 @@ class _Repair:
     def _without(self, fused: Job, left_out: Iterable[Instance]) -> Job:
         return self._attempt(replace(fused.constraints, left_out=fused.constraints.left_out.union(left_out)))
 
-    def with_padding_rows_kept(self, fused: Job) -> Job | None:
-        """With a fused attention that is right on the rows of padding tokens too, if that mends the miss."""
-        if not _has_fused_attention(fused):
-            return None
-        guarded = self._without(fused, [ANY_PADDING_ROWS])
-        return None if guarded.verdict.status == "failed" else guarded
-
     def _with_fewer_fusions(self, fused: Job) -> Job:
-        if (guarded := self.with_padding_rows_kept(fused)) is not None:
-            return guarded
         without = partial(self._without, fused)
         every_kind, made = kinds(fused.target), [each.instance for each in fused.fusions.outcomes if each.op]
         if (unfused := without(map(Instance, every_kind))).verdict.status == "failed":

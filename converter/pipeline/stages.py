@@ -37,6 +37,7 @@ from ..transforms.finalize.shared_weights import share_weights
 from ..transforms.fuse.activation import hard_swish_gate
 from ..transforms.fuse.attention.alignment import FIRST_OPSET
 from ..transforms.fuse.attention.kernels import ANY_SIZE
+from ..transforms.fuse.attention.row_guards import guard_softmaxes
 from ..transforms.legalize import decompose as decomposition
 from ..version import __version__
 from .job import Job
@@ -45,8 +46,6 @@ from .widening import try_loading
 
 # As a constraint: the fusions keep to the model's own opset, since the runtime at hand does not load a later one.
 LATER_OPSET = Instance("later opset")
-# As a constraint: a fused attention gives even a padding token that keeps no key the original's result.
-ANY_PADDING_ROWS = Instance("any result for padding")
 # The newest opset and IR version that a release of ONNX Runtime loads. Newer ones are known to load on the last.
 _RELEASES = (("1.22", 22, 10), ("1.23", 23, 11), ("1.32", math.inf, math.inf))
 
@@ -201,9 +200,6 @@ def _fuse(job: Job, model: ir.Model, *, share: bool) -> None:
     """Whether the opset can be raised for an op shows only afterwards, since a fusion may remove what held it back."""
     left_out, current = job.constraints.left_out, model.opset_imports.get("", 0)
     target = replace(job.target, fusions=tuple(kind for kind in job.target.fusions if _is_allowed(kind, left_out)))
-    if ANY_PADDING_ROWS in left_out:
-        forms = tuple(replace(form, ignores_padding_rows=False) for form in target.attention)
-        target = replace(target, attention=forms)
     later = {form.op: form.raises_opset_to for form in target.attention if form.raises_opset_to > current}
     may_raise = job.options.opset is None and current >= FIRST_OPSET and LATER_OPSET not in left_out
     if later and may_raise and "Softmax" in map(op, walk(model.graph)):
@@ -224,6 +220,7 @@ def _is_allowed(kind: str, left_out: Container[Instance]) -> bool:
 
 
 def finalize(job: Job) -> None:
+    guard_softmaxes(job.model, job.target, job.options.low)
     finalization.finalize(job.model, job.target)
     share_weights(job.model)
 

@@ -3,6 +3,7 @@
 A tensor is a mask if it carries such a fill and its contents go nowhere but onto scores and into a Softmax. On its way
 into 16 bits the fill is cut to a limit that leaves room for all the masks that are summed, and for the scores. So
 nothing becomes infinite: no NaN from 0 * inf, or from a fully masked row. A stored -inf stays, with its own meaning.
+What the cut does to a row that keeps no key is made good in `transforms/fuse/attention/row_guards.py`.
 """
 
 import math
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from ..analysis.fills import CARRIERS, LEAST_FILL, SUMS
 from ..analysis.flow import downstream, float_sources, upstream
 from ..graph.nodes import FLOAT, MASKING, SHAPE_READERS, array, attribute, is_tensor, op, operands, scalar, walk, weight
 from ..ops import BIAS_INPUT, MOVEMENT
@@ -19,10 +21,7 @@ from ..ops import BIAS_INPUT, MOVEMENT
 _HUGE = -MASKING
 # Half of fp16's range. bf16 has more, but attention kernels scale their bias before they take exponents.
 _BUDGET = {ir.DataType.FLOAT16: 2.0**15, ir.DataType.BFLOAT16: 2.0**40}
-_LEAST_FILL = 1024
 _LARGEST_MASK = 1 << 26
-_SUMS = ("Add", "Sub", "Sum")
-_CARRIERS = MOVEMENT | {*_SUMS, "Cast", "Div", "Max", "Min", "Mul", "Neg", "ScatterND"}
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ def find_masks(model: ir.Model, dtype: ir.DataType) -> Masks:
         if node.outputs[0] in loads and all(value in pure or weight(value) for value in float_sources(node)):
             pure.update(node.outputs)
     unit = _BUDGET[dtype] / 2 ** math.ceil(math.log2(max([1.0, *(loads[value] for value in found)])))
-    if unit < _LEAST_FILL:
+    if unit < LEAST_FILL:
         return Masks({}, set(), set())
     used = {each for value in found if (maker := value.producer()) for each in float_sources(maker) if each in flags}
     used |= {node.outputs[0] for node in upstream(used, lambda node: node.outputs[0] in flags)}
@@ -73,8 +72,8 @@ def _joins_scores(model: ir.Model, nodes: list[ir.Node]) -> dict[ir.Value, bool]
         for node, index in value.uses():
             if op(node) == "Softmax" or BIAS_INPUT.get(op(node)) == index:
                 ways.append(op(node) != "Softmax")
-            elif op(node) in _CARRIERS and all(each in joins for each in node.outputs):
-                ways.append(op(node) in (*_SUMS, "Where", "Min") or all(joins[each] for each in node.outputs))
+            elif op(node) in CARRIERS and all(each in joins for each in node.outputs):
+                ways.append(op(node) in (*SUMS, "Max", "Min", "Where") or all(joins[each] for each in node.outputs))
             elif op(node) not in SHAPE_READERS:
                 ways.append(None)
         if ways and None not in ways:
@@ -96,7 +95,7 @@ def _flags(model: ir.Model, nodes: list[ir.Node]) -> set[ir.Value]:
             is_flag = (
                 is_flag and flags.issuperset(variables) and all(_is_binary(value) for value in data if weight(value))
             )
-            is_flag &= name not in _SUMS or len(variables) < 2
+            is_flag &= name not in SUMS or len(variables) < 2
         else:
             is_flag = False
         if is_flag or result.dtype == ir.DataType.BOOL:
@@ -114,8 +113,8 @@ def _loads(
         carried = [loads[value] for value in operands(node) if value in loads]
         if op(node) == "ConstantOfShape" and _filled_with(node) <= MASKING:
             loads[node.outputs[0]] = 1.0
-        elif carried and op(node) in _CARRIERS and is_tensor(node.outputs[0], FLOAT):
-            load = sum(carried) if op(node) in _SUMS else max(carried)
+        elif carried and op(node) in CARRIERS and is_tensor(node.outputs[0], FLOAT):
+            load = sum(carried) if op(node) in SUMS else max(carried)
             if op(node) in ("Mul", "Div"):
                 load *= _factor(node, next((each for each in operands(node) if each not in loads), None), flags)
             loads |= dict.fromkeys(node.outputs, load)
@@ -143,14 +142,14 @@ def _is_binary(value: ir.Value) -> bool:
 def _is_multiplied(value: ir.Value) -> bool:
     """Whether an input is the flag in `(1 - mask) * -1e9`, and so no fill itself."""
     path = downstream(
-        [value], lambda node: op(node) in _CARRIERS and sum(not weight(v) for v in float_sources(node)) == 1
+        [value], lambda node: op(node) in CARRIERS and sum(not weight(v) for v in float_sources(node)) == 1
     )
     return any(op(node) == "Mul" and abs(scalar(each) or 0) >= _HUGE for node in path for each in operands(node))
 
 
 def _is_fill(value: ir.Value, flags: Set[ir.Value]) -> bool:
     # Asking first who reads it keeps the layers' weights from being read.
-    is_carried = any(op(node) in _CARRIERS - {"Gather", "Transpose"} for node in value.consumers())
+    is_carried = any(op(node) in CARRIERS - {"Gather", "Transpose"} for node in value.consumers())
     contents = array(value, _LARGEST_MASK) if is_carried and value.dtype == FLOAT else None
     if contents is None or not contents.size:
         return False

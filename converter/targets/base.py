@@ -75,8 +75,6 @@ class AttentionForm:
     """The most heads times head size of K and V whose heads are side by side: by the head size modulo the length."""
     flat_reads_scale: bool = True
     """Whether the scale is read with such K and V and no mask."""
-    ignores_padding_rows: bool = True
-    """Whether a padding token that keeps no key may get any finite result. If not, each layer takes more launches."""
 
     def takes_flat(self, heads: int, head_size: int) -> bool:
         return not self.flat_widths or heads * head_size <= self.flat_widths[head_size % len(self.flat_widths)]

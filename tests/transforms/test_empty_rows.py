@@ -1,97 +1,208 @@
-"""A query that keeps no key gives what it gives in the original."""
+"""A query that keeps no key gives what it gives in the original, on every row, however the scores are held."""
 
 import numpy as np
 import onnx
 import pytest
 
-from helpers import ROOT, convert, on_every_card, op_counts, parse, worst_error
+from amp_convert.files.load import load
+from amp_convert.transforms.normalise import normalised_copy
+from amp_convert.transforms.pack import pack
+from helpers import ROOT, convert, on_every_card, op_counts, parse, run_emulated, run_plain
 
 f32 = np.float32
 LEAST = np.finfo(f32).min
+PRODUCT = "f = Cast<to=1>(keep)  n = Sub(one, f)  bias = Mul(n, fill)"
+CHOICE = "bias = Where(keep, zero, fill)"
+CAUSAL = """size = Shape(x)  count = Gather(size, i1)  at = Range(i0, count, i1)  row = Unsqueeze(at, last)
+    seen = LessOrEqual(at, row)"""
+POSITION = f"{CAUSAL}  gap = Sub(at, row)  index = Abs(gap)  position = Gather(table, index)"
+SOFTMAX, ZEROING = "p = Softmax(m)", "r = Softmax(m)  bad = IsNaN(r)  p = Where(bad, zero, r)"
 MASKING = {
-    "product": "f = Cast<to=1>(keep)  n = Sub(one, f)  bias = Mul(n, fill)  m = Add(s, bias)  p = Softmax(m)",
-    "added": "m = Add(s, keep)  p = Softmax(m)",
-    "filled": "m = Where(keep, s, fill)  p = Softmax(m)",
-    "guarded": "b = Where(keep, zero, fill)  m = Add(s, b)  r = Softmax(m)  bad = IsNaN(r)  p = Where(bad, zero, r)",
+    "product": f"{PRODUCT}  m = Add(s, bias)  {SOFTMAX}",
+    "subtracted": f"f = Cast<to=1>(keep)  n = Sub(one, f)  big = Neg(fill)  bias = Mul(n, big)  m = Sub(s, bias)  {SOFTMAX}",
+    "selected": f"m = Where(keep, s, fill)  {SOFTMAX}",
+    "zeroed": f"{CHOICE}  m = Add(s, bias)  {ZEROING}",
+    "causal, zeroed": f"{CAUSAL}  both = And(seen, keep)  bias = Where(both, zero, fill)  m = Add(s, bias)  {ZEROING}",
+    "two summed": f"{CAUSAL} {PRODUCT}  c = Where(seen, zero, fill)  b = Add(c, bias)  m = Add(s, b)  {SOFTMAX}",
+    "two in turn": f"{CAUSAL} {PRODUCT}  c = Where(seen, zero, fill)  t = Add(s, c)  m = Add(t, bias)  {SOFTMAX}",
+    "selected, then added": f"{CAUSAL} {PRODUCT}  t = Where(seen, s, fill)  m = Add(t, bias)  {SOFTMAX}",
+    "under a triangle of -inf": f"{CAUSAL} {PRODUCT}  t = Where(seen, s, minus_inf)  m = Add(t, bias)  {ZEROING}",
+    "floored": f"{CAUSAL} {PRODUCT}  c = Where(seen, zero, fill)  b = Add(c, bias)  t = Add(s, b)  m = Max(t, fill) {SOFTMAX}",
+    "position bias": f"{POSITION} {PRODUCT}  b = Add(position, bias)  m = Add(s, b)  {SOFTMAX}",
+    "position bias apart": f"{POSITION} {PRODUCT}  t = Add(s, position)  m = Add(t, bias)  {SOFTMAX}",
+    "fed": f"m = Add(s, keep)  {SOFTMAX}",
+    "fed, zeroed": f"m = Add(s, keep)  {ZEROING}",
 }
 # The source of the keys, and the mask's axes.
 KINDS = {
     "cross": ("context", "B,1,1,K"),
     "graph": ("x", "B,1,T,T"),
+    "by head": ("x", "B,2,T,T"),
     "padded": ("x", "B,1,1,T"),
-    "fed": ("context", "B,1,?,K"),
+    "broadcast": ("context", "B,1,?,K"),
 }
-SIZES = {"B": 2, "T": 5, "K": 7, "1": 1}
+SIZES = {"B": 3, "T": 5, "K": 7, "1": 1, "2": 2, "?": 5}
+FORMS = {
+    "cuda": {},
+    "unfused": {"fuse": False},
+    "onnx": {"target": "onnx"},
+    "onnx 23": {"target": "onnx", "opset": 23},
+    "tensorrt": {"target": "tensorrt"},
+    "rocm": {"target": "rocm"},
+}
+CASES = [
+    *(("cross", "product", fill) for fill in (LEAST, -1e9, -1e4)),
+    ("cross", "subtracted", -1e9),
+    ("cross", "selected", -1e4),
+    ("cross", "zeroed", -np.inf),
+    ("graph", "zeroed", LEAST),
+    ("by head", "product", LEAST),
+    ("by head", "zeroed", -np.inf),
+    ("padded", "product", LEAST),
+    ("padded", "causal, zeroed", -np.inf),
+    *(("padded", masking, fill) for masking in ("two summed", "two in turn") for fill in (LEAST, -1e4)),
+    ("padded", "selected, then added", LEAST),
+    ("padded", "selected, then added", -1e4),
+    ("padded", "under a triangle of -inf", LEAST),
+    ("padded", "floored", LEAST),
+    ("padded", "position bias", LEAST),
+    ("padded", "position bias apart", -1e9),
+    ("broadcast", "fed", LEAST),
+    ("cross", "fed", -1e4),
+    ("cross", "fed, zeroed", -np.inf),
+]
+# No fused op can leave a score out and keep its neighbour, or subtract a bias.
+UNFUSED = (("padded", "selected, then added", -1e4), ("cross", "subtracted", -1e9))
+CONSTANTS = """<int64[4] heads = {0, 0, 2, 8}, int64[3] flat = {0, 0, 16}, float one = {1}, float zero = {0},
+    float scale = {0.75}, int64 i0 = {0}, int64 i1 = {1}, int64[1] last = {-1}, int64[2] middle = {1, 2}>"""
+WEIGHTS = dict.fromkeys(("wq", "wk", "wv", "wo"), (16, 16)) | {"minus_inf": f32(-np.inf)}
 
 
-def attention(kind, masking="product", fill=LEAST, scale=1.5):
+def layer(masking, source="x", keys="k = Transpose<perm=[0,2,3,1]>(k1)  v = Transpose<perm=[0,2,1,3]>(v1)"):
+    return f"""q0 = MatMul(x, wq)  q1 = Reshape(q0, heads)  q = Transpose<perm=[0,2,1,3]>(q1)
+        k0 = MatMul({source}, wk)  k1 = Reshape(k0, heads)  v0 = MatMul({source}, wv)  v1 = Reshape(v0, heads)  {keys}
+        raw = MatMul(q, k)  s = Mul(raw, scale)  {masking}
+        o = MatMul(p, v)  o1 = Transpose<perm=[0,2,1,3]>(o)  o2 = Reshape(o1, flat)  y = MatMul(o2, wo)"""
+
+
+def attention(kind, masking, fill):
     source, axes = KINDS[kind]
-    dtype = "float" if masking == "added" else "bool"
-    text = f"""g (float[B,T,16] x, float[B,K,16] context, {dtype}[{axes}] keep) => (float[B,T,16] y)
-        <int64[4] heads = {{0, 0, 2, 8}}, int64[3] flat = {{0, 0, 16}}, float one = {{1}}, float zero = {{0}}> {{
-        q0 = MatMul(x, wq)  q1 = Reshape(q0, heads)  q = Transpose<perm=[0,2,1,3]>(q1)
-        k0 = MatMul({source}, wk)  k1 = Reshape(k0, heads)  k = Transpose<perm=[0,2,3,1]>(k1)
-        v0 = MatMul({source}, wv)  v1 = Reshape(v0, heads)  v = Transpose<perm=[0,2,1,3]>(v1)
-        raw = MatMul(q, k)  s = Mul(raw, scale)  {MASKING[masking]}
-        o = MatMul(p, v)  o1 = Transpose<perm=[0,2,1,3]>(o)  o2 = Reshape(o1, flat)  y = MatMul(o2, wo) }}"""
-    weights = dict.fromkeys(("wq", "wk", "wv", "wo"), (16, 16))
-    return parse(text, fill=f32(fill), scale=f32(scale), **weights)
+    dtype = "float" if "fed" in masking else "bool"
+    text = f"""g (float[B,T,16] x, float[B,K,16] context, {dtype}[{axes}] keep) => (float[B,T,16] y) {CONSTANTS}
+        {{ {layer(MASKING[masking], source)} }}"""
+    return parse(text, fill=f32(fill), table=f32([0, 12, -20, 30, 9]), **WEIGHTS)
 
 
-def with_an_empty_row(kind):
+def with_empty_rows(kind, masking="", fill=0):
+    """The second sequence has padding on both sides, and the third is all padding."""
     rng = np.random.default_rng(0)
     keep = rng.random([SIZES[axis] for axis in KINDS[kind][1].split(",")]) < 0.7
-    keep[..., 0], keep[1, :, 0] = True, False
-    return {"x": rng.standard_normal((2, 5, 16), f32), "context": rng.standard_normal((2, 7, 16), f32), "keep": keep}
+    keep[0], keep[2, 0, 0] = True, False
+    keep[1, ..., :2], keep[1, ..., 2], keep[1, ..., -1] = False, True, False
+    keep = np.where(keep, f32(0), f32(fill)) if "fed" in masking else keep
+    return {"x": rng.standard_normal((3, 5, 16), f32), "context": rng.standard_normal((3, 7, 16), f32), "keep": keep}
 
 
 def is_fused(model):
     return any("Attention" in name for name in op_counts(model))
 
 
-@pytest.mark.parametrize("options", [{}, {"target": "onnx", "opset": 23}], ids=["cuda", "onnx"])
-@pytest.mark.parametrize("kind", ["cross", "graph"])
-@pytest.mark.parametrize(
-    ("masking", "fill"),
-    [("product", LEAST), ("product", -1e9), ("product", -1e4), ("filled", -1e4), ("guarded", -np.inf)],
-)
-def test_a_fused_attention_gives_the_same_for_an_empty_row(masking, fill, kind, options):
-    result = convert(model := attention(kind, masking, fill), **options).model
-    assert is_fused(result) and worst_error(model, result, with_an_empty_row(kind)) < 3e-3
+def worst_row(model, result, feed, runs=(run_emulated, run_plain)):
+    """With the scores in 16 bits, and in fp32 as the CPU provider keeps them. A row is measured against a usual one."""
+    expected = next(iter(run_plain(model, feed).values()))
+    found = [next(iter(run(result, feed).values())) for run in runs]
+    return np.max(np.linalg.norm(np.stack(found) - expected, axis=-1)) / np.linalg.norm(expected, axis=-1).mean()
 
 
-@pytest.mark.parametrize("options", [{"fuse": False}, {"target": "migraphx"}], ids=["unfused", "migraphx"])
-@pytest.mark.parametrize("fill", [LEAST, -1e4])
-def test_the_check_mends_an_empty_row_of_an_attention_that_is_not_fused(fill, options):
-    model, feed = attention("cross", fill=fill, scale=4), with_an_empty_row("cross")
-    assert worst_error(model, convert(model, **options).model, feed) > 1e-2
-    result = convert(model, check=True, data=feed, **options)
-    assert result.plan.low_heavy_ops >= 4 and worst_error(model, result.model, feed) < 1e-2
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_every_row_is_the_originals(case, form):
+    result = convert(model := attention(*case), **FORMS[form])
+    assert result.plan.low_heavy_ops == 6
+    assert form not in ("cuda", "onnx 23") or is_fused(result.model) == (case not in UNFUSED)
+    assert worst_row(model, result.model, with_empty_rows(*case)) < 2e-2
 
 
-@pytest.mark.parametrize("rows", [1, 5])
-def test_a_fed_bias_that_may_be_broadcast_has_its_empty_rows_found(rows):
-    model, feed = attention("fed", "added"), with_an_empty_row("cross")
-    feed["keep"] = np.where(feed["keep"], f32(0), LEAST).repeat(rows, 2)
-    result = convert(model).model
-    assert is_fused(result) and worst_error(model, result, feed) < 3e-3
+@pytest.mark.parametrize("fuse", [True, False])
+@pytest.mark.parametrize("masking", ["product", "two summed", "selected, then added", "under a triangle of -inf"])
+def test_every_row_is_the_originals_in_bf16(masking, fuse):
+    result = convert(model := attention("padded", masking, LEAST), dtype="bf16", fuse=fuse).model
+    assert is_fused(result) == fuse
+    assert worst_row(model, result, with_empty_rows("padded"), [run_emulated]) < 6e-2
 
 
-def test_self_attention_under_padding_pays_nothing_for_it():
-    counts = op_counts(convert(attention("padded")).model)
-    assert (counts["Attention"], counts["Greater"], counts["MatMul"]) == (1, 0, 1)
+def test_a_huge_fill_costs_an_unfused_layer_nothing():
+    nodes = convert(attention("cross", "product", LEAST), fuse=False).model.graph.node
+    makers = {node.output[0]: node for node in nodes}
+    choice = makers[makers["p"].input[0]]
+    assert (choice.op_type, choice.input[1]) == ("Where", "s")
 
 
-def test_a_classifier_stays_fused_and_is_right_on_a_sequence_that_is_all_padding():
-    model, ids = onnx.load(ROOT / "models" / "tiny.onnx"), np.arange(27).reshape(3, 9)
-    feed = {"input_ids": ids, "attention_mask": (np.arange(9) < np.array([[9], [4], [0]])).astype(np.int64)}
-    result = convert(model, check=True, data=feed)
-    assert op_counts(result.model)["Softmax"] == 0 and worst_error(model, result.model, feed) < 3e-3
+def text_encoder(output, head="", fill=LEAST):
+    text = f"""g (int64[B,T] ids, int64[B,T] mask) => ({output}) {CONSTANTS} {{
+        x = Gather(table, ids)  keep = Unsqueeze(mask, middle)  {layer(MASKING["product"])}  {head} }}"""
+    return parse(text, fill=f32(fill), table=np.random.default_rng(0).standard_normal((30, 16), f32), **WEIGHTS)
+
+
+TEXTS = {"ids": np.arange(27).reshape(3, 9), "mask": (np.arange(9) < np.array([[9], [4], [0]])).astype(np.int64)}
+POOLED = "u = Unsqueeze(mask, last)  w = Cast<to=1>(u)  kept = Mul(y, w)  z = ReduceMean<axes=[1], keepdims=0>(kept)"
+
+
+@pytest.mark.parametrize(("output", "head"), [("float[B,T,16] y", ""), ("float[B,16] z", POOLED)])
+def test_a_text_encoder_that_hides_its_padding_keeps_the_packed_op(output, head):
+    counts = op_counts(convert(text_encoder(output, head)).model)
+    assert (counts["Attention"], counts["HardSigmoid"], counts["MatMul"]) == (1, 0, 1)
+
+
+@pytest.mark.parametrize("head", ["z = Gather<axis=1>(y, i0)", "z = ReduceMean<axes=[1], keepdims=0>(y)"])
+def test_a_text_encoder_that_shows_its_padding_is_guarded_with_no_check(head):
+    result = convert(model := text_encoder("float[B,16] z", head)).model
+    assert is_fused(result) and worst_row(model, result, TEXTS) < 1e-2
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [("fp16", LEAST), ("bf16", LEAST), ("fp16", -1e4), ("bf16", -1e4)])
+def test_a_guarded_encoder_is_packed_without_its_guard(dtype, fill):
+    result = convert(text_encoder("float[B,16] z", "z = Gather<axis=1>(y, i0)", fill), dtype=dtype).model
+    layers = pack(normalised_copy(load(result))).layers
+    assert not {"HardSigmoid", "Mul", "ReduceMax"} & {node.op_type for node in layers.graph}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_tiny_classifier_is_right_on_a_sequence_that_is_all_padding(form):
+    model = onnx.load(ROOT / "models" / "tiny.onnx")
+    feed = {"input_ids": TEXTS["ids"], "attention_mask": TEXTS["mask"]}
+    assert worst_row(model, convert(model, **FORMS[form]).model, feed) < 1e-2
+
+
+@pytest.mark.parametrize("past", [0, 3, 4])
+def test_a_left_padded_decoder_gets_its_zeros_from_the_padded_keys(past):
+    keys = """k2 = Transpose<perm=[0,2,1,3]>(k1)  all_k = Concat<axis=2>(past_k, k2)  k = Transpose<perm=[0,1,3,2]>(all_k)
+        v2 = Transpose<perm=[0,2,1,3]>(v1)  v = Concat<axis=2>(past_v, v2)"""
+    text = f"""g (float[B,T,16] x, float[B,2,P,8] past_k, float[B,2,P,8] past_v, bool[B,1,T,S] keep)
+        => (float[B,T,16] y, float[B,2,S,8] all_k, float[B,2,S,8] v) {CONSTANTS}
+        {{ {layer(MASKING["zeroed"], keys=keys)} }}"""
+    result = convert(model := parse(text, fill=f32(-np.inf), **WEIGHTS)).model
+    rng, at = np.random.default_rng(0), np.arange(past + 5)
+    feed = {name: rng.standard_normal((3, 2, past, 8), f32) for name in ("past_k", "past_v")}
+    feed["keep"] = (at <= at[past:, None]) & (at >= np.array([0, past + 2, past + 5]).reshape(3, 1, 1, 1))
+    assert is_fused(result) and op_counts(result)["HardSigmoid"] == 0
+    assert worst_row(model, result, feed | {"x": rng.standard_normal((3, 5, 16), f32)}) < 1e-2
+
+
+@pytest.mark.parametrize("fill", [LEAST, -np.inf])
+def test_padding_beyond_a_sliding_window_is_the_originals(fill):
+    masking = f"""{CAUSAL}  gap = Sub(at, row)  far = Abs(gap)  near = LessOrEqual(far, reach)  both = And(near, keep)
+        bias = Where(both, zero, fill)  m = Add(s, bias)  {ZEROING}"""
+    text = f"g (float[B,T,16] x, bool[B,1,1,T] keep) => (float[B,T,16] y) {CONSTANTS} {{ {layer(masking)} }}"
+    result = convert(model := parse(text, fill=f32(fill), reach=np.int64(8), **WEIGHTS)).model
+    x = np.random.default_rng(0).standard_normal((2, 200, 16), f32)
+    feed = {"x": x, "keep": np.arange(200) < np.array([200, 30]).reshape(2, 1, 1, 1)}
+    assert op_counts(result)["Min"] > 0 and worst_row(model, result, feed) < 2e-2  # It runs in blocks.
 
 
 @pytest.mark.dry_run
 def test_it_runs_on_every_card(tmp_path):
-    for kind, masking, fill in (("cross", "product", LEAST), ("graph", "guarded", -np.inf)):
-        convert(attention(kind, masking, fill)).save(path := tmp_path / f"{kind}.onnx")
-        found = on_every_card([path], {"feed": with_an_empty_row(kind)}, tmp_path)
+    for case in (("cross", "product", LEAST), ("graph", "zeroed", -np.inf)):
+        convert(attention(*case)).save(path := tmp_path / f"{case[0]}.onnx")
+        found = on_every_card([path], {"feed": with_empty_rows(*case)}, tmp_path)
         assert not any("unfused" in each["run"]["attention"] for each in found)

@@ -57,7 +57,8 @@ def fuse(
         patterns = [each(context) for each in chosen if each.phase == phase]
         sharing += [each for each in patterns if isinstance(each, SharedAttention)]
         outcomes += apply(patterns, left_out)
-    PADDING.set(model, [each.name for each in suit_kernels(FusionBuilder(editor, shapes, target, dtype))])
+    extras = suit_kernels(FusionBuilder(editor, shapes, target, dtype))
+    PADDING.set(model, [*PADDING.of(model), *(each.name for each in extras)])
     record_assumptions(shapes)
     for fusion in sharing:
         form = shared_form(model, fusion, outcomes)

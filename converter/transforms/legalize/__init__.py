@@ -25,5 +25,5 @@ LEGALIZATIONS = {
 
 
 def legalize(model: ir.Model, target: Target) -> None:
-    apply_in_turn((LEGALIZATIONS[kind] for kind in target.legalizations), model, target)
     note_fills(model)
+    apply_in_turn((LEGALIZATIONS[kind] for kind in target.legalizations), model, target)

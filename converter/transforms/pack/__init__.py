@@ -16,9 +16,10 @@ from ...analysis.shapes import Dims, ShapeBuilder, Shapes, product
 from ...analysis.shapes.grids import Grid
 from ...graph.edit import Editor, sweep
 from ...graph.metadata import PADDING
-from ...graph.nodes import op, operands, producer, walk
+from ...graph.nodes import INT64, op, operands, producer, rank, walk
 from ...ops import OFFSETS_INPUT
 from ..driver import NearMiss
+from ..fuse.attention.row_guards import drop_guard
 from ..simplify import simplify
 from .proofs import Encoder, Exit, PackedRegion
 
@@ -76,10 +77,16 @@ def pack(model: ir.Model) -> Packed:
 
 
 def drop_alignment(model: ir.Model) -> None:
-    """Take out the padding that a conversion has added, and simplify. Axes of one name must be equal."""
-    names, zero = set(PADDING.of(model)), Editor(model).constant(np.zeros(1, np.int64), "zero")
+    """Take out the padding and the guards of empty rows that a conversion has added, and simplify.
+
+    Axes of one name must be equal.
+    """
+    names, editor = set(PADDING.of(model)), Editor(model)
     for value in [value for node in walk(model.graph) for value in node.outputs if value.name in names]:
-        value.replace_all_uses_with(zero)
+        if value.dtype != INT64:
+            drop_guard(value)
+        zero = np.zeros((1,) * (rank(value) or 1), (value.dtype or INT64).numpy())
+        value.replace_all_uses_with(editor.constant(zero, "zero"))
     simplify(model, trusts_names=True)
 
 

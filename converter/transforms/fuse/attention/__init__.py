@@ -15,6 +15,7 @@ from . import narrow_masks, sliding_window  # noqa: F401 (each registers its fus
 from .alignment import is_dynamic
 from .bias import has_window
 from .call import Call
+from .empty_rows import EmptyRowFinder
 from .kernels import ANY_SIZE, can_take_offsets
 from .match import PRODUCTS, feeds_product, match_attention
 from .ops import Packed, Separate, Standard
@@ -33,6 +34,7 @@ class AttentionFusion(Fusion):
         super().__init__(context)
         builder = self.builder
         self._grids = Grids(builder.shapes)
+        self._empty_rows = EmptyRowFinder(self._grids)
         self._forms = [form for form in builder.target.attention if builder.has(form.op, form.raises_opset_to)]
 
     def visit(self, node: ir.Node) -> None:
@@ -48,8 +50,11 @@ class AttentionFusion(Fusion):
         attention = match_attention(node, builder)
         for views in (attention.q, attention.k, attention.v):
             _require_low_source(views[-1].value, attention.last, builder)
-        calls = [CALLS[form.op](attention, form, self._grids, builder.at(attention.last)) for form in self._forms]
+        rows, place = self._empty_rows.of(attention), builder.at(attention.last)
+        calls = [CALLS[form.op](attention, form, self._grids, place, rows) for form in self._forms]
         if not (calls := [call for call in calls if call.fits()]):
+            if rows is not None and rows.fills.has_huge:
+                raise NearMiss("a row may keep no key, and the target's op would not give the original's result for it")
             raise NearMiss("the target fuses only self-attention, with Q, K and V projected straight from one tensor")
         call = next((call for call in calls if self._is_always_fast(call)), calls[0])
         sizes = map(extent, (call.heads, attention.depth, attention.value_depth))

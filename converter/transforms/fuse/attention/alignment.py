@@ -3,6 +3,9 @@
 That kernel reads the bias in rows of 8. So the tokens are padded once, where they enter the layers, and cut off where
 they leave. A padded token is a copy of the last one, so it brings no value that the model would not have had; the bias
 gives it no weight as a key. Keys that come from a cache can only be padded in each layer.
+
+Those are padded with zeros, which gives a row of -inf the zeros that the original makes of it at no cost: the bias puts
+the padded keys far below the kept ones, and far above the masked ones.
 """
 
 from collections import defaultdict
@@ -10,15 +13,17 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from ....analysis.attention import ABSENT, AttentionSite
+from ....analysis.attention import ABSENT, FLOOR, AttentionSite
 from ....analysis.shapes import Dim, Dims, ShapeBuilder, divide
 from ....analysis.token_region import Seed, TokenRegion
-from ....graph.nodes import op, operands, producer
+from ....graph.nodes import attribute, op, operands, producer
 from ....targets import AttentionForm
 from ..base import FusionBuilder
+from .empty_rows import EMPTY_ROWS
 
 MULTIPLE = 8
 FIRST_OPSET = 11  # From here on, Pad takes sizes that are computed.
+_SINK = FLOOR / 2
 # Four to an octave, so that at most a fifth of a long sequence is padding. With more than 100 of them, ONNX
 # Runtime would work the size out on the GPU and copy it back.
 BUCKETS = (8, 16, 24, *(steps << shift for shift in range(3, 27) for steps in (4, 5, 6, 7)))
@@ -33,12 +38,22 @@ class Need:
         rows = (has_bias and form.aligns_rows) or (in_buckets and is_dynamic(site.rows))
         self.keys = has_bias and self._is_short(site.keys)
         self.rows = (rows or (self.keys and site.rows == site.keys)) and self._is_short(site.rows)
+        self.has_sink = self.keys and site.rows != site.keys and _may_have_sink(site)
+        """Whether its padded keys take the weight of a row that keeps no key."""
 
     def _is_short(self, length: Dim) -> bool:
         return divide(length, MULTIPLE) is None or (self.in_buckets and is_dynamic(length))
 
     def lengths(self) -> list[Dim]:
         return [length for length, is_needed in ((self.site.rows, self.rows), (self.site.keys, self.keys)) if is_needed]
+
+
+def _may_have_sink(site: AttentionSite) -> bool:
+    """Whether its only fill is -inf that ends as zeros, and its values come straight from a cache."""
+    empty, values = EMPTY_ROWS.of(site.node), operands(site.node)[2].producer()
+    if empty is None or not empty.are_zeroed or len(empty.fills.sizes) > 1 or values is None:
+        return False
+    return op(values) == "Concat" and attribute(values, "axis") in (site.key_axes.get(2), -2)
 
 
 def is_dynamic(*sizes: Dim) -> bool:
@@ -48,18 +63,22 @@ def is_dynamic(*sizes: Dim) -> bool:
 class _Padding:
     """Of one length, in one graph."""
 
-    def __init__(self, length: Dim, builder: FusionBuilder, *, in_buckets: bool) -> None:
+    def __init__(self, length: Dim, builder: FusionBuilder, needs: Sequence[Need]) -> None:
         self.length = length
+        self._zeroed = {each for need in needs if need.has_sink for each in need.site.node.inputs[1:3]}
         self.padded: Dim
         if isinstance(length, int):
             self.extra, self.padded = builder.constant([-length % MULTIPLE]), length + -length % MULTIPLE
             return
         size = builder.vector([length])
-        if in_buckets:  # A bucket that is too small is 2^40 away.
-            gaps = builder.add("Sub", BUCKETS, size)
+        least = builder.add("Add", size, [1]) if self._zeroed else size
+        if any(need.in_buckets for need in needs):  # A bucket that is too small is 2^40 away.
+            gaps = builder.add("Sub", BUCKETS, least)
             self.extra = builder.add("ReduceMin", builder.add("Mod", gaps, [1 << 40]))
         else:
-            self.extra = builder.add("Mod", builder.add("Neg", size), [MULTIPLE])
+            self.extra = builder.add("Mod", builder.add("Neg", least), [MULTIPLE])
+        if self._zeroed:
+            self.extra = builder.add("Add", self.extra, [1])
         self.padded = builder.size_in(builder.add("Add", size, self.extra))
 
     def resized(self, dims: Dims, axis: int) -> Dims:
@@ -68,7 +87,7 @@ class _Padding:
     def enter(self, value: ir.Value, axis: int, builder: ShapeBuilder) -> ir.Value:
         dims = builder.shapes[value] or ()
         if (outer := divide(dims[axis], self.length) or 1) == 1:
-            return self.pad(value, axis, builder)
+            return self.pad(value, axis, builder, 0 if value in self._zeroed else None)
         apart = builder.reshape(value, (*dims[:axis], outer, self.length, *dims[axis + 1 :]))
         return builder.reshape(self.pad(apart, axis + 1, builder), self.resized(dims, axis))
 
@@ -105,14 +124,15 @@ def align(needs: Sequence[Need], builder: FusionBuilder) -> list[ir.Value]:
     for length, own in by_length.items():
         seeds = {need.site.node: seed for need in needs if (seed := _seed(need, length)) is not None}
         region = TokenRegion(seeds, length, builder.shapes)
-        padding = _Padding(length, builder.at(region.nodes[0]), in_buckets=any(need.in_buckets for need in own))
+        padding = _Padding(length, builder.at(region.nodes[0]), own)
         region.resize(builder, padding.resized, padding.enter, padding.leave)
         rows |= {node: padding for node, (axis, _) in seeds.items() if axis is not None}
         keys |= {need.site.node: padding for need in own if need.keys and need.site.keys == length}
         extras += [] if isinstance(length, int) else [padding.extra]
-    for site in (need.site for need in needs):
+    for need in needs:
+        site = need.site
         if site.node in keys or (site.node in rows and site.bias is not None):
-            site.set_input(site.bias_input, _padded_bias(site, rows.get(site.node), keys.get(site.node), builder))
+            site.set_input(site.bias_input, _padded_bias(need, rows.get(site.node), keys.get(site.node), builder))
     return extras
 
 
@@ -124,8 +144,9 @@ def _seed(need: Need, length: Dim) -> Seed | None:
     return (None, site.key_axes) if has_keys else None
 
 
-def _padded_bias(site: AttentionSite, rows: _Padding | None, keys: _Padding | None, builder: FusionBuilder) -> ir.Value:
+def _padded_bias(need: Need, rows: _Padding | None, keys: _Padding | None, builder: FusionBuilder) -> ir.Value:
     """One that was spread over the rows or the keys is padded before that, while it is small."""
+    site, fill = need.site, _SINK if need.has_sink else ABSENT
     builder, bias = builder.at(site.node), site.bias
     if bias is None:
         bias = builder.constant([[[[0.0]]]], builder.dtype)
@@ -138,7 +159,7 @@ def _padded_bias(site: AttentionSite, rows: _Padding | None, keys: _Padding | No
     if keys is not None:
         if builder.dims(bias)[last] != site.keys:
             bias = builder.add("Expand", bias, builder.vector([site.keys]))
-        bias = keys.pad(bias, last, builder, 0 if bias.dtype == ir.DataType.BOOL else ABSENT)
+        bias = keys.pad(bias, last, builder, 0 if bias.dtype == ir.DataType.BOOL else fill)
     if rows is not None and (builder.dims(bias)[-2] != 1 or site.rows == 1):
         bias = rows.pad(bias, last - 1, builder)
     full = (*full[:-2], rows.padded if rows else site.rows, keys.padded if keys else site.keys)

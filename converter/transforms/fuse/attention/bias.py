@@ -72,29 +72,34 @@ def build_bias(
     views: list[View | None],
     axes: Sequence[Axis],
     builder: FusionBuilder,
-) -> View | None:
-    """`axes` are the batch, the heads, the rows and the keys. It has just those that it depends on."""
+    *,
+    keeps_levels: bool,
+) -> ir.Value | None:
+    """`axes` are the batch, the heads, the rows and the keys. It has just those that it depends on.
+
+    With `keeps_levels`, the fills are summed as the model sums them, and only then raised to the floor.
+    """
     # In fp16, one finite mask is as safe in the op as it was in the model.
     may_sink = attention.core.guarded or builder.dtype != ir.DataType.FLOAT16 or len(masks) > 1
     bias, bounded = None, False
     for mask, spread in zip(masks, views, strict=True):
         view = spread or operand_view(mask.value, mask.axes, builder)
-        floored = _floored(view.value, builder) if may_sink and mask.scale == 1 and mask.keeps is None else None
+        may_floor = may_sink and mask.scale == 1 and mask.keeps is None and not keeps_levels
+        floored = _floored(view.value, builder) if may_floor else None
         own = [axis if any(factor in view.factors for factor in leaves(axis)) else [] for axis in axes]
         term = arrange(replace(view, value=floored or view.value), own, builder)
         if mask.keeps is not None:
-            bounded, kept = bounded or bias is None, bias or 0
-            bias = builder.add("Where", term, kept, FLOOR) if mask.keeps else builder.add("Where", term, FLOOR, kept)
+            bounded, kept = not keeps_levels and (bounded or bias is None), bias or 0
+            fill = mask.fill if keeps_levels else max(attention.core.floor, FLOOR)
+            bias = builder.add("Where", term, kept, fill) if mask.keeps else builder.add("Where", term, fill, kept)
             continue
         if mask.scale != 1:
             term = builder.add("Mul", term, mask.scale)
         bounded = bias is None and floored is not None
         bias = term if bias is None else builder.add("Add", bias, term)
-    if bias is None:
-        return None
-    if may_sink and not bounded:
-        bias = builder.add("Max", bias, FLOOR)
-    return View(bias, [[] if dim == 1 else axis for dim, axis in zip(builder.dims(bias), axes, strict=True)])
+    if bias is not None and may_sink and not bounded:
+        return builder.add("Max", bias, max(attention.core.floor, FLOOR))
+    return bias
 
 
 def spread_bias(bias: ir.Value, axes: Sequence[Axis], form: AttentionForm, builder: FusionBuilder) -> ir.Value:

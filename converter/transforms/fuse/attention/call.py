@@ -7,9 +7,9 @@ from typing import Any
 import ml_dtypes
 import onnx_ir as ir
 
-from ....analysis.shapes import divide
+from ....analysis.shapes import Dim, divide
 from ....analysis.shapes.grids import Grids
-from ....graph.nodes import TYPE_NAMES, op
+from ....graph.nodes import TYPE_NAMES, op, producer
 from ....ops import RESHAPES
 from ....ops.attention import PACKED_ATTENTION
 from ....targets import AttentionForm
@@ -18,7 +18,7 @@ from ..base import FusionBuilder
 from ..layout import Axis, View, arrange, cost, extent, leaves, trace_back, whole
 from .alignment import FIRST_OPSET, MULTIPLE
 from .bias import build_bias, mask_views, plain_masks, spread_bias
-from .empty_rows import EmptyRow, empty_row, rows_with_keys, zeroed
+from .empty_rows import EMPTY_ROWS, EmptyRows
 from .match import Attention
 from .projections import Projections
 
@@ -26,12 +26,17 @@ from .projections import Projections
 class Call:
     """One attention as one op, built in front of its last node. Only `write`, and what it calls, adds to the graph."""
 
-    def __init__(self, attention: Attention, form: AttentionForm, grids: Grids, builder: FusionBuilder) -> None:
-        self.attention, self.form, self.builder = attention, form, builder
+    def __init__(
+        self,
+        attention: Attention,
+        form: AttentionForm,
+        grids: Grids,
+        builder: FusionBuilder,
+        empty_rows: EmptyRows | None = None,
+    ) -> None:
+        self.attention, self.form, self.empty_rows, self.builder = attention, form, empty_rows, builder
         takes_flag = form.takes_causal_flag(*map(extent, (attention.rows, attention.depth, attention.value_depth)))
         self.is_causal, self._masks = plain_masks(attention, grids, takes_flag=takes_flag)
-        self.empty_row = empty_row(attention, self._masks, grids, ignores_padding=form.ignores_padding_rows)
-        self._rows_with_keys: View | None = None
         # Following the masks back may split the factors that the heads are found among.
         self._spread = mask_views(self._masks, builder)
         self.batch, self.heads = _batch_and_heads(attention)
@@ -53,16 +58,9 @@ class Call:
 
     def bias(self, heads: Axis, rows: Axis) -> ir.Value | None:
         axes = [self.batch, heads, rows, self.attention.core.keys]
-        if (bias := build_bias(self.attention, self._masks, self._spread, axes, self.builder)) is None:
-            return None
-        if self.empty_row is not None:
-            self._rows_with_keys = rows_with_keys(bias, self.attention, self.builder)
-        return spread_bias(bias.value, axes, self.form, self.builder)
-
-    def emptied(self, value: ir.Value, axes: list[Axis], kind: EmptyRow = EmptyRow.MEAN) -> ir.Value:
-        """Q, or for the other kind the result, with zeros in the rows that keep no key. Call it after `bias`."""
-        flags = self._rows_with_keys
-        return zeroed(value, axes, flags, self.builder) if flags and kind is self.empty_row else value
+        keeps_levels = self.empty_rows is not None and self.empty_rows.have_levels
+        bias = build_bias(self.attention, self._masks, self._spread, axes, self.builder, keeps_levels=keeps_levels)
+        return None if bias is None else spread_bias(bias, axes, self.form, self.builder)
 
     def scale(self, *views: View) -> float:
         """Its factors were rounded to the type. The op takes it in fp32, so it gets the usual one exactly."""
@@ -103,7 +101,7 @@ class Call:
         if depth == extent(attention.depth):
             return self.made(inputs, axes, found.nodes, **attributes)
         covers, dims = [*found.nodes, *attention.core.nodes], (*map(extent, axes[:2]), extent(self.heads), depth)
-        result = builder.fused(self.form.op, inputs, (*dims[:2], dims[2] * depth), covers, **attributes)
+        result = self._op(inputs, (*dims[:2], dims[2] * depth), covers, attributes)
         cut = builder.slice(builder.reshape(result, dims), {3: extent(attention.depth)})
         return self.placed(cut, [*axes[:2], self.heads, attention.value_depth], covers)
 
@@ -136,20 +134,29 @@ class Call:
     def operands(self, q_axes: list[Axis], kv_heads: Axis, head_major: bool) -> tuple[list[ir.Value], list[View]]:
         """Q, K and V as three tensors, and where each was made from."""
         chosen = self.sources(q_axes, kv_heads, head_major)
-        q, k, v = (arrange(*each, self.builder) for each in chosen)
-        return [self.emptied(q, q_axes), k, v], [view for view, _ in chosen]
+        return [arrange(*each, self.builder) for each in chosen], [view for view, _ in chosen]
 
     def made(
         self, inputs: Sequence[ir.Value | None], axes: list[Axis], covers: Sequence[ir.Node], **attributes: Any
     ) -> Rewrite:
         """The op, whose result has these axes, in the place of the attention and of `covers`."""
-        attention, builder = self.attention, self.builder
-        covers, dims = [*covers, *attention.core.nodes], [extent(axis) for axis in axes]
-        return self.placed(builder.fused(self.form.op, inputs, dims, covers, **attributes), axes, covers)
+        covers, dims = [*covers, *self.attention.core.nodes], [extent(axis) for axis in axes]
+        return self.placed(self._op(inputs, dims, covers, attributes), axes, covers)
+
+    def _op(
+        self,
+        inputs: Sequence[ir.Value | None],
+        dims: Sequence[Dim],
+        covers: Sequence[ir.Node],
+        attributes: dict[str, Any],
+    ) -> ir.Value:
+        result = self.builder.fused(self.form.op, inputs, dims, covers, **attributes)
+        EMPTY_ROWS.set(producer(result), self.empty_rows)
+        return result
 
     def placed(self, result: ir.Value, axes: list[Axis], covers: Sequence[ir.Node]) -> Rewrite:
         attention = self.attention
-        result = arrange(View(self.emptied(result, axes, EmptyRow.ZEROS), axes), attention.result.axes, self.builder)
+        result = arrange(View(result, axes), attention.result.axes, self.builder)
         return Rewrite({attention.result.value: result}, self.form.op, covers, unfused=self._why_unfused())
 
     def _why_unfused(self) -> str:

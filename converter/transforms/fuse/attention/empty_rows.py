@@ -1,94 +1,158 @@
-"""What the original gives for a query that keeps no key.
+"""Which attentions can have a row that keeps no key. `analysis/fills.py` says what the original gives for one.
 
-In fp32, a huge fill swallows the scores that it is added to, so such a row is the mean of the values. A fused kernel
-adds a 16-bit bias in fp32, where the scores survive. So that row's query is set to zero, which takes one launch.
-
-In self-attention under padding and causal masks, only a padding token's row is empty. Such rows are left as they are,
-unless the check finds that an output shows them, as a classifier's does for a sequence that is all padding.
+One kind of row is let be: in a text encoder, those of a sequence that is all padding, where no output shows them other
+than as padding tokens. No tokenizer makes such a sequence, and guarding it would rule out the fastest op.
 """
 
-import math
-from enum import Enum, auto
-from functools import cache
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from ....analysis.flow import float_sources, is_plain, upstream
-from ....analysis.mask_bounds import KEY, ONE, QUERY, ZERO, Interval, MaskBounds
+from ....analysis.fills import CARRIERS, FED, FillFinder, Fills
+from ....analysis.flow import float_sources, sources, upstream
+from ....analysis.mask_bounds import KEY, ONE, QUERY, ZERO, Interval, Labels, MaskBounds
+from ....analysis.roles import roles_of
+from ....analysis.shapes import Dim
 from ....analysis.shapes.grids import Grids
-from ....graph.nodes import FLOAT, MASKING, array, attribute, op, operands, walk, weight
+from ....graph.nodes import MASKING, array, op, operands, scalar, walk, weight
 from ....graph.notes import Note
-from ....ops import HEAVY, NORMS, RESHAPES
-from ..base import FusionBuilder, number, source
-from ..layout import Axis, View, arrange, extent, leaves
+from ....ops import BIAS_INPUT, HEAVY, NORMS, RESHAPES
+from ...driver import NearMiss
+from ..layout import extent, leaves
 from .match import Attention, Mask, mask_steps
 
-# On a Softmax: the size of the largest fill that goes onto its scores, before it is cut to fit 16 bits.
-_FILL: Note[float] = Note("fill", 0.0)
-_SWALLOWING = 2.0**26  # fp32 numbers of this size are 8 apart.
 _LARGEST_TABLE = 1 << 24
+# Between a mild fill and a huge one that has been cut.
+MILD_LIMIT = -12288.0
 
 
-class EmptyRow(Enum):
-    MEAN = auto()
-    ZEROS = auto()  # The fill is -inf, and the model turns NaN into 0.
+class EmptyRows(NamedTuple):
+    """What the original makes of them."""
+
+    fills: Fills
+    are_zeroed: bool
+    """Whether it turns the NaN of a row of -inf into zeros."""
+
+    @property
+    def have_levels(self) -> bool:
+        """Whether it matters how deeply each key is masked."""
+        fills = self.fills
+        return (fills.has_huge and fills.are_summed) or (self.are_zeroed and len(fills.sizes) > 1)
+
+
+# On each masked Softmax, from before its fills were cut. Later also on a fused op whose rows are to be guarded.
+EMPTY_ROWS: Note[EmptyRows | None] = Note("empty_rows", None)
 
 
 def note_fills(model: ir.Model) -> None:
     """For the model in fp32."""
-
-    @cache
-    def largest(value: ir.Value) -> float:
-        maker = value.producer()
-        is_filled = maker is not None and op(maker) == "ConstantOfShape" and "value" in maker.attributes
-        contents = attribute(maker, "value").numpy() if maker and is_filled else array(value, _LARGEST_TABLE)
-        return 0.0 if contents is None else float(np.abs(contents).max(initial=0))
-
-    for softmax in (node for node in walk(model.graph) if op(node) == "Softmax"):
-        terms = [each for node, scores in mask_steps(softmax) for each in float_sources(node) if each is not scores]
-        sources = [*terms, *(each for node in upstream(terms, is_plain) for each in float_sources(node))]
-        fill = max(map(largest, sources), default=0.0)
-        is_fed = any(each.is_graph_input() and each.dtype == FLOAT for each in sources)
-        _FILL.set(softmax, _SWALLOWING if is_fed and fill < -MASKING else fill)
+    softmaxes = [node for node in walk(model.graph) if op(node) == "Softmax"]
+    steps = dict(step for node in softmaxes for step in mask_steps(node))
+    terms = [each for node, scores in steps.items() for each in float_sources(node) if each is not scores]
+    carriers = upstream(terms, lambda node: op(node) in CARRIERS - {"Mul"} or _is_scaling(node))
+    for value in (*terms, *(each for node in carriers for each in float_sources(node))):
+        if value.is_graph_input() and value.graph is model.graph:
+            FED.set(value, True)
+    finder = FillFinder({node for node in steps if op(node) == "Where"})
+    for softmax in softmaxes:
+        if (fills := finder.of(operands(softmax)[0])).sizes:
+            tests = {op(each) for each in softmax.outputs[0].consumers()}
+            EMPTY_ROWS.set(softmax, EmptyRows(fills, fills.has_infinite and "IsNaN" in tests))
 
 
-def empty_row(attention: Attention, masks: list[Mask], grids: Grids, *, ignores_padding: bool) -> EmptyRow | None:
-    """None if no row that matters can be empty, or if the fused op gives for one what the original does."""
-    nodes = attention.core.nodes
-    choices = [number(each) or 0 for node in nodes if op(node) == "Where" for each in node.inputs[1:]]
-    fill = max(*map(_FILL.of, nodes), _SWALLOWING * any(mask.keeps is not None for mask in masks), *map(abs, choices))
-    if fill < _SWALLOWING or not any(_may_empty(mask, attention, grids, ignores_padding) for mask in masks):
-        return None
-    if fill < math.inf:
-        return EmptyRow.MEAN
-    return EmptyRow.ZEROS if "IsNaN" in map(op, nodes) else None  # Otherwise the original gives NaN.
+def _is_scaling(node: ir.Node) -> bool:
+    return op(node) == "Mul" and any(0 < (scalar(each) or 0) < -MASKING / 10 for each in node.inputs)
 
 
-def _may_empty(mask: Mask, attention: Attention, grids: Grids, ignores_padding: bool) -> bool:
-    rows, keys = leaves(attention.rows), leaves(attention.core.keys)
-    labels = tuple({tuple(rows): QUERY, tuple(keys): KEY}.get(tuple(leaves(axis))) for axis in mask.axes)
-    if (table := array(mask.value, _LARGEST_TABLE)) is not None and table.ndim and labels[-1] == KEY:
-        kept = table.astype(np.float32) > MASKING / 10 if mask.keeps is None else table == mask.keeps
+def may_empty(mask: ir.Value, keeps: bool | None, labels: Labels, grids: Grids) -> bool:
+    """`mask` and `keeps` are as in `Mask`."""
+    if (table := array(mask, _LARGEST_TABLE)) is not None and table.ndim and labels[-1] == KEY:
+        kept = table.astype(np.float32) > MASKING / 10 if keeps is None else table == keeps
         return not kept.any(-1).all()
-    own_key = MaskBounds(grids, Interval(0, 0)).of(mask.value, labels)
-    if own_key.is_masked if mask.keeps is None else own_key == (ZERO if mask.keeps else ONE):
+    own_key = MaskBounds(grids, Interval(0, 0)).of(mask, labels)
+    if own_key.is_masked if keeps is None else own_key == (ZERO if keeps else ONE):
         return True
-    sources = (mask.value, *(each for node in upstream([mask.value], _is_no_size, operands) for each in operands(node)))
-    fed = [each for each in sources if each.producer() is None and weight(each) is None]
-    is_cross = _projected_from(attention.q[-1].value).isdisjoint(_projected_from(attention.k[-1].value))
-    if fed and (is_cross or not ignores_padding):
-        return True
-    # An input with an entry for each query and key, such as a graph's edges, may leave a real token with none.
-    for dims in (grids.shapes[each] or () for each in fed):
-        is_batch = len(dims) == 2 and dims[0] in map(extent, attention.outer)
-        if dims[-2:] == (extent(rows), extent(keys)) and not is_batch:
-            return True
-    return False
+    makers = upstream([mask], lambda node: op(node) not in ("ConstantOfShape", "Range"), operands)
+    return any(each.producer() is None and weight(each) is None for each in (mask, *_inputs_of(makers)))
 
 
-def _is_no_size(node: ir.Node) -> bool:
-    return op(node) not in ("ConstantOfShape", "Range")
+def _inputs_of(nodes: dict[ir.Node, None]) -> list[ir.Value]:
+    return [each for node in nodes for each in operands(node)]
+
+
+class EmptyRowFinder:
+    """For the attentions that are about to be fused."""
+
+    def __init__(self, grids: Grids) -> None:
+        self._grids, self._model, self._fills = grids, grids.shapes.model, FillFinder()
+        self._is_shown: dict[Dim, bool] = {}
+
+    def of(self, attention: Attention) -> EmptyRows | None:
+        """None if no row that matters can be empty."""
+        if (rows := next(filter(None, map(EMPTY_ROWS.of, attention.core.nodes)), None)) is None:
+            return None
+        names = {tuple(leaves(attention.rows)): QUERY, tuple(leaves(attention.core.keys)): KEY}
+        labels = [tuple(names.get(tuple(leaves(axis))) for axis in mask.axes) for mask in attention.core.masks]
+        masks = [each for each in zip(attention.core.masks, labels, strict=True) if self._size(each[0])]
+        emptying = [mask for mask, own in masks if may_empty(mask.value, mask.keeps, own, self._grids)]
+        if not emptying or self._is_unseen_padding(attention, masks):
+            return None
+        if not rows.fills.has_mild:
+            return rows
+        if any(mask.keeps is not None and self._size(mask) < -MILD_LIMIT for mask, _ in masks):
+            raise NearMiss("a row that keeps no key loses some of its scores and keeps others")
+        if all(self._size(mask) < -MILD_LIMIT for mask in emptying):  # Then no row is without its scores.
+            return EmptyRows(Fills(frozenset({-MASKING})), are_zeroed=False)
+        return rows
+
+    def _size(self, mask: Mask) -> float:
+        """Of its largest fill, as it is now."""
+        return -mask.fill if mask.keeps is not None else max(self._fills.of(mask.value).sizes, default=0)
+
+    @cached_property
+    def _padding_mask(self) -> tuple[ir.Value, int] | None:
+        """That of a text, and the value that marks padding."""
+        roles = roles_of(self._model)
+        masks = [(value, role.padding) for value, role in roles.items() if role.is_proven]
+        has_ids = any(role.kind == "ids" for role in roles.values())
+        return masks[0] if has_ids and len(masks) == 1 and len(self._grids.shapes[masks[0][0]] or ()) == 2 else None
+
+    def _is_unseen_padding(self, attention: Attention, masks: list[tuple[Mask, Labels]]) -> bool:
+        """Whether only a sequence that is all padding has empty rows, and no output shows them."""
+        if self._padding_mask is None:
+            return False
+        flags, padding = self._padding_mask
+        real = MaskBounds(self._grids, given={(flags, (None, KEY)): ZERO if padding else ONE})
+        for mask, labels in masks:
+            found = real.of(mask.value, labels)
+            if not (found.is_kept if mask.keeps is None else found == (ONE if mask.keeps else ZERO)):
+                return False
+        if _projected_from(attention.q[-1].value).isdisjoint(_projected_from(attention.k[-1].value)):
+            return False
+        if (length := extent(attention.rows)) not in self._is_shown:
+            self._is_shown[length] = self._shows_padding(length, flags, padding)
+        return not self._is_shown[length]
+
+    def _shows_padding(self, length: Dim, flags: ir.Value, padding: int) -> bool:
+        """Whether an output that is not per token reads an attention, other than through the mask as pooling does."""
+        padded = MaskBounds(self._grids, given={(flags, (None, None)): ONE if padding else ZERO})
+
+        def is_per_token(value: ir.Value) -> bool:
+            dims = self._grids.shapes[value] or ()
+            return length in map(self._grids.shapes.unknowns.unless_one, dims[:2]) and (
+                len(dims) > 2 or not isinstance(length, int)
+            )
+
+        def depends_on_padding(node: ir.Node) -> bool:
+            found = padded.of(node.outputs[0], ()) if op(node) in ("Mul", "Where") else Interval()
+            return found.low != found.high
+
+        others = [value for value in self._model.graph.outputs if not is_per_token(value)]
+        return any(
+            op(node) == "Softmax" or op(node) in BIAS_INPUT for node in upstream(others, depends_on_padding, sources)
+        )
 
 
 def _is_layer(node: ir.Node) -> bool:
@@ -98,37 +162,8 @@ def _is_layer(node: ir.Node) -> bool:
 def _projected_from(value: ir.Value) -> set[ir.Value]:
     """The features that Q or K is made from: what the nearest layers read, and the tensor itself."""
     between = upstream([value], lambda node: not _is_layer(node) and op(node) not in ("Cos", "Sin"), operands)
-    makers = (each.producer() for each in (value, *(each for node in between for each in operands(node))))
+    makers = (each.producer() for each in (value, *_inputs_of(between)))
     found = {value, *(operands(node)[0] for node in makers if node is not None and _is_layer(node))}
     moves = (*RESHAPES, *NORMS, "Cast", "DynamicQuantizeLinear", "Transpose")
     earlier = upstream(found, lambda node: op(node) in moves, lambda node: operands(node)[:1])
     return found | {operands(node)[0] for node in earlier}
-
-
-def rows_with_keys(bias: View, attention: Attention, builder: FusionBuilder) -> View:
-    """A flag for each row of a bias. Layers with one bias share it."""
-    # A fed bias may have a mild fill, which swallows nothing. A huge one has been cut, but not as far as that.
-    is_fed = _SWALLOWING in map(_FILL.of, attention.core.nodes)
-    value, dims = _before_expand(bias.value, builder), (*builder.dims(bias.value)[:3], 1)
-    is_expanded, own = value is not bias.value, builder.dims(value)
-    if not (builder.has("ReduceMax") and builder.has("Greater")):
-        value = builder.cast(value, FLOAT)
-    flags = builder.add("Greater", builder.add("ReduceMax", value, axes=[3]), MASKING * (1.25 if is_fed else 0.1))
-    if is_expanded:
-        flags = builder.add("Expand", builder.declare(flags, (*own[:3], 1)), builder.vector(dims))
-    return View(builder.declare(flags, dims), [*bias.axes[:3], []])
-
-
-def zeroed(value: ir.Value, axes: list[Axis], flags: View, builder: FusionBuilder) -> ir.Value:
-    """The tensor of these axes, with zeros in the rows that have no flag."""
-    own = [axis if any(factor in flags.factors for factor in leaves(axis)) else [] for axis in axes]
-    condition = _before_expand(arrange(flags, own, builder), builder)  # Where broadcasts it.
-    return builder.declare(builder.add("Where", condition, value, 0), builder.dims(value))
-
-
-def _before_expand(value: ir.Value, builder: FusionBuilder) -> ir.Value:
-    """What the value repeats, if that has as many axes. Otherwise the value itself."""
-    if (expand := source(value, builder.node, "Expand")) is None:
-        return value
-    dims = builder.shapes[expand.inputs[0]]
-    return operands(expand)[0] if dims is not None and len(dims) == len(builder.dims(value)) else value

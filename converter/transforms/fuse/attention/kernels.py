@@ -18,6 +18,7 @@ from ....ops.attention import ATTENTION
 from ....targets import AttentionForm
 from ..base import FusionBuilder
 from .alignment import FIRST_OPSET, MULTIPLE, Need, align, is_dynamic
+from .row_guards import guard_fused
 
 ANY_SIZE = "attention at any size"
 
@@ -38,6 +39,7 @@ def suit_kernels(builder: FusionBuilder) -> list[ir.Value]:
         if takes_offsets:
             with_offsets.append(site)
         needs[node.graph].append(Need(site, form, in_buckets=avoids_plans and not takes_offsets))
+    guard_fused(builder, but={need.site.node for each in needs.values() for need in each if need.has_sink})
     for graph, each in needs.items():
         builder.shapes.unknowns.enter(graph)
         extras += align(each, builder)

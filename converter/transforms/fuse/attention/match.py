@@ -1,5 +1,6 @@
 """Recognising attention by what it computes: softmax(scale * Q K' + masks) V, however the axes are laid out."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -74,12 +75,13 @@ def nan_guard(value: ir.Value, readers: Readers) -> tuple[ir.Node, ir.Node] | No
 
 @dataclass(frozen=True)
 class Mask:
-    """`scale * value` is added to the scores, or, with `keeps`, they are masked where `value` differs from that."""
+    """`scale * value` is added to the scores, or, with `keeps`, they become `fill` where `value` differs from that."""
 
     value: ir.Value
     axes: list[Axis]  # Those of the scores, to which it is broadcast.
     scale: float = 1.0
     keeps: bool | None = None
+    fill: float = 0.0
 
 
 @dataclass
@@ -89,6 +91,7 @@ class Core:
     scale: float = 1.0
     masks: list[Mask] = field(default_factory=list)  # In the order in which they are applied.
     guarded: bool = False  # Whether the model keeps fully masked rows from NaN.
+    floor: float = -math.inf  # What the model raises its masked scores to.
 
 
 @dataclass(frozen=True)
@@ -165,7 +168,9 @@ def _step_back(core: Core, step: Link, axes: list[Axis], builder: FusionBuilder)
             raise NearMiss(f"{label(node)} does more to its scores than to mask them")
         core.guarded = True
         if name == "Where":
-            core.masks.insert(0, Mask(operands(node)[0], axes, keeps=node.inputs[1] is scores))
+            core.masks.insert(0, Mask(operands(node)[0], axes, keeps=node.inputs[1] is scores, fill=fill * core.scale))
+        elif not core.masks:
+            core.floor = max(core.floor, fill * core.scale)
     return axes
 
 

@@ -9,7 +9,6 @@ from ...driver import NearMiss, Rewrite
 from ..layout import Axis, extent
 from .alignment import FIRST_OPSET, MULTIPLE
 from .call import Call
-from .empty_rows import EmptyRow
 from .projections import Projections, own_projections
 
 
@@ -19,7 +18,7 @@ class Packed(Call):
     _found: Projections
 
     def fits(self) -> bool:
-        if self.empty_row is EmptyRow.MEAN:  # Its Q cannot be reached.
+        if self.empty_rows is not None and self.empty_rows.fills.has_huge:  # The guard cannot reach its Q.
             return False
         if (found := own_projections(self.attention, self.batch, self.heads, self.builder)) is not None:
             self._found = found
@@ -109,8 +108,7 @@ class Standard(Call):
     def write(self) -> Rewrite:
         # A runtime's kernel may copy K and V for each head of a group, and gains from one product. A compiler does not.
         for_kernels = self.form.needs_alignment
-        may_pack = for_kernels and (self._has_fast_heads or self.empty_row is not EmptyRow.MEAN)
-        if may_pack and (found := own_projections(self.attention, self.batch, self.heads, self.builder)):
+        if for_kernels and (found := own_projections(self.attention, self.batch, self.heads, self.builder)):
             return self._from_one_product(found)
         attention, heads, rows = self.attention, self.heads, self.attention.rows
         kv_heads = self.kv_heads if self.kv_heads == heads[: len(self.kv_heads)] else heads
@@ -138,7 +136,7 @@ class Standard(Call):
         q, k, v = (builder.declare(each, dims) for each in producer(first).outputs)
         bias = self.bias(self.heads, attention.rows)
         return self.made_from_projections(
-            [self.emptied(q, self.layout(self.heads, attention.rows, attention.depth)), k, v, bias],
+            [q, k, v, bias],
             found,
             depth,
             scale=self.scale(attention.q[-1], attention.k[-1]),

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from ....analysis.attention import ABSENT, AttentionSite, attention_site
+from ....analysis.fills import FillFinder
 from ....analysis.mask_bounds import window as window_of
 from ....analysis.shapes import Dim, product
 from ....analysis.shapes.grids import Grids
@@ -21,7 +22,9 @@ from ...driver import Context, NearMiss
 from ..base import Fusion, Phase
 from ..layout import padded
 from .alignment import MULTIPLE
+from .empty_rows import EMPTY_ROWS
 from .narrow_masks import POINTWISE
+from .row_guards import RowGuard
 
 _TILE = 64  # The kernel's block of queries.
 _DEEPEST = 32
@@ -64,6 +67,9 @@ class SlidingWindow(Fusion):
         most_keys = math.ceil((most_rows + back + ahead) / MULTIPLE) * MULTIPLE
         if isinstance(site.rows, int) and site.rows <= 2 * most_keys:
             return None
+        empty = EMPTY_ROWS.of(node)
+        if empty is not None and (empty.have_levels or empty.fills.has_mild):
+            raise NearMiss("a row that keeps no key weighs keys outside its window")
         self.builder.require_type([node])
         builder, blocks = self.builder, self._blocks(site.rows, back, most_rows, most_keys)
         batch = site.batch * blocks.number
@@ -81,7 +87,13 @@ class SlidingWindow(Fusion):
         inputs.append(builder.reshape(bias, (batch, 1, blocks.rows, blocks.keys)))
         width = builder.dims(node.outputs[0])[2]
         result = builder.fused(ATTENTION, inputs, (batch, blocks.rows, width), [node], **attributes(node))
-        result = builder.reshape(result, (site.batch, blocks.number * blocks.rows, width))
+        EMPTY_ROWS.set(producer(result), empty if empty and empty.are_zeroed else None)
+        rows = (site.batch, blocks.number * blocks.rows)
+        result = builder.reshape(result, (*rows, width))
+        if empty is not None and empty.fills.has_huge:  # Such a row weighs all keys alike, not just its block's.
+            guard = RowGuard(empty, FillFinder(), builder)
+            has_key = builder.reshape(guard.add("Greater", guard.top(bias), guard.limit), (*rows, 1))
+            result = builder.add("Where", has_key, result, _mean_value(node, guard))
         return builder.slice(result, {1: site.rows})
 
     def _blocks(self, length: Dim, back: int, most_rows: int, most_keys: int) -> _Blocks:
@@ -132,3 +144,13 @@ class SlidingWindow(Fusion):
             raise NearMiss("its mask is not worked out entry by entry")
         parts = (self._again(each, site, blocks, depth + 1) for each in inputs)
         return builder.repeat(producer(value), *parts)
+
+
+def _mean_value(node: ir.Node, guard: RowGuard) -> ir.Value:
+    """Of [batch, 1, heads * depth]."""
+    builder, heads, kv_heads = guard.builder, attribute(node, "q_num_heads"), attribute(node, "kv_num_heads")
+    mean = guard.add("ReduceMean", operands(node)[2], axes=[1])
+    if heads == kv_heads:
+        return mean
+    copies = builder.add("Expand", builder.add("Reshape", mean, [0, kv_heads, 1, -1]), [heads // kv_heads, 1])
+    return builder.add("Reshape", copies, [0, 1, -1])

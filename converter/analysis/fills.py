@@ -1,0 +1,124 @@
+"""The fills that masks put on a Softmax's scores, and what they make of a row that keeps no key, in fp32.
+
+| Fill | Such a row |
+|---|---|
+| Mild, as -1e4, and added | keeps its scores, since all of them sink alike |
+| Huge, as -1e9, or put in the place of the scores | has lost its scores: the least masked keys get equal weights |
+| -inf | is NaN, which some models then turn into zeros |
+"""
+
+import math
+from collections.abc import Container
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph.nodes import array, attribute, op, operand, operands, rank, scalar
+from ..graph.notes import Note
+from ..ops import MOVEMENT
+
+LEAST_FILL = 1024  # No fill is cut to less on its way into 16 bits.
+SWALLOWING = 2.0**26  # fp32 numbers of this size are 8 apart.
+FED: Note[bool] = Note("fed_mask", False)  # On an input that goes onto the scores as it is. It may hold any fill.
+SUMS = ("Add", "Sub", "Sum")
+CARRIERS = MOVEMENT | {*SUMS, "Cast", "Div", "Max", "Min", "Mul", "Neg", "ScatterND"}
+_LARGEST_TABLE = 1 << 24
+_DEEPEST = 48
+
+
+class Fills(NamedTuple):
+    sizes: frozenset[float] = frozenset()
+    are_summed: bool = False
+    """Whether one key can get several."""
+    is_pure: bool = False
+    """Whether the tensor holds nothing but fills and zeros."""
+
+    @property
+    def has_mild(self) -> bool:
+        return any(size < SWALLOWING for size in self.sizes)
+
+    @property
+    def has_huge(self) -> bool:
+        return any(SWALLOWING <= size < math.inf for size in self.sizes)
+
+    @property
+    def has_infinite(self) -> bool:
+        return math.inf in self.sizes
+
+
+class FillFinder:
+    def __init__(self, selections: Container[ir.Node] = ()) -> None:
+        """`selections` are the Where nodes that put a fill in the place of scores. Any such fill counts as huge."""
+        self._selections, self._known = selections, dict[ir.Value, Fills]()
+
+    def of(self, value: ir.Value, depth: int = 0) -> Fills:
+        if value not in self._known:
+            if depth > _DEEPEST:
+                return Fills()
+            self._known[value] = self._work_out(value, depth + 1)
+        return self._known[value]
+
+    def _work_out(self, value: ir.Value, depth: int) -> Fills:
+        node = value.producer()
+        if node is None:
+            is_fed = FED.of(value)
+            return Fills(frozenset({1e4, SWALLOWING, math.inf})) if is_fed else _stored(array(value, _LARGEST_TABLE))
+        if op(node) == "ConstantOfShape":
+            return _stored(attribute(node, "value").numpy() if "value" in node.attributes else np.zeros(1))
+        data = [each for each in operands(node) if each.dtype is not None and each.dtype.is_floating_point()]
+        if op(node) not in CARRIERS | {"Clip"} or not data:
+            return Fills()
+        if op(node) == "Gather" and data[0].is_initializer() and (rank(data[0]) or 0) > 1:
+            return Fills()  # An embedding table is not worth reading.
+        if op(node) in ("Div", "Mul"):
+            return self._product(node, depth)
+        if op(node) in ("Clip", "Max"):
+            return self._floored(node, depth)
+        parts = [self.of(each, depth) for each in data]
+        sizes = {
+            max(size, SWALLOWING) if node in self._selections and part.is_pure else size
+            for part in parts
+            for size in part.sizes
+        }
+        are_summed = op(node) in SUMS and sum(bool(each.sizes) for each in parts) > 1
+        are_summed |= any(each.are_summed for each in parts)
+        return Fills(frozenset(sizes), are_summed, all(each.is_pure for each in parts))
+
+    def _product(self, node: ir.Node, depth: int) -> Fills:
+        """Flags times a fill, as in `(1 - mask) * -1e9` and `padding * 1e9`, or a mask times flags or a scale."""
+        if op(node) == "Div":
+            return self.of(operands(node)[0], depth)
+        if (size := max(abs(scalar(each) or 0) for each in node.inputs)) >= LEAST_FILL:
+            return Fills(frozenset({size}), is_pure=True)
+        return next((found for each in operands(node) if (found := self.of(each, depth)).sizes), Fills())
+
+    def _floored(self, node: ir.Node, depth: int) -> Fills:
+        """The fills that reach a floor become one."""
+        data, floor = floor_of(node)
+        found = self.of(data, depth)
+        sizes = frozenset(min(size, -floor) for size in found.sizes)
+        if floor > -LEAST_FILL:
+            return Fills()
+        return Fills(sizes, found.are_summed and sizes != {-floor}, found.is_pure)
+
+
+def floor_of(node: ir.Node) -> tuple[ir.Value, float]:
+    """What a Clip or a Max works on, and its lower bound. That is -inf if it is no one number."""
+    data, *bounds = operands(node)
+    if op(node) == "Clip":
+        floor = attribute(node, "min", scalar(operand(node, 1)))
+    elif len(bounds) == 1 and scalar(data) is not None:
+        data, floor = bounds[0], scalar(data)
+    else:
+        floor = scalar(bounds[0]) if len(bounds) == 1 else None
+    return data, -math.inf if floor is None else floor
+
+
+def _stored(contents: np.ndarray | None) -> Fills:
+    if contents is None or not contents.size:
+        return Fills()
+    numbers = contents.astype(np.float32, copy=False)
+    fills = numbers[numbers <= -LEAST_FILL]
+    sizes = frozenset({-float(fills.max()), -float(fills.min())} if fills.size else ())
+    return Fills(sizes, is_pure=np.count_nonzero(numbers) == fills.size)
