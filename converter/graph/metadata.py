@@ -157,8 +157,8 @@ WEIGHTS_ONLY = Key("weights_only", str, "")  # `yes` if all the arithmetic is fp
 TUNED_GPU = Key("card", str, "")
 TUNED_SETTINGS = Key("settings", str, "")  # Each as name=value, with spaces between them.
 LIMITS: Key[Sequence[SizeLimit]] = Key("limits", list[SizeLimit], ())
-# The tensors that count the tokens added for a kernel's sake. With 0 there, results are the same. So they are with 0 for
-# the others here, which hold the largest bias of each row, as long as each row keeps a key.
+# Integer tensors that count the tokens added for a kernel's sake, and float ones with the largest bias of each row.
+# With 0 in their place, each row that keeps a key has the same result.
 PADDING: Key[Sequence[str | None]] = Key("padding", list[str], (), separators=(", ", ": "))
 SHARED_CACHE: Key[SharedCache | None] = Key("shared_cache", SharedCache, None)
 

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ....analysis.fills import CARRIERS, FED, FillFinder, Fills
-from ....analysis.flow import float_sources, sources, upstream
+from ....analysis.flow import downstream, float_sources, sources, upstream
 from ....analysis.mask_bounds import KEY, ONE, QUERY, ZERO, Interval, Labels, MaskBounds
 from ....analysis.roles import roles_of
 from ....analysis.shapes import Dim
@@ -124,7 +124,10 @@ class EmptyRowFinder:
         if self._padding_mask is None:
             return False
         flags, padding = self._padding_mask
-        real = MaskBounds(self._grids, given={(flags, (None, KEY)): ZERO if padding else ONE})
+        copies = downstream([flags], lambda node: op(node) in (*RESHAPES, "Cast", "Slice"))
+        ranks = {each: len(self._grids.shapes[each] or ()) for each in (flags, *(node.outputs[0] for node in copies))}
+        by_key = [(each, (None,) * (rank - 1) + (KEY,)) for each, rank in ranks.items()]
+        real = MaskBounds(self._grids, given=dict.fromkeys(by_key, ZERO if padding else ONE))
         for mask, labels in masks:
             found = real.of(mask.value, labels)
             if not (found.is_kept if mask.keeps is None else found == (ONE if mask.keeps else ZERO)):
