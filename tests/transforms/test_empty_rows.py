@@ -131,17 +131,29 @@ def test_every_row_is_the_originals_in_bf16(masking, fuse):
     assert worst_row(model, result, with_empty_rows("padded"), [run_emulated]) < 6e-2
 
 
-def test_a_huge_fill_costs_an_unfused_layer_nothing():
+def test_every_row_is_the_originals_at_an_opset_with_no_where():
+    model = attention("cross", "product", LEAST)
+    model.opset_import[0].version = 8
+    next(node for node in model.graph.node if node.op_type == "Softmax").attribute.add(name="axis", i=3, type="INT")
+    assert worst_row(model, convert(model).model, with_empty_rows("cross")) < 1e-2
+
+
+def test_a_huge_fill_takes_the_place_of_an_unfused_layers_scores():
     nodes = convert(attention("cross", "product", LEAST), fuse=False).model.graph.node
     makers = {node.output[0]: node for node in nodes}
     choice = makers[makers["p"].input[0]]
     assert (choice.op_type, choice.input[1]) == ("Where", "s")
 
 
-def text_encoder(output, head="", fill=LEAST):
+SLICED = """size = Shape(ids)  rows = Gather(size, origin)  cut = Slice(mask, origin, rows, origin)  length = Gather(size, last)
+    target = Concat<axis=0>(rows, ones, length)  keep = Reshape(cut, target)"""
+
+
+def text_encoder(output, head="", fill=LEAST, keep="keep = Unsqueeze(mask, middle)"):
     text = f"""g (int64[B,T] ids, int64[B,T] mask) => ({output}) {CONSTANTS} {{
-        x = Gather(table, ids)  keep = Unsqueeze(mask, middle)  {layer(MASKING["product"])}  {head} }}"""
-    return parse(text, fill=f32(fill), table=np.random.default_rng(0).standard_normal((30, 16), f32), **WEIGHTS)
+        x = Gather(table, ids)  {keep}  {layer(MASKING["product"])}  {head} }}"""
+    table = np.random.default_rng(0).standard_normal((30, 16), f32)
+    return parse(text, fill=f32(fill), table=table, origin=np.array([0]), ones=np.array([1, 1]), **WEIGHTS)
 
 
 TEXTS = {"ids": np.arange(27).reshape(3, 9), "mask": (np.arange(9) < np.array([[9], [4], [0]])).astype(np.int64)}
@@ -152,6 +164,18 @@ POOLED = "u = Unsqueeze(mask, last)  w = Cast<to=1>(u)  kept = Mul(y, w)  z = Re
 def test_a_text_encoder_that_hides_its_padding_keeps_the_packed_op(output, head):
     counts = op_counts(convert(text_encoder(output, head)).model)
     assert (counts["Attention"], counts["HardSigmoid"], counts["MatMul"]) == (1, 0, 1)
+
+
+def test_so_does_one_that_slices_its_mask_as_exports_do():
+    counts = op_counts(convert(text_encoder("float[B,T,16] y", keep=SLICED)).model)
+    assert (counts["Attention"], counts["HardSigmoid"], counts["MatMul"]) == (1, 0, 1)
+
+
+@pytest.mark.parametrize(("target", "last_step"), [("cuda", "Add"), ("onnx", "Where")])
+def test_unfused_it_is_guarded_only_where_that_is_free(target, last_step):
+    nodes = convert(text_encoder("float[B,T,16] y"), target=target, fuse=False).model.graph.node
+    makers = {node.output[0]: node for node in nodes}
+    assert makers[makers["p"].input[0]].op_type == last_step
 
 
 @pytest.mark.parametrize("head", ["z = Gather<axis=1>(y, i0)", "z = ReduceMean<axes=[1], keepdims=0>(y)"])

@@ -1,7 +1,7 @@
 """Which attentions can have a row that keeps no key. `analysis/fills.py` says what the original gives for one.
 
 One kind of row is let be: in a text encoder, those of a sequence that is all padding, where no output shows them other
-than as padding tokens. No tokenizer makes such a sequence, and guarding it would rule out the fastest op.
+than as padding tokens. No tokenizer makes such a sequence, and guarding it would cost launches in each layer.
 """
 
 from functools import cached_property
@@ -83,8 +83,6 @@ def _inputs_of(nodes: dict[ir.Node, None]) -> list[ir.Value]:
 
 
 class EmptyRowFinder:
-    """For the attentions that are about to be fused."""
-
     def __init__(self, grids: Grids) -> None:
         self._grids, self._model, self._fills = grids, grids.shapes.model, FillFinder()
         self._is_shown: dict[Dim, bool] = {}
@@ -97,7 +95,8 @@ class EmptyRowFinder:
         labels = [tuple(names.get(tuple(leaves(axis))) for axis in mask.axes) for mask in attention.core.masks]
         masks = [each for each in zip(attention.core.masks, labels, strict=True) if self._size(each[0])]
         emptying = [mask for mask, own in masks if may_empty(mask.value, mask.keeps, own, self._grids)]
-        if not emptying or self._is_unseen_padding(attention, masks):
+        q, k = attention.q[-1].value, attention.k[-1].value
+        if not emptying or self.is_unseen_padding(q, k, extent(attention.rows), masks):
             return None
         if not rows.fills.has_mild:
             return rows
@@ -119,7 +118,7 @@ class EmptyRowFinder:
         has_ids = any(role.kind == "ids" for role in roles.values())
         return masks[0] if has_ids and len(masks) == 1 and len(self._grids.shapes[masks[0][0]] or ()) == 2 else None
 
-    def _is_unseen_padding(self, attention: Attention, masks: list[tuple[Mask, Labels]]) -> bool:
+    def is_unseen_padding(self, q: ir.Value, k: ir.Value, length: Dim, masks: list[tuple[Mask, Labels]]) -> bool:
         """Whether only a sequence that is all padding has empty rows, and no output shows them."""
         if self._padding_mask is None:
             return False
@@ -132,9 +131,9 @@ class EmptyRowFinder:
             found = real.of(mask.value, labels)
             if not (found.is_kept if mask.keeps is None else found == (ONE if mask.keeps else ZERO)):
                 return False
-        if _projected_from(attention.q[-1].value).isdisjoint(_projected_from(attention.k[-1].value)):
+        if _projected_from(q).isdisjoint(_projected_from(k)):
             return False
-        if (length := extent(attention.rows)) not in self._is_shown:
+        if length not in self._is_shown:
             self._is_shown[length] = self._shows_padding(length, flags, padding)
         return not self._is_shown[length]
 

@@ -32,9 +32,11 @@ from ....ops.attention import ATTENTION
 from ....targets import Target
 from ..base import FusionBuilder
 from ..layout import padded, scaling
-from .empty_rows import EMPTY_ROWS, MILD_LIMIT, EmptyRows, may_empty
+from .empty_rows import EMPTY_ROWS, MILD_LIMIT, EmptyRowFinder, EmptyRows, may_empty
+from .match import Mask, mask_steps, path_to_product
 
 _LOWEST = -3.4028234663852886e38
+_WHERE_SINCE = 9
 
 
 class _Parts(NamedTuple):
@@ -120,6 +122,8 @@ class RowGuard:
         shifted = fills if shift is None else self.add("Sub", fills, shift)
         if rest is None:
             return shifted
+        if self.rows.fills.has_huge and self.builder.opset < _WHERE_SINCE:
+            return self.add("Add", self.add("Mul", rest, _above(fills, self.limit, self)), shifted)
         is_plain = self.finder.of(fills).is_pure and not self.rows.fills.has_mild
         kept = rest if is_plain else self.add("Add", rest, shifted)
         if self.rows.fills.has_mild and not self.rows.fills.has_huge:
@@ -150,13 +154,27 @@ def guard_softmaxes(model: ir.Model, target: Target, dtype: ir.DataType) -> None
         return
     shapes, finder = Shapes(model), FillFinder()
     builder, grids = FusionBuilder(Editor(model), shapes, target, dtype), Grids(shapes)
-    for node in list(shapes.nodes()):
+    # Where the runtime makes one kernel of an Add and a Softmax, the guard costs each layer a launch.
+    padding = EmptyRowFinder(grids) if builder.has("com.microsoft.BiasSoftmax") else None
+    for node in shapes.nodes():
         grids.learn(node)
-        scores = operands(node)[0] if node in noted else None
-        masked = upstream([scores], lambda each: bool(finder.of(each.outputs[0]).sizes), operands)
+    for node in shapes.nodes():
+        if node not in noted or (padding is not None and _is_unseen(node, padding, shapes)):
+            continue
+        masked = upstream(node.inputs, lambda each: bool(finder.of(each.outputs[0]).sizes), operands)
         if any(each.outputs[0].dtype == dtype for each in masked):
             _guard_softmax(node, RowGuard(noted[node], finder, builder.at(node)), grids)
     sweep(model)
+
+
+def _is_unseen(softmax: ir.Node, finder: EmptyRowFinder, shapes: Shapes) -> bool:
+    """Whether it is an attention whose empty rows are let be."""
+    path, dims = path_to_product(softmax), shapes[softmax.inputs[0]] or ()
+    if path is None or len(dims) < 2:
+        return False
+    terms = [each for node, scores in mask_steps(softmax) for each in operands(node) if each is not scores]
+    q, k = operands(producer(path[-1][1]))
+    return finder.is_unseen_padding(q, k, dims[-2], [(Mask(each, []), (QUERY, KEY)) for each in terms])
 
 
 def _guard_softmax(softmax: ir.Node, guard: RowGuard, grids: Grids) -> None:
@@ -165,6 +183,8 @@ def _guard_softmax(softmax: ir.Node, guard: RowGuard, grids: Grids) -> None:
         guard.keep_infinities(scores)
     while (node := scores.producer()) is not None and node.graph is softmax.graph:
         if (scaled := scaling(node)) is None and op(node) not in (*RESHAPES, "Cast", "Clip", "Max"):
+            break
+        if fills.has_mild and guard.builder.readers.only(scores) is not reader:  # Another reader would see the shift.
             break
         reader, scores = node, scaled[0] if scaled else floor_of(node)[0] if op(node) == "Max" else operands(node)[0]
     guard.builder = builder = guard.builder.at(reader)
