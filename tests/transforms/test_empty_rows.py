@@ -198,16 +198,19 @@ def test_the_tiny_classifier_is_right_on_a_sequence_that_is_all_padding(form):
     assert worst_row(model, convert(model, **FORMS[form]).model, feed) < 1e-2
 
 
-@pytest.mark.parametrize("past", [0, 3, 4])
-def test_a_left_padded_decoder_gets_its_zeros_from_the_padded_keys(past):
+@pytest.mark.parametrize(("past", "heads"), [(0, 2), (3, 2), (4, 2), (3, 1)])
+def test_a_left_padded_decoder_gets_its_zeros_from_the_padded_keys(past, heads):
     keys = """k2 = Transpose<perm=[0,2,1,3]>(k1)  all_k = Concat<axis=2>(past_k, k2)  k = Transpose<perm=[0,1,3,2]>(all_k)
         v2 = Transpose<perm=[0,2,1,3]>(v1)  v = Concat<axis=2>(past_v, v2)"""
-    text = f"""g (float[B,T,16] x, float[B,2,P,8] past_k, float[B,2,P,8] past_v, bool[B,1,T,S] keep)
-        => (float[B,T,16] y, float[B,2,S,8] all_k, float[B,2,S,8] v) {CONSTANTS}
+    depth = 16 // heads
+    text = f"""g (float[B,T,16] x, float[B,{heads},P,{depth}] past_k, float[B,{heads},P,{depth}] past_v,
+        bool[B,1,T,S] keep) => (float[B,T,16] y,
+        float[B,{heads},S,{depth}] all_k, float[B,{heads},S,{depth}] v) {CONSTANTS}
         {{ {layer(MASKING["zeroed"], keys=keys)} }}"""
+    text = text.replace("{0, 0, 2, 8}", f"{{0, 0, {heads}, {depth}}}")
     result = convert(model := parse(text, fill=f32(-np.inf), **WEIGHTS)).model
     rng, at = np.random.default_rng(0), np.arange(past + 5)
-    feed = {name: rng.standard_normal((3, 2, past, 8), f32) for name in ("past_k", "past_v")}
+    feed = {name: rng.standard_normal((3, heads, past, depth), f32) for name in ("past_k", "past_v")}
     feed["keep"] = (at <= at[past:, None]) & (at >= np.array([0, past + 2, past + 5]).reshape(3, 1, 1, 1))
     assert is_fused(result) and op_counts(result)["HardSigmoid"] == 0
     assert worst_row(model, result, feed | {"x": rng.standard_normal((3, 5, 16), f32)}) < 1e-2

@@ -4,8 +4,8 @@ That kernel reads the bias in rows of 8. So the tokens are padded once, where th
 they leave. A padded token is a copy of the last one, so it brings no value that the model would not have had; the bias
 gives it no weight as a key. Keys that come from a cache can only be padded in each layer.
 
-Those are padded with zeros, which gives a row of -inf the zeros that the original makes of it at no cost: the bias puts
-the padded keys far below the kept ones, and far above the masked ones.
+Their values may be padded with zeros. That gives a row of -inf the zeros that the original makes of it, at no cost: the
+bias makes the padded keys a sink, far below the kept ones and far above the masked ones.
 """
 
 from collections import defaultdict
@@ -14,9 +14,10 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from ....analysis.attention import ABSENT, FLOOR, AttentionSite
-from ....analysis.shapes import Dim, Dims, ShapeBuilder, divide
+from ....analysis.shapes import Dim, Dims, ShapeBuilder, Shapes, divide
 from ....analysis.token_region import Seed, TokenRegion
 from ....graph.nodes import attribute, op, operands, producer
+from ....ops import RESHAPES
 from ....targets import AttentionForm
 from ..base import FusionBuilder
 from .empty_rows import EMPTY_ROWS
@@ -32,14 +33,18 @@ BUCKETS = (8, 16, 24, *(steps << shift for shift in range(3, 27) for steps in (4
 class Need:
     """Which of an attention's two lengths must be padded."""
 
-    def __init__(self, site: AttentionSite, form: AttentionForm, *, in_buckets: bool) -> None:
+    def __init__(self, site: AttentionSite, form: AttentionForm, shapes: Shapes, *, in_buckets: bool) -> None:
         self.site, self.in_buckets = site, in_buckets
         has_bias = site.bias is not None or (in_buckets and is_dynamic(site.keys))  # Padded keys need one.
         rows = (has_bias and form.aligns_rows) or (in_buckets and is_dynamic(site.rows))
         self.keys = has_bias and self._is_short(site.keys)
         self.rows = (rows or (self.keys and site.rows == site.keys)) and self._is_short(site.rows)
-        self.has_sink = self.keys and site.rows != site.keys and _may_have_sink(site)
+        self.zero_padded = _sink_values(site, shapes) if self.keys and site.rows != site.keys else set()
+
+    @property
+    def has_sink(self) -> bool:
         """Whether its padded keys take the weight of a row that keeps no key."""
+        return bool(self.zero_padded)
 
     def _is_short(self, length: Dim) -> bool:
         return divide(length, MULTIPLE) is None or (self.in_buckets and is_dynamic(length))
@@ -48,12 +53,16 @@ class Need:
         return [length for length, is_needed in ((self.site.rows, self.rows), (self.site.keys, self.keys)) if is_needed]
 
 
-def _may_have_sink(site: AttentionSite) -> bool:
-    """Whether its only fill is -inf that ends as zeros, and its values come straight from a cache."""
-    empty, values = EMPTY_ROWS.of(site.node), operands(site.node)[2].producer()
-    if empty is None or not empty.are_zeroed or len(empty.fills.sizes) > 1 or values is None:
-        return False
-    return op(values) == "Concat" and attribute(values, "axis") in (site.key_axes.get(2), -2)
+def _sink_values(site: AttentionSite, shapes: Shapes) -> set[ir.Value]:
+    """V in each shape since it came from a cache, if the only fill is -inf that ends as zeros."""
+    empty, values = EMPTY_ROWS.of(site.node), operands(site.node)[2:3]
+    if empty is None or not empty.are_zeroed or len(empty.fills.sizes) > 1:
+        return set()
+    while op(values[-1].producer()) in RESHAPES:
+        values.append(operands(producer(values[-1]))[0])
+    maker, dims = values[-1].producer(), shapes[values[-1]]
+    is_cache = maker is not None and op(maker) == "Concat" and dims and dims[attribute(maker, "axis")] == site.keys
+    return set(values) if is_cache else set()
 
 
 def is_dynamic(*sizes: Dim) -> bool:
@@ -65,7 +74,7 @@ class _Padding:
 
     def __init__(self, length: Dim, builder: FusionBuilder, needs: Sequence[Need]) -> None:
         self.length = length
-        self._zeroed = {each for need in needs if need.has_sink for each in need.site.node.inputs[1:3]}
+        self._zeroed = {each for need in needs for each in need.zero_padded}
         self.padded: Dim
         if isinstance(length, int):
             self.extra, self.padded = builder.constant([-length % MULTIPLE]), length + -length % MULTIPLE
