@@ -16,16 +16,22 @@ from .validation import is_count
 Place = tuple[str, int]  # A tensor's name, and one of its axes.
 
 
+def named_axes(model: ir.Model) -> dict[str, list[Place]]:
+    """Where each dynamic axis that has a name is in the inputs."""
+    places: dict[str, list[Place]] = {}
+    for value in (each for each in model.graph.inputs if not each.is_initializer()):
+        for axis, name in enumerate(axis_names(value)):
+            if name:
+                places.setdefault(name, []).append((str(value.name), axis))
+    return places
+
+
 class Buckets:
     """`padding_proof` fills in `masks`, `lowest` and `cuts`."""
 
     def __init__(self, model: ir.Model, buckets: Mapping[str, Iterable[int]]) -> None:
         inputs = [value for value in model.graph.inputs if not value.is_initializer()]
-        places: dict[str, list[Place]] = {}
-        for value in inputs:
-            for axis, name in enumerate(axis_names(value)):
-                if name:
-                    places.setdefault(name, []).append((str(value.name), axis))
+        places = named_axes(model)
         if not isinstance(buckets, Mapping):
             raise InputError('buckets must give sizes by the name of an axis, as in {"sequence_length": [32, 128]}')
         if unknown := [name for name in buckets if name not in places]:

@@ -13,7 +13,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -31,11 +31,14 @@ PRIVATE_BYTES = 2 << 30  # For "auto", the most that the graphs together hold of
 SURE_GRAPHS, FREE_SHARE = 4, 0.5
 # A capture loads the model again, which a shape that comes back only by chance would never repay.
 CALLS_BEFORE_CAPTURE, RECENT_CALLS = 3, 100
+STEADY_CALLS = 10  # Of the recent ones. For such shapes, nothing takes less on the host than a graph of their own.
 CALLS_BEFORE_EVICTION = 100
 SHAPES_COUNTED = 1024
 AGREEMENT = 0.05  # Relative L2. Two sessions may pick different bf16 kernels; a broken replay is much further off.
+_ARRAY_BYTES = 1 << 20
 _THREAD_NAME = "amp-convert-cuda-graph"
 
+T = TypeVar("T")
 Values = Mapping[str, Any]
 MostGraphs = int | Literal["auto"] | None  # As `Session` takes it.
 
@@ -57,6 +60,7 @@ class Graph:
             self._inputs, self._outputs = allocate(inputs, self._device), allocate(outputs, self._device)
             self._to_inputs = Copier(inputs, self._device)
             self._binding = self._bind(self._session, self._inputs)
+        self._takes_arrays = _is_small_and_plain(inputs)
         with GPU.alone():
             try:
                 self._record(loaded.plain, inputs)
@@ -70,13 +74,24 @@ class Graph:
     def run(self, inputs: Values, device: int | None, names: Sequence[str] = ()) -> dict[str, Any]:
         outputs = {name: self._outputs[name] for name in names} or self._outputs
         from_outputs = Copier(outputs, self._device)
+        return self.replay(inputs, lambda _: from_outputs.copy(outputs, device, waits=False))
 
-        def replay() -> dict[str, Any]:
-            self._to_inputs.overwrite(self._inputs, inputs)
+    def replay(self, inputs: Values, read: Callable[[Values], T]) -> T:
+        """What `read` makes of the outputs. It must not keep them, since the next replay overwrites them."""
+
+        def on_its_thread() -> T:
+            self._overwrite_inputs(inputs)
             self._session.run_with_iobinding(self._binding)
-            return from_outputs.copy(outputs, device, waits=False)
+            return read(self._outputs)
 
-        return self._thread.submit(replay).result()  # Calls queue on the thread, so none sees another's data.
+        return self._thread.submit(on_its_thread).result()  # Calls queue there, so none sees another's data.
+
+    def _overwrite_inputs(self, inputs: Values) -> None:
+        if self._takes_arrays and all(isinstance(each, np.ndarray) for each in inputs.values()):
+            for name, buffer in self._inputs.items():
+                buffer.update_inplace(np.asarray(inputs[name], order="C"))
+        else:
+            self._to_inputs.overwrite(self._inputs, as_values(inputs))
 
     def _record(self, plain: Any, inputs: Values) -> None:
         """Raise unless a replay then agrees with a run of `plain`. Each starts from cleared outputs."""
@@ -89,10 +104,8 @@ class Graph:
         self.run(inputs, None)
         copier.overwrite(buffers, zeros)
         replayed = self.run(inputs, None)
-        for name, value in expected.items():
-            # As floats, since two sessions may differ in a few indices too.
-            if not agree(to_array(value).astype(np.float64), to_array(replayed[name]), AGREEMENT):
-                raise RuntimeError("a replay did not give the results of an ordinary run")
+        if not all(_is_same_result(to_array(value), to_array(replayed[name])) for name, value in expected.items()):
+            raise RuntimeError("a replay did not give the results of an ordinary run")
 
     def close(self) -> None:
         """Free the GPU's memory now, rather than whenever the last reference goes. The session goes last."""
@@ -101,16 +114,15 @@ class Graph:
         thread.shutdown()
 
 
-class RecentShapes:
-    """The input shapes of the last calls, from any number of threads."""
+def _is_small_and_plain(values: Values) -> bool:
+    """Whether the runtime can fill such buffers straight from arrays. It holds the GIL meanwhile."""
+    has_bf16 = any(each.element_type() == ir.DataType.BFLOAT16 for each in values.values())
+    return not has_bf16 and sum(each.tensor_size_in_bytes() for each in values.values()) <= _ARRAY_BYTES
 
-    def __init__(self) -> None:
-        self._shapes: deque[Hashable] = deque(maxlen=RECENT_CALLS)
 
-    def add(self, shapes: Hashable) -> int:
-        """Note a call, and return how many of the recent ones had these shapes."""
-        self._shapes.append(shapes)
-        return self._shapes.copy().count(shapes)  # Other threads append.
+def _is_same_result(expected: np.ndarray, actual: np.ndarray) -> bool:
+    # As floats, since two sessions may differ in a few indices too.
+    return expected.tobytes() == actual.tobytes() or agree(expected.astype(np.float64), actual, AGREEMENT)
 
 
 def has_other_threads() -> bool:
@@ -131,39 +143,48 @@ def placement_obstacle(session: Any, unread: Container[str] = ()) -> str | None:
 
 
 class GraphCache:
-    """Graphs for the input shapes that are used most. The plain session runs all other shapes."""
+    """Graphs for the input shapes that are used most. Its methods take inputs as arrays or OrtValues."""
 
     def __init__(self, loaded: Loaded, most: MostGraphs, caches: Mapping[str, str]) -> None:
         """`caches` are the outputs that are fed back, by input."""
         self._loaded, self._caches, self._is_limited = loaded, caches, most not in (None, "auto")
-        self._is_automatic = most is not None  # Whether `run` captures too, and not only `pin`.
+        self._is_automatic = most is not None  # Whether `count` captures too, and not only `pin`.
         if most is None or most == "auto":
             most = min(DEFAULT_GRAPHS, PRIVATE_BYTES // max(loaded.private_bytes, 1))
         self._capacity = most
         self._graphs: dict[Hashable, Graph] = {}
         self._pinned: set[Hashable] = set()
         self._calls: Counter[Hashable] = Counter()
-        self._recent = RecentShapes()
+        self._recent: deque[Hashable] = deque(maxlen=RECENT_CALLS)
         self._counting, self._capturing = threading.Lock(), threading.Lock()
         self._input_count = len(loaded.plain.get_inputs())
         self.failure = ""
         """Why no further graph is captured."""
 
-    def run(self, inputs: Values, device: int | None, names: Sequence[str] = ()) -> dict[str, Any]:
-        shapes = _shapes(inputs)
-        with GPU.shared():
-            graph = self._graphs.get(shapes)
-            plain = self._loaded.plain
-            results = graph.run(inputs, device, names) if graph else run_bound(plain, inputs, device, names)
-        # Only calls that succeed count, so bad input never reaches a capture. Nor does a call that overrides an
-        # initializer, which may be one that the host reads.
+    def get(self, shapes: Hashable) -> Graph | None:
+        """Call it, and replay the graph, under one `GPU.shared()`."""
+        return self._graphs.get(shapes)
+
+    def count(self, shapes: Hashable, inputs: Values) -> None:
+        """After a call that has succeeded, so that bad input never reaches a capture. It may capture a graph."""
+        # A call that overrides an initializer does not count, since that may be one that the host reads.
         counts = self._is_automatic and len(inputs) == self._input_count
-        if counts and self._count(shapes) and self._capturing.acquire(blocking=False):
+        if counts and self._earns_graph(shapes) and self._capturing.acquire(blocking=False):
             try:
                 self._try_capture(shapes, inputs, self._make_room)
             finally:
                 self._capturing.release()
-        return results
+
+    def count_as_recent(self, shapes: Hashable) -> None:
+        """For a call that was served by another form of the model."""
+        if self._is_automatic:
+            with self._counting:
+                self._recent.append(shapes)
+
+    def is_steady(self, shapes: Hashable) -> bool:
+        """Whether they were warmed up, or are common with one more call."""
+        with self._counting:
+            return shapes in self._pinned or self._recent.count(shapes) + 1 >= STEADY_CALLS
 
     def pin(self, inputs: Values) -> None:
         """Capture a graph now, and never evict it. Only a number of graphs that the caller set is a limit."""
@@ -173,7 +194,7 @@ class GraphCache:
                 self._capacity = max(self._capacity, len(self._graphs) + 1)
             return len(self._graphs) < self._capacity or self._evict()
 
-        shapes = _shapes(inputs)
+        shapes = shapes_of(inputs)
         with self._capturing:
             if len(inputs) == self._input_count:
                 self._try_capture(shapes, inputs, make_room)
@@ -186,17 +207,17 @@ class GraphCache:
             while self._graphs:
                 self._graphs.popitem()[1].close()
 
-    def _count(self, shapes: Hashable) -> bool:
+    def _earns_graph(self, shapes: Hashable) -> bool:
         """Count a call, and say whether its shapes have now earned a graph."""
         with self._counting:
             if len(self._calls) >= SHAPES_COUNTED:
                 self._calls = Counter(dict(self._calls.most_common(SHAPES_COUNTED // 2)))
             self._calls[shapes] += 1
-            recently = self._recent.add(shapes)
+            self._recent.append(shapes)
             if shapes in self._graphs:
                 return False
             if len(self._graphs) < self._capacity:
-                return recently >= CALLS_BEFORE_CAPTURE
+                return self._recent.count(shapes) >= CALLS_BEFORE_CAPTURE
             # A capture loads the model again, so shapes that take turns must not keep evicting each other.
             least = self._least_used()
             return least is not None and self._calls[shapes] >= CALLS_BEFORE_EVICTION + 2 * self._calls[least]
@@ -225,7 +246,7 @@ class GraphCache:
     def _try_capture(self, shapes: Hashable, inputs: Values, make_room: Callable[[], bool]) -> None:
         try:
             if shapes not in self._graphs and not self.failure and make_room():
-                self._capture(shapes, inputs)
+                self._capture(shapes, as_values(inputs))
         except Exception as error:  # ONNX Runtime's errors have no narrower common base.
             self.failure = one_line(error) or type(error).__name__
             log.info("no further CUDA graphs: %s", self.failure)
@@ -245,5 +266,11 @@ class GraphCache:
         log.info("captured a CUDA graph for %s", {name: value.shape() for name, value in inputs.items()})
 
 
-def _shapes(inputs: Values) -> Hashable:
-    return frozenset((name, value.data_type(), *value.shape()) for name, value in inputs.items())
+def shapes_of(inputs: Values) -> Hashable:
+    """Of arrays or OrtValues, which have the model's types."""
+    shapes = ((name, each.shape if isinstance(each, np.ndarray) else each.shape()) for name, each in inputs.items())
+    return frozenset((name, *shape) for name, shape in shapes)
+
+
+def as_values(inputs: Values) -> Values:
+    return {name: to_value(name, each) if isinstance(each, np.ndarray) else each for name, each in inputs.items()}

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..errors import AmpConvertError, CannotRunError, one_line
-from ..files.load import source_of
+from ..files.load import load, source_of
 from ..files.save import Scratch
 from ..graph.metadata import WEIGHTS_ONLY
 from ..graph.nodes import bodies, op, sole_reader, weight
@@ -73,6 +73,10 @@ class Loaded:
     def variant(self, path: Path, graph: ir.Model) -> "Loaded":
         """Another form of the model, opened in the same way. A weight of the same name must be the same."""
         return Loaded(path, graph, self.device, self._settings, self._options, {}, shares=bool(self._settings.weights))
+
+    def read_again(self) -> ir.Model:
+        self.require_unchanged()
+        return load(self._path)
 
     def require_unchanged(self) -> None:
         for path, stamp in self._stamps.items():

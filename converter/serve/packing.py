@@ -1,12 +1,12 @@
 """Running a padded batch on its real tokens alone, where that is right and pays. See `transforms/pack`."""
 
-import math
 import threading
 import weakref
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import cached_property
+from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,12 +22,11 @@ from ..runtime import traits
 from ..runtime.cpu import Feed
 from ..runtime.distance import all_finite
 from ..runtime.settings import Settings
-from ..samples.sizes import axis_names
 from ..targets import Provider
-from ..transforms.driver import NearMiss
 from ..transforms.normalise import normalised_copy
 from ..transforms.pack import Packed, pack
-from .cuda_graphs import MostGraphs, RecentShapes
+from .buckets import named_axes
+from .cuda_graphs import MostGraphs, Values, shapes_of
 from .dispatch import Dispatcher
 from .validation import attention_faults, log
 
@@ -35,101 +34,77 @@ from .validation import attention_faults, log
 MOST_KEPT, FEWEST_SAVED = 0.8, 256
 # Up to so many tokens, a run takes as long as its launches. Then it pays to have a shape that has a CUDA graph.
 LAUNCH_BOUND = 2048
-# But if so many of the recent calls have one such shape, a CUDA graph of the model as it is takes less on the host.
-STEADY_CALLS = 10
 PAUSE = 15  # Calls. After one that had to run twice, others may well be like it.
 # Few widths make for few shapes, and so for CUDA graphs that are used again.
 _NARROWEST, _LAST_DOUBLED, _STEP = 32, 512, 256
 
 
-def packed_form(
+def may_pack(
     model: ir.Model, skip_padding: bool | None, provider: Provider, settings: Settings, *, has_buckets: bool
-) -> Packed | None:
-    """None if padding is to be computed."""
+) -> bool:
+    """False if it is plain that padding is to be computed. The analysis that settles it can wait for a padded call."""
     if not isinstance(skip_padding, bool | None):
         raise InputError(f"skip_padding is {skip_padding!r}: give True, False or None")
     is_saved = settings.given is not None and settings.given.optimized_model_filepath
     if skip_padding and is_saved:
         raise InputError("with skip_padding, two models would go to optimized_model_filepath: leave one out")
     if skip_padding is False or is_saved or (has_buckets and not skip_padding):  # Buckets ask for just their shapes.
-        return None
-    try:
-        if not any(op(node) in BIAS_INPUT for node in model.graph):
-            raise NearMiss("it has no fused attention")
-        if attention_faults(provider):
-            raise NearMiss(f"it takes fused attention, which {provider.full_name} gets wrong")
-        if traits.caches(model):
-            raise NearMiss("it has a cache")
-        form = pack(normalised_copy(model))
-    except Exception as error:  # The runtime takes models that the converter does not, and they must still be served.
-        why = one_line(error)
-        if skip_padding:
-            raise InputError(f"this model's padding cannot be skipped, since {why}: leave out skip_padding") from error
-        log.debug("padding is computed, since %s", why)
-        return None
-    return form if skip_padding or any(form.is_exact(str(each.name)) for each in model.graph.outputs) else None
+        return False
+    if not any(op(node) in BIAS_INPUT for node in model.graph):
+        why = "it has no fused attention"
+    elif attention_faults(provider):
+        why = f"it takes fused attention, which {provider.full_name} gets wrong"
+    elif traits.caches(model):
+        why = "it has a cache"
+    else:
+        return True
+    _decline(why, is_required=bool(skip_padding))
+    return False
+
+
+def _decline(why: str, *, is_required: bool) -> None:
+    if is_required:
+        raise InputError(f"this model's padding cannot be skipped, since {why}: leave out skip_padding")
+    log.debug("padding is computed, since %s", why)
 
 
 class TokenLayout:
     """Gives each real token of a padded batch a place in a few rows of one width. It is on every packed call's path."""
 
-    def __init__(self, is_real: np.ndarray) -> None:
-        """`is_real` is [batch, length], with a token in each row."""
-        self.is_real, self._lengths = is_real, is_real.sum(1)
-        self.width = _width(int(self._lengths.max()))
-        self._starts, self.rows = _best_fit(self._lengths.tolist(), self.width)
+    def __init__(self, is_real: np.ndarray, *, has_graphs: bool = False) -> None:
+        """`is_real` is [batch, length]. With `has_graphs`, few shapes are worth more than narrow rows."""
+        self.is_real, self.lengths = is_real, is_real.sum(1).tolist()
+        self.width = _width(max(*self.lengths, min(sum(self.lengths), _STEP) if has_graphs else 0))
+        self._shifts, self.rows = _best_fit(self.lengths, self.width)
         self.size = self.rows * self.width
 
-    # A call that is not worth packing needs only `size`, so the indices are worked out when they are read.
-    @cached_property
-    def _real(self) -> np.ndarray:
-        return np.flatnonzero(self.is_real)
+    def indices(self) -> dict[str, np.ndarray]:
+        """The INDICES of `transforms/pack`."""
+        real = self.is_real.ravel().nonzero()[0]
+        places = np.array(self._shifts).repeat(self.lengths) + np.arange(len(real))
+        tokens, slots = np.empty(self.size, np.int64), np.empty(self.is_real.size, np.int64)
+        tokens.fill(-1)
+        slots.fill(self.size)
+        tokens[places], slots[real] = real, places
+        tokens, length = tokens.reshape(self.rows, self.width), self.is_real.shape[1]
+        texts = tokens // length
+        # A spare place gets a copy of a real token, so that it brings no value that the model would not have had.
+        positions = tokens - texts * length
+        is_spare = tokens < 0
+        tokens[is_spare] = positions[is_spare] = real[0]  # It is of the first text.
+        return {
+            "texts": texts.astype(np.int32),
+            "tokens": tokens,
+            "positions": positions,
+            "slots": slots.reshape(self.is_real.shape),
+            "offsets": _offsets(self.rows, self.width),
+        }
 
-    @cached_property
-    def _places(self) -> np.ndarray:
-        lengths = self._lengths
-        return np.repeat(np.array(self._starts) - (lengths.cumsum() - lengths), lengths) + np.arange(len(self._real))
 
-    @cached_property
-    def _tokens(self) -> np.ndarray:
-        """A spare place gets a copy of a real token, so that it brings no value that the model would not have had."""
-        return self._filled(self._real, self._real[0])
-
-    def _filled(self, entries: np.ndarray, spare: int) -> np.ndarray:
-        places = np.full(self.size, spare, np.int64)
-        places[self._places] = entries
-        return places.reshape(self.rows, self.width)
-
-    def index(self, name: str) -> np.ndarray:
-        """One of the INDICES of `transforms/pack`."""
-        length = self.is_real.shape[1]
-        match name:
-            case "texts":
-                return self._filled(self._real // length, -1).astype(np.int32)
-            case "tokens":
-                return self._tokens
-            case "positions":
-                return self._tokens % length
-            case "slots":
-                slots = np.full(self.is_real.shape, self.size, np.int64)
-                slots[self.is_real] = self._places
-                return slots
-        bounds = range(0, self.size + 1, self.width)
-        return np.array([*[self.width] * self.rows, *bounds, *bounds], np.int32)
-
-    def packed(self, array: np.ndarray) -> np.ndarray:
-        """From [batch, length, ...] to [rows, width, ...]."""
-        return array.reshape(self.is_real.size, *array.shape[2:])[self._tokens]
-
-    def unpacked(self, tokens: np.ndarray, fill: float | None) -> np.ndarray:
-        """From [places, ...] to [batch * length, ...]."""
-        shape = (self.is_real.size, *tokens.shape[1:])
-        result = np.full(shape, fill, tokens.dtype) if fill else np.zeros(shape, tokens.dtype)
-        first = 0
-        for start, length in zip(self._starts, self._lengths.tolist(), strict=True):
-            result[self._real[first : first + length]] = tokens[start : start + length]
-            first += length
-        return result
+@lru_cache
+def _offsets(rows: int, width: int) -> np.ndarray:
+    bounds = range(0, rows * width + 1, width)
+    return np.array([*[width] * rows, *bounds, *bounds], np.int32)
 
 
 def _width(longest: int) -> int:
@@ -139,148 +114,163 @@ def _width(longest: int) -> int:
 
 
 def _best_fit(lengths: list[int], width: int) -> tuple[list[int], int]:
-    """Each text's first place, and the number of rows. From the longest on, each goes where least room is left."""
-    starts, rooms = [0] * len(lengths), list[tuple[int, int]]()  # The room that is left in a row, and its number.
+    """From the longest on, each text goes where least room is left.
+
+    Returns how far each is from where it would be if all were end to end, and the number of rows.
+    """
+    shifts, rooms = [*accumulate(lengths)], list[tuple[int, int]]()  # The room that is left in a row, and its end.
     for text in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-        found = bisect_left(rooms, (lengths[text], 0))
-        room, row = rooms.pop(found) if found < len(rooms) else (width, len(rooms))
-        starts[text] = (row + 1) * width - room
-        insort(rooms, (room - lengths[text], row))
-    return starts, len(rooms)
+        length = lengths[text]
+        found = bisect_left(rooms, (length,))
+        room, end = rooms.pop(found) if found < len(rooms) else (width, (len(rooms) + 1) * width)
+        shifts[text] = end - room + length - shifts[text]
+        insort(rooms, (room - length, end))
+    return shifts, len(rooms)
 
 
-def _own_inputs(part: ir.Model, form: Packed) -> list[str]:
+class Part(NamedTuple):
+    model: Dispatcher
+    inputs: list[str]
     """Those that come from the request, and not from the part before."""
-    names = (str(each.name) for each in part.graph.inputs if not each.is_initializer())
-    return [name for name in names if name not in form.carried]
-
-
-class Parts(NamedTuple):
-    layers: Dispatcher
-    head: Dispatcher | None
 
 
 class Packing:
-    def __init__(
-        self, form: Packed, model: ir.Model, plain: Dispatcher, cuda_graphs: MostGraphs, *, may_zero: bool
-    ) -> None:
-        """With `may_zero`, padded tokens get zeros. Without, the packed model is opened only at its first use."""
-        self._form, self._plain, self._cuda_graphs = form, plain.loaded, cuda_graphs
-        self._recent = RecentShapes() if plain.graphs else None
-        self._pinned: set[tuple[int, ...]] = set()
-        self._changed = {name for name in form.outputs if not may_zero and not form.is_exact(name)}
-        self._axes = {str(each.name): axis_names(each) for each in model.graph.inputs if not each.is_initializer()}
-        self._inputs = [_own_inputs(part, form) for part in (form.layers, form.head) if part]
-        self._has_few_shapes = not any(
-            each in self._axes or form.indices.get(each) == "slots" for each in self._inputs[0]
-        )
-        self._lock, self._has_failed, self._pause = threading.Lock(), False, 0
-        self._parts = self._load() if may_zero else None
+    def __init__(self, model: ir.Model, plain: Dispatcher, cuda_graphs: MostGraphs, *, may_zero: bool) -> None:
+        """With `may_zero`, padded tokens get zeros. Without, the model is analysed and opened only when that pays."""
+        self._plain, self._cuda_graphs, self._may_zero = plain, cuda_graphs, may_zero
+        self._inputs = {str(each.name) for each in model.graph.inputs if not each.is_initializer()}
+        self._places = named_axes(model)
+        self._lock, self._is_off, self._pause = threading.Lock(), False, 0
+        self._form: Packed | None = None
+        self._parts: tuple[Part, Part] | None = None
+        """The layers and the head."""
+        self._captures = False
+        """Whether calls capture CUDA graphs of the layers, which other batches can then replay."""
+        if may_zero:
+            self.open()
 
-    def open(self) -> Parts | None:
+    def _analyse(self) -> Packed | None:
+        with self._lock:
+            if self._form is None and not self._is_off:
+                try:
+                    form = pack(normalised_copy(self._plain.loaded.read_again()))
+                except Exception as error:  # The runtime takes models that the converter does not.
+                    self._is_off = True
+                    _decline(one_line(error), is_required=self._may_zero)
+                else:
+                    self._is_off = not self._may_zero and form.zeroed.issuperset(self._plain.interface.select(None))
+                    self._form = None if self._is_off else form
+            return self._form
+
+    def open(self) -> tuple[Part, Part] | None:
+        form = self._analyse()
         with self._lock:
             try:
-                if self._parts is None and not self._has_failed:
-                    self._parts = self._load()
+                if form is not None and self._parts is None and not self._is_off:
+                    self._parts = self._load(form)
             except AmpConvertError as error:
-                self._has_failed = True
+                if self._may_zero:
+                    raise
+                self._is_off = True
                 log.info("padding is computed: %s", error)
             return self._parts
 
     def close(self) -> None:
-        if self._parts:
-            self._parts.layers.close()
+        for part in self._parts or ():
+            part.model.close()
 
-    def _load(self) -> Parts:
+    def _load(self, form: Packed) -> tuple[Part, Part]:
         """Their files stay, since each CUDA graph loads the layers again."""
-        self._plain.require_unchanged()
-        files, form = ExitStack(), self._form
+        self._plain.loaded.require_unchanged()
+        files = ExitStack()
         weakref.finalize(self, files.close)
         scratch = files.enter_context(Scratch())
-        layers, head = scratch.write(form.layers), scratch.write(form.head) if form.head else None
 
-        def opened(path: Path, cuda_graphs: MostGraphs) -> Dispatcher:
+        def opened(path: Path, cuda_graphs: MostGraphs) -> Part:
             model = load(path)
-            return Dispatcher(self._plain.variant(path, model), model, cuda_graphs)
+            names = (str(each.name) for each in model.graph.inputs if not each.is_initializer())
+            dispatcher = Dispatcher(self._plain.loaded.variant(path, model), model, cuda_graphs)
+            return Part(dispatcher, [name for name in names if name not in form.carried])
 
-        return Parts(opened(layers, self._cuda_graphs), opened(head, 0) if head else None)
+        paths = scratch.write(form.layers), scratch.write(form.head)
+        layers, head = opened(paths[0], self._cuda_graphs), opened(paths[1], 0)
+        has_batch_shape = any(each in self._inputs or form.indices.get(each) == "slots" for each in layers.inputs)
+        self._captures = not has_batch_shape and layers.model.graphs is not None and self._cuda_graphs is not None
+        return layers, head
 
     def run(self, feed: Feed, names: Sequence[str], *, pins: bool = False) -> Feed | None:
         """None if the call must run as it is. With `pins`, its CUDA graph is captured for good."""
-        if self._pause > 0:
-            self._pause -= 1
+        if self._is_off or self._pause > 0:
+            self._pause = max(self._pause - 1, 0)
             return None
-        is_wanted = self._changed.isdisjoint(names) and not self._is_steady(np.shape(feed[self._form.mask]), pins=pins)
-        layout = self._layout(feed) if is_wanted else None
-        if layout is None or (parts := self._parts or self.open()) is None:
+        form = self._form or (self._analyse() if _may_have_padding(feed) else None)
+        if form is None or not (self._may_zero or form.zeroed.isdisjoint(names)):
+            return None
+        # If one small shape keeps coming, a CUDA graph of the model as it is takes less on the host.
+        graphs = self._plain.graphs if feed[form.mask].size <= LAUNCH_BOUND else None
+        if graphs and (pins or graphs.is_steady(shapes_of(feed))):
+            return None
+        if (layout := self._layout(form, feed)) is None or (parts := self._parts or self.open()) is None:
             return None
         try:
-            results = self._run(parts, feed, layout, names, pins=pins)
+            results = self._run(form, *parts, feed, layout.indices(), [*names, *form.checks], pins=pins)
         except Exception as error:  # If the request itself is at fault, a plain run gives the error in its own sizes.
             return self._give_up(one_line(error))
         # Texts share a row, so an overflow in one could spread to another.
-        if not all_finite(results.values()):
+        if not all_finite(each for name, each in results.items() if name not in form.per_token):
             return self._give_up("the model picked a padded token, or a result is not finite")
-        sizes = dict(zip(("batch", "length"), layout.is_real.shape, strict=True))
-        for name in self._form.outputs.keys() & names:
-            _, dims, fill = self._form.outputs[name]
-            shape = [sizes[dim] if isinstance(dim, str) else dim for dim in dims]
-            results[name] = layout.unpacked(results[name], fill).reshape(shape)
+        if graphs:
+            graphs.count_as_recent(shapes_of(feed))
         return {name: results[name] for name in names}
-
-    def _is_steady(self, shape: tuple[int, ...], *, pins: bool) -> bool:
-        if self._recent is None or math.prod(shape) > LAUNCH_BOUND:
-            return False
-        if pins:
-            self._pinned.add(shape)
-        return shape in self._pinned or (self._cuda_graphs is not None and self._recent.add(shape) >= STEADY_CALLS)
 
     def _give_up(self, why: str) -> Feed | None:
         log.info("padding is computed for this call and the next %d: %s", PAUSE, why)
         self._pause = PAUSE
         return None
 
-    def _run(self, parts: Parts, feed: Feed, layout: TokenLayout, names: Sequence[str], *, pins: bool) -> Feed:
-        """Per-token outputs are still packed."""
-        form, device = self._form, self._plain.device
-
-        def given(name: str) -> Any:
+    @staticmethod
+    def _run(
+        form: Packed, layers: Part, head: Part, feed: Feed, indices: Feed, names: Sequence[str], *, pins: bool
+    ) -> Feed:
+        def given(name: str) -> np.ndarray:
             if name in form.indices:
-                return layout.index(form.indices[name])
-            return layout.packed(feed[form.inputs[name]]) if name in form.inputs else feed[name]
+                return indices[form.indices[name]]
+            if name not in form.inputs:
+                return feed[name]
+            padded = feed[form.inputs[name]]
+            return padded.reshape(-1, *padded.shape[2:]).take(indices["tokens"], 0)
 
-        sources = {name: form.outputs[name].source for name in names if name in form.outputs}
-        pooled = [name for name in names if name not in sources]
-        wanted = dict.fromkeys([*sources.values(), *(form.carried.values() if pooled else ())])
-        stays = bool(pooled) and device.provider.takes_gpu_tensors
-        packed = {name: given(name) for name in self._inputs[0]}
-        tokens = parts.layers.run(packed, list(wanted), device.number if stays else None, uses_gpu_tensors=stays)
+        def carried(tokens: Values) -> dict[str, Any]:
+            return {name: tokens[each] for name, each in form.carried.items()}
+
+        packed, rest = ({name: given(name) for name in part.inputs} for part in (layers, head))
+        if layers.model.loaded.device.provider.takes_gpu_tensors:
+            results = layers.model.run_into(packed, lambda tokens: head.model.run_within(rest | carried(tokens), names))
+        else:
+            results = head.model.run(rest | carried(layers.model.run(packed, [*form.carried.values()])), names)
         if pins:
-            parts.layers.pin(packed)
-        results = {name: tokens[each].numpy() if stays else tokens[each] for name, each in sources.items()}
-        if pooled and parts.head:
-            rest = {name: given(name) for name in self._inputs[1]}
-            rest |= {name: tokens[each] for name, each in form.carried.items()}
-            results |= parts.head.run(rest, [*pooled, *form.picked], uses_gpu_tensors=stays)
+            layers.model.pin(packed)
         return results
 
-    def _layout(self, feed: Feed) -> TokenLayout | None:
+    def _layout(self, form: Packed, feed: Feed) -> TokenLayout | None:
         """None if the proof does not cover the call, or if packing would not pay."""
-        form, mask = self._form, feed[self._form.mask]
-        if feed.keys() != self._axes.keys() or not mask.size or not self._has_sizes_as_named(feed):
+        mask = feed[form.mask]
+        if feed.keys() != self._inputs or not mask.size or not self._has_sizes_as_named(feed):
             return None
-        is_real, length = mask != form.padding, mask.shape[1]
-        if (is_real != (mask == 1 - form.padding)).any() or not is_real.any(1).all():
+        if mask.shape[1] > (form.longest or mask.shape[1]):
             return None
-        if length > (form.longest or length):
-            return None
-        layout = TokenLayout(is_real)
+        layout = TokenLayout(mask == 1 - form.padding, has_graphs=self._captures)
         saves_work = layout.size <= min(MOST_KEPT * mask.size, mask.size - FEWEST_SAVED)
-        has_graphs = self._has_few_shapes and self._parts is not None and self._parts.layers.graphs is not None
-        will_replay = has_graphs and self._cuda_graphs is not None and layout.size <= LAUNCH_BOUND
-        return layout if saves_work or will_replay else None
+        will_replay = self._captures and layout.size <= LAUNCH_BOUND
+        if not (saves_work or will_replay) or not all(layout.lengths):
+            return None
+        return layout if np.count_nonzero(mask != form.padding) == sum(layout.lengths) else None
 
     def _has_sizes_as_named(self, feed: Feed) -> bool:
-        sizes: dict[str, int] = {}
-        named = (pair for name, axes in self._axes.items() for pair in zip(axes, np.shape(feed[name]), strict=False))
-        return all(axis is None or sizes.setdefault(axis, size) == size for axis, size in named)
+        return all(len({feed[name].shape[axis] for name, axis in places}) == 1 for places in self._places.values())
+
+
+def _may_have_padding(feed: Feed) -> bool:
+    """Whether an input could be a mask that hides enough tokens, before it is known which one is the mask."""
+    tables = (each for each in feed.values() if isinstance(each, np.ndarray) and each.ndim == 2)
+    return any(each.size > FEWEST_SAVED and 0 < np.count_nonzero(each) < each.size for each in tables)

@@ -11,6 +11,8 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..analysis.decoder import Decoder, decoder_of
 from ..analysis.roles import roles_of
 from ..errors import AmpConvertError, CannotRunError, InputError, one_line
@@ -41,7 +43,7 @@ from .cuda_graphs import MostGraphs, placement_obstacle
 from .decoding import Decoding, GrowingCache, SharedBuffers
 from .dispatch import Dispatcher
 from .loaded import Loaded
-from .packing import Packing, packed_form
+from .packing import Packing, may_pack
 from .padding_proof import prove
 from .provider_options import require_safe, tuned_settings
 from .validation import device_id, faults_met, idle_provider, log, mismatches, provider_options_of
@@ -107,8 +109,8 @@ class Session:
             log.info("no CUDA graphs: with session.use_env_allocators, other runs would be given their scratch memory")
             cuda_graphs = 0
         self._most_graphs = cuda_graphs if self._provider.has_graphs else 0
-        packed = packed_form(graph, skip_padding, self._provider, settings, has_buckets=self._padding is not None)
-        shares = self._provider.has_graphs and (cuda_graphs != 0 or packed is not None)
+        packs = may_pack(graph, skip_padding, self._provider, settings, has_buckets=self._padding is not None)
+        shares = self._provider.has_graphs and (cuda_graphs != 0 or packs)
         with settings.lost_ops_explained():
             loaded = Loaded(self._path, graph, self._device, settings, options, tuned, shares=shares)
         self._shared = marked_shared_cache(graph)
@@ -121,7 +123,7 @@ class Session:
         for fault in faults_met(loaded.plain, self._provider):
             warn(fault)
         self._model = Dispatcher(loaded, graph, self._most_graphs)
-        self._packing = packed and Packing(packed, graph, self._model, self._most_graphs, may_zero=bool(skip_padding))
+        self._packing = Packing(graph, self._model, self._most_graphs, may_zero=bool(skip_padding)) if packs else None
 
     @property
     def provider(self) -> str:
@@ -246,7 +248,7 @@ class Session:
         return GpuTensor(self._model.interface.values({name: tensor})[name], self._device).numpy()
 
     def _has_gpu_inputs(self, feed: Mapping[str, Any]) -> bool:
-        on_gpu = [name for name, tensor in feed.items() if is_on_gpu(tensor)]
+        on_gpu = [name for name, tensor in feed.items() if not isinstance(tensor, np.ndarray) and is_on_gpu(tensor)]
         if on_gpu and not self._provider.takes_gpu_tensors:
             raise InputError(f"input {on_gpu[0]!r} is on a GPU, but {self.provider} takes host arrays: copy it first")
         for name in on_gpu:

@@ -113,13 +113,14 @@ def test_a_call_that_the_proof_does_not_cover_runs_as_it_is(monkeypatch):
         Session(model, "cpu").run({name: np.pad(each, ((0, 0), (0, 50))) for name, each in batch().items()})
 
 
-def test_an_overflow_in_one_text_does_not_reach_another():
-    original, feed = encoder(head="first token"), batch()
+@pytest.mark.parametrize("head", ["first token", "tokens", "masked tokens"])
+def test_an_overflow_in_one_text_does_not_reach_another(head):
+    original, feed = encoder(head=head), batch()
     vocabulary = next(each for each in original.graph.initializer if each.name == "vocabulary")
     vocabulary.raw_data = np.full(32, np.inf, f32).tobytes() + vocabulary.raw_data[128:]
     feed["ids"] = np.maximum(feed["ids"], 1)
     feed["ids"][5, 0] = 0
-    actual = Session(fused(original)[0], "cpu").run(feed)["y"]
+    actual = Session(fused(original)[0], "cpu", skip_padding=True).run(feed)["y"].reshape(12, -1)
     assert np.isfinite(actual).all(1).tolist() == [row != 5 for row in range(12)]
 
 
@@ -135,11 +136,11 @@ def test_an_overflow_in_one_text_does_not_reach_another():
         ({"bias": "seen = LessOrEqual(at, row)  bias = Where(seen, zero, lowest)"}, "no mask"),
     ],
 )  # fmt: skip
-def test_a_model_whose_padding_matters_is_refused_with_the_reason(changes, why):
+def test_a_model_whose_padding_matters_is_refused_with_the_reason(changes, why, monkeypatch):
     model = fused(encoder(**{"head": "first token"} | changes))[0]
     with pytest.raises(InputError, match=f"{why}.*leave out skip_padding"):
         Session(model, "cpu", skip_padding=True)
-    assert Session(model, "cpu")._packing is None
+    assert not is_packed(Session(model, "cpu"), batch(), monkeypatch)[0]
 
 
 LAST_REAL = "count = ReduceSum(mask, one)  end = Sub(count, i1)  z = GatherND<batch_dims=1>(x2, end)"
@@ -178,10 +179,13 @@ def test_each_token_has_a_place_of_its_own_in_one_row_with_its_text(seed):
     rng = np.random.default_rng(seed)
     is_real = rng.random((rng.integers(1, 40), rng.integers(1, 900))) < rng.random((1, 1)) ** 2
     is_real[:, 0] = True
-    layout = TokenLayout(is_real)
-    texts, numbers = layout.index("texts"), np.arange(is_real.size).reshape(is_real.shape) + 1
+    layout = TokenLayout(is_real, has_graphs=seed % 2)
+    texts, tokens, positions, slots = map(layout.indices().get, ("texts", "tokens", "positions", "slots"))
     assert all(np.count_nonzero((texts == text).any(1)) == 1 for text in range(len(is_real)))
-    assert np.array_equal(layout.unpacked(layout.packed(numbers).ravel(), None), (numbers * is_real).ravel())
+    assert np.array_equal(tokens.ravel()[slots[is_real]], np.flatnonzero(is_real))
+    assert np.array_equal(texts.ravel()[slots[is_real]], is_real.nonzero()[0])
+    assert (texts >= 0).sum() == is_real.sum() and (slots[~is_real] == layout.size).all()
+    assert is_real.ravel()[tokens].all() and np.array_equal(positions, tokens % is_real.shape[1])
     assert layout.size < 2 * is_real.sum() + layout.width
 
 
@@ -193,8 +197,17 @@ def test_masked_tokens_may_go_through_a_convolution_between_layers(monkeypatch):
     assert packed and relative_error(actual, session(original).run(None, feed)[0]) < 1e-5
 
 
-def test_by_default_a_call_that_names_only_the_pooled_output_is_packed():
-    original, feed = encoder(head="mean"), batch()
+def test_by_default_the_model_is_analysed_at_the_first_call_with_much_padding(monkeypatch):
+    served = Session(fused(encoder(head="mean"))[0], "cpu")
+    served.run({name: each[:2, :40] for name, each in batch().items()})
+    served.run({name: np.ones_like(each) for name, each in batch().items()})
+    assert served._packing._form is None
+    assert is_packed(served, batch(), monkeypatch)[0]
+
+
+@pytest.mark.parametrize("head", ["mean", "first token"])
+def test_by_default_a_call_that_names_only_the_pooled_output_is_packed(head):
+    original, feed = encoder(head=head), batch()
     original.graph.output.append(onnx.helper.make_tensor_value_info("x2", onnx.TensorProto.FLOAT, ["B", "S", 32]))
     model, real = fused(original)[0], feed["mask"] == 1
     pooled, tokens = session(original).run(None, feed)

@@ -111,6 +111,9 @@ def test_a_replay_on_host_arrays_is_one_run_where_it_can_be(kind, dtype, case, r
         monkeypatch.setattr(tensors, "_updates_from_values", lambda: False)
     if case == "large":
         monkeypatch.setattr(tensors, "_DIRECT_BYTES", 4)
+        monkeypatch.setattr(cuda_graphs, "_ARRAY_BYTES", 4)
+    if case == "older runtime" and kind == "float":
+        runs -= 1  # Every release fills a buffer from one of numpy's own types.
     session = Session(mover(kind))
     session.warm_up({"x": rows(3)})
     calls = session_runs(monkeypatch)
@@ -223,7 +226,7 @@ def test_a_replaced_file_is_not_captured(tmp_path, caplog):
 
 
 def test_a_warm_up_that_captures_nothing_says_so(monkeypatch):
-    monkeypatch.setattr(cuda_graphs, "agree", lambda *_: False)
+    monkeypatch.setattr(cuda_graphs, "_is_same_result", lambda *_: False)
     with pytest.warns(RuntimeWarning, match="could not capture"):
         Session(mover()).warm_up({"x": rows(1)})
 

@@ -54,7 +54,7 @@ def test_small_calls_are_packed_until_their_shape_is_a_steady_one(monkeypatch):
     model = convert_model(encoder(head="mean"), check=False)
     session = Session(model, "cuda", skip_padding=True, cuda_graphs="auto")
     small, other = ({name: each[:rows, :20] for name, each in batch().items()} for rows in (1, 2))
-    monkeypatch.setattr(cuda_graphs, "agree", lambda *_: True)
+    monkeypatch.setattr(cuda_graphs, "_is_same_result", lambda *_: True)
     assert [is_packed(session, small, monkeypatch)[0] for _ in range(12)] == [True] * 9 + [False] * 3
     session.warm_up(other)
     assert not is_packed(session, other, monkeypatch)[0] and is_packed(session, batch(), monkeypatch)[0]

@@ -16,7 +16,7 @@ from ...analysis.shapes import Dims, ShapeBuilder, Shapes, product
 from ...analysis.shapes.grids import Grid
 from ...graph.edit import Editor, sweep
 from ...graph.metadata import PADDING
-from ...graph.nodes import op, operands, producer, walk
+from ...graph.nodes import FLOAT, op, operands, producer, walk
 from ...ops import OFFSETS_INPUT
 from ..driver import NearMiss
 from ..simplify import simplify
@@ -32,23 +32,12 @@ INDICES = {
 }
 
 
-class PerToken(NamedTuple):
-    """An output that comes packed, as [places, ...]."""
-
-    source: str
-    """The output of the layers that has it."""
-    dims: tuple[int | str, ...]
-    """Its usual shape, with `batch` and `length` by name, and -1 for their product."""
-    fill: float | None
-    """What the original gives for padding, if that is one number."""
-
-
 class Packed(NamedTuple):
     """What the host must know to feed a packed model, and to read its results."""
 
     layers: ir.Model
-    head: ir.Model | None
-    """It makes the outputs that are not per token, as by pooling."""
+    head: ir.Model
+    """It puts the tokens back in their rows, and makes the outputs from them, as by pooling."""
     carried: Mapping[str, str]
     """By input of the head: the output of the layers that it takes."""
     mask: str
@@ -58,15 +47,14 @@ class Packed(NamedTuple):
     """By input: which of INDICES it is."""
     inputs: Mapping[str, str]
     """By input: the original input whose tokens it takes, as [rows, width, ...]."""
-    outputs: Mapping[str, PerToken]
-    picked: tuple[str, ...]
-    """Further outputs of the head. One is NaN if the model has taken a padded token."""
+    per_token: frozenset[str]
+    """The outputs that are the tokens in their old places."""
+    zeroed: frozenset[str]
+    """Those of them that have zeros for padded tokens, where the original has other numbers."""
+    checks: tuple[str, ...]
+    """Further outputs of the head. One is not finite if a padded token was picked, or a per-token result is not."""
     longest: int | None
     """The length of a table of positions."""
-
-    def is_exact(self, output: str) -> bool:
-        """Whether it is the original's for padded tokens too."""
-        return output not in self.outputs or self.outputs[output].fill is not None
 
 
 def pack(model: ir.Model) -> Packed:
@@ -96,6 +84,8 @@ class _Packer:
         self.longest: list[int] = []
         self.exits: dict[ir.Value, Exit] = {}
         self.unpacked: dict[ir.Value, _Unpacked] = {}
+        self.cuts: list[ir.Node] = []
+        """The head takes the first input of each of these from the layers."""
 
     def _input(self, name: str, dtype: ir.DataType | None, dims: Dims) -> ir.Value:
         value = ir.val(self.editor.name(name), dtype, ir.Shape([dim if isinstance(dim, int) else None for dim in dims]))
@@ -115,8 +105,9 @@ class _Packer:
         region.resize(self.builder, self._resized, self._enter, self._leave)
         for site in encoder.sites:
             self._in_rows(site)
-        picked = [self._as_output(value) for each in self.exits.values() for value in each.picked]
-        layers, head, outputs, carried = self._split()
+        fills = {str(value.name): each.exit.fill for value, each in self.unpacked.items() if value.is_graph_output()}
+        checks = self._checks()
+        layers, head, carried = self._split()
         return Packed(
             layers,
             head,
@@ -125,8 +116,9 @@ class _Packer:
             padding=encoder.padding,
             indices={str(value.name): name for name, value in self.indices.items()},
             inputs=self.packed_inputs,
-            outputs=outputs,
-            picked=tuple(picked),
+            per_token=frozenset(fills),
+            zeroed=frozenset(name for name, fill in fills.items() if fill is None),
+            checks=checks,
             longest=min(self.longest, default=None),
         )
 
@@ -185,15 +177,36 @@ class _Packer:
 
     def _leave(self, value: ir.Value, axis: int, builder: ShapeBuilder) -> ir.Value:
         found, rest = self.exits[value], (self.shapes[value] or ())[axis + 1 :]
-        assert value.dtype is not None
         flat = builder.reshape(value, (self.count, *rest))
-        filler = self.editor.constant(
-            np.full(np.array([1, *rest]), np.nan if found.picked else found.fill or 0, value.dtype.numpy()), "filler"
-        )
-        filled = builder.add("Concat", flat, filler, axis=0)
-        result = builder.reshape(builder.add("Gather", filled, self.indices["slots"]), found.dims)
-        self.unpacked[result] = _Unpacked(flat, producer(filled), found)
+        result = self._in_batch(flat, found.fill or 0, found.dims, builder)
+        for_picks = self._in_batch(flat, np.nan, found.dims, builder) if found.picked else None
+        self.unpacked[result] = _Unpacked(flat, for_picks, found)
         return result
+
+    def _in_batch(self, flat: ir.Value, fill: float, dims: Dims, builder: ShapeBuilder) -> ir.Value:
+        """The tokens in their old places, with `fill` for padding."""
+        assert flat.dtype is not None
+        filler = np.full(np.array([1, *(self.shapes[flat] or ())[1:]]), fill, flat.dtype.numpy())
+        filled = builder.add("Concat", flat, self.editor.constant(filler, "filler"), axis=0)
+        gathered = builder.add("Gather", filled, self.indices["slots"])
+        self.cuts.append(producer(gathered))
+        return builder.reshape(gathered, dims)
+
+    def _checks(self) -> tuple[str, ...]:
+        """Adds them as outputs."""
+        checks, layers = [], upstream([each.flat for each in self.unpacked.values()], lambda _: True, sources)
+        for result, (flat, for_picks, found) in self.unpacked.items():
+            if for_picks is not None:
+                if producer(result) in layers:
+                    raise NearMiss("a token that is picked from one layer goes into another")
+                for reader, index in result.uses():
+                    reader.replace_input_with(index, for_picks)
+                checks += map(self._as_output, found.picked)
+            if result.is_graph_output() and result.dtype is not None and result.dtype.is_floating_point():
+                builder = self.builder.at(producer(result))  # The sum spares the host a pass over the tokens.
+                checks.append(self._as_output(builder.add("ReduceSum", builder.cast(flat, FLOAT), keepdims=0)))
+                self.cuts.append(producer(checks[-1]))
+        return tuple(str(each.name) for each in checks)
 
     def _in_rows(self, site: AttentionSite) -> None:
         builder, node, result = self.builder.at(site.node), site.node, site.node.outputs[0]
@@ -206,42 +219,35 @@ class _Packer:
         for reader, index in uses:
             reader.replace_input_with(index, tokens)
 
-    def _as_output(self, value: ir.Value) -> str:
-        copy = self.builder.after(value).new("Identity", value, name="picked")
+    def _as_output(self, value: ir.Value) -> ir.Value:
+        copy = self.builder.after(value).new("Identity", value, name="returned", shape=value.shape)
         self.graph.outputs.append(copy)
-        return str(copy.name)
+        return copy
 
-    def _split(self) -> tuple[ir.Model, ir.Model | None, dict[str, PerToken], dict[str, str]]:
+    def _split(self) -> tuple[ir.Model, ir.Model, dict[str, str]]:
         """What follows the layers depends on the batch's shape. Apart from it, they have few shapes."""
-        model, sizes = self.shapes.model, {self.encoder.batch: "batch", self.encoder.length: "length"}
-        layers = upstream([each.flat for each in self.unpacked.values()], lambda _: True, sources)
-        rest, outputs, carried = [each for each in self.graph.outputs if each not in self.unpacked], {}, {}
-        for value, (flat, reader, found) in self.unpacked.items():
-            tokens = self.builder.at(reader).new("Identity", flat, name="tokens", shape=flat.shape)
-            self.graph.outputs.append(tokens)
-            if value.is_graph_output():
-                dims = tuple(dim if isinstance(dim, int) else sizes.get(dim, -1) for dim in found.dims)
-                outputs[str(value.name)] = PerToken(str(tokens.name), dims, found.fill)
-            if found.picked and reader in layers:
-                raise NearMiss("a token that is picked from one layer goes into another")
-            if reader not in layers:
-                reader.replace_input_with(0, given := self._input("given_tokens", flat.dtype, self.shapes[flat] or ()))
-                carried[str(given.name)] = str(tokens.name)
-        head = _part(model, {each.name for each in rest}) if rest else None
-        carried = {name: each for name, each in carried.items() if head and name in (x.name for x in head.graph.inputs)}
-        return _part(model, {*carried.values(), *(each.source for each in outputs.values())}), head, outputs, carried
+        model, outputs, carried = self.shapes.model, {each.name for each in self.graph.outputs}, {}
+        copies = [self._as_output(operands(node)[0]) for node in self.cuts]
+        whole = model.clone()
+        for node, copy in zip(self.cuts, copies, strict=True):
+            given = self._input("carried", copy.dtype, self.shapes[node.inputs[0]] or ())
+            node.replace_input_with(0, given)
+            carried[given.name] = str(copy.name)
+        head = _part(model, outputs)
+        taken = {str(each.name): carried[each.name] for each in head.graph.inputs if each.name in carried}
+        return _part(whole, set(taken.values())), head, taken
 
 
 class _Unpacked(NamedTuple):
     flat: ir.Value
-    reader: ir.Node
-    """The first node on the way back to the old shape."""
+    for_picks: ir.Value | None
+    """In the old shape too, but with NaN for padding."""
     exit: Exit
 
 
 def _part(model: ir.Model, outputs: Container[str | None]) -> ir.Model:
-    """A copy with just these outputs, and what they need."""
-    graph = (model := model.clone()).graph
+    """The model, edited to have just these outputs, and what they need."""
+    graph = model.graph
     for value in [each for each in graph.outputs if each.name not in outputs]:
         graph.outputs.remove(value)
     sweep(model)
