@@ -70,9 +70,13 @@ class Loaded:
             self.load_bytes = before - self.device.memory()[0]
         return session
 
-    def variant(self, path: Path, graph: ir.Model) -> "Loaded":
-        """Another form of the model, opened in the same way. A weight of the same name must be the same."""
-        return Loaded(path, graph, self.device, self._settings, self._options, {}, shares=bool(self._settings.weights))
+    def variant(self, path: Path, graph: ir.Model, defaults: Mapping[str, str]) -> "Loaded":
+        """Another form of the model, opened in the same way. A weight of the same name must be the same.
+
+        `defaults` are further provider options, for those that are not set.
+        """
+        shares = bool(self._settings.weights)
+        return Loaded(path, graph, self.device, self._settings, self._options, defaults, shares=shares)
 
     def read_again(self) -> ir.Model:
         self.require_unchanged()

@@ -5,7 +5,6 @@ import weakref
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ import onnx_ir as ir
 from ..errors import AmpConvertError, InputError, one_line
 from ..files.load import load
 from ..files.save import Scratch
+from ..graph.metadata import ATTENTION_KERNELS
 from ..graph.nodes import op
 from ..ops import BIAS_INPUT
 from ..runtime import traits
@@ -80,31 +80,15 @@ class TokenLayout:
 
     def indices(self) -> dict[str, np.ndarray]:
         """The INDICES of `transforms/pack`."""
-        real = self.is_real.ravel().nonzero()[0]
+        real, length = self.is_real.ravel().nonzero()[0], self.is_real.shape[1]
         places = np.array(self._shifts).repeat(self.lengths) + np.arange(len(real))
-        tokens, slots = np.empty(self.size, np.int64), np.empty(self.is_real.size, np.int64)
-        tokens.fill(-1)
-        slots.fill(self.size)
-        tokens[places], slots[real] = real, places
-        tokens, length = tokens.reshape(self.rows, self.width), self.is_real.shape[1]
-        texts = tokens // length
-        # A spare place gets a copy of a real token, so that it brings no value that the model would not have had.
+        tokens, slots = np.full((self.rows, self.width), -1, np.int64), np.full(self.is_real.shape, self.size, np.int64)
+        tokens.ravel()[places], slots.ravel()[real] = real, places
+        texts, is_spare = tokens // length, tokens < 0
         positions = tokens - texts * length
-        is_spare = tokens < 0
-        tokens[is_spare] = positions[is_spare] = real[0]  # It is of the first text.
-        return {
-            "texts": texts.astype(np.int32),
-            "tokens": tokens,
-            "positions": positions,
-            "slots": slots.reshape(self.is_real.shape),
-            "offsets": _offsets(self.rows, self.width),
-        }
-
-
-@lru_cache
-def _offsets(rows: int, width: int) -> np.ndarray:
-    bounds = range(0, rows * width + 1, width)
-    return np.array([*[width] * rows, *bounds, *bounds], np.int32)
+        # A spare place gets a copy of the first real token, so that it brings no value that the model did not have.
+        tokens[is_spare] = positions[is_spare] = real[0]
+        return {"texts": texts.astype(np.int32), "tokens": tokens, "positions": positions, "slots": slots}
 
 
 def _width(longest: int) -> int:
@@ -186,10 +170,14 @@ class Packing:
         weakref.finalize(self, files.close)
         scratch = files.enter_context(Scratch())
 
+        # cuDNN would build a plan for each shape. This is the kernel that the offsets led to.
+        is_steered = form.had_offsets and self._plain.loaded.device.provider.has_graphs
+        options = {"sdpa_kernel": ATTENTION_KERNELS["memory-efficient"]} if is_steered else {}
+
         def opened(path: Path, cuda_graphs: MostGraphs) -> Part:
             model = load(path)
             names = (str(each.name) for each in model.graph.inputs if not each.is_initializer())
-            dispatcher = Dispatcher(self._plain.loaded.variant(path, model), model, cuda_graphs)
+            dispatcher = Dispatcher(self._plain.loaded.variant(path, model, options), model, cuda_graphs)
             return Part(dispatcher, [name for name in names if name not in form.carried])
 
         paths = scratch.write(form.layers), scratch.write(form.head)

@@ -124,6 +124,22 @@ def test_a_replay_on_host_arrays_is_one_run_where_it_can_be(kind, dtype, case, r
     assert [each.tolist() for each in results] == [list(range(start, start + 6)) for start in range(5)]
 
 
+@pytest.mark.parametrize(("kind", "dtype"), [("float", np.float32), ("bfloat16", ml_dtypes.bfloat16)])
+def test_a_second_model_reads_the_firsts_outputs_before_and_after_capture(kind, dtype, caplog):
+    text = f"g ({kind}[M] a, {kind}[M] b) => ({kind}[M] c, {kind}[M] d) {{ c = Identity(a) d = Identity(b) }}"
+    sessions = capturing(mover(kind)), Session(parse(text), cuda_graphs=0)
+    first, second = (each._model for each in sessions)
+
+    def request(number):
+        x, b = rows(3, number).astype(dtype), -rows(3, number).ravel().astype(dtype)
+        results = first.run_into({"x": x}, lambda outputs: second.run_within({"a": outputs["y"], "b": b}, ["c", "d"]))
+        return results["c"].tolist(), (-results["d"]).tolist()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(request, range(60))) == [([*range(start, start + 6)],) * 2 for start in range(60)]
+    assert captures(caplog) == 1
+
+
 @pytest.mark.parametrize("graphs", [0, 4])
 def test_gpu_tensors_stay_on_the_gpu_and_are_never_overwritten(graphs, caplog):
     session = Session(mover(), cuda_graphs=graphs)

@@ -9,7 +9,7 @@ from amp_convert import CannotRunError, InputError, Session, convert_model
 from amp_convert.serve import cuda_graphs
 from graphs import ints
 from helpers import parse
-from places import cuda, runs_on
+from places import cuda, events, runs_on
 
 pytestmark = runs_on(cuda(75), cuda(80), cuda(90))
 
@@ -47,6 +47,15 @@ def test_a_provider_that_takes_no_heavy_op_says_so():
         Session(model, "cuda")
     with pytest.warns(RuntimeWarning, match="took none"):
         assert Session(model).provider == "CUDAExecutionProvider"
+
+
+@pytest.mark.parametrize("head", ["mean", "tokens"])
+def test_packed_calls_are_fused_and_build_no_plan(head, monkeypatch):
+    monkeypatch.setattr(np, "isfinite", lambda array: np.ones(array.shape, bool))  # The stand-ins compute nothing.
+    session = Session(convert_model(encoder(head=head), check=False), "cuda", skip_padding=True)
+    assert all(is_packed(session, batch(side), monkeypatch)[0] for side in ("left", "right"))
+    assert not any(line.startswith("plan") for line in events())
+    assert sum("attention_kernel_batched" in line for line in events()) == 4  # The memory-efficient kernel.
 
 
 def test_small_calls_are_packed_until_their_shape_is_a_steady_one(monkeypatch):

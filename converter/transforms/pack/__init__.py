@@ -28,7 +28,6 @@ INDICES = {
     "tokens": ir.DataType.INT64,  # Its index in the flattened batch.
     "positions": ir.DataType.INT64,  # Its index in its own row.
     "slots": ir.DataType.INT64,  # [batch, length]: each token's flat place. For padding, the one past the last.
-    "offsets": ir.DataType.INT32,  # Each row's width, then where each row begins and ends, twice.
 }
 
 
@@ -53,6 +52,8 @@ class Packed(NamedTuple):
     """Those of them that have zeros for padded tokens, where the original has other numbers."""
     checks: tuple[str, ...]
     """Further outputs of the head. One is not finite if a padded token was picked, or a per-token result is not."""
+    had_offsets: bool
+    """Whether attention was kept from cuDNN by offsets, which cost a launch in each layer and are now gone."""
     longest: int | None
     """The length of a table of positions."""
 
@@ -77,7 +78,7 @@ class _Packer:
         self.editor = Editor(self.shapes.model)
         self.rows, self.width = self.shapes.unknowns.fresh(), self.shapes.unknowns.fresh()
         grid, self.count = (self.rows, self.width), self.rows * self.width
-        dims = {"slots": (encoder.batch, encoder.length), "offsets": (3 * self.rows + 2,)}
+        dims = {"slots": (encoder.batch, encoder.length)}
         self.indices = {name: self._input(name, INDICES[name], dims.get(name, grid)) for name in INDICES}
         self.builder = ShapeBuilder(self.editor, self.shapes)
         self.packed_inputs: dict[str, str] = {}
@@ -95,10 +96,11 @@ class _Packer:
 
     def pack(self) -> Packed:
         encoder, model = self.encoder, self.shapes.model
+        with_offsets = [site.node for site in encoder.sites if site.mask is not None]
         for site in encoder.sites:
             site.set_input(site.bias_input, self._bias(site))
-            if site.mask is not None:
-                site.set_input(OFFSETS_INPUT[op(site.node)], self.indices["offsets"])
+        for node in with_offsets:
+            node.replace_input_with(OFFSETS_INPUT[op(node)], None)
         sweep(model)
         region = PackedRegion(encoder)
         self.exits |= {value: encoder.exit(value, region) for value in region.exits}
@@ -119,6 +121,7 @@ class _Packer:
             per_token=frozenset(fills),
             zeroed=frozenset(name for name, fill in fills.items() if fill is None),
             checks=checks,
+            had_offsets=bool(with_offsets),
             longest=min(self.longest, default=None),
         )
 
@@ -194,7 +197,8 @@ class _Packer:
 
     def _checks(self) -> tuple[str, ...]:
         """Adds them as outputs."""
-        checks, layers = [], upstream([each.flat for each in self.unpacked.values()], lambda _: True, sources)
+        checks: list[ir.Value] = []
+        layers = upstream([each.flat for each in self.unpacked.values()], lambda _: True, sources)
         for result, (flat, for_picks, found) in self.unpacked.items():
             if for_picks is not None:
                 if producer(result) in layers:
