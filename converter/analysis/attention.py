@@ -42,15 +42,19 @@ class AttentionSite(NamedTuple):
 
     @property
     def has_only_offsets(self) -> bool:
-        """Whether its other mask, if it has one, is what a conversion adds to say that each row has all its tokens."""
-        if self.mask is None:
-            return True
-        parts = operands(producer(self.mask)) if op(self.mask.producer()) == "Concat" else []
-        return [op(each.producer()) for each in parts] == ["Expand", "Range", "Range"] and parts[1] is parts[2]
+        """Whether its bias is all that hides keys."""
+        return self.mask is None or has_row_offsets(self.node)
 
     def set_input(self, index: int, value: ir.Value) -> None:
         self.node.resize_inputs(max(len(self.node.inputs), index + 1))
         self.node.replace_input_with(index, value)
+
+
+def has_row_offsets(node: ir.Node) -> bool:
+    """Whether it is an attention with the mask that a conversion adds to say that each row has all its tokens."""
+    mask = operand(node, OFFSETS_INPUT[op(node)]) if op(node) in OFFSETS_INPUT else None
+    parts = operands(producer(mask)) if mask is not None and op(mask.producer()) == "Concat" else []
+    return [op(each.producer()) for each in parts] == ["Expand", "Range", "Range"] and parts[1] is parts[2]
 
 
 def attention_site(node: ir.Node, shapes: Shapes) -> AttentionSite | None:

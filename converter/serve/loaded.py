@@ -1,6 +1,8 @@
 """A model that is open on a provider, and can be opened again on the same copy of its weights on the GPU."""
 
+import weakref
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,7 @@ from ..runtime.settings import Settings, small_model
 from ..runtime.tensors import Copier, borrowed, run_bound, to_value
 from ..spelling import warn
 from ..targets import CPU
+from .offsets import KERNEL, KERNEL_OPTION, LARGEST_COPY, can_replace_offsets, without_offsets
 from .provider_options import added_copies, is_on, precision_options, with_engine_cache
 from .validation import log
 
@@ -50,6 +53,8 @@ class Loaded:
         self.load_bytes: int | None = None
         """What the first of them took of the GPU's memory. Only this shows the weights that the runtime folds."""
         self._path, self._settings = path, settings
+        self._opened, self._files = path, ExitStack()  # What the runtime loads, which may be a temporary copy.
+        weakref.finalize(self, self._files.close)
         self._options = {**precision_options(graph, device), **tuned, **options}
         self._stamps = {file: file.stat().st_mtime_ns for file in source_of(graph).files}
         if device.provider is CPU:
@@ -57,26 +62,36 @@ class Loaded:
             """The InferenceSession for ordinary runs."""
             return
         self._options = with_engine_cache(self._options, device.provider, source_of(graph).files)
+        if (
+            can_replace_offsets(graph, device.provider)
+            and str(self._options.setdefault(KERNEL_OPTION, KERNEL)) == KERNEL
+        ):
+            self._leave_out_offsets(graph)
         with GPU.shared():
             self.plain = self._open_on_gpu(graph, options, shares=shares and not settings.is_fixed)
+
+    def _leave_out_offsets(self, graph: ir.Model) -> None:
+        if self._settings.is_fixed or traits.weight_bytes(graph) > LARGEST_COPY:
+            return
+        try:
+            self._opened = self._files.enter_context(Scratch()).write(without_offsets(graph))
+        except AmpConvertError as error:
+            self._files.close()
+            log.info("attention keeps its offsets: %s", error)
 
     def open_for_capture(self) -> Any:
         """Another InferenceSession, to record a CUDA graph in its first run. The caller holds the capture lock."""
         self.require_unchanged()
         options, settings = self._options | {"enable_cuda_graph": 1}, replace(self._settings, has_threads=False)
         before = self.device.memory()[0]
-        session = open_session(self._path, self.device.provider, options, settings=settings)
+        session = open_session(self._opened, self.device.provider, options, settings=settings)
         if self.load_bytes is None:
             self.load_bytes = before - self.device.memory()[0]
         return session
 
-    def variant(self, path: Path, graph: ir.Model, defaults: Mapping[str, str]) -> "Loaded":
-        """Another form of the model, opened in the same way. A weight of the same name must be the same.
-
-        `defaults` are further provider options, for those that are not set.
-        """
-        shares = bool(self._settings.weights)
-        return Loaded(path, graph, self.device, self._settings, self._options, defaults, shares=shares)
+    def variant(self, path: Path, graph: ir.Model) -> "Loaded":
+        """Another form of the model, opened in the same way. A weight of the same name must be the same."""
+        return Loaded(path, graph, self.device, self._settings, self._options, {}, shares=bool(self._settings.weights))
 
     def read_again(self) -> ir.Model:
         self.require_unchanged()
@@ -134,7 +149,7 @@ class Loaded:
         except Exception as error:  # ONNX Runtime's errors have no narrower common base.
             log.info("no shared weights: %s", one_line(error))
             settings, tensors = replace(self._settings, weights={}), {}
-        session = open_session(self._path, self.device.provider, options, settings=settings)
+        session = open_session(self._opened, self.device.provider, options, settings=settings)
         self._settings, self._options = settings, options
         self.private_bytes -= sum(each.nbytes for each in tensors.values())
         return session

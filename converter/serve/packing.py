@@ -15,7 +15,6 @@ import onnx_ir as ir
 from ..errors import AmpConvertError, InputError, one_line
 from ..files.load import load
 from ..files.save import Scratch
-from ..graph.metadata import ATTENTION_KERNELS
 from ..graph.nodes import op
 from ..ops import BIAS_INPUT
 from ..runtime import traits
@@ -170,14 +169,10 @@ class Packing:
         weakref.finalize(self, files.close)
         scratch = files.enter_context(Scratch())
 
-        # cuDNN would build a plan for each shape. This is the kernel that the offsets led to.
-        is_steered = form.had_offsets and self._plain.loaded.device.provider.has_graphs
-        options = {"sdpa_kernel": ATTENTION_KERNELS["memory-efficient"]} if is_steered else {}
-
         def opened(path: Path, cuda_graphs: MostGraphs) -> Part:
             model = load(path)
             names = (str(each.name) for each in model.graph.inputs if not each.is_initializer())
-            dispatcher = Dispatcher(self._plain.loaded.variant(path, model, options), model, cuda_graphs)
+            dispatcher = Dispatcher(self._plain.loaded.variant(path, model), model, cuda_graphs)
             return Part(dispatcher, [name for name in names if name not in form.carried])
 
         paths = scratch.write(form.layers), scratch.write(form.head)

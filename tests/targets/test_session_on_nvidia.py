@@ -1,15 +1,18 @@
 """Session as each GPU of the dry run."""
 
+import tempfile
+
 import numpy as np
+import onnxruntime
 import pytest
 from serve.test_packing import batch, encoder, is_packed
 from transforms.test_attention import PLAIN, attention
 
 from amp_convert import CannotRunError, InputError, Session, convert_model
-from amp_convert.serve import cuda_graphs
+from amp_convert.serve import cuda_graphs, loaded
 from graphs import ints
 from helpers import parse
-from places import cuda, events, runs_on
+from places import clear_events, cuda, events, runs_on
 
 pytestmark = runs_on(cuda(75), cuda(80), cuda(90))
 
@@ -49,8 +52,29 @@ def test_a_provider_that_takes_no_heavy_op_says_so():
         assert Session(model).provider == "CUDAExecutionProvider"
 
 
-@pytest.mark.parametrize("head", ["mean", "tokens"])
-def test_packed_calls_are_fused_and_build_no_plan(head, monkeypatch):
+def launched(run, feed):
+    clear_events()
+    run(feed)
+    return [line for line in events() if line.startswith(("kernel", "cublas", "cudnn", "plan"))]
+
+
+@pytest.mark.parametrize("bias", ["padding", "causal", "relative"])
+def test_a_session_gets_the_same_attention_kernels_without_offsets(bias, tmp_path, monkeypatch):
+    convert_model(encoder(bias=bias), check=False).save(path := tmp_path / "model.onnx")
+    plain = onnxruntime.InferenceSession(path, providers=["CUDAExecutionProvider"])
+    before, after = launched(lambda feed: plain.run(None, feed), batch()), launched(Session(path, "cuda").run, batch())
+    kernels = [[line for line in each if "attention_kernel_batched" in line] for each in (before, after)]
+    assert kernels[0] == kernels[1] and len(kernels[0]) == 2 and set(after) < set(before)
+    assert len(before) - len(after) == 2 + 4  # One in each layer, and those that make the offsets.
+    # With another kernel asked for, or no room for a copy, it runs as it is.
+    assert len(launched(Session(path, "cuda", provider_options={"sdpa_kernel": 26}).run, batch())) == len(before)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    assert len(launched(Session(path, "cuda").run, batch())) == len(before)
+
+
+@pytest.mark.parametrize(("head", "largest_copy"), [("mean", 0), ("tokens", loaded.LARGEST_COPY)])
+def test_packed_calls_are_fused_and_build_no_plan(head, largest_copy, monkeypatch):
+    monkeypatch.setattr(loaded, "LARGEST_COPY", largest_copy)
     monkeypatch.setattr(np, "isfinite", lambda array: np.ones(array.shape, bool))  # The stand-ins compute nothing.
     session = Session(convert_model(encoder(head=head), check=False), "cuda", skip_padding=True)
     assert all(is_packed(session, batch(side), monkeypatch)[0] for side in ("left", "right"))

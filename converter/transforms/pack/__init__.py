@@ -52,8 +52,6 @@ class Packed(NamedTuple):
     """Those of them that have zeros for padded tokens, where the original has other numbers."""
     checks: tuple[str, ...]
     """Further outputs of the head. One is not finite if a padded token was picked, or a per-token result is not."""
-    had_offsets: bool
-    """Whether attention was kept from cuDNN by offsets, which cost a launch in each layer and are now gone."""
     longest: int | None
     """The length of a table of positions."""
 
@@ -96,11 +94,10 @@ class _Packer:
 
     def pack(self) -> Packed:
         encoder, model = self.encoder, self.shapes.model
-        with_offsets = [site.node for site in encoder.sites if site.mask is not None]
         for site in encoder.sites:
             site.set_input(site.bias_input, self._bias(site))
-        for node in with_offsets:
-            node.replace_input_with(OFFSETS_INPUT[op(node)], None)
+            if site.mask is not None:  # A provider option does their job: see `serve/offsets.py`.
+                site.node.replace_input_with(OFFSETS_INPUT[op(site.node)], None)
         sweep(model)
         region = PackedRegion(encoder)
         self.exits |= {value: encoder.exit(value, region) for value in region.exits}
@@ -121,7 +118,6 @@ class _Packer:
             per_token=frozenset(fills),
             zeroed=frozenset(name for name, fill in fills.items() if fill is None),
             checks=checks,
-            had_offsets=bool(with_offsets),
             longest=min(self.longest, default=None),
         )
 
