@@ -101,6 +101,15 @@ def axis_map(node: ir.Node, index: int, result: ir.Value, shapes: Shapes) -> Axi
     return {}
 
 
+def ignores_places(node: ir.Node) -> bool:
+    """Whether the entries along its mapped axes may also be moved about. In a CumSum, for one, they may not."""
+    name = op(node)
+    if name in _POINTWISE:
+        return name != "Trilu"
+    groups = (_BEFORE_THE_LAST, _BEFORE_AN_AXIS, _ALONG_AN_AXIS, ("Gather", "Gemm", "MatMul", "Slice"))
+    return name.startswith("Reduce") or any(name in group for group in groups)
+
+
 def product_letters(node: ir.Node, shapes: Shapes) -> list[str] | None:
     """A letter for each axis of a product's factors and of its result, as in an Einsum."""
     ranks = [len(shapes[each] or ()) for each in operands(node)]

@@ -11,27 +11,15 @@ from collections.abc import Callable, Mapping
 
 import onnx_ir as ir
 
-from ..graph.nodes import array, attribute, op, operand, operands, producer, weight
-from ..ops import ELEMENTWISE, RESHAPES, layers
-from ..ops.activations import BIAS_ADD, BIAS_GELU, BIAS_SPLIT_GELU, FAST_GELU
+from ..graph.nodes import array, op, operand, operands, producer
+from ..ops import RESHAPES
 from ..ops.attention import ROTARY
-from ..ops.norms import SKIP_LAYER_NORM, SKIP_RMS_NORM
+from .axis_maps import axis_map, ignores_places
 from .shapes import Dim, Dims, ShapeBuilder, Shapes, divide, product
 from .shapes.build import reshape_target
-from .shapes.rules import BROADCASTING, slice_bounds
+from .shapes.rules import slice_bounds
 
 TokenAxes = dict[int, int]  # For each input that has the tokens: their axis.
-
-# fmt: off
-_POINTWISE = ELEMENTWISE | BROADCASTING | {
-    "Cast", "Cos", "Exp", "Log", "Not", "PRelu", "Reciprocal", "Sin", "Sqrt",
-    BIAS_ADD, BIAS_GELU, FAST_GELU,
-}
-_ON_THE_LAST_AXIS = (BIAS_SPLIT_GELU, SKIP_LAYER_NORM, SKIP_RMS_NORM)
-_FROM_AN_AXIS_ON = (
-    "LayerNormalization", "LpNormalization", "RMSNormalization", "SimplifiedLayerNormalization", "Softmax",
-)
-# fmt: on
 # From a tensor, its token axis and a builder at the place, to the tensor with the other tokens.
 Change = Callable[[ir.Value, int, ShapeBuilder], ir.Value]
 Seed = tuple[int | None, TokenAxes]  # The token axis of a node's result, if it has one, and those of its inputs.
@@ -45,20 +33,11 @@ def token_inputs(node: ir.Node, axis: int, length: Dim, shapes: Shapes) -> Token
     if name in RESHAPES:
         before = _same_stride(dims, axis, data, length)
         return None if before is None else {0: before}
-    if name in _POINTWISE or (name in _ON_THE_LAST_AXIS and axis < len(dims) - 1):
-        return _broadcast(node, axis, dims, shapes)
-    if name == "Gather" and weight(node.inputs[0]) is not None and not attribute(node, "axis", 0):
-        return {1: axis} if axis < len(shapes[node.inputs[1]] or ()) else None
-    if name in _FROM_AN_AXIS_ON:
-        first = attribute(node, "axis", 1 if name == "Softmax" and shapes.model.opset_imports[""] < 13 else -1)
-        return _broadcast(node, axis, dims, shapes) if first % len(dims) > axis else None
     if name == ROTARY:
         start, tables = array(node.inputs[1]), [shapes[each] or (0,) for each in node.inputs[2:]]
         has_row_each = start is not None and start.tolist() == [0] and all(each[0] == dims[axis] for each in tables)
         return {0: axis, 2: 0, 3: 0} if has_row_each and axis == len(dims) - 2 else None
-    if data[: axis + 1] != dims[: axis + 1] or axis >= len(data) - 1 or not _keeps_first_axes(node, axis, shapes):
-        return None
-    return dict.fromkeys(range(len(node.inputs) if name == "Concat" else 1), axis)
+    return _mapped(node, axis, dims, shapes) if ignores_places(node) and _takes_any_count(node, axis, shapes) else None
 
 
 def token_axis_after(node: ir.Node, index: int, axis: int, length: Dim, shapes: Shapes) -> tuple[int, TokenAxes] | None:
@@ -77,40 +56,31 @@ def _same_stride(dims: Dims, axis: int, other: Dims, length: Dim) -> int | None:
     return None
 
 
-def _broadcast(node: ir.Node, axis: int, dims: Dims, shapes: Shapes) -> TokenAxes | None:
-    found = {}
+def _mapped(node: ir.Node, axis: int, dims: Dims, shapes: Shapes) -> TokenAxes | None:
+    """The axes in front of the tokens must pass through too, since packing merges them with the tokens."""
+    if any(value is not None and shapes[value] is None for value in node.inputs):
+        return None
+    found, size = {}, shapes.unknowns.unless_one(dims[axis])
     for index, value in enumerate(node.inputs):
-        if (own := () if value is None else shapes[value]) is None:
-            return None
-        place = axis - len(dims) + len(own)
-        if place >= 0 and own[place] != 1:
-            if shapes.unknowns.unless_one(own[place]) != shapes.unknowns.unless_one(dims[axis]):
+        own, mapped = shapes[value] or (), axis_map(node, index, node.outputs[0], shapes)
+        for place in (before for before, after in mapped.items() if after == axis and own[before] != 1):
+            keeps_front = all(mapped.get(each) == each + axis - place for each in range(place))
+            if not keeps_front or shapes.unknowns.unless_one(own[place]) != size:
                 return None
             found[index] = place
-    return found
+    return found or None
 
 
-def _keeps_first_axes(node: ir.Node, axis: int, shapes: Shapes) -> bool:
-    """Whether the node works along later axes alone."""
-    data, dims, second = (shapes[each] or () for each in (node.inputs[0], node.outputs[0], operand(node, 1)))
-    match op(node):
-        case "MatMul":
-            return len(second) == 2
-        case layers.MATMUL_N_BITS:
-            return True
-        case "Gemm":
-            return not attribute(node, "transA") and len(shapes[operand(node, 2)] or ()) < 2
-        case "Concat" | "Gather" | "Split":
-            return attribute(node, "axis", 0) % len(data) > axis
-        case "Expand":
-            return len(data) == len(dims) and all(isinstance(each, int) for each in dims[axis + 1 :])
-        case "Slice":
-            bounds = slice_bounds(shapes, node)
-            return bounds is not None and all(each % len(data) > axis for each, *_ in bounds)
-        case name if name.startswith("Reduce"):
-            axes = shapes.integers(node, 1, "axes")
-            return bool(axes) and all(each % len(data) > axis for each in axes or ())
-    return False
+def _takes_any_count(node: ir.Node, axis: int, shapes: Shapes) -> bool:
+    """Whether the sizes that the node is given leave the tokens and the axes in front of them alone."""
+    data, dims = (shapes[each] or () for each in (node.inputs[0], node.outputs[0]))
+    if op(node) == "Expand":
+        is_same_front = len(data) == len(dims) and data[: axis + 1] == dims[: axis + 1]
+        return is_same_front and all(isinstance(each, int) for each in dims[axis + 1 :])
+    if op(node) == "Slice":
+        bounds = slice_bounds(shapes, node)
+        return bounds is not None and all(each % len(data) > axis for each, *_ in bounds)
+    return True
 
 
 class TokenRegion:
