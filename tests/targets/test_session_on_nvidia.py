@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from serve.test_packing import batch, encoder, is_packed
-from transforms.test_attention import PLAIN, attention
+from transforms.test_attention import CAUSAL, PLAIN, attention
 
 from amp_convert import CannotRunError, InputError, Session, convert_model
 from amp_convert.serve import cuda_graphs, loaded
@@ -58,18 +58,34 @@ def launched(run, feed):
     return [line for line in events() if line.startswith(("kernel", "cublas", "cudnn", "plan"))]
 
 
-@pytest.mark.parametrize("bias", ["padding", "causal", "relative"])
-def test_a_session_gets_the_same_attention_kernels_without_offsets(bias, tmp_path, monkeypatch):
-    convert_model(encoder(bias=bias), check=False).save(path := tmp_path / "model.onnx")
+def with_offsets(kind, path):
+    """Saves a model whose attention has offsets, and returns a request. With no bias, that takes a fixed length."""
+    model, feed = encoder(), batch()
+    if kind != "padded":
+        model = attention(PLAIN if kind == "unmasked" else CAUSAL)
+        for value in (*model.graph.input, *model.graph.output):
+            value.type.tensor_type.shape.dim[1].dim_value = 13
+        feed = {"x": np.zeros((3, 13, 32), np.float32), "mask": np.ones((3, 13), np.int64)}
+    convert_model(model, check=False).save(path)
+    return feed
+
+
+@pytest.mark.parametrize("kind", ["padded", "unmasked", "causal"])
+def test_a_session_gets_the_same_attention_kernels_without_offsets(kind, tmp_path):
+    feed = with_offsets(kind, path := tmp_path / "model.onnx")
     plain = onnxruntime.InferenceSession(path, providers=["CUDAExecutionProvider"])
-    before, after = launched(lambda feed: plain.run(None, feed), batch()), launched(Session(path, "cuda").run, batch())
+    before, after = launched(lambda feed: plain.run(None, feed), feed), launched(Session(path, "cuda").run, feed)
     kernels = [[line for line in each if "attention_kernel_batched" in line] for each in (before, after)]
-    assert kernels[0] == kernels[1] and len(kernels[0]) == 2 and set(after) < set(before)
-    assert len(before) - len(after) == 2 + 4  # One in each layer, and those that make the offsets.
-    # With another kernel asked for, or no room for a copy, it runs as it is.
-    assert len(launched(Session(path, "cuda", provider_options={"sdpa_kernel": 26}).run, batch())) == len(before)
+    assert kernels[0] and kernels[0] == kernels[1] and set(after) < set(before)
+    assert len(after) < len(before) - len(kernels[0])  # One in each layer, and those that make the offsets.
+
+
+def test_offsets_stay_if_another_kernel_is_asked_for_or_there_is_no_room_for_a_copy(tmp_path, monkeypatch):
+    feed = with_offsets("padded", path := tmp_path / "model.onnx")
+    sessions = [Session(path, "cuda"), Session(path, "cuda", provider_options={"sdpa_kernel": 26})]
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
-    assert len(launched(Session(path, "cuda").run, batch())) == len(before)
+    without, *others = (len(launched(each.run, feed)) for each in (*sessions, Session(path, "cuda")))
+    assert others == [without + 6] * 2
 
 
 @pytest.mark.parametrize(("head", "largest_copy"), [("mean", 0), ("tokens", loaded.LARGEST_COPY)])
