@@ -1,15 +1,18 @@
 """Session as each GPU of the dry run."""
 
+import tempfile
+
 import numpy as np
+import onnxruntime
 import pytest
 from serve.test_packing import batch, encoder, is_packed
-from transforms.test_attention import PLAIN, attention
+from transforms.test_attention import CAUSAL, PLAIN, attention
 
 from amp_convert import CannotRunError, InputError, Session, convert_model
-from amp_convert.serve import cuda_graphs
+from amp_convert.serve import cuda_graphs, loaded
 from graphs import ints
 from helpers import parse
-from places import cuda, runs_on
+from places import clear_events, cuda, events, runs_on
 
 pytestmark = runs_on(cuda(75), cuda(80), cuda(90))
 
@@ -49,12 +52,58 @@ def test_a_provider_that_takes_no_heavy_op_says_so():
         assert Session(model).provider == "CUDAExecutionProvider"
 
 
+def launched(run, feed):
+    clear_events()
+    run(feed)
+    return [line for line in events() if line.startswith(("kernel", "cublas", "cudnn", "plan"))]
+
+
+def with_offsets(kind, path):
+    """Saves a model whose attention has offsets, and returns a request. With no bias, that takes a fixed length."""
+    model, feed = encoder(), batch()
+    if kind != "padded":
+        model = attention(PLAIN if kind == "unmasked" else CAUSAL)
+        for value in (*model.graph.input, *model.graph.output):
+            value.type.tensor_type.shape.dim[1].dim_value = 13
+        feed = {"x": np.zeros((3, 13, 32), np.float32), "mask": np.ones((3, 13), np.int64)}
+    convert_model(model, check=False).save(path)
+    return feed
+
+
+@pytest.mark.parametrize("kind", ["padded", "unmasked", "causal"])
+def test_a_session_gets_the_same_attention_kernels_without_offsets(kind, tmp_path):
+    feed = with_offsets(kind, path := tmp_path / "model.onnx")
+    plain = onnxruntime.InferenceSession(path, providers=["CUDAExecutionProvider"])
+    before, after = launched(lambda feed: plain.run(None, feed), feed), launched(Session(path, "cuda").run, feed)
+    kernels = [[line for line in each if "attention_kernel_batched" in line] for each in (before, after)]
+    assert kernels[0] and kernels[0] == kernels[1] and set(after) < set(before)
+    assert len(after) < len(before) - len(kernels[0])  # One in each layer, and those that make the offsets.
+
+
+def test_offsets_stay_if_another_kernel_is_asked_for_or_there_is_no_room_for_a_copy(tmp_path, monkeypatch):
+    feed = with_offsets("padded", path := tmp_path / "model.onnx")
+    sessions = [Session(path, "cuda"), Session(path, "cuda", provider_options={"sdpa_kernel": 26})]
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    without, *others = (len(launched(each.run, feed)) for each in (*sessions, Session(path, "cuda")))
+    assert others == [without + 6] * 2
+
+
+@pytest.mark.parametrize(("head", "largest_copy"), [("mean", 0), ("tokens", loaded.LARGEST_COPY)])
+def test_packed_calls_are_fused_and_build_no_plan(head, largest_copy, monkeypatch):
+    monkeypatch.setattr(loaded, "LARGEST_COPY", largest_copy)
+    monkeypatch.setattr(np, "isfinite", lambda array: np.ones(array.shape, bool))  # The stand-ins compute nothing.
+    session = Session(convert_model(encoder(head=head), check=False), "cuda", skip_padding=True)
+    assert all(is_packed(session, batch(side), monkeypatch)[0] for side in ("left", "right"))
+    assert not any(line.startswith("plan") for line in events())
+    assert sum("attention_kernel_batched" in line for line in events()) == 4  # The memory-efficient kernel.
+
+
 def test_small_calls_are_packed_until_their_shape_is_a_steady_one(monkeypatch):
     monkeypatch.setattr(np, "isfinite", lambda array: np.ones(array.shape, bool))  # The stand-ins compute nothing.
     model = convert_model(encoder(head="mean"), check=False)
     session = Session(model, "cuda", skip_padding=True, cuda_graphs="auto")
     small, other = ({name: each[:rows, :20] for name, each in batch().items()} for rows in (1, 2))
-    monkeypatch.setattr(cuda_graphs, "agree", lambda *_: True)
+    monkeypatch.setattr(cuda_graphs, "_is_same_result", lambda *_: True)
     assert [is_packed(session, small, monkeypatch)[0] for _ in range(12)] == [True] * 9 + [False] * 3
     session.warm_up(other)
     assert not is_packed(session, other, monkeypatch)[0] and is_packed(session, batch(), monkeypatch)[0]
