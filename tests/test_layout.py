@@ -9,7 +9,7 @@ import pytest
 from packaging.version import Version
 
 from amp_convert.targets import TARGETS
-from amp_convert.transforms.finalize import STEPS
+from amp_convert.transforms.finalize import ATTRIBUTE_STEPS, STEPS
 from amp_convert.transforms.fuse import FUSIONS
 from amp_convert.transforms.fuse.attention import CALLS
 from amp_convert.transforms.fuse.attention.kernels import ANY_SIZE
@@ -89,7 +89,8 @@ def test_a_target_names_only_what_exists(name):
     target = TARGETS[name]
     assert target.name == target.kernels.name == name
     assert set(target.fusions) <= {ANY_SIZE, *(pattern.kind for pattern in FUSIONS)}
-    assert set(target.legalizations) <= set(LEGALIZATIONS) and set(target.steps) <= {each.kind for each in STEPS}
+    assert set(target.legalizations) <= set(LEGALIZATIONS)
+    assert set(target.steps) <= {*ATTRIBUTE_STEPS, *(each.kind for each in STEPS)}
     assert {form.op for form in target.attention} <= set(CALLS)
 
 

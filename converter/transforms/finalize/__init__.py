@@ -3,20 +3,20 @@
 import onnx_ir as ir
 
 from ...graph.metadata import TARGET
-from ...graph.nodes import COMPOSITE_DOMAIN
+from ...graph.nodes import COMPOSITE_DOMAIN, walk
 from ...ops.base import Decomposer
 from ...ops.composites import LOWERINGS, lower
 from ...targets import Target
 from ..driver import Pattern, apply_in_turn
 from ..normalise import denormalise
-from .accuracy_level import AccuracyLevel
+from .attributes import ATTRIBUTE_STEPS
 from .casts import CastOrder, NormBarrier, RecurrenceBarrier
 from .constant_work import ConstantWork
 from .gemm_rows import GemmRows
 from .norm_rows import NormRows
 from .size_guards import guard_sizes
 from .size_names import separate_size_names
-from .skip_norms import RmsNormKernel, SkipEpsilon
+from .skip_norms import RmsNormKernel
 from .sums import Fp32Sums
 
 
@@ -29,13 +29,16 @@ class LowerComposites(Pattern):
 
 # In the order in which they run.
 STEPS = (
-    *(NormRows, RmsNormKernel, SkipEpsilon, AccuracyLevel, LowerComposites, ConstantWork, GemmRows),
+    *(NormRows, RmsNormKernel, LowerComposites, ConstantWork, GemmRows),
     *(NormBarrier, CastOrder, Fp32Sums, RecurrenceBarrier),
 )
 
 
 def finalize(model: ir.Model, target: Target) -> None:
     apply_in_turn((each for each in STEPS if each is LowerComposites or each.kind in target.steps), model, target)
+    for step in (step for kind, step in ATTRIBUTE_STEPS.items() if kind in target.steps):
+        for node in walk(model.graph):
+            step(node)
     separate_size_names(model)
     guard_sizes(model)
     denormalise(model)

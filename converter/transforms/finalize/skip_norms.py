@@ -1,15 +1,13 @@
-"""The Skip norms of a provider that applies their statistics in 16 bits, and that fuses no RMSNorm itself."""
+"""The Skip norm in the place of an RMSNorm, for a provider that fuses none itself."""
 
 import numpy as np
 import onnx_ir as ir
 
-from ...graph.nodes import COMPOSITE_DOMAIN, FLOAT, FLOAT16, attribute, op, operands, size
+from ...graph.nodes import COMPOSITE_DOMAIN, FLOAT, attribute, operands, size
 from ...ops.composites import STANDARD_SINCE
-from ...ops.norms import SKIP_LAYER_NORM, SKIP_RMS_NORM
+from ...ops.norms import SKIP_RMS_NORM
 from ..driver import Pattern
 from .gemm_rows import ALLOWZERO_SINCE
-
-_LEAST_EPSILON = 2.4e-10  # One over its root fits fp16.
 
 
 class RmsNormKernel(Pattern):
@@ -29,17 +27,3 @@ class RmsNormKernel(Pattern):
         rows = builder.add("Reshape", x, [-1, 1, width])
         normed = builder.add(SKIP_RMS_NORM, rows, zeros, scale, epsilon=attribute(node, "epsilon", 1e-5))
         return builder.add("Reshape", normed, builder.add("Shape", x), allowzero=1)
-
-
-class SkipEpsilon(Pattern):
-    """With a smaller epsilon, a flat row is 0 times infinity. This one tells only on rows that are near subnormal."""
-
-    kind, roots = "skip epsilon", (SKIP_LAYER_NORM, SKIP_RMS_NORM)
-
-    def visit(self, node: ir.Node) -> None:
-        is_low = op(node) in self.roots and node.outputs[0].dtype == FLOAT16
-        if is_low and attribute(node, "epsilon", 0) < _LEAST_EPSILON:
-            node.attributes.add(ir.AttrFloat32("epsilon", _LEAST_EPSILON))
-
-    def rewrite(self, node: ir.Node) -> None:
-        """An attribute changes, and no result does."""

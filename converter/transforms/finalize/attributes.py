@@ -1,0 +1,25 @@
+"""Attributes that a provider's 16-bit kernels cannot take as they are. Each step changes a node in place."""
+
+import onnx_ir as ir
+
+from ...graph.nodes import FLOAT16, attribute, is_low, op
+from ...ops.layers import MATMUL_N_BITS
+from ...ops.norms import SKIP_LAYER_NORM, SKIP_RMS_NORM
+
+_LEAST_EPSILON = 2.4e-10  # One over its root fits fp16.
+
+
+def _raise_skip_epsilon(node: ir.Node) -> None:
+    """With a smaller epsilon, a flat row is 0 times infinity. This one tells only on rows that are near subnormal."""
+    is_fp16_norm = op(node) in (SKIP_LAYER_NORM, SKIP_RMS_NORM) and node.outputs[0].dtype == FLOAT16
+    if is_fp16_norm and attribute(node, "epsilon", 0) < _LEAST_EPSILON:
+        node.attributes.add(ir.AttrFloat32("epsilon", _LEAST_EPSILON))
+
+
+def _drop_accuracy_level(node: ir.Node) -> None:
+    """It lets a kernel quantise its input. WebGPU's then multiplies two scales in fp16, which may underflow."""
+    if op(node) == MATMUL_N_BITS and is_low(node.outputs[0]):
+        node.attributes.pop("accuracy_level", None)
+
+
+ATTRIBUTE_STEPS = {"skip epsilon": _raise_skip_epsilon, "accuracy level": _drop_accuracy_level}
