@@ -47,15 +47,15 @@ def _norm(g: Decomposer) -> ir.Value:
 
 def _unit_length(g: Decomposer) -> ir.Value:
     """The kernel has no epsilon, and gives zeros for zeros. No other fp16 vector is short enough to meet one."""
-    axis, floor, offset = (attribute(g.node, name) for name in ("axis", "floor", "offset"))
+    axis, p, floor, offset = (attribute(g.node, name) for name in ("axis", "p", "floor", "offset"))
     is_unguarded = floor <= _LEAST_FP16 and offset <= _NEGLIGIBLE if g.dtype == FLOAT16 else floor == offset == 0
     if is_unguarded and g.has("LpNormalization"):
-        return g.add("LpNormalization", g.x, axis=axis, p=2)
+        return g.add("LpNormalization", g.x, axis=axis, p=p)
     # ReduceL2 sums in fp32 too. A short vector's length fits fp16, and is rounded no more than its entries are.
     size = g.x.shape[axis] if g.x.shape else None
-    fits = isinstance(size, int) and size <= _LONGEST_VECTOR and max(floor, offset) >= _LEAST_GUARD
+    fits = p == 2 and isinstance(size, int) and size <= _LONGEST_VECTOR and max(floor, offset) >= _LEAST_GUARD
     x = g.x if fits and g.has("ReduceL2", "Max", "Add", "Div") else g.cast(g.x, FLOAT)
-    length = g.add("ReduceL2", x, axes=[axis])
+    length = g.add(f"ReduceL{p}", x, axes=[axis])
     for kind, number in (("Max", floor), ("Add", offset)):
         if number:
             length = g.add(kind, length, number)

@@ -152,6 +152,10 @@ HAZARDS = {
     ),
     "Einsum": Hazard("its kernel sums an axis of one operand with atomic additions in 16 bits", _sums_one_operand),
 }
+CANONICALIZATIONS = (
+    *("norm over any axes", "unit length", "guarded division"),
+    *("sum over its count", "root of squares", "norm's scale into a layer"),
+)
 
 TARGET = Target(
     "cuda",
@@ -169,7 +173,7 @@ TARGET = Target(
         without_tf32={"use_tf32": 0},
     ),
     raises_opset_for=("Clip", "DequantizeLinear", "HardSwish"),
-    canonicalizations=("norm over any axes", "unit length", "guarded division"),
+    canonicalizations=CANONICALIZATIONS,
     arithmetic=ARITHMETIC,
     hazards=HAZARDS,
     # Over the first axes it adds 16-bit partial sums, and over the last it stores a mean's sum before it divides.

@@ -1,7 +1,7 @@
 """ONNX Runtime's ROCm provider, as of 1.22, its last release."""
 
 from .base import AttentionForm, Provider, Target, is_set
-from .cuda import ARITHMETIC, HAZARDS
+from .cuda import ARITHMETIC, CANONICALIZATIONS, HAZARDS
 
 _UNREAD = ("com.microsoft.GroupQueryAttention", "com.microsoft.MultiHeadAttention")
 
@@ -17,7 +17,7 @@ TARGET = Target(
         wheels="https://repo.radeon.com/rocm/manylinux/",
     ),
     raises_opset_for=("Clip", "DequantizeLinear", "HardSwish"),
-    canonicalizations=("norm over any axes", "unit length", "guarded division"),
+    canonicalizations=CANONICALIZATIONS,
     # Its kernels are CUDA's, translated when it is built. Of its own attention kernels, only one was read.
     arithmetic={name: each for name, each in ARITHMETIC.items() if name not in _UNREAD},
     hazards=HAZARDS,

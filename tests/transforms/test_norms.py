@@ -155,6 +155,10 @@ NORMS = {
         "LpNormalization",
         "sq = Mul(h, h)  s = ReduceSum(sq, channels)  e = Max(s, large)  r = Sqrt(e)  i = Reciprocal(r)  t = Mul(i, h)",
     ),
+    "sum of magnitudes": (
+        "LpNormalization",
+        "m = Abs(h)  n = ReduceSum(m, channels)  c = Clip(n, tiny)  s = Shape(h)  e = Expand(c, s)  t = Div(h, e)",
+    ),
     "length of an image": ("LpNormalization", "n = ReduceL2<axes=[2,3]>(h)  e = Max(n, tiny)  t = Div(h, e)"),
 }
 NEAR_MISSES = {
@@ -165,6 +169,8 @@ NEAR_MISSES = {
     ),
     "the length of another tensor": "n = ReduceL2<axes=[1]>(x)  t = Div(h, n)",
     "a length with a ceiling": f"{LENGTH}  c = Clip(n, tiny, one)  t = Div(h, c)",
+    "a sum with its signs": "m = Relu(h)  n = ReduceSum(m, channels)  e = Add(n, large)  t = Div(h, e)",
+    "the root of an L1 length": "n = ReduceL1<axes=[1]>(h)  r = Sqrt(n)  t = Div(h, r)",
     "a squared length": f"{LENGTH}  q = Mul(n, n)  t = Div(h, q)",
 }
 
@@ -252,6 +258,67 @@ def test_each_norm_runs_on_cuda_with_no_cast_of_its_own_down_to_one_pixel(tmp_pa
         assert (found["casts"], found["memcpy"]) == (2, 0) and "ReduceMean" not in found["ops"], found["model"]
 
 
+def test_an_l1_length_keeps_an_offset_that_tells():
+    model = between_layers("n = ReduceL1<axes=[1]>(h)  e = Add(n, large)  t = Div(h, e)")
+    assert exactly_folded(model) == ["Conv", "LpNormalization", "Conv"]
+    assert_has_no_island(model)
+
+
+DEVIATION = "mu = ReduceMean<axes=[1]>(h)  d = Sub(h, mu)  sq = Mul(d, d)  {}  sd = Sqrt(var)  e = Add(sd, large)  t = Div(d, e)"
+
+
+@pytest.mark.parametrize(
+    ("variance", "is_folded"),
+    [
+        ("var = ReduceMean<axes=[1]>(sq)", True),
+        ("m = ReduceMean<axes=[1]>(sq)  var = Mul(m, ratio)", True),
+        ("var = ReduceSum(sq, channels)", True),
+        ("var = ReduceMean<axes=[2]>(sq)", False),
+        ("m = ReduceMean<axes=[1]>(sq)  var = Add(m, sq)", False),
+    ],
+)
+def test_a_deviation_with_its_epsilon_outside_the_root_is_one_reduction(variance, is_folded):
+    ops = exactly_folded(between_layers(DEVIATION.format(variance), OPEN))
+    assert ("Sqrt" not in ops) == is_folded
+
+
+@pytest.mark.parametrize(("axis", "is_mean"), [("rows", True), ("last", False)])
+def test_a_sum_that_is_divided_by_its_own_count_is_a_mean(axis, is_mean):
+    body = (
+        f"s = ReduceSum(h, rows)  z = Shape(h)  n = Gather(z, {axis})  c = Cast<to=1>(n)  m = Div(s, c)  t = Add(h, m)"
+    )
+    assert ("ReduceMean" in exactly_folded(between_layers(body, OPEN))) == is_mean
+
+
+BATCH_NORM = "BatchNormalization({}, gamma, beta, bw, gamma)"
+SIGNED = "BatchNormalization({}, beta, beta, bw, gamma)"
+
+
+@pytest.mark.parametrize(
+    ("body", "between"),
+    [
+        (f"r = Relu(h)  t = {SIGNED.format('r')}", ["Relu"]),
+        (f"m = Add(h, x)  n = {BATCH_NORM.format('m')}  t = Relu(n)", ["Add", "Add", "Relu"]),
+        (f"m = Add(h, x)  n = {BATCH_NORM.format('m')}  t = LeakyRelu<alpha=0.3>(n)", ["Add", "Add", "LeakyRelu"]),
+        (f"m = Add(h, x)  n = {SIGNED.format('m')}  t = Relu(n)", ["Add", "BatchNormalization", "Relu"]),
+        (f"m = Add(h, x)  n = {BATCH_NORM.format('m')}  t = Tanh(n)", ["Add", "BatchNormalization", "Tanh"]),
+    ],
+)
+def test_a_batch_norm_goes_into_the_next_layer_where_that_is_exact(body, between):
+    assert exactly_folded(between_layers(body, OPEN)) == ["Conv", *between, "Conv"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "activation", "arithmetic"),
+    [("B,20,6,6", "Tanh", 0), (OPEN, "Relu", 1), ("1,20,H,W", "Relu", 1), (OPEN, "Tanh", 2)],
+)
+def test_what_follows_the_kernel_of_an_instance_norm_with_a_scale_for_each_channel(shape, activation, arithmetic):
+    model = between_layers(f"n = InstanceNormalization(h, gamma, beta)  t = {activation}(n)", shape)
+    exactly_folded(model)
+    ops = op_counts(assert_has_no_island(model).model)
+    assert (ops["LayerNormalization"], ops["Mul"] + ops["Add"]) == (1, arithmetic)
+
+
 INSTANCE_NORM = "t = InstanceNormalization(h, gamma, beta)"
 STYLED = """n = InstanceNormalization(h, ones, zeros)  k = Conv(x, v)  style = GlobalMaxPool(k)  shift = Neg(style)
     s = Mul(style, n)  t = Add(s, shift)"""
@@ -267,7 +334,8 @@ def batches_of_instance_norms(model):
 @pytest.mark.parametrize(
     ("body", "shape", "opset", "batches"),
     [
-        (INSTANCE_NORM, "1,20,6,6", 17, [1]),
+        (INSTANCE_NORM, "1,20,H,W", 17, [1]),
+        (INSTANCE_NORM, "1,20,6,6", 17, []),
         (INSTANCE_NORM, FIXED, 17, []),
         (INSTANCE_NORM, OPEN, 13, []),
         (INSTANCE_NORM, FIXED, 7, []),

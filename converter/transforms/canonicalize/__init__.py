@@ -9,20 +9,22 @@ from ...graph.builder import Builder
 from ...graph.edit import Editor
 from ...targets import Target
 from ..driver import Context, apply
-from .affine import AffineAfterLayer, AffineBeforeLayer
+from .affine import AffineAfterLayer, AffineBeforeLayer, NormScaleIntoLayer
 from .base import Guarded
 from .batch_norm import BatchNormIntoLayer, BatchNormStatistics
 from .divisor import GuardedDivision
 from .gelu import Gelu
 from .hard_sigmoid import HardSigmoid
 from .norm import AnyNorm, Norm
+from .reductions import RootOfSquares, SumOverCount
 from .snake import SnakeSquare
 from .unit_length import UnitLength
 
 # Of two in one phase that match a node, the earlier has it.
 PATTERNS = (
-    *(UnitLength, AnyNorm, Norm, Gelu, SnakeSquare, HardSigmoid),
-    *(AffineAfterLayer, BatchNormIntoLayer, BatchNormStatistics, AffineBeforeLayer, GuardedDivision),
+    *(SumOverCount, UnitLength, AnyNorm, Norm, Gelu, SnakeSquare, HardSigmoid),
+    *(AffineAfterLayer, BatchNormIntoLayer, BatchNormStatistics, AffineBeforeLayer, NormScaleIntoLayer),
+    *(GuardedDivision, RootOfSquares),
 )
 
 

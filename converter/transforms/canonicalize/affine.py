@@ -6,13 +6,27 @@ import numpy as np
 import onnx_ir as ir
 
 from ...analysis.flow import Readers, downstream
-from ...graph.nodes import affine, attribute, op, operands, producer, readers, sole_reader, weight
+from ...graph.nodes import (
+    affine,
+    array,
+    attribute,
+    attributes,
+    op,
+    operands,
+    producer,
+    rank,
+    readers,
+    sole_reader,
+    weight,
+)
 from ...ops import MOVEMENT
 from ..driver import NearMiss, Rewrite
 from .base import Canonicalization, made_from
+from .batch_norm import scale_and_shift
 from .layer import Layer, layer_at, layer_behind, per_channel
 
 _ARITHMETIC = ("Add", "Div", "Mul", "Sub")
+_BATCH_NORM = "BatchNormalization"
 _GATES = ("HardSigmoid", "Sigmoid")
 _ACTIVATIONS = (*_GATES, "Clip", "Elu", "Gelu", "HardSwish", "LeakyRelu", "PRelu", "Relu", "Tanh")
 _BOUNDED = (*_ACTIVATIONS, "Log")
@@ -83,7 +97,8 @@ class AffineBeforeLayer(_Affine):
                 break
             x, nodes, scale, shift = source, [step, *nodes], scale * line[0], shift + scale * line[1]
         keeps_shift = shift.any() and not _takes_shift(node)
-        if len(nodes) <= 1 + keeps_shift or not _is_activation(x.producer()):
+        launches = len(nodes) - 1 + sum(op(each) == _BATCH_NORM for each in nodes)  # That is a Mul and an Add.
+        if launches <= keeps_shift or not _is_activation(x.producer()):
             return None
         if keeps_shift and (np.abs(shift) > np.abs(scale) * _LARGEST_SHIFT).any():
             return None
@@ -100,18 +115,62 @@ class AffineBeforeLayer(_Affine):
         return self.folded([node, *nodes[:-1]], node, result)  # It goes by the layer's name.
 
 
+class NormScaleIntoLayer(_Affine):
+    """A norm, a Relu and a layer: positive scales pass through the Relu. The norm's Mul is then a launch less."""
+
+    kind, roots, phase, is_optional = "norm's scale into a layer", ("Conv", "Gemm"), 3, True
+
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
+        relu = _only_for(node, "LeakyRelu", "Relu")
+        norm = relu and _only_for(relu, _BATCH_NORM, "InstanceNormalization")
+        if relu is None or norm is None or (layer := layer_at(node)) is None or attribute(node, "transA"):
+            return None
+        x, *given = operands(norm)
+        scale, shift = (scale_and_shift(norm) or (None, None)) if op(norm) == _BATCH_NORM else map(array, given)
+        if scale is None or shift is None or len(scale) != layer.widths[0] or (scale == 1).all():
+            return None
+        # A small scale may be what makes the norm's input fit 16 bits.
+        if not ((scale >= _SMALL_SCALE) & (np.abs(shift) <= scale * _LARGEST_SHIFT)).all():
+            return None
+        nodes, add, early = [node, norm, relu], self.builder.add, (shift / scale).astype(np.float32)
+        self.require_safe(nodes, layer, scale, shift)
+        if op(norm) == _BATCH_NORM:
+            x = add("Add", x, self.editor.constant(early.reshape(-1, *[1] * layer.trailing), "shift"))
+        else:
+            parameters = (self.editor.constant(each, "norm_parameter") for each in (np.ones_like(early), early))
+            x = add(op(norm), x, *parameters, **attributes(norm))
+        x.shape = norm.outputs[0].shape
+        x = made_from([relu], add(op(relu), made_from([norm], x), shape=x.shape, **attributes(relu)))
+        result = layer.rebuilt(self.builder, x, scale, layer.offsets(), of_result=False)
+        rewrite = self.folded(nodes, node, result)
+        made_from([node], result)  # The norm and the Relu keep nodes of their own.
+        return rewrite._replace(alike=[(each.outputs[0], x) for each in (norm, relu)])
+
+
+def _only_for(reader: ir.Node, *ops: str) -> ir.Node | None:
+    """What makes the reader's first input, if it is one of these ops and nothing else reads it."""
+    node = (x := operands(reader)[0]).producer()
+    is_found = node is not None and op(node) in ops and node.graph is reader.graph
+    return node if is_found and sole_reader(x) is reader else None
+
+
 def _rms(numbers: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.square(numbers))))
 
 
 def _variable(node: ir.Node) -> ir.Value | None:
     """The operand of arithmetic with a constant."""
+    if op(node) == _BATCH_NORM:
+        return operands(node)[0]
     found = [value for value in operands(node) if weight(value) is None] if op(node) in _ARITHMETIC else []
     return found[0] if len(found) == 1 else None
 
 
 def _line(node: ir.Node, x: ir.Value, channels: int, trailing: int) -> tuple[np.ndarray, np.ndarray] | None:
     """The scale and the shift that the node gives each channel of x."""
+    if op(node) == _BATCH_NORM:
+        line = scale_and_shift(node) if rank(x) == trailing + 2 else None
+        return line if line and len(line[0]) == channels and np.isfinite(line).all() else None
     found = affine(node, lambda constant: per_channel(constant, channels, trailing, x))
     return found and (np.zeros(channels) + found[1], np.zeros(channels) + found[2])
 

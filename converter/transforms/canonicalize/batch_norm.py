@@ -13,7 +13,7 @@ from .layer import layer_behind
 _EPSILON = 1e-5
 
 
-def _scale_and_shift(node: ir.Node) -> tuple[np.ndarray, np.ndarray] | None:
+def scale_and_shift(node: ir.Node) -> tuple[np.ndarray, np.ndarray] | None:
     parameters = operands(node)[1:]
     arrays = [contents.astype(np.float64) for value in parameters if (contents := array(value)) is not None]
     is_training = attribute(node, "training_mode", 0) or any(value.name for value in node.outputs[1:])
@@ -32,7 +32,7 @@ class BatchNormIntoLayer(Canonicalization):
 
     def rewrite(self, node: ir.Node) -> Rewrite | None:
         layer = layer_behind(operands(node)[0], node)
-        if layer is None or op(layer.node) == "MatMul" or (line := _scale_and_shift(node)) is None:
+        if layer is None or op(layer.node) == "MatMul" or (line := scale_and_shift(node)) is None:
             return None
         scale, shift = line
         bias = layer.offsets() * scale + shift
@@ -46,7 +46,7 @@ class BatchNormStatistics(Canonicalization):
     kind, roots, phase = "BatchNorm statistics", ("BatchNormalization",), 2
 
     def rewrite(self, node: ir.Node) -> Rewrite | None:
-        if (line := _scale_and_shift(node)) is None:
+        if (line := scale_and_shift(node)) is None:
             return None
         (x, *old), (scale, shift) = operands(node), line
         trivial = (scale * np.sqrt(1 + _EPSILON), shift, np.zeros_like(scale), np.ones_like(scale))

@@ -1,7 +1,7 @@
-"""L2 normalisation along one axis or the last few: `x / max(length, floor)` or `x / (length + offset)`.
+"""L1 or L2 normalisation along one axis or the last few: `x / max(length, floor)` or `x / (length + offset)`.
 
-The length is a ReduceL2 or the root of a sum of squares, and the floor may be put under that sum. An epsilon that is
-added under the root makes it an RMSNorm, which is `norm.py`'s.
+The length is a ReduceL1 or a ReduceL2, a sum of magnitudes, or the root of a sum of squares. The floor may be put under
+that root. An epsilon that is added under it makes it an RMSNorm, which is `norm.py`'s.
 """
 
 import math
@@ -15,6 +15,7 @@ from ...graph.nodes import (
     is_tensor,
     op,
     operand_orders,
+    operands,
     rank,
     weight,
 )
@@ -42,11 +43,12 @@ class UnitLength(Canonicalization):
         guarded, offset = reader.without_scalar(guarded, "Add") or (guarded, 0.0)
         guarded, floor = _without_floor(reader, guarded)
         base, inner = reader.power(guarded)
-        if op(base.producer()) == "ReduceL2":
+        magnitudes = _sum_of_magnitudes(reader, base) if outer == inner == 1 else None
+        if magnitudes or op(base.producer()) == "ReduceL2":
             inner *= 0.5
         if outer not in (0.5, 1) or outer * inner != 0.5 or min(floor, offset) < 0 or (offset and outer != 1):
             return None
-        if (summed := _sum_of_squares(reader, base)) is None:
+        if (summed := magnitudes or _sum_of_squares(reader, base)) is None:
             return None
         source, axes = summed
         if source is not x or weight(x) is not None or not reader.fits(factor, x, axes):
@@ -55,7 +57,8 @@ class UnitLength(Canonicalization):
             return None
         nodes, add = reader.nodes[::-1], self.builder.add
         require_private(nodes, last)
-        normalise = partial(add, f"{COMPOSITE_DOMAIN}.LpNormalization", floor=floor**outer, offset=offset)
+        name, order = f"{COMPOSITE_DOMAIN}.LpNormalization", 1 if magnitudes else 2
+        normalise = partial(add, name, p=order, floor=floor**outer, offset=offset)
         axis = axes[0] + (rank(x) or 0)  # Before opset 11, an axis is not counted from the end.
         if len(axes) == 1:
             return self.folded(nodes, last, normalise(x, axis=axis))
@@ -72,6 +75,14 @@ def _without_floor(reader: Reader, value: ir.Value) -> tuple[ir.Value, float]:
         return value, 0.0
     reader.nodes.append(node)
     return cut[0], float(cut[1])
+
+
+def _sum_of_magnitudes(reader: Reader, value: ir.Value) -> tuple[ir.Value, Axes] | None:
+    node = value.producer()
+    if node is None or op(node) != "ReduceSum":
+        return reader.reduction(value, "ReduceL1")
+    summed = reader.reduction(value, "ReduceSum") if op(operands(node)[0].producer()) == "Abs" else None
+    return summed and (reader.split(summed[0], "Abs")[0], summed[1])
 
 
 def _sum_of_squares(reader: Reader, value: ir.Value) -> tuple[ir.Value, Axes] | None:

@@ -4,8 +4,8 @@
 2. Below the standard op's opset the runtime must fuse the composite's lowering. It does so only over one axis, for a
    LayerNorm only with a bias, and not once it has pushed a Transpose through it, which a new axis prevents.
 3. A 16-bit InstanceNormalization takes three launches for one image, and for more it rounds the variance to 16 bits.
-   So it becomes a LayerNorm. Where its channels differ in scale or bias, those follow as a Mul and an Add, unless
-   there is always one image.
+   So it becomes a LayerNorm. Where its channels differ in scale or bias, the kernel takes those as large as one image,
+   if that is small and of a fixed size. Otherwise a Mul and an Add follow, unless it takes both for a single image.
 """
 
 import math
@@ -21,6 +21,7 @@ from ..fuse.adaptive_norm import uniform
 from ..fuse.base import uncast
 
 _EXPAND_SINCE = 8
+_LARGEST_IMAGE = 1 << 18  # The runtime then keeps 1 MiB for a norm's scale and bias.
 
 
 class NormRows(Pattern):
@@ -48,10 +49,16 @@ class NormRows(Pattern):
         axes, (scale, bias) = len(x.shape) - 2, map(uniform, given)
         if scale is not None and bias is not None:
             return self._in_rows("LayerNormalization", axes, [scale, bias] if bias else [scale])
-        if is_one_image:
+        if is_cudnn and (image := _small_image(builder.node)) and builder.opset >= STANDARD_SINCE["LayerNormalization"]:
+            # The runtime expands them when it loads the model.
+            expanded = (builder.add("Expand", builder.add("Reshape", each, [-1, *[1] * axes]), image) for each in given)
+            epsilon = attribute(builder.node, "epsilon", 1e-5)
+            return builder.add(f"{COMPOSITE_DOMAIN}.LayerNormalization", x, *expanded, axis=2, epsilon=epsilon)
+        if is_one_image and scale is None:
             return None
-        result = self._in_rows("LayerNormalization", axes, [1.0])
-        for kind, vector in zip(("Mul", "Add"), given, strict=True):
+        result = self._in_rows("LayerNormalization", axes, [1.0 if scale is None else scale])
+        steps = {"Mul": given[0], "Add": given[1]} if scale is None else {"Add": given[1]}
+        for kind, vector in steps.items():
             result = builder.add(kind, result, builder.add("Reshape", vector, [-1, *[1] * axes]))
         return result
 
@@ -100,6 +107,15 @@ def _fixed_sizes(norm: ir.Node, axes: int) -> list[int] | None:
         if len(sizes) == axes:
             return sizes
     return None
+
+
+def _small_image(norm: ir.Node) -> list[int] | None:
+    """The shape of a batch of one, if it is fixed and small, and the norm's parameters are constants."""
+    x, *parameters = operands(norm)
+    sizes = _fixed_sizes(norm, (rank(x) or 0) - 1)
+    if sizes is None or math.prod(sizes) > _LARGEST_IMAGE or not all(weight(uncast(each)) for each in parameters):
+        return None
+    return [1, *sizes]
 
 
 def _number_or_value(value: ir.Value) -> ir.Value | float:
