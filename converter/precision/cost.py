@@ -6,6 +6,7 @@ Work is counted in multiply-adds. The rates lie between those of a T4 and an H10
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import cache, cached_property, partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -35,12 +36,14 @@ from .plan import Decision, Ranges, Refusal
 _PER_ELEMENT = 100
 CASTS_COST_MORE = Refusal("cast-cost", "in 16 bits its region would gain less than its Casts take")
 FEWER_CASTS = Refusal("cast-cost", "it takes fewer Casts to go back to fp32 in front of it than behind it")
+FEWER_LAUNCHES = Refusal("cast-cost", "from here on, 16 bits would take more launches for Casts than they repay")
 _LAUNCH = 5e7
 _SAVED_PER_ELEMENT = 25  # For the two bytes that an element no longer moves. A Cast moves six.
 _FUSED_LAUNCHES = {"Softmax": 4, "Gelu": 1, **dict.fromkeys(NORMS, 1)}  # What the fusion around each saves.
 _OPEN_SIZE = 64  # What an open axis or an open number of steps is taken to be: samples are smaller than real inputs.
 # A model that gains nowhere, and runs no more Casts than this, has no speed to speak of in either type.
 _FEW_CASTS = 16
+_LARGER = 64  # The end of a model goes back to fp32 only if it would lose with this many times the data too.
 
 
 def arithmetic(model: ir.Model, ranges: Ranges) -> dict[str, int]:
@@ -132,6 +135,43 @@ class Payoff:
                 found += nodes
         return found
 
+    def costly_end(
+        self, decisions: Mapping[ir.Node, Decision], most_casts: int, kept: Container[ir.Node]
+    ) -> list[ir.Node]:
+        """The fewest of the last 16-bit nodes without which at most so many Casts run. Empty if too much would go.
+
+        Half of the arithmetic stays, and all up to the last of `kept`. No end goes that would gain on larger inputs.
+        """
+        low = [node for node, each in decisions.items() if each.is_low]
+        # What each node adds to the Casts that run and to the time that is saved, if those before it are 16-bit.
+        more_casts, more_saved = [0.0] * (len(low) + 1), [*(self._saving(node, decisions[node]) for node in low), 0]
+        for value, (first, last) in self._cast_spans(low, decisions).items():
+            for index, sign in ((first, 1), (last, -1)):
+                more_casts[index] += sign * self._runs(value.graph)
+                more_saved[index] -= sign * self._traffic(value)
+        casts, saved = (list(accumulate(each[:-1])) for each in (more_casts, more_saved))
+        work = list(accumulate(map(self._work, low)))
+        for index, node in reversed(list(enumerate(low))):
+            is_loss = _LARGER * (saved[-1] - saved[index]) <= _LAUNCH * (casts[-1] - casts[index])
+            if casts[index] <= most_casts and is_loss and 2 * work[index] >= work[-1] > 0:
+                return low[index + 1 :]
+            if node in kept or self._must_stay(node, decisions[node]):
+                break
+        return []
+
+    def _cast_spans(self, low: list[ir.Node], decisions: Mapping[ir.Node, Decision]) -> dict[ir.Value, tuple[int, int]]:
+        """Going through `low`: the place from which on each value is cast, and that from which it no longer is."""
+        spans: dict[ir.Value, tuple[int, int]] = {}
+        for index, node in enumerate(low):
+            for value in () if op(node) in (*SHAPE_READERS, "Cast") else _low_reads(node, decisions[node]):
+                if value in spans:
+                    spans[value] = (spans[value][0], max(spans[value][1], index))
+                elif weight(value) is None:
+                    spans[value] = (index, len(low))
+            for value in (node.outputs[each] for each in decisions[node].low_outputs):
+                spans[value] = (index, len(low) if any(self._wide_reads(value, decisions)) else index)
+        return spans
+
     def _may_widen(self, node: ir.Node, decision: Decision, decisions: Mapping[ir.Node, Decision]) -> bool:
         """Not what a fusion may take in: a norm, or a layer's bias."""
         if not decision.is_low or decision.rule != "follows" or op(node) in (*_FUSED_LAUNCHES, *SHAPE_READERS, "If"):
@@ -142,28 +182,37 @@ class Payoff:
         return not is_returned_low and not has_weights
 
     def _cost(self, casts: Iterable[ir.Value]) -> float:
-        return math.fsum(
-            self._runs(each.graph) * (_LAUNCH + 3 * _SAVED_PER_ELEMENT * math.prod(self._dims(each))) for each in casts
-        )
+        return math.fsum(self._runs(each.graph) * _LAUNCH + self._traffic(each) for each in casts)
+
+    def _traffic(self, cast: ir.Value) -> float:
+        return self._runs(cast.graph) * 3 * _SAVED_PER_ELEMENT * math.prod(self._dims(cast))
 
     def _weigh(self, region: list[ir.Node], decisions: Mapping[ir.Node, Decision]) -> _Region:
         gain, casts = 0.0, set()
         for node in region:
             decision = decisions[node]
             reads, results = _low_reads(node, decision), [node.outputs[index] for index in decision.low_outputs]
-            if op(node) in self.chosen or any(
-                each in self.low_io or not self._dims(each) for each in (*reads, *results)
-            ):
+            if self._must_stay(node, decision):
                 return _Region(region, math.inf, 0)
             casts |= {each for each in reads if weight(each) is None and not _is_made_low(each, decisions)}
             casts |= {each for each in results if any(self._wide_reads(each, decisions))}
-            if op(node) not in (*RESHAPES, *SHAPE_READERS, "If"):
-                work = multiply_adds(node, lambda value: self._dims(value) or [1]) if op(node) in HEAVY else 0
-                moved = sum(math.prod(self._dims(each)) for each in (*reads, *results))
-                gain += self._runs(node.graph) * (
-                    work + _SAVED_PER_ELEMENT * moved + _LAUNCH * _FUSED_LAUNCHES.get(op(node), 0)
-                )
+            gain += self._saving(node, decision) + self._runs(node.graph) * _LAUNCH * _FUSED_LAUNCHES.get(op(node), 0)
         return _Region(region, gain - self._cost(casts), sum(self._runs(each.graph) for each in casts))
+
+    def _must_stay(self, node: ir.Node, decision: Decision) -> bool:
+        """Whether the user asked for it in 16 bits, or a size is not known."""
+        values = _low_values(node, decision)
+        return op(node) in self.chosen or any(each in self.low_io or not self._dims(each) for each in values)
+
+    def _saving(self, node: ir.Node, decision: Decision) -> float:
+        """What the node's own kernel saves in 16 bits."""
+        if op(node) in (*RESHAPES, *SHAPE_READERS, "If"):
+            return 0
+        moved = sum(math.prod(self._dims(each)) for each in _low_values(node, decision))
+        return self._runs(node.graph) * (self._work(node) + _SAVED_PER_ELEMENT * moved)
+
+    def _work(self, node: ir.Node) -> int:
+        return multiply_adds(node, lambda value: self._dims(value) or [1]) if op(node) in HEAVY else 0
 
     def _wide_reads(self, value: ir.Value, decisions: Mapping[ir.Node, Decision]) -> Iterator[bool]:
         for node, index in value.uses():
@@ -207,6 +256,10 @@ def _low_reads(node: ir.Node, decision: Decision) -> list[ir.Value]:
     values += [body.outputs[index] for body in bodies(node) for index in decision.low_outputs]
     values += [value for value in operands(node) if op(node) in (*SHAPE_READERS, "Cast") and is_tensor(value, FLOAT)]
     return [value for value in values if value is not None]
+
+
+def _low_values(node: ir.Node, decision: Decision) -> list[ir.Value]:
+    return [*_low_reads(node, decision), *(node.outputs[index] for index in decision.low_outputs)]
 
 
 def _is_made_low(value: ir.Value, decisions: Mapping[ir.Node, Decision]) -> bool:

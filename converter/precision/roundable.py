@@ -3,19 +3,21 @@
 Without this, one fp32 rotary table, cache or position embedding would pull every layer's Mul, Add and Concat into fp32.
 """
 
+import math
 from collections.abc import Container, Iterator, Mapping
 
 import onnx_ir as ir
 
 from ..analysis.flow import downstream, is_plain, is_read_only_by, leading_to_layers, upstream
 from ..analysis.roles import roles_of
-from ..graph.nodes import FLOAT, op, operands, producer, readers, reduced_axes, scalar, walk, weight
+from ..graph.nodes import FLOAT, is_integer, op, operands, producer, readers, reduced_axes, scalar, walk, weight
 from ..graph.notes import NEAR_ONE, PINNED
 from ..ops import MOVEMENT, NORMS
 from .plan import Ranges
 from .rules import SMALL_TYPES, SUMS
 
 _LEAST_EPSILON = 2.0**-30  # The inverse of its root is half of fp16's largest number.
+_LARGEST_EXACT = 256  # bf16 holds every integer up to it.
 
 
 def roundable_values(model: ir.Model, ranges: Ranges) -> set[ir.Value]:
@@ -110,15 +112,22 @@ def _residual_streams(model: ir.Model, nodes: list[ir.Node], ranges: Ranges) -> 
 
 
 def small_integers(model: ir.Model, ranges: Ranges) -> set[ir.Value]:
-    """Results of Casts that are exact in 16 bits: from bools and bytes, or from a mask that held only 0 and 1."""
+    """Results of Casts that are exact in 16 bits: from bools, bytes, small remainders, or a mask of 0 and 1."""
     found, masks = set(), {value for value, role in roles_of(model).items() if role.is_proven} if ranges else ()
     for node in walk(model.graph):
         if op(node) == "Cast" and (result := node.outputs[0]).dtype == FLOAT:
             source, seen = operands(node)[0], ranges.get(str(result.name))
             is_mask = seen is not None and (seen.low, seen.high) == (0, 1) and _before_moves(source) in masks
-            if source.dtype in SMALL_TYPES or is_mask:
+            if source.dtype in SMALL_TYPES or is_mask or _is_small_remainder(_before_moves(source)):
                 found.add(result)
     return found
+
+
+def _is_small_remainder(value: ir.Value) -> bool:
+    """Such as a detector's class, which it takes from an index."""
+    if op(value.producer()) != "Mod" or not is_integer(value):
+        return False
+    return abs(scalar(operands(producer(value))[1]) or math.inf) <= _LARGEST_EXACT
 
 
 def _before_moves(value: ir.Value) -> ir.Value:

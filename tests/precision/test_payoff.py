@@ -63,3 +63,35 @@ def test_a_small_fork_at_the_end_of_a_region_comes_after_one_cast(rows, expected
     text = f"""g ({result} x) => ({result} a, {result} b, {result} c) {{
         h = MatMul(x, w)  a = Sigmoid(h)  b = Tanh(h)  n = Mul(a, b)  m = Mul(n, h)  k = Mul(m, a)  l = Add(k, b)  c = Mul(l, h) }}"""
     assert casts(convert(parse(text, w=(64, 64))).model) == expected
+
+
+def around_an_island(first=16, last=4, rows="2", middle=16):
+    text = f"g (float[{rows},{first}] x) => (float[{rows},{last}] y) {{ h = MatMul(x, w)  e = CumSum(h, axis)  y = MatMul(e, v) }}"
+    return parse(text, w=(first, middle), v=(middle, last), axis=np.int64(1))
+
+
+def test_a_small_model_goes_back_to_fp32_where_more_casts_would_cost_launches(tmp_path):
+    model = around_an_island()
+    result = convert(model, check=True)
+    assert (casts(result.model), result.check.status) == (["h", "x"], "passed")
+    assert (result.plan.decisions["y"].rule, "more launches" in result.plan.decisions["y"].reason) == (
+        "cast-cost",
+        True,
+    )
+    result.save_plan(tmp_path / "plan.json")
+    assert casts(convert(model, plan=tmp_path / "plan.json").model) == ["h", "x"]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ((4, 16), {}),
+        ((256, 256, "B", 256), {}),
+        ((), {"lists": OpLists.preset().move(lower_precision="MatMul")}),
+        ((), {"io_dtype": "low"}),
+        ((), {"target": "migraphx"}),
+    ],
+    ids=["most of the arithmetic", "gains on a larger batch", "chosen", "16-bit output", "a compiler"],
+)
+def test_its_last_layer_stays_16_bit_where_it_counts_or_the_user_says_so(sizes, options):
+    assert precisions(convert(around_an_island(*sizes), check=True, **options))["y"] == "fp16"

@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import onnx
 import pytest
+from targets.conflicts import CONFLICTS, fewest_inner_casts, float_ends
 
 from amp_convert import convert_model
 from helpers import CASES, REAL, case_feed, dry_run, fetched, standard_feed
@@ -16,35 +17,16 @@ REFUSED = ("all_outputs_chaotic", "softmax_axis_out_of_range")
 UNRUNNABLE = ("string_input_large_lookup",)
 # The cases that miss, and by how many launches. One that no longer does must be taken out.
 MISSES = {
-    # Something in the middle has to be fp32, and has Casts of its own.
-    "appended_streams_taken_for_caches": 5,
-    "big_sum_then_divide": 4,
-    "end_to_end_head_top300": 1,
-    "integers_taken_for_a_mask": 2,
-    "loop_carried_and_nested_if": 8,
-    "optional_typed_value": 2,
-    "product_over_dynamic_axis": 2,
-    "qdq_with_float_remainder": 2,
-    "scores_beside_boxes": 1,
-    "stale_size_after_contrib_op": 5,
-    "stored_alibi_table": 2,
-    "streaming_gate_near_one": 1,
-    "two_stage_topk_queries": 6,
     # The 16-bit kernel is not safe, and the form that is takes more launches.
     "cross_attention_no_kept_key": 1,
-    "elu_quiet_audio": 4,
-    "instance_norm_batch_blank_image": 1,
-    "instance_norm_batch_wide_spread": 1,
-    "lstm_slow_cell": 2,
-    "scatter_add_high_degree_node": 3,
-    "scatter_add_hub_node": 3,
-    "scatter_add_on_cpu_provider": 3,
     # Padding the keys for the fused attention takes more launches than that kernel saves here.
     "mask_rebuilt_per_layer_with_cache": 6,
     "cross_attention_odd_key_count": 5,
     "shared_cache_packed_positions": 2,
     "shared_cache_prefix_from_other_input": 3,
 }
+# The original copies a size from the host, which counts as no launch but rules out CUDA graphs. Two launches replace it.
+COPIES_A_SIZE = ("product_over_dynamic_axis",)
 MODELS = """basic_pitch bert deberta detr dinov2 gpt2 layout minilm modernbert nemo80 ocr_detector qwen2_past resnet50 silero
     smollm2 smollm2_past t5 unet unet_dynamo vae_decoder vit wav2vec2 wespeaker"""
 EXPORTS = ("flan_t5_small", "whisper_tiny")
@@ -65,9 +47,7 @@ def on_cuda(path, result, feed, folder):
 
 def excess(model, original, converted):
     assert [each["run"].get("error") for each in (original, converted)] == [None, None]
-    ends = (*model.graph.input, *model.graph.output)
-    casts = sum(value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT for value in ends)
-    return converted["run"]["launches"] - original["run"]["launches"] - casts
+    return converted["run"]["launches"] - original["run"]["launches"] - float_ends(model)
 
 
 @pytest.mark.parametrize(
@@ -77,8 +57,13 @@ def excess(model, original, converted):
 )
 def test_case(path, tmp_path):
     model = onnx.parser.parse_model(path.read_text())
-    found = excess(model, *on_cuda(path, convert_model(model), case_feed(path), tmp_path))
-    if path.stem in MISSES:
+    original, converted = on_cuda(path, convert_model(model), case_feed(path), tmp_path)
+    found = excess(model, original, converted)
+    if path.stem in CONFLICTS:
+        assert found == CONFLICTS[path.stem] == fewest_inner_casts(path.stem, "cuda")
+    elif path.stem in COPIES_A_SIZE:
+        assert (found, original["memcpy"], converted["memcpy"]) == (2, 1, 0)
+    elif path.stem in MISSES:
         assert 0 < found <= MISSES[path.stem]
     else:
         assert found <= 0

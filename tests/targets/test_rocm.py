@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from targets.conflicts import CONFLICTS, fewest_inner_casts
 from targets.rocm_support import compared
 
 from amp_convert import convert_model
@@ -15,36 +16,17 @@ LEFT_OUT = {"all_outputs_chaotic", "softmax_axis_out_of_range", "string_input_la
 PATHS = {path.stem: path for path in sorted(CASES.glob("*/*.onnxtxt")) if path.stem not in LEFT_OUT}
 # The provider fails to copy an optional output, in the original too.
 FAILING = {"optional_typed_value"}
-# Each of these is right only with an fp32 part beside its 16-bit one, and has no fusion to pay for the Casts between.
+# Here an LSTM has no 16-bit kernel at all, and the layer behind it stays fp32.
+ON_ROCM = {name: excess for name, excess in CONFLICTS.items() if name != "lstm_slow_cell"}
+# The cases that miss besides, and by how many nodes.
 EXTRA_NODES = {
-    "appended_streams_taken_for_caches": 1,
+    # An attention that is not fused here has an fp32 part, and its 16-bit products gain on longer inputs.
     "attention_raw_scores_overflow": 4,
-    "big_sum_then_divide": 4,
-    "cross_attention_odd_key_count": 3,
-    "end_to_end_head_top300": 1,
-    "integers_taken_for_a_mask": 2,
-    "loop_carried_and_nested_if": 8,
     "positions_in_q_and_k": 1,
-    "product_over_dynamic_axis": 1,
-    "qdq_with_float_remainder": 2,
-    "rotary_angles_large_positions": 2,
-    "scores_beside_boxes": 1,
-    "stale_size_after_contrib_op": 5,
-    "stored_alibi_table": 2,
-    "streaming_gate_near_one": 1,
-    "two_stage_topk_queries": 7,
-    # The 16-bit kernel is not safe, and the form that is takes more nodes.
+    # One node of several launches becomes two: the Einsum's own two products, and a LayerNorm with its scale's Expand.
     "einsum_three_operands_overflow": 1,
-    "elu_quiet_audio": 4,
-    "instance_norm_batch_blank_image": 2,
-    "instance_norm_batch_wide_spread": 2,
-    "lstm_slow_cell": 2,
-    "scatter_add_high_degree_node": 1,
-    "scatter_add_hub_node": 1,
-    "scatter_add_on_cpu_provider": 1,
+    "nhwc_group_norm_copies": 1,
 }
-# Its instance norm becomes a LayerNorm, which is fewer launches, but whose scale takes a Shape and an Expand.
-EXTRA_NODES["nhwc_group_norm_copies"] = 2
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +48,8 @@ def test_a_case_runs_no_more_nodes_than_its_original(name, pairs):
     else:
         assert pair.converted["runs"], pair.converted["error"]
         assert not pair.moved_to_the_cpu
-        assert pair.extra_nodes <= EXTRA_NODES.get(name, 0)
+        assert max(pair.extra_nodes, 0) == (EXTRA_NODES | ON_ROCM).get(name, 0)
+        assert name not in ON_ROCM or pair.extra_nodes == fewest_inner_casts(name, "rocm")
 
 
 def test_arithmetic_on_weights_is_folded_at_load_and_stored_in_16_bits(tmp_path):

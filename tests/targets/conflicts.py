@@ -1,0 +1,33 @@
+"""Cases whose line asks for 16-bit layers on both sides of an op that is right only in fp32, and so for its Casts."""
+
+import tomllib
+from itertools import combinations
+
+import onnx
+
+from helpers import CASES, convert, op_counts
+
+# By how many launches each exceeds its original.
+CONFLICTS = {
+    "elu_quiet_audio": 4,
+    "lstm_slow_cell": 2,
+    "scatter_add_high_degree_node": 1,
+    "scatter_add_on_cpu_provider": 1,
+}
+
+
+def float_ends(model):
+    ends = (*model.graph.input, *model.graph.output)
+    return sum(value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT for value in ends)
+
+
+def fewest_inner_casts(name, target):
+    """Past one for each float input and output, over every choice of as many 16-bit layers as the line asks for."""
+    path = next(CASES.glob(f"*/{name}.onnxtxt"))
+    model = onnx.parser.parse_model(path.read_text())
+    layers = [node.output[0] for node in model.graph.node if node.op_type in ("Conv", "Gemm", "MatMul")]
+    asked = tomllib.loads(path.with_name("expect.toml").read_text())[name]["low"]
+    asked = len(layers) if asked == "all" else asked
+    choices = (each for count in range(len(layers) - asked + 1) for each in combinations(layers, count))
+    results = (convert(model, target=target, exclude=list(each)).model for each in choices)
+    return min(op_counts(each)["Cast"] for each in results) - float_ends(model)
