@@ -20,8 +20,8 @@ END = (1 << 31) - 1  # Exporters write "to the end" as the largest int32 or int6
 SAME_SHAPE = frozenset({
     "Abs", "BatchNormalization", "Cast", "Ceil", "Clip", "Cos", "CumSum", "Dropout", "Elu", "Erf", "Exp", "Floor",
     "Gelu", "HardSigmoid", "HardSwish", "Identity", "InstanceNormalization", "IsInf", "IsNaN", "LayerNormalization",
-    "LeakyRelu", "Log", "LogSoftmax", "LpNormalization", "Neg", "Not", "RMSNormalization", "Reciprocal", "Relu",
-    "RotaryEmbedding", "ScatterND", "Sigmoid", "Sin", "Softmax", "Softplus", "Sqrt", "Tanh", "Trilu",
+    "LeakyRelu", "Log", "LogSoftmax", "LpNormalization", "Mish", "Neg", "Not", "RMSNormalization", "Reciprocal",
+    "Relu", "RotaryEmbedding", "ScatterND", "Sigmoid", "Sin", "Softmax", "Softplus", "Sqrt", "Tanh", "Trilu",
 })
 BROADCASTING = frozenset({
     "Add", "And", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Mean", "Min", "Mod",
