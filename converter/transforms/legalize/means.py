@@ -10,6 +10,7 @@ from .base import Legalization
 
 _CHANNELS_FIRST, _CHANNELS_LAST = [2, 3], [1, 2]  # Where the pixels are.
 _ALLOWZERO_SINCE = 14
+_ARITHMETIC = {"Add", "Div", "Mul", "ReduceL2", "Sub"}  # With no root, which a rounded mean could make negative.
 _WIDEST = 4096  # One thread adds up each window.
 
 
@@ -49,7 +50,7 @@ class ChannelMean(Legalization):
 
     def prepare(self) -> None:
         self._features = feature_makers(self.editor.model)
-        self._rounding = leading_to_layers(self.editor.model, MOVEMENT | ELEMENTWISE)
+        self._rounding = leading_to_layers(self.editor.model, MOVEMENT | ELEMENTWISE | _ARITHMETIC)
 
     def applies(self, node: ir.Node) -> bool:
         x = operands(node)[0]
