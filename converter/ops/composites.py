@@ -1,4 +1,4 @@
-"""Composite ops: a norm, a GELU or a guarded division that canonicalization has made one node.
+"""Composite ops: a norm, an activation or a guarded division that canonicalization has made one node.
 
 Such a node has the domain `amp_convert` and, where there is one, the standard op's name, inputs and attributes,
 whatever the model's opset. The last stage lowers each to the best form that the opset and the target have.
@@ -10,7 +10,7 @@ from ..graph.nodes import FLOAT, FLOAT16, attribute, operands
 from .activations import FAST_GELU, GELU, plain_gelu
 from .base import Decomposer
 
-STANDARD_SINCE = {"LayerNormalization": 17, "Gelu": 20, "RMSNormalization": 23}
+STANDARD_SINCE = {"LayerNormalization": 17, "Mish": 18, "Gelu": 20, "RMSNormalization": 23}
 _LEAST_FP16 = 2.0**-24  # The least positive number.
 _NEGLIGIBLE = 2.0**-33  # Added to that number, it changes it by 0.2%.
 _LEAST_FP32 = 2.0**-149
@@ -29,6 +29,11 @@ def _gelu(g: Decomposer) -> ir.Value:
     approximate = attribute(g.node, "approximate")
     fused = FAST_GELU if approximate == "tanh" else GELU
     return g.add(fused, g.x) if g.has(fused) else plain_gelu(g, g.x, approximate)
+
+
+def _mish(g: Decomposer) -> ir.Value:
+    x = g.x if g.has("Softplus", "Tanh", "Mul") else g.cast(g.x, FLOAT)
+    return g.cast(g.add("Mul", x, g.add("Tanh", g.add("Softplus", x))), g.dtype)
 
 
 def _norm(g: Decomposer) -> ir.Value:
@@ -77,5 +82,6 @@ LOWERINGS = {
     "Gelu": _gelu,
     "LayerNormalization": _norm,
     "LpNormalization": _unit_length,
+    "Mish": _mish,
     "RMSNormalization": _norm,
 }

@@ -40,6 +40,7 @@ FEWER_LAUNCHES = Refusal("cast-cost", "from here on, 16 bits would take more lau
 _LAUNCH = 5e7
 _SAVED_PER_ELEMENT = 25  # For the two bytes that an element no longer moves. A Cast moves six.
 _FUSED_LAUNCHES = {"Softmax": 4, "Gelu": 1, **dict.fromkeys(NORMS, 1)}  # What the fusion around each saves.
+_PRODUCTS = ("Einsum", "MatMul")
 _OPEN_SIZE = 64  # What an open axis or an open number of steps is taken to be: samples are smaller than real inputs.
 # A model that gains nowhere, and runs no more Casts than this, has no speed to speak of in either type.
 _FEW_CASTS = 16
@@ -77,6 +78,9 @@ def multiply_adds(node: ir.Node, dims: Callable[[ir.Value | None], list[int]]) -
             return math.prod(data) * math.prod(weights[1:])
         case "LSTM" | "GRU" | "RNN":
             return math.prod(data[:2]) * (math.prod(weights) + math.prod(dims(operand(node, 2))))
+        case "Einsum" if len(node.inputs) == 2 and "." not in attribute(node, "equation"):
+            letters = attribute(node, "equation").partition("->")[0].replace(" ", "").replace(",", "")
+            return math.prod(dict(sorted(zip(letters, [*data, *weights], strict=False))).values())
         case "Gemm" if attribute(node, "transA", 0):
             return math.prod(result) * data[0]
         case "MatMul" if len(result) == 1 and len(weights) == 2:
@@ -113,12 +117,16 @@ class Payoff:
             return [node for each in lost for node in each.nodes], False
         return [], len(lost) == len(regions) > 0
 
-    def forked_tails(self, decisions: Mapping[ir.Node, Decision]) -> list[ir.Node]:
-        """The last nodes of a region, where it forks into more Casts than those nodes repay."""
+    def forked_tails(self, decisions: Mapping[ir.Node, Decision], with_products: bool) -> list[ir.Node]:
+        """The last nodes of a region, where it forks into more Casts than those nodes repay.
+
+        `with_products` looks for tails that have a product of two computed tensors, as linear attention does.
+        """
         tail: dict[ir.Node, None] = {}
         for node, decision in reversed(list(decisions.items())):
             low_readers = (each for value in node.outputs for each in readers(value) if decisions[each].is_low)
-            if self._may_widen(node, decision, decisions) and all(each in tail for each in low_readers):
+            may_widen = self._may_widen(node, decision, decisions, with_products)
+            if may_widen and all(each in tail for each in low_readers):
                 tail[node] = None
         found = []
         for nodes in _joined(list(tail), decisions):
@@ -127,11 +135,12 @@ class Payoff:
             entries = [each for each in reads if each not in results and _is_made_low(each, decisions)]
             before = [each for each in entries if not any(self._wide_reads(each, decisions))]
             behind = [each for each in results if any(self._wide_reads(each, decisions))]
-            if max(len(before), 1) >= len(behind):
+            if len(before) >= len(behind) or with_products != any(op(node) in _PRODUCTS for node in nodes):
                 continue
             # These ops cost in fp32 what they did in the original, so no size makes up for further launches.
-            is_light = all(op(node) in MOVEMENT or op(node) in ELEMENTWISE for node in nodes)
-            if is_light or self._weigh(nodes, decisions).gain + self._cost(before) < 0:
+            light = [node for node in nodes if _is_light(node) or (with_products and op(node) not in _PRODUCTS)]
+            ignored = math.fsum(self._saving(node, decisions[node]) for node in light)
+            if light == nodes or self._weigh(nodes, decisions).gain - ignored + self._cost(before) < 0:
                 found += nodes
         return found
 
@@ -172,13 +181,19 @@ class Payoff:
                 spans[value] = (index, len(low) if any(self._wide_reads(value, decisions)) else index)
         return spans
 
-    def _may_widen(self, node: ir.Node, decision: Decision, decisions: Mapping[ir.Node, Decision]) -> bool:
+    def _may_widen(
+        self, node: ir.Node, decision: Decision, decisions: Mapping[ir.Node, Decision], with_products: bool
+    ) -> bool:
         """Not what a fusion may take in: a norm, or a layer's bias."""
-        if not decision.is_low or decision.rule != "follows" or op(node) in (*_FUSED_LAUNCHES, *SHAPE_READERS, "If"):
+        is_free = decision.rule == "follows" or (
+            with_products and op(node) in _PRODUCTS and op(node) not in self.chosen
+        )
+        if not decision.is_low or not is_free or op(node) in (*_FUSED_LAUNCHES, *SHAPE_READERS, "If"):
             return False
         owners = (self.owners.of(value.graph) for value in node.outputs if value.is_graph_output())
         is_returned_low = any(owner is not None and decisions[owner].is_low for owner in owners)
-        has_weights = op(node) != "Pad" and any(map(weight, _low_reads(node, decision)))
+        reads = (each for each in _low_reads(node, decision) if not with_products or scalar(each) is None)
+        has_weights = op(node) != "Pad" and any(map(weight, reads))
         return not is_returned_low and not has_weights
 
     def _cost(self, casts: Iterable[ir.Value]) -> float:
@@ -242,6 +257,10 @@ class Payoff:
             steps = next(iter(self._dims(operands(owner)[-1])[axis:]), None)
         is_open = steps is None or steps >= 2**31 - 1  # Exporters write "until it stops" as the largest integer.
         return self._runs(owner.graph) * (_OPEN_SIZE if is_open else max(steps or 1, 1))
+
+
+def _is_light(node: ir.Node) -> bool:
+    return op(node) in MOVEMENT or op(node) in ELEMENTWISE
 
 
 def _joined(nodes: list[ir.Node], decisions: Mapping[ir.Node, Decision]) -> list[list[ir.Node]]:

@@ -159,8 +159,9 @@ class Planner:
         is_weighed = not (self.options.lists_only or TARGETS[self.options.target].fuses_casts)
         losers, is_too_small = self.payoff.losers(decisions) if is_weighed else ([], False)
         decisions |= {node: self._decision(node, False, *CASTS_COST_MORE) for node in losers}
-        tails = self.payoff.forked_tails(decisions) if is_weighed else []
-        decisions |= {node: self._decision(node, False, *FEWER_CASTS) for node in tails}
+        for with_products in (True, False) if is_weighed else ():
+            tails = self.payoff.forked_tails(decisions, with_products)
+            decisions |= {node: self._decision(node, False, *FEWER_CASTS) for node in tails}
         return Plan(
             self.options,
             {key(node): decision for node, decision in decisions.items()},

@@ -10,13 +10,27 @@ import onnx_ir as ir
 
 from ..analysis.flow import downstream, is_plain, is_read_only_by, leading_to_layers, upstream
 from ..analysis.roles import roles_of
-from ..graph.nodes import FLOAT, is_integer, op, operands, producer, readers, reduced_axes, scalar, walk, weight
+from ..graph.nodes import (
+    FLOAT,
+    SHAPE_READERS,
+    is_integer,
+    op,
+    operand,
+    operands,
+    producer,
+    readers,
+    reduced_axes,
+    scalar,
+    walk,
+    weight,
+)
 from ..graph.notes import NEAR_ONE, PINNED
-from ..ops import MOVEMENT, NORMS
+from ..ops import MOVEMENT, NORMS, RESHAPES
 from .plan import Ranges
 from .rules import SMALL_TYPES, SUMS
 
 _LEAST_EPSILON = 2.0**-30  # The inverse of its root is half of fp16's largest number.
+_LONGEST_VECTOR = 1 << 13  # Its length overflows fp16 only if its entries are over 700 on average.
 _LARGEST_EXACT = 256  # bf16 holds every integer up to it.
 
 
@@ -36,6 +50,8 @@ def _bounded(nodes: list[ir.Node], ranges: Ranges) -> Iterator[ir.Value]:
                 is_bounded = any(value.producer() in summed for value in operands(node))
             case "Reciprocal":
                 is_bounded = _is_fixed_length(operands(node)[0])
+            case "Pow" | "Sqrt":
+                is_bounded = _is_root_of_size(node)
             case "Resize":  # An interpolated table is no larger than the table.
                 is_bounded = weight(_before_moves(operands(node)[0])) is not None
             case "Where":
@@ -48,6 +64,10 @@ def _bounded(nodes: list[ir.Node], ranges: Ranges) -> Iterator[ir.Value]:
 
 def _is_fixed_length(value: ir.Value) -> bool:
     """Whether it is the root of a sum that does not grow with the sizes, and whose epsilon leaves its inverse room."""
+    if op(value.producer()) == "ReduceL2":
+        pad = operands(producer(value))[0].producer()
+        entry = scalar(operand(pad, 2)) if pad is not None and op(pad) == "Pad" else None
+        return _count(producer(value)) is not None and (entry or 0) ** 2 >= _LEAST_EPSILON
     if op(value.producer()) != "Sqrt":
         return False
     total = operands(producer(value))[0]
@@ -55,11 +75,19 @@ def _is_fixed_length(value: ir.Value) -> bool:
         total, epsilon = sorted(operands(producer(total)), key=lambda each: weight(each) is not None)
         if (scalar(epsilon) or 0) < _LEAST_EPSILON:
             return False
-    if op(total.producer()) != "ReduceSum":
+    return op(total.producer()) == "ReduceSum" and _count(producer(total)) is not None
+
+
+def _is_root_of_size(node: ir.Node) -> bool:
+    """Or its inverse. fp16 holds either, up to sizes that no GPU does."""
+    base, *given = operands(node)
+    if op(base.producer()) != "Cast" or not is_integer(operands(producer(base))[0]):
         return False
-    node = producer(total)
-    shape, axes = operands(node)[0].shape, reduced_axes(node)
-    return bool(shape and axes is not None and len(axes) and all(isinstance(shape[int(axis)], int) for axis in axes))
+    if given and abs(scalar(given[0]) or 0) != 0.5:
+        return False
+    steps = upstream(operands(producer(base)), lambda _: True, operands)
+    ends = (value for step in (producer(base), *steps) for value in operands(step) if value.producer() not in steps)
+    return all(weight(value) is not None or op(value.producer()) in SHAPE_READERS for value in ends)
 
 
 def _picks_constants(where: ir.Node, ranges: Ranges) -> bool:
@@ -139,8 +167,35 @@ def _before_moves(value: ir.Value) -> ir.Value:
 def rounded_sums(model: ir.Model, wide_sums: Mapping[str, Container[str]]) -> set[ir.Node]:
     """Sums that gain nothing from fp32: the kernel adds in fp32 (`wide_sums`), and the next layer rounds at once."""
     rounding = leading_to_layers(model, MOVEMENT)
-    sums = (node for node in walk(model.graph) if op(node) in wide_sums and is_read_only_by(node, rounding))
-    return {node for node in sums if _position(node) in wide_sums[op(node)]}
+    sums = (node for node in walk(model.graph) if op(node) in wide_sums)
+    rounded = (node for node in sums if is_read_only_by(node, rounding) or _is_short_divisor(node))
+    return {node for node in rounded if _position(node) in wide_sums[op(node)]}
+
+
+def _is_short_divisor(length: ir.Node) -> bool:
+    """Whether it is the length of a short vector, which only divides computed tensors. Their rounding is as coarse."""
+    if op(length) != "ReduceL2" or (_count(length) or math.inf) > _LONGEST_VECTOR:
+        return False
+
+    def carries(node: ir.Node) -> bool:
+        return op(node) in RESHAPES or (op(node) == "Mul" and any(map(scalar, node.inputs)))
+
+    def is_divided_by(node: ir.Node, value: ir.Value) -> bool:
+        return op(node) == "Div" and node.inputs[0] is not value and weight(node.inputs[0]) is None
+
+    values = [each.outputs[0] for each in (length, *downstream(length.outputs, carries))]
+    uses = ((node, value) for value in values for node in readers(value))
+    is_returned = any(value.is_graph_output() for value in values)
+    return not is_returned and all(carries(node) or is_divided_by(node, value) for node, value in uses)
+
+
+def _count(reduction: ir.Node) -> int | None:
+    """How many entries go into each result, if that is fixed."""
+    shape, axes = operands(reduction)[0].shape, reduced_axes(reduction)
+    if not shape or axes is None or not len(axes):
+        return None
+    sizes = [size for axis in axes if isinstance(size := shape[int(axis)], int)]
+    return math.prod(sizes) if len(sizes) == len(axes) else None
 
 
 def _position(reduction: ir.Node) -> str:

@@ -153,7 +153,7 @@ HAZARDS = {
     "Einsum": Hazard("its kernel sums an axis of one operand with atomic additions in 16 bits", _sums_one_operand),
 }
 CANONICALIZATIONS = (
-    *("norm over any axes", "unit length", "guarded division"),
+    *("norm over any axes", "unit length", "guarded division", "Mish"),
     *("sum over its count", "root of squares", "norm's scale into a layer"),
 )
 

@@ -15,6 +15,7 @@ from .batch_norm import BatchNormIntoLayer, BatchNormStatistics
 from .divisor import GuardedDivision
 from .gelu import Gelu
 from .hard_sigmoid import HardSigmoid
+from .mish import Mish
 from .norm import AnyNorm, Norm
 from .reductions import RootOfSquares, SumOverCount
 from .snake import SnakeSquare
@@ -22,9 +23,9 @@ from .unit_length import UnitLength
 
 # Of two in one phase that match a node, the earlier has it.
 PATTERNS = (
-    *(SumOverCount, UnitLength, AnyNorm, Norm, Gelu, SnakeSquare, HardSigmoid),
+    *(SumOverCount, UnitLength, AnyNorm, Norm, Gelu, Mish, SnakeSquare, HardSigmoid),
     *(AffineAfterLayer, BatchNormIntoLayer, BatchNormStatistics, AffineBeforeLayer, NormScaleIntoLayer),
-    *(GuardedDivision, RootOfSquares),
+    *(RootOfSquares, GuardedDivision),
 )
 
 

@@ -1,44 +1,97 @@
-"""Linear attention's division, `a / (b + epsilon)` or `a * (1 / (b + epsilon))`, where b is never negative.
+"""A division, `a / (b + epsilon)` or `a * (1 / (b + epsilon))`, where b is never negative and fits 16 bits.
 
-a and b are matrix products, and so are stored in 16 bits anyway. An fp32 Add and Div would only add three Casts.
+In linear attention, a and b are matrix products, and so are stored in 16 bits anyway. In a norm that is no single op,
+b is a length. An fp32 Add and Div would only add three Casts.
 """
 
 import onnx_ir as ir
 
-from ...graph.nodes import COMPOSITE_DOMAIN, FLOAT, attributes, is_tensor, op, operand_orders, operands
+from ...graph.nodes import (
+    COMPOSITE_DOMAIN,
+    FLOAT,
+    attribute,
+    attributes,
+    is_tensor,
+    op,
+    operand_orders,
+    operands,
+    weight,
+)
 from ...ops import RESHAPES
 from ..driver import Rewrite
-from .base import Canonicalization, require_private
+from .base import Canonicalization, made_from, require_private
 from .signs import is_never_negative
 from .statistics import Reader
 
+_GUARDED = f"{COMPOSITE_DOMAIN}.Div"
 _LEAST_NORMAL = 2.0**-14  # A larger epsilon keeps nothing in fp32.
 
 
 class GuardedDivision(Canonicalization):
     """It comes last, so that no other pattern takes its composite for a plain Div."""
 
-    kind, roots, phase, is_optional = "guarded division", ("Div", "Mul"), 4, True
+    kind, roots, phase, is_optional = "guarded division", ("Div", "Einsum", "Mul"), 5, True
 
     def rewrite(self, node: ir.Node) -> Rewrite | None:
         if not is_tensor(node.outputs[0], FLOAT) or self.editor.opset < 8:  # Max broadcasts from then on.
             return None
-        for dividend, other in operand_orders(node):
-            reader = Reader()
-            while parts := reader.split(other, *RESHAPES):
-                other = parts[0]
-            reshapes = reader.nodes[::-1]  # Those between the sum and the division, in order.
-            guarded, exponent = reader.power(other)
-            divisor, epsilon = reader.without_scalar(guarded, "Add") or (guarded, 0.0)
-            if exponent != (1 if op(node) == "Div" else -1) or not 0 < epsilon < _LEAST_NORMAL:
+        if op(node) == "Einsum":
+            return self._in_einsum(node)
+        return next(filter(None, (self._divide(node, *each) for each in operand_orders(node))), None)
+
+    def _divide(self, node: ir.Node, dividend: ir.Value, other: ir.Value) -> Rewrite | None:
+        reader, add = Reader(), self.builder.add
+        while parts := reader.split(other, *RESHAPES):
+            other = parts[0]
+        reshapes = reader.nodes[::-1]  # Those between the sum and the division, in order.
+        if (found := _guarded(reader, other, 1 if op(node) == "Div" else -1)) is None:
+            return None
+        divisor, epsilon = found
+        is_small = 0 < epsilon < _LEAST_NORMAL
+        if _is_length(divisor):
+            is_wanted = weight(dividend) is None and (is_small or (op(node) == "Mul" and not epsilon))
+        else:
+            is_wanted = is_small and _is_product(dividend) and _is_product(divisor) and is_never_negative(divisor)
+        if not is_wanted:
+            return None
+        nodes = [*reader.nodes[::-1], node]
+        require_private(nodes, node)
+        for each in reshapes:
+            divisor = add(op(each), divisor, *each.inputs[1:], shape=each.outputs[0].shape, **attributes(each))
+        result = add(_GUARDED, dividend, divisor, epsilon=epsilon) if epsilon else add("Div", dividend, divisor)
+        return self.folded(nodes, node, result)
+
+    def _in_einsum(self, node: ir.Node) -> Rewrite | None:
+        """The inverse is one of three or more operands, and has only axes that the result has too, in that order."""
+        given, _, result = attribute(node, "equation").replace(" ", "").partition("->")
+        terms, inputs, add = given.split(","), operands(node), self.builder.add
+        for index, term in enumerate(terms if len(terms) > 2 and result.isalpha() and "." not in given else ()):
+            reader, rest = Reader(), [*terms[:index], *terms[index + 1 :]]
+            divisor, epsilon = _guarded(reader, inputs[index], -1) or (inputs[index], 0)
+            if not (0 < epsilon < _LEAST_NORMAL and _is_product(divisor) and is_never_negative(divisor)):
                 continue
-            if _is_product(dividend) and _is_product(divisor) and is_never_negative(divisor):
-                nodes, add = [*reader.nodes[::-1], node], self.builder.add
-                require_private(nodes, node)
-                for each in reshapes:
-                    divisor = add(op(each), divisor, *each.inputs[1:], shape=each.outputs[0].shape, **attributes(each))
-                return self.folded(nodes, node, add(f"{COMPOSITE_DOMAIN}.Div", dividend, divisor, epsilon=epsilon))
+            if term != "".join(each for each in result if each in term) or not {*result} <= {*"".join(rest)}:
+                continue
+            nodes = [*reader.nodes[::-1], node]
+            require_private(nodes, node)
+            equation = f"{','.join(rest)}->{result}"
+            dividend = made_from([node], add("Einsum", *inputs[:index], *inputs[index + 1 :], equation=equation))
+            if missing := [axis for axis, letter in enumerate(result) if letter not in term]:
+                divisor = add("Unsqueeze", divisor, axes=missing)
+            return self.folded(nodes, node, add(_GUARDED, dividend, divisor, epsilon=epsilon))
         return None
+
+
+def _is_length(value: ir.Value) -> bool:
+    """Whether it is the result of a ReduceL2, or a positive multiple of one."""
+    scaled, factor = Reader().without_scalar(value, "Mul") or (value, 1)
+    return factor > 0 and op(scaled.producer()) == "ReduceL2"
+
+
+def _guarded(reader: Reader, value: ir.Value, exponent: int) -> tuple[ir.Value, float] | None:
+    """The b and the epsilon in `(b + epsilon) ** exponent`."""
+    base, found = reader.power(value)
+    return (reader.without_scalar(base, "Add") or (base, 0.0)) if found == exponent else None
 
 
 def _is_product(value: ir.Value) -> bool:

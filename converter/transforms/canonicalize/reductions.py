@@ -5,11 +5,14 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ...graph.nodes import FLOAT, INT64, attribute, is_tensor, op, operands, producer, rank, size
+from ...graph.nodes import FLOAT, INT64, attribute, is_tensor, op, operands, producer, rank, scalar_beside, size, weight
 from ...ops import RESHAPES
 from ..driver import Rewrite
 from .base import Canonicalization, made_from, require_private
 from .statistics import Axes, Reader, static_dims
+
+_PAD_INPUTS_SINCE = 11
+_LEAST_ENTRY = 2.0**-17  # fp16 holds it within 0.4%.
 
 
 class SumOverCount(Canonicalization):
@@ -33,27 +36,58 @@ class SumOverCount(Canonicalization):
 
 
 class RootOfSquares(Canonicalization):
-    """A standard deviation with no epsilon under its root, as ReduceL2 and a factor."""
+    """The root of a sum or a mean of squares as ReduceL2, or that of two such sums' product, as in a cosine, as two.
 
-    kind, roots, phase, is_optional = "root of squares", ("Sqrt",), 4, True
+    An epsilon under the root becomes further entries of the vector: one Pad takes the place of three nodes.
+    """
+
+    kind, roots, phase, is_optional = "root of squares", ("Pow", "Sqrt"), 4, True
 
     def rewrite(self, node: ir.Node) -> Rewrite | None:
+        total, *given = operands(node)
+        exponent = scalar_beside(given[0], total) if given else 0.5
+        if exponent not in (0.5, -0.5) or not is_tensor(node.outputs[0], FLOAT):
+            return None
         reader = Reader(self.context, [node])
-        mean = reader.mean(operands(node)[0]) if is_tensor(node.outputs[0], FLOAT) else None
-        if mean is None or mean.factor <= 0 or (x := reader.squared(mean.of)) is None or not rank(x):
+        is_product = op(total.producer()) == "Mul" and not any(map(weight, producer(total).inputs))
+        lengths = [self._length(reader, each) for each in (reader.split(total, "Mul") if is_product else [total])]
+        if None in lengths or any(op(each) in RESHAPES for each in reader.nodes):
             return None
-        nodes, count = reader.nodes[::-1], math.prod(static_dims(mean.of, mean.axes) or ())
-        reductions = [each for each in nodes if op(each) in ("ReduceMean", "ReduceSum")]
-        # Over a single entry, CUDA's kernel copies it with its sign.
-        if count <= 1 or len(reductions) != 1 or any(op(each) in RESHAPES for each in nodes):
-            return None
-        if rank(x) != rank(mean.of) or rank(node.outputs[0]) != rank(reductions[0].outputs[0]):
-            return None
+        nodes = reader.nodes[::-1]
         require_private(nodes, node)
-        result = self.builder.add("ReduceL2", x, shape=node.outputs[0].shape, **_like(reductions[0], x, mean.axes))
-        if mean.factor != count:
-            result = self.builder.add("Mul", made_from(nodes, result), math.sqrt(mean.factor / count))
+        result = self.builder.add("Mul", *lengths) if is_product else lengths[0]
+        assert result is not None
+        if exponent < 0:
+            result = self.builder.add("Reciprocal", made_from(nodes, result))
         return self.folded(nodes, node, result)
+
+    def _length(self, reader: Reader, total: ir.Value) -> ir.Value | None:
+        first, add = len(reader.nodes), self.builder.add
+        inner, epsilon = reader.without_scalar(total, "Add") or (total, 0.0)
+        mean = reader.mean(inner)
+        if mean is None or mean.factor <= 0 or epsilon < 0 or (x := reader.squared(mean.of)) is None or not rank(x):
+            return None
+        nodes, dims = reader.nodes[first:][::-1], static_dims(mean.of, mean.axes) or ()
+        reductions, count = [each for each in nodes if op(each) in ("ReduceMean", "ReduceSum")], math.prod(dims)
+        # Over a single entry, CUDA's kernel copies it with its sign.
+        if count <= 1 or len(reductions) != 1:
+            return None
+        if rank(x) != rank(mean.of) or rank(total) != rank(reductions[0].outputs[0]):
+            return None
+        like = _like(reductions[0], x, mean.axes)
+        if epsilon:
+            # One more place along the longest axis adds `count / max(dims)` entries.
+            entry = math.sqrt(epsilon * max(dims) / mean.factor)
+            if entry < _LEAST_ENTRY or self.editor.opset < _PAD_INPUTS_SINCE:
+                return None
+            axis, sizes = like["axes"][dims.index(max(dims))], list(mean.of.shape or ())
+            pads = [int(place == len(sizes) + axis) for place in range(2 * len(sizes))]
+            sizes[axis] = max(dims) + 1
+            x = made_from(nodes, add("Pad", x, pads, entry, shape=ir.Shape(sizes)))
+        result = made_from(nodes, add("ReduceL2", x, shape=total.shape, **like))
+        if mean.factor != count:
+            result = made_from(nodes, add("Mul", result, math.sqrt(mean.factor / count), shape=total.shape))
+        return result
 
 
 def _like(reduction: ir.Node, x: ir.Value, axes: Axes) -> dict[str, Any]:
