@@ -128,6 +128,9 @@ class Payoff:
             may_widen = self._may_widen(node, decision, decisions, with_products)
             if may_widen and all(each in tail for each in low_readers):
                 tail[node] = None
+        layers = (node for node, each in decisions.items() if each.is_low and op(node) in HEAVY)
+        if with_products and all(node in tail for node in layers):
+            return []
         found = []
         for nodes in _joined(list(tail), decisions):
             reads = dict.fromkeys(each for node in nodes for each in _low_reads(node, decisions[node]))
@@ -135,7 +138,9 @@ class Payoff:
             entries = [each for each in reads if each not in results and _is_made_low(each, decisions)]
             before = [each for each in entries if not any(self._wide_reads(each, decisions))]
             behind = [each for each in results if any(self._wide_reads(each, decisions))]
-            if len(before) >= len(behind) or with_products != any(op(node) in _PRODUCTS for node in nodes):
+            if not entries or len(before) >= len(behind):
+                continue
+            if with_products and not any(op(node) in _PRODUCTS for node in nodes):
                 continue
             # These ops cost in fp32 what they did in the original, so no size makes up for further launches.
             light = [node for node in nodes if _is_light(node) or (with_products and op(node) not in _PRODUCTS)]
