@@ -244,8 +244,9 @@ class Payoff:
     def _sizes(self, value: ir.Value | None) -> list[int]:
         """Empty if not even the rank is known."""
         seen = self.ranges[str(value.name)].shape if value is not None and value.name in self.ranges else ()
-        if (dims := self.shapes[value]) is None:
-            return list(seen)
+        is_fixed = value is not None and value.shape == seen
+        if is_fixed or (dims := self.shapes[value]) is None:
+            return list(seen) or [1] * is_fixed
         sizes = (substitute(dim, lambda _: _OPEN_SIZE) for dim in dims)
         assumed = [size if isinstance(size, int) else 0 for size in sizes]
         return list(max(assumed, seen or assumed, key=math.prod)) or [1]

@@ -32,6 +32,7 @@ TARGET = Target(
         "hard swish",
         "shared bias",
         "adaptive instance norm",
+        "BatchNorm as arithmetic",
         "padded matrix",
         "inverse root",
         "sizes on the device",

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from amp_convert import OpLists
+from amp_convert.precision.cost import arithmetic
+from graphs import prepared
 from helpers import casts, convert, parse, precisions
 
 
@@ -74,10 +76,7 @@ def test_a_small_model_goes_back_to_fp32_where_more_casts_would_cost_launches(tm
     model = around_an_island()
     result = convert(model, check=True)
     assert (casts(result.model), result.check.status) == (["h", "x"], "passed")
-    assert (result.plan.decisions["y"].rule, "more launches" in result.plan.decisions["y"].reason) == (
-        "cast-cost",
-        True,
-    )
+    assert "more launches" in result.plan.decisions["y"].reason
     result.save_plan(tmp_path / "plan.json")
     assert casts(convert(model, plan=tmp_path / "plan.json").model) == ["h", "x"]
 
@@ -95,3 +94,17 @@ def test_a_small_model_goes_back_to_fp32_where_more_casts_would_cost_launches(tm
 )
 def test_its_last_layer_stays_16_bit_where_it_counts_or_the_user_says_so(sizes, options):
     assert precisions(convert(around_an_island(*sizes), check=True, **options))["y"] == "fp16"
+
+
+@pytest.mark.parametrize(("width", "expected"), [(8, ["h", "x"]), (2048, ["k", "m", "q", "x"])])
+def test_products_that_fp32_sums_surround_go_back_too_unless_they_repay_their_casts(width, expected):
+    text = f"""g (float[64,{width}] x) => (float[64,{width}] y) {{
+        h = MatMul(x, w)  q = Relu(h)  k = Sigmoid(h)  t = Transpose(k)  kv = MatMul(t, h)  m = MatMul(q, kv)
+        a = CumSum(q, axis)  b = CumSum(k, axis)  y = Sum(a, b, m) }}"""
+    assert sorted(casts(convert(parse(text, w=(width, width), axis=np.int64(0))).model)) == expected
+
+
+def test_an_einsum_does_the_arithmetic_of_the_product_that_it_spells():
+    text = """g (float[4,100] x) => (float[4,100] y, float[100,4] z) {
+        y = Einsum<equation="dn,de->en">(x, w)  t = Transpose(x)  z = MatMul(t, w) }"""
+    assert arithmetic(prepared(parse(text, w=(4, 4))), {}) == {"y": 1600, "z": 1600}

@@ -1,4 +1,4 @@
-"""Cases whose line asks for 16-bit layers on both sides of an op that is right only in fp32, and so for its Casts."""
+"""The cases that cannot help launching more than their originals."""
 
 import tomllib
 from itertools import combinations
@@ -7,13 +7,15 @@ import onnx
 
 from helpers import CASES, convert, op_counts
 
-# By how many launches each exceeds its original.
+# Each one's line asks for 16-bit layers on both sides of an op that is right only in fp32, and so for this many Casts.
 CONFLICTS = {
     "elu_quiet_audio": 4,
     "lstm_slow_cell": 2,
     "scatter_add_high_degree_node": 1,
     "scatter_add_on_cpu_provider": 1,
 }
+# The original copies a size from the host, which counts as no launch but rules out CUDA graphs. Two launches replace it.
+COPIES_A_SIZE = {"product_over_dynamic_axis": 2}
 
 
 def float_ends(model):

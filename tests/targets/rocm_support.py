@@ -16,11 +16,20 @@ class Pair(NamedTuple):
     @property
     def extra_nodes(self):
         """How many more nodes the conversion ran, past one Cast for each float input and output."""
-        graph = load(self.original["model"]).graph
-        floats = sum(each.dtype == ir.DataType.FLOAT for each in (*graph.inputs, *graph.outputs))
         ran = (Counter(each["on_gpu"]) + Counter(each["cpu_float"]) for each in self)
         before, after = (each.total() - each["Shape"] - each["Reshape"] for each in ran)  # These launch nothing.
-        return after - before - floats
+        return after - before - self._float_ends
+
+    @property
+    def extra_launches(self):
+        """Likewise. The first 16-bit Gemm with a bias fills a vector of ones, once for the session."""
+        fills = "Gemm" in self.converted["on_gpu"]
+        return self.converted["launches"] - self.original["launches"] - self._float_ends - fills
+
+    @property
+    def _float_ends(self):
+        graph = load(self.original["model"]).graph
+        return sum(each.dtype == ir.DataType.FLOAT for each in (*graph.inputs, *graph.outputs))
 
     @property
     def moved_to_the_cpu(self):

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import onnx
 import pytest
-from targets.conflicts import CONFLICTS, fewest_inner_casts, float_ends
+from targets.conflicts import CONFLICTS, COPIES_A_SIZE, fewest_inner_casts, float_ends
 
 from amp_convert import convert_model
 from helpers import CASES, REAL, case_feed, dry_run, fetched, standard_feed
@@ -25,8 +25,6 @@ MISSES = {
     "shared_cache_packed_positions": 2,
     "shared_cache_prefix_from_other_input": 3,
 }
-# The original copies a size from the host, which counts as no launch but rules out CUDA graphs. Two launches replace it.
-COPIES_A_SIZE = ("product_over_dynamic_axis",)
 MODELS = """basic_pitch bert deberta detr dinov2 gpt2 layout minilm modernbert nemo80 ocr_detector qwen2_past resnet50 silero
     smollm2 smollm2_past t5 unet unet_dynamo vae_decoder vit wav2vec2 wespeaker"""
 EXPORTS = ("flan_t5_small", "whisper_tiny")
@@ -62,7 +60,7 @@ def test_case(path, tmp_path):
     if path.stem in CONFLICTS:
         assert found == CONFLICTS[path.stem] == fewest_inner_casts(path.stem, "cuda")
     elif path.stem in COPIES_A_SIZE:
-        assert (found, original["memcpy"], converted["memcpy"]) == (2, 1, 0)
+        assert (found, original["memcpy"], converted["memcpy"]) == (COPIES_A_SIZE[path.stem], 1, 0)
     elif path.stem in MISSES:
         assert 0 < found <= MISSES[path.stem]
     else:

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from targets.conflicts import CONFLICTS, fewest_inner_casts
+from targets.conflicts import CONFLICTS, COPIES_A_SIZE, fewest_inner_casts
 from targets.rocm_support import compared
 
 from amp_convert import convert_model
@@ -18,15 +18,11 @@ PATHS = {path.stem: path for path in sorted(CASES.glob("*/*.onnxtxt")) if path.s
 FAILING = {"optional_typed_value"}
 # Here an LSTM has no 16-bit kernel at all, and the layer behind it stays fp32.
 ON_ROCM = {name: excess for name, excess in CONFLICTS.items() if name != "lstm_slow_cell"}
-# The cases that miss besides, and by how many nodes.
-EXTRA_NODES = {
-    # An attention that is not fused here has an fp32 part, and its 16-bit products gain on longer inputs.
-    "attention_raw_scores_overflow": 4,
-    "positions_in_q_and_k": 1,
-    # One node of several launches becomes two: the Einsum's own two products, and a LayerNorm with its scale's Expand.
-    "einsum_three_operands_overflow": 1,
-    "nhwc_group_norm_copies": 1,
-}
+# Its scores are right only in fp32, and this provider has no fused attention that holds them so. To launch no more, all
+# but one of its five products would have to be fp32.
+UNFUSED = {"attention_raw_scores_overflow": 4}
+# One node of several launches becomes two: the Einsum's own two products, and a LayerNorm with its scale's Expand.
+SPLIT_NODES = {"einsum_three_operands_overflow": 1, "nhwc_group_norm_copies": 1}
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +36,7 @@ def pairs(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", PATHS)
-def test_a_case_runs_no_more_nodes_than_its_original(name, pairs):
+def test_a_case_launches_no_more_than_its_original(name, pairs):
     pair = pairs[name]
     assert pair.converted["loads"], pair.converted["error"]
     if name in FAILING:
@@ -48,7 +44,8 @@ def test_a_case_runs_no_more_nodes_than_its_original(name, pairs):
     else:
         assert pair.converted["runs"], pair.converted["error"]
         assert not pair.moved_to_the_cpu
-        assert max(pair.extra_nodes, 0) == (EXTRA_NODES | ON_ROCM).get(name, 0)
+        assert max(pair.extra_nodes, 0) == (ON_ROCM | UNFUSED | SPLIT_NODES).get(name, 0)
+        assert pair.extra_launches <= (ON_ROCM | UNFUSED | COPIES_A_SIZE).get(name, 0)
         assert name not in ON_ROCM or pair.extra_nodes == fewest_inner_casts(name, "rocm")
 
 

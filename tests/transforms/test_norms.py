@@ -20,6 +20,7 @@ from helpers import (
     op_counts,
     parse,
     relative_error,
+    run_emulated,
     run_plain,
     standard_feed,
     worst_error,
@@ -27,7 +28,7 @@ from helpers import (
 
 CUDA, f32 = TARGETS["cuda"], np.float32
 FIXED, OPEN = "2,20,6,6", "B,20,H,W"
-NUMBERS = dict(one=1, two=2, eps=1e-5, tiny=1e-12, least=1e-15, large=0.5, steep=40, ratio=36 / 35)
+NUMBERS = dict(one=1, two=2, minus_half=-0.5, eps=1e-5, tiny=1e-12, least=1e-15, large=0.5, steep=40, ratio=36 / 35)
 WEIGHTS = {name: f32(number) for name, number in NUMBERS.items()} | dict(
     w=(20, 20, 1, 1),
     bw=(20,),
@@ -288,6 +289,70 @@ def test_a_sum_that_is_divided_by_its_own_count_is_a_mean(axis, is_mean):
         f"s = ReduceSum(h, rows)  z = Shape(h)  n = Gather(z, {axis})  c = Cast<to=1>(n)  m = Div(s, c)  t = Add(h, m)"
     )
     assert ("ReduceMean" in exactly_folded(between_layers(body, OPEN))) == is_mean
+
+
+SHORT_LENGTHS = {
+    "a deviation with no centring": centred([1], "t = Div(h, sd)"),
+    "its inverse root": centred([1], "i = Pow(e, minus_half)  t = Mul(i, h)"),
+    "an epsilon outside the root": DEVIATION.format("var = ReduceMean<axes=[1]>(sq)").replace("large", "least"),
+    "a demodulation behind its layer": f"""{STYLE}  m = Mul(h, style)  sq = Mul(m, m)  s = ReduceSum<keepdims=0>(sq, channels)
+        e = Add(s, eps)  r = Sqrt(e)  i = Div(one, r)  u = Unsqueeze(i, channels)  t = Mul(k, u)""",
+}
+
+
+@pytest.mark.parametrize("name", SHORT_LENGTHS)
+def test_a_division_by_a_short_length_is_16_bit_and_takes_a_blank_image(name):
+    model = between_layers(SHORT_LENGTHS[name].replace("sd = Sqrt(e)  i =", "i ="), OPEN)
+    model.graph.node[0].input.pop()
+    assert "ReduceL2" in exactly_folded(model)
+    blank = {"x": np.zeros((1, 20, 2, 2), f32)}
+    assert not run_emulated(assert_has_no_island(model).model, blank)["y"].any()
+
+
+@pytest.mark.parametrize(
+    ("body", "shape"),
+    [
+        ("n = ReduceL2<axes=[2,3]>(k)  t = Div(h, n)", OPEN),
+        ("n = ReduceL2<axes=[1,2,3]>(k)  t = Div(h, n)", "1,20,32,32"),
+        ("n = ReduceL2<axes=[1]>(k)  i = Div(one, n)  t = Add(h, i)", FIXED),
+        ("n = ReduceL2<axes=[1]>(k)  t = Sub(h, n)", FIXED),
+    ],
+    ids=["open", "long", "inverted", "subtracted"],
+)
+def test_any_other_length_stays_fp32(body, shape):
+    assert "n" in in_fp32(convert(between_layers(f"k = Relu(h)  {body}", shape)))
+
+
+def test_a_cosine_takes_two_lengths():
+    body = """k = Conv(x, v)  a = Mul(h, h)  c = Mul(k, k)  sa = ReduceSum(a, channels)  sc = ReduceSum(c, channels)
+        p = Mul(sa, sc)  r = Sqrt(p)  t = Div(h, r)"""
+    assert exactly_folded(between_layers(body, OPEN)).count("ReduceL2") == 2
+
+
+@pytest.mark.parametrize(("opset", "kernel"), [(13, "Softplus"), (18, "Mish")])
+def test_mish_is_16_bit_however_large_its_input(opset, kernel):
+    model = between_layers("s = Softplus(h)  k = Tanh(s)  t = Mul(k, h)", OPEN, opset)
+    assert exactly_folded(model) == ["Conv", "Mish", "Conv"]
+    result, loud = assert_has_no_island(model).model, {"x": standard_feed(model)["x"] * 100}
+    assert op_counts(result)[kernel] == 1 and worst_error(model, result, loud) < 4e-3
+
+
+INVERSE_IN_EINSUM = """r = Reshape(h, heads)  q = Relu(r)  kv = Einsum<equation="bhdn,bhen->bhde">(q, r)  s = ReduceSum<keepdims=0>(q, last)
+    d = Einsum<equation="bhdn,bhd->{0}">(q, s)  e = Add(d, eps)  i = Reciprocal(e)
+    o = Einsum<equation="bhdn,{0},bhde->bhen">(q, i, kv)  z = Shape(h)  t = Reshape(o, z)"""
+
+
+@pytest.mark.parametrize(("axes", "is_folded"), [("bhn", True), ("bnh", False), ("bhd", False)])
+def test_linear_attention_may_divide_inside_an_einsum(axes, is_folded):
+    model = between_layers(INVERSE_IN_EINSUM.format(axes))
+    assert ("Reciprocal" not in exactly_folded(model)) == is_folded
+    assert not is_folded or assert_has_no_island(model)
+
+
+@pytest.mark.parametrize(("exponent", "is_low"), [("minus_half", True), ("two", False)])
+def test_the_root_of_a_size_widens_nothing(exponent, is_low):
+    body = f"z = Shape(h)  n = Gather(z, rows)  c = Cast<to=1>(n)  p = Pow(c, {exponent})  t = Mul(h, p)"
+    assert ("t" not in in_fp32(convert(between_layers(body, OPEN)))) == is_low
 
 
 BATCH_NORM = "BatchNormalization({}, gamma, beta, bw, gamma)"

@@ -163,6 +163,18 @@ def test_a_softmax_over_the_last_axis_needs_no_flatten(axis, flattens):
     assert_same(result, model)
 
 
+@pytest.mark.parametrize(
+    ("settings", "resizes"),
+    [("mode='nearest'", 0), ("keep_aspect_ratio_policy='not_larger'", 2)],
+)
+def test_a_resized_fill_is_made_at_its_size(settings, resizes):
+    body = f"""s = Shape(x)  t = Mul(s, steps)  a = ConstantOfShape<value=float[1] {{2}}>(s)  b = ConstantOfShape<value=float[1] {{3}}>(s)
+        c = Resize<{settings}>(a, '', '', t)  d = Resize<{settings}>(b, '', '', t)  y = Sub(c, d)""".replace("'", '"')
+    result = simplified(model := parse(f"g (float[H,W] x) => (float[?,?] y) {{ {body} }}", 18, steps=ints(2, 3)))
+    assert op_counts(result)["Resize"] == resizes
+    assert_same(result, model)
+
+
 COMPUTED = {
     "weight norm": "n = ReduceL2<axes=[0]>(v)  d = Div(v, n)  w = Mul(d, g)",
     "LoRA": "d = MatMul(a, b)  w = Add(v, d)",

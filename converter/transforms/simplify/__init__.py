@@ -11,7 +11,7 @@ from ...graph.nodes import op, operands, walk
 from ...ops import LAYERS
 from .constants import ConstantPool
 from .index_grids import gather_in_place
-from .redundancy import Duplicates, passed_through, softmax_in_place
+from .redundancy import Duplicates, passed_through, resized_fill, softmax_in_place
 from .shape_arithmetic import constant_target, earlier_shape, record_shape
 from .weights import computed_weight, resized_table
 
@@ -44,6 +44,7 @@ def simplify(model: ir.Model, *, trusts_names: bool = False, spares_cpu: bool = 
             or constants.fold_transposed(node)
             or (None if spares_cpu else earlier_shape(node, builder))
             or softmax_in_place(node, builder)
+            or resized_fill(node, builder)
             or gather_in_place(node, grids, builder)
         )
         for old, new in zip(node.outputs, [better] if better else duplicates.earlier(node), strict=False):

@@ -105,3 +105,18 @@ def softmax_in_place(node: ir.Node, builder: ShapeBuilder) -> ir.Value | None:
     result = builder.add(op(softmax), x, axis=last)
     ORIGINS.set(producer(result), stands_for(softmax, node))
     return result
+
+
+def resized_fill(node: ir.Node, builder: ShapeBuilder) -> ir.Value | None:
+    """A tensor of one number that is resized, as a mask of ones is for a feature map, is made at that size."""
+    fill, sizes = operands(node)[0].producer() if op(node) == "Resize" else None, operand(node, 3)
+    if fill is None or op(fill) != "ConstantOfShape" or sizes is None or "axes" in node.attributes:
+        return None
+    is_plain = attribute(node, "mode", "nearest") == "nearest" and "keep_aspect_ratio_policy" not in node.attributes
+    if not is_plain or attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
+        return None
+    if builder.shapes[sizes] in (None, (0,)) or PINNED.of(node) or PINNED.of(fill):
+        return None
+    result = builder.repeat(fill, sizes)
+    ORIGINS.set(producer(result), stands_for(node))
+    return result
