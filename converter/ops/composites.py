@@ -71,7 +71,7 @@ def _guarded_division(g: Decomposer) -> ir.Value:
     """The divisor is not negative. An epsilon that fp16 lacks is below its rounding, and only keeps it from 0."""
     epsilon = attribute(g.node, "epsilon")
     is_lost = g.dtype == FLOAT16 and epsilon < _LEAST_FP16
-    guard, number = ("Max", _LEAST_FP16) if is_lost else ("Add", epsilon)
+    guard, number = ("Max", _LEAST_FP16) if is_lost else (attribute(g.node, "guard"), epsilon)
     dtype = g.dtype if g.has(guard, "Div") else FLOAT
     dividend, divisor = (g.cast(value, dtype) for value in operands(g.node))
     return g.cast(g.add("Div", dividend, g.add(guard, divisor, number)), g.dtype)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from ..analysis.flow import downstream, is_plain, is_read_only_by, leading_to_layers, upstream
 from ..analysis.roles import roles_of
 from ..graph.nodes import (
+    COMPOSITE_DOMAIN,
     FLOAT,
     SHAPE_READERS,
     is_integer,
@@ -26,6 +27,7 @@ from ..graph.nodes import (
 )
 from ..graph.notes import NEAR_ONE, PINNED
 from ..ops import MOVEMENT, NORMS, RESHAPES
+from ..transforms.canonicalize.divisor import is_dot_product
 from .plan import Ranges
 from .rules import SMALL_TYPES, SUMS
 
@@ -167,23 +169,31 @@ def _before_moves(value: ir.Value) -> ir.Value:
 def rounded_sums(model: ir.Model, wide_sums: Mapping[str, Container[str]]) -> set[ir.Node]:
     """Sums that gain nothing from fp32: the kernel adds in fp32 (`wide_sums`), and the next layer rounds at once."""
     rounding = leading_to_layers(model, MOVEMENT)
-    sums = (node for node in walk(model.graph) if op(node) in wide_sums)
-    rounded = (node for node in sums if is_read_only_by(node, rounding) or _is_short_divisor(node))
+    sums = [node for node in walk(model.graph) if op(node) in wide_sums]
+    # Linear attention's divisor may be spelled out as a Mul and a sum. It is then a layer like the others.
+    divisors = {node for node in sums if is_dot_product(node) and _only_divides(node, COMPOSITE_DOMAIN)}
+    factors = (producer(operands(node)[0]) for node in divisors)
+    rounding |= {node for node in factors if is_read_only_by(node, divisors)}
+    divisors |= {node for node in sums if _is_short_length(node) and _only_divides(node, COMPOSITE_DOMAIN, "")}
+    rounded = (node for node in sums if is_read_only_by(node, rounding) or node in divisors)
     return {node for node in rounded if _position(node) in wide_sums[op(node)]}
 
 
-def _is_short_divisor(length: ir.Node) -> bool:
-    """Whether it is the length of a short vector, which only divides computed tensors. Their rounding is as coarse."""
-    if op(length) != "ReduceL2" or (_count(length) or math.inf) > _LONGEST_VECTOR:
-        return False
+def _is_short_length(node: ir.Node) -> bool:
+    return op(node) == "ReduceL2" and (_count(node) or math.inf) <= _LONGEST_VECTOR
+
+
+def _only_divides(total: ir.Node, *domains: str) -> bool:
+    """Whether it only divides computed tensors, whose rounding is as coarse as its own, in a Div of these domains."""
 
     def carries(node: ir.Node) -> bool:
         return op(node) in RESHAPES or (op(node) == "Mul" and any(map(scalar, node.inputs)))
 
     def is_divided_by(node: ir.Node, value: ir.Value) -> bool:
-        return op(node) == "Div" and node.inputs[0] is not value and weight(node.inputs[0]) is None
+        is_division = op(node) == "Div" and node.domain in domains
+        return is_division and node.inputs[0] is not value and weight(node.inputs[0]) is None
 
-    values = [each.outputs[0] for each in (length, *downstream(length.outputs, carries))]
+    values = [each.outputs[0] for each in (total, *downstream(total.outputs, carries))]
     uses = ((node, value) for value in values for node in readers(value))
     is_returned = any(value.is_graph_output() for value in values)
     return not is_returned and all(carries(node) or is_divided_by(node, value) for node, value in uses)

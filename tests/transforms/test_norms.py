@@ -472,6 +472,8 @@ def linear_attention(division, kernel="Relu"):
     [
         "e = Add(total, least)  o = Div(a, e)",
         "e = Add(eps, total)  i = Reciprocal(e)  o = Mul(i, a)",
+        "e = Clip(total, eps)  o = Div(a, e)",
+        "m = Mul(q, ks)  dot = ReduceSum(m, rows)  e = Add(dot, eps)  o = Div(a, e)",
         "n = Squeeze(total, rows)  e = Add(n, eps)  i = Div(one, e)  u = Unsqueeze(i, rows)  o = Mul(a, u)",
     ],
 )
@@ -479,6 +481,15 @@ def test_linear_attention_divides_in_16_bits(division):
     model = linear_attention(division)
     assert "Add" not in exactly_folded(model)
     assert len(casts(assert_has_no_island(model).model)) == 2
+
+
+def test_a_floor_under_the_divisor_stays_a_floor():
+    model = linear_attention("e = Max(total, eps)  o = Div(a, e)")
+    model.graph.node[0].input.pop()
+    graph, quiet = prepared(model), {"x": standard_feed(model)["x"] * 2e-3}
+    canonicalize(graph, CUDA)
+    finalize(graph, CUDA)
+    assert relative_error(run_plain(ir.to_proto(graph), quiet)["y"], run_plain(model, quiet)["y"]) < 1e-5
 
 
 def test_a_query_that_matches_no_key_gives_zeros():

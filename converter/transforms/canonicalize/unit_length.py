@@ -41,7 +41,7 @@ class UnitLength(Canonicalization):
         outer *= 1 if op(last) == "Div" else -1
         # The guard is on the length itself (an outer power of 1), or on its square.
         guarded, offset = reader.without_scalar(guarded, "Add") or (guarded, 0.0)
-        guarded, floor = _without_floor(reader, guarded)
+        guarded, floor = without_floor(reader, guarded)
         base, inner = reader.power(guarded)
         magnitudes = _sum_of_magnitudes(reader, base) if outer == inner == 1 else None
         if magnitudes or op(base.producer()) == "ReduceL2":
@@ -68,7 +68,7 @@ class UnitLength(Canonicalization):
         return self.folded(nodes, last, add("Reshape", normalised, add("Shape", x)))
 
 
-def _without_floor(reader: Reader, value: ir.Value) -> tuple[ir.Value, float]:
+def without_floor(reader: Reader, value: ir.Value) -> tuple[ir.Value, float]:
     node = value.producer()
     cut = clipped(node) if node is not None and op(node) in ("Clip", "Max") else None
     if node is None or cut is None or cut[2] < _NO_CEILING or not math.isfinite(cut[1]):
