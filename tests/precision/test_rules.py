@@ -61,8 +61,12 @@ def test_the_users_list_outranks_a_rule():
 
 
 def test_after_the_division_the_model_goes_on_in_16_bits():
-    result = convert(graph("s = ReduceSum(h, axes)  m = Div(s, ten)  y = Sub(h, m)"))
+    result = convert(graph("s = ReduceSum(h, axes)  m = Div(s, ten)  d = Sub(h, m)  y = MatMul(d, w)"))
     assert in_fp32(result) == {"s", "m"}
+
+
+def test_the_last_node_is_fp32_if_all_that_it_reads_is_at_hand_in_fp32():
+    assert "y" in in_fp32(convert(graph("s = ReduceSum(h, axes)  m = Div(s, ten)  y = Sub(h, m)")))
 
 
 def test_a_layer_that_reads_large_integers_stays_fp32_and_one_that_reads_bytes_does_not():
@@ -195,5 +199,5 @@ def test_a_bias_seen_to_hold_only_its_two_constants_does_not_widen_the_scores():
     body = """f = Cast<to=1>(n)  t = Transpose(f)  d = Sub(f, t)  same = Equal(d, zero)  other = Not(same)
               a = Where(other, ten, d)  b = Where(same, zero, a)  y = Add(h, b)"""
     model, feed = graph(body, inputs=", int64[4,4] n"), {"x": np.ones((4, 4)), "n": np.arange(16).reshape(4, 4)}
-    assert precisions(convert(model, check=True, data=feed))["y"] == "fp16"
-    assert precisions(convert(model))["y"] == "fp32"
+    assert precisions(convert(model, check=True, data=feed, io_dtype="low"))["y"] == "fp16"
+    assert precisions(convert(model, io_dtype="low"))["y"] == "fp32"
