@@ -1,4 +1,4 @@
-"""Composite ops: a norm, a GELU or a guarded division that canonicalization has made one node.
+"""Composite ops: a norm, an activation or a guarded division that canonicalization has made one node.
 
 Such a node has the domain `amp_convert` and, where there is one, the standard op's name, inputs and attributes,
 whatever the model's opset. The last stage lowers each to the best form that the opset and the target have.
@@ -10,7 +10,7 @@ from ..graph.nodes import FLOAT, FLOAT16, attribute, operands
 from .activations import FAST_GELU, GELU, plain_gelu
 from .base import Decomposer
 
-STANDARD_SINCE = {"LayerNormalization": 17, "Gelu": 20, "RMSNormalization": 23}
+STANDARD_SINCE = {"LayerNormalization": 17, "Mish": 18, "Gelu": 20, "RMSNormalization": 23}
 _LEAST_FP16 = 2.0**-24  # The least positive number.
 _NEGLIGIBLE = 2.0**-33  # Added to that number, it changes it by 0.2%.
 _LEAST_FP32 = 2.0**-149
@@ -31,6 +31,11 @@ def _gelu(g: Decomposer) -> ir.Value:
     return g.add(fused, g.x) if g.has(fused) else plain_gelu(g, g.x, approximate)
 
 
+def _mish(g: Decomposer) -> ir.Value:
+    x = g.x if g.has("Softplus", "Tanh", "Mul") else g.cast(g.x, FLOAT)
+    return g.cast(g.add("Mul", x, g.add("Tanh", g.add("Softplus", x))), g.dtype)
+
+
 def _norm(g: Decomposer) -> ir.Value:
     """An fp32 core that casts back before the scale: the form that ONNX Runtime fuses when it loads."""
     x, axes = g.cast(g.x, FLOAT), list(range(attribute(g.node, "axis"), 0))
@@ -47,15 +52,15 @@ def _norm(g: Decomposer) -> ir.Value:
 
 def _unit_length(g: Decomposer) -> ir.Value:
     """The kernel has no epsilon, and gives zeros for zeros. No other fp16 vector is short enough to meet one."""
-    axis, floor, offset = (attribute(g.node, name) for name in ("axis", "floor", "offset"))
+    axis, p, floor, offset = (attribute(g.node, name) for name in ("axis", "p", "floor", "offset"))
     is_unguarded = floor <= _LEAST_FP16 and offset <= _NEGLIGIBLE if g.dtype == FLOAT16 else floor == offset == 0
     if is_unguarded and g.has("LpNormalization"):
-        return g.add("LpNormalization", g.x, axis=axis, p=2)
+        return g.add("LpNormalization", g.x, axis=axis, p=p)
     # ReduceL2 sums in fp32 too. A short vector's length fits fp16, and is rounded no more than its entries are.
     size = g.x.shape[axis] if g.x.shape else None
-    fits = isinstance(size, int) and size <= _LONGEST_VECTOR and max(floor, offset) >= _LEAST_GUARD
+    fits = p == 2 and isinstance(size, int) and size <= _LONGEST_VECTOR and max(floor, offset) >= _LEAST_GUARD
     x = g.x if fits and g.has("ReduceL2", "Max", "Add", "Div") else g.cast(g.x, FLOAT)
-    length = g.add("ReduceL2", x, axes=[axis])
+    length = g.add(f"ReduceL{p}", x, axes=[axis])
     for kind, number in (("Max", floor), ("Add", offset)):
         if number:
             length = g.add(kind, length, number)
@@ -66,7 +71,7 @@ def _guarded_division(g: Decomposer) -> ir.Value:
     """The divisor is not negative. An epsilon that fp16 lacks is below its rounding, and only keeps it from 0."""
     epsilon = attribute(g.node, "epsilon")
     is_lost = g.dtype == FLOAT16 and epsilon < _LEAST_FP16
-    guard, number = ("Max", _LEAST_FP16) if is_lost else ("Add", epsilon)
+    guard, number = ("Max", _LEAST_FP16) if is_lost else (attribute(g.node, "guard"), epsilon)
     dtype = g.dtype if g.has(guard, "Div") else FLOAT
     dividend, divisor = (g.cast(value, dtype) for value in operands(g.node))
     return g.cast(g.add("Div", dividend, g.add(guard, divisor, number)), g.dtype)
@@ -77,5 +82,6 @@ LOWERINGS = {
     "Gelu": _gelu,
     "LayerNormalization": _norm,
     "LpNormalization": _unit_length,
+    "Mish": _mish,
     "RMSNormalization": _norm,
 }

@@ -20,6 +20,7 @@ from helpers import (
     op_counts,
     parse,
     relative_error,
+    run_emulated,
     run_plain,
     standard_feed,
     worst_error,
@@ -27,7 +28,7 @@ from helpers import (
 
 CUDA, f32 = TARGETS["cuda"], np.float32
 FIXED, OPEN = "2,20,6,6", "B,20,H,W"
-NUMBERS = dict(one=1, two=2, eps=1e-5, tiny=1e-12, least=1e-15, large=0.5, steep=40, ratio=36 / 35)
+NUMBERS = dict(one=1, two=2, minus_half=-0.5, eps=1e-5, tiny=1e-12, least=1e-15, large=0.5, steep=40, ratio=36 / 35)
 WEIGHTS = {name: f32(number) for name, number in NUMBERS.items()} | dict(
     w=(20, 20, 1, 1),
     bw=(20,),
@@ -155,6 +156,10 @@ NORMS = {
         "LpNormalization",
         "sq = Mul(h, h)  s = ReduceSum(sq, channels)  e = Max(s, large)  r = Sqrt(e)  i = Reciprocal(r)  t = Mul(i, h)",
     ),
+    "sum of magnitudes": (
+        "LpNormalization",
+        "m = Abs(h)  n = ReduceSum(m, channels)  c = Clip(n, tiny)  s = Shape(h)  e = Expand(c, s)  t = Div(h, e)",
+    ),
     "length of an image": ("LpNormalization", "n = ReduceL2<axes=[2,3]>(h)  e = Max(n, tiny)  t = Div(h, e)"),
 }
 NEAR_MISSES = {
@@ -165,6 +170,8 @@ NEAR_MISSES = {
     ),
     "the length of another tensor": "n = ReduceL2<axes=[1]>(x)  t = Div(h, n)",
     "a length with a ceiling": f"{LENGTH}  c = Clip(n, tiny, one)  t = Div(h, c)",
+    "a sum with its signs": "m = Relu(h)  n = ReduceSum(m, channels)  e = Add(n, large)  t = Div(h, e)",
+    "the root of an L1 length": "n = ReduceL1<axes=[1]>(h)  r = Sqrt(n)  t = Div(h, r)",
     "a squared length": f"{LENGTH}  q = Mul(n, n)  t = Div(h, q)",
 }
 
@@ -252,6 +259,131 @@ def test_each_norm_runs_on_cuda_with_no_cast_of_its_own_down_to_one_pixel(tmp_pa
         assert (found["casts"], found["memcpy"]) == (2, 0) and "ReduceMean" not in found["ops"], found["model"]
 
 
+def test_an_l1_length_keeps_an_offset_that_tells():
+    model = between_layers("n = ReduceL1<axes=[1]>(h)  e = Add(n, large)  t = Div(h, e)")
+    assert exactly_folded(model) == ["Conv", "LpNormalization", "Conv"]
+    assert_has_no_island(model)
+
+
+DEVIATION = "mu = ReduceMean<axes=[1]>(h)  d = Sub(h, mu)  sq = Mul(d, d)  {}  sd = Sqrt(var)  e = Add(sd, large)  t = Div(d, e)"
+
+
+@pytest.mark.parametrize(
+    ("variance", "is_folded"),
+    [
+        ("var = ReduceMean<axes=[1]>(sq)", True),
+        ("m = ReduceMean<axes=[1]>(sq)  var = Mul(m, ratio)", True),
+        ("var = ReduceSum(sq, channels)", True),
+        ("var = ReduceMean<axes=[2]>(sq)", False),
+        ("m = ReduceMean<axes=[1]>(sq)  var = Add(m, sq)", False),
+    ],
+)
+def test_a_deviation_with_its_epsilon_outside_the_root_is_one_reduction(variance, is_folded):
+    ops = exactly_folded(between_layers(DEVIATION.format(variance), OPEN))
+    assert ("Sqrt" not in ops) == is_folded
+
+
+@pytest.mark.parametrize(("axis", "is_mean"), [("rows", True), ("last", False)])
+def test_a_sum_that_is_divided_by_its_own_count_is_a_mean(axis, is_mean):
+    body = (
+        f"s = ReduceSum(h, rows)  z = Shape(h)  n = Gather(z, {axis})  c = Cast<to=1>(n)  m = Div(s, c)  t = Add(h, m)"
+    )
+    assert ("ReduceMean" in exactly_folded(between_layers(body, OPEN))) == is_mean
+
+
+SHORT_LENGTHS = {
+    "a deviation with no centring": centred([1], "t = Div(h, sd)"),
+    "its inverse root": centred([1], "i = Pow(e, minus_half)  t = Mul(i, h)"),
+    "an epsilon outside the root": DEVIATION.format("var = ReduceMean<axes=[1]>(sq)").replace("large", "least"),
+    "a demodulation behind its layer": f"""{STYLE}  m = Mul(h, style)  sq = Mul(m, m)  s = ReduceSum<keepdims=0>(sq, channels)
+        e = Add(s, eps)  r = Sqrt(e)  i = Div(one, r)  u = Unsqueeze(i, channels)  t = Mul(k, u)""",
+}
+
+
+@pytest.mark.parametrize("name", SHORT_LENGTHS)
+def test_a_division_by_a_short_length_is_16_bit_and_takes_a_blank_image(name):
+    model = between_layers(SHORT_LENGTHS[name].replace("sd = Sqrt(e)  i =", "i ="), OPEN)
+    model.graph.node[0].input.pop()
+    assert "ReduceL2" in exactly_folded(model)
+    blank = {"x": np.zeros((1, 20, 2, 2), f32)}
+    assert not run_emulated(assert_has_no_island(model).model, blank)["y"].any()
+
+
+@pytest.mark.parametrize(
+    ("body", "shape"),
+    [
+        ("n = ReduceL2<axes=[2,3]>(k)  t = Div(h, n)", OPEN),
+        ("n = ReduceL2<axes=[1,2,3]>(k)  t = Div(h, n)", "1,20,32,32"),
+        ("n = ReduceL2<axes=[1]>(k)  i = Div(one, n)  t = Add(h, i)", FIXED),
+        ("n = ReduceL2<axes=[1]>(k)  t = Sub(h, n)", FIXED),
+    ],
+    ids=["open", "long", "inverted", "subtracted"],
+)
+def test_any_other_length_stays_fp32(body, shape):
+    assert "n" in in_fp32(convert(between_layers(f"k = Relu(h)  {body}", shape)))
+
+
+def test_a_cosine_takes_two_lengths():
+    body = """k = Conv(x, v)  a = Mul(h, h)  c = Mul(k, k)  sa = ReduceSum(a, channels)  sc = ReduceSum(c, channels)
+        p = Mul(sa, sc)  r = Sqrt(p)  t = Div(h, r)"""
+    assert exactly_folded(between_layers(body, OPEN)).count("ReduceL2") == 2
+
+
+@pytest.mark.parametrize(("opset", "kernel"), [(13, "Softplus"), (18, "Mish")])
+def test_mish_is_16_bit_however_large_its_input(opset, kernel):
+    model = between_layers("s = Softplus(h)  k = Tanh(s)  t = Mul(k, h)", OPEN, opset)
+    assert exactly_folded(model) == ["Conv", "Mish", "Conv"]
+    result, loud = assert_has_no_island(model).model, {"x": standard_feed(model)["x"] * 100}
+    assert op_counts(result)[kernel] == 1 and worst_error(model, result, loud) < 4e-3
+
+
+INVERSE_IN_EINSUM = """r = Reshape(h, heads)  q = Relu(r)  kv = Einsum<equation="bhdn,bhen->bhde">(q, r)  s = ReduceSum<keepdims=0>(q, last)
+    d = Einsum<equation="bhdn,bhd->{0}">(q, s)  e = Add(d, eps)  i = Reciprocal(e)
+    o = Einsum<equation="bhdn,{0},bhde->bhen">(q, i, kv)  z = Shape(h)  t = Reshape(o, z)"""
+
+
+@pytest.mark.parametrize(("axes", "is_folded"), [("bhn", True), ("bnh", False), ("bhd", False)])
+def test_linear_attention_may_divide_inside_an_einsum(axes, is_folded):
+    model = between_layers(INVERSE_IN_EINSUM.format(axes))
+    assert ("Reciprocal" not in exactly_folded(model)) == is_folded
+    assert not is_folded or assert_has_no_island(model)
+
+
+@pytest.mark.parametrize(("exponent", "is_low"), [("minus_half", True), ("two", False)])
+def test_the_root_of_a_size_widens_nothing(exponent, is_low):
+    body = f"z = Shape(h)  n = Gather(z, rows)  c = Cast<to=1>(n)  p = Pow(c, {exponent})  t = Mul(h, p)"
+    assert ("t" not in in_fp32(convert(between_layers(body, OPEN)))) == is_low
+
+
+BATCH_NORM = "BatchNormalization({}, gamma, beta, bw, gamma)"
+SIGNED = "BatchNormalization({}, beta, beta, bw, gamma)"
+
+
+@pytest.mark.parametrize(
+    ("body", "between"),
+    [
+        (f"r = Relu(h)  t = {SIGNED.format('r')}", ["Relu"]),
+        (f"m = Add(h, x)  n = {BATCH_NORM.format('m')}  t = Relu(n)", ["Add", "Add", "Relu"]),
+        (f"m = Add(h, x)  n = {BATCH_NORM.format('m')}  t = LeakyRelu<alpha=0.3>(n)", ["Add", "Add", "LeakyRelu"]),
+        (f"m = Add(h, x)  n = {SIGNED.format('m')}  t = Relu(n)", ["Add", "BatchNormalization", "Relu"]),
+        (f"m = Add(h, x)  n = {BATCH_NORM.format('m')}  t = Tanh(n)", ["Add", "BatchNormalization", "Tanh"]),
+    ],
+)
+def test_a_batch_norm_goes_into_the_next_layer_where_that_is_exact(body, between):
+    assert exactly_folded(between_layers(body, OPEN)) == ["Conv", *between, "Conv"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "activation", "arithmetic"),
+    [("B,20,6,6", "Tanh", 0), (OPEN, "Relu", 1), ("1,20,H,W", "Relu", 1), (OPEN, "Tanh", 2)],
+)
+def test_what_follows_the_kernel_of_an_instance_norm_with_a_scale_for_each_channel(shape, activation, arithmetic):
+    model = between_layers(f"n = InstanceNormalization(h, gamma, beta)  t = {activation}(n)", shape)
+    exactly_folded(model)
+    ops = op_counts(assert_has_no_island(model).model)
+    assert (ops["LayerNormalization"], ops["Mul"] + ops["Add"]) == (1, arithmetic)
+
+
 INSTANCE_NORM = "t = InstanceNormalization(h, gamma, beta)"
 STYLED = """n = InstanceNormalization(h, ones, zeros)  k = Conv(x, v)  style = GlobalMaxPool(k)  shift = Neg(style)
     s = Mul(style, n)  t = Add(s, shift)"""
@@ -267,7 +399,8 @@ def batches_of_instance_norms(model):
 @pytest.mark.parametrize(
     ("body", "shape", "opset", "batches"),
     [
-        (INSTANCE_NORM, "1,20,6,6", 17, [1]),
+        (INSTANCE_NORM, "1,20,H,W", 17, [1]),
+        (INSTANCE_NORM, "1,20,6,6", 17, []),
         (INSTANCE_NORM, FIXED, 17, []),
         (INSTANCE_NORM, OPEN, 13, []),
         (INSTANCE_NORM, FIXED, 7, []),
@@ -339,6 +472,8 @@ def linear_attention(division, kernel="Relu"):
     [
         "e = Add(total, least)  o = Div(a, e)",
         "e = Add(eps, total)  i = Reciprocal(e)  o = Mul(i, a)",
+        "e = Clip(total, eps)  o = Div(a, e)",
+        "m = Mul(q, ks)  dot = ReduceSum(m, rows)  e = Add(dot, eps)  o = Div(a, e)",
         "n = Squeeze(total, rows)  e = Add(n, eps)  i = Div(one, e)  u = Unsqueeze(i, rows)  o = Mul(a, u)",
     ],
 )
@@ -346,6 +481,15 @@ def test_linear_attention_divides_in_16_bits(division):
     model = linear_attention(division)
     assert "Add" not in exactly_folded(model)
     assert len(casts(assert_has_no_island(model).model)) == 2
+
+
+def test_a_floor_under_the_divisor_stays_a_floor():
+    model = linear_attention("e = Max(total, eps)  o = Div(a, e)")
+    model.graph.node[0].input.pop()
+    graph, quiet = prepared(model), {"x": standard_feed(model)["x"] * 2e-3}
+    canonicalize(graph, CUDA)
+    finalize(graph, CUDA)
+    assert relative_error(run_plain(ir.to_proto(graph), quiet)["y"], run_plain(model, quiet)["y"]) < 1e-5
 
 
 def test_a_query_that_matches_no_key_gives_zeros():
