@@ -6,6 +6,7 @@ The kernels are the provider's own, on a software device. So the numbers are rea
 """
 
 import argparse
+import json
 import subprocess
 import sys
 import tempfile
@@ -28,16 +29,20 @@ from webgpu_run import OnWebGpu  # noqa: E402
 
 CONVERTERS = {"occ": "onnxconverter-common", "ort-opt": "ONNX Runtime's optimizer", "amp-convert": "amp-convert"}
 HEAVY_OPS = {name.rpartition(".")[2] for name in HEAVY}  # On the CPU, they save dispatches and lose time.
-HEADER = ("Model", "Converter", "Error", "Dispatches", "Nodes on the CPU", "MB")
+HINTS = {name: each.hints for name, each in WORKLOADS.items()} | {
+    "distilbert": ("bert", 12, 768),
+    "t5_small": ("t5", 6, 384),
+}
+HEADER = ("Model", "Converter", "Error", "Dispatches", "Nodes on the CPU", "MB", "Arithmetic in fp16")
 
 
 def convert(peer: str, source: Path, target: Path) -> subprocess.CompletedProcess[str]:
     """The optimizer is told a known model's type. amp-convert is told the provider, and gets no samples."""
     command = [HERE / "peers.py", peer, source, target]
     if peer == "amp-convert":
-        command = ["-m", "amp_convert", source, "-o", target, "--target=webgpu"]
-    elif (workload := WORKLOADS.get(source.stem)) and workload.hints:
-        family, heads, width = workload.hints
+        command = ["-m", "amp_convert", source, "-o", target, "--target=webgpu", "--json"]
+    elif hints := HINTS.get(source.stem):
+        family, heads, width = hints
         command += [f"--model-type={family}", f"--heads={heads}", f"--hidden={width}"]
     return subprocess.run([sys.executable, *command], capture_output=True, text=True)
 
@@ -73,12 +78,13 @@ def rows(source: Path, feed: Feed) -> Iterator[list[str]]:
     reference = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
     feed = {each.name: feed[each.name] for each in reference.get_inputs()}
     expected = dict(zip((each.name for each in reference.get_outputs()), reference.run(None, feed), strict=True))
-    yield [source.stem, "none (fp32)", *measure(source, feed, expected)]
+    yield [source.stem, "none (fp32)", *measure(source, feed, expected), ""]
     for peer, title in CONVERTERS.items():
         with tempfile.TemporaryDirectory() as folder:
             done = convert(peer, source, converted := Path(folder) / "model.onnx")
             cells = failed("does not convert", done.stderr) if done.returncode else measure(converted, feed, expected)
-            yield [source.stem, title, *cells]
+            share = json.loads(done.stdout)["arithmetic_share"] if peer == "amp-convert" and cells[1] else None
+            yield [source.stem, title, *cells, "" if share is None else f"{share:.0%}"]
 
 
 def main() -> None:
@@ -86,7 +92,7 @@ def main() -> None:
     parser.add_argument(
         "models",
         nargs="*",
-        default=["minilm", "dinov2", "resnet50"],
+        default=["minilm", "distilbert", "t5_small", "dinov2", "resnet50"],
         help="names of models/fetch.py, or .onnx files with their inputs in an .npz file of the same name",
     )
     paths = [Path(each) if each.endswith(".onnx") else REAL / f"{each}.onnx" for each in parser.parse_args().models]

@@ -352,6 +352,8 @@ MODELS: dict[str, Callable[[Path], Feed]] = {
     "bert": partial(text_model, "AutoModel", "google-bert/bert-base-uncased", "last_hidden_state"),
     "gpt2": partial(text_model, "AutoModelForCausalLM", "openai-community/gpt2", "logits"),
     "t5": partial(text_model, "T5EncoderModel", "google/flan-t5-base", "last_hidden_state"),
+    "t5_small": partial(text_model, "T5EncoderModel", "google/flan-t5-small", "last_hidden_state"),
+    "distilbert": partial(text_model, "AutoModel", "distilbert/distilbert-base-uncased", "last_hidden_state"),
     "smollm2": partial(text_model, "AutoModelForCausalLM", SMOLLM2, "logits", dynamo=True),
     "modernbert": partial(small_encoder, "ModernBertModel"),
     "deberta": partial(small_encoder, "DebertaV2Model", **DEBERTA_V3),

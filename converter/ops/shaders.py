@@ -7,7 +7,6 @@ the error that those roundings reach, and adds an error of that size.
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -18,6 +17,7 @@ from .activations import FAST_GELU
 from .base import Decomposer, Decomposition
 from .norms import SKIP_LAYER_NORM
 from .roundings import einsum_in_pairs
+from .terms import most_terms, summed_axes
 
 _ROUNDING = 4.3e-8  # The mean square of fp16's relative rounding error.
 _SUBNORMAL_ROUNDING = 2.0**-48 / 12  # And that of its absolute one, among the subnormals.
@@ -68,25 +68,6 @@ def _running_sum(g: Decomposer, parts: Sequence[ir.Value], squares: ir.Value, te
     return g.stored(g.add("Add", g.add("Sub", total, times(total, lost)), times(size, sign)))
 
 
-def _fixed(value: ir.Value, axes: slice) -> int | None:
-    """The product of the sizes of these axes."""
-    sizes: list[Any] = list(value.shape or ())[axes]
-    return math.prod(sizes) if sizes and all(isinstance(each, int) for each in sizes) else None
-
-
-def _contraction(g: Decomposer, a: ir.Value, b: ir.Value) -> tuple[tuple[int, int] | None, int | None]:
-    """The axis of each operand along which the sum can be cut into parts, and how many terms it has."""
-    match op(g.node):
-        case "MatMul" if (rank(b) or 0) > 1:
-            return (-1, -2), _fixed(b, slice(-2, -1)) or _fixed(a, slice(-1, None))
-        case "Gemm":
-            left, right = 1 - bool(g.setting("transA")), int(bool(g.setting("transB")))
-            return (left, right), _fixed(b, slice(right, right + 1))
-        case "Conv":
-            return (1, 1) if g.setting("group") == 1 else None, _fixed(b, slice(1, None))
-    return None, None
-
-
 def _product(g: Decomposer, group: int = 1) -> list[ir.Value]:
     name, settings = op(g.node), attributes(g.node)
     if name == "Einsum" and (len(g.node.inputs) != 2 or g.stores != FLOAT16):
@@ -99,7 +80,9 @@ def _product(g: Decomposer, group: int = 1) -> list[ir.Value]:
     def product(*sides: ir.Value) -> ir.Value:
         return g.add(name, *sides, *zero, **settings)
 
-    axes, terms = _contraction(g, a, b)
+    axes = summed_axes(g.node) if (rank(b) or 0) > 1 else None
+    # With strides, a transposed convolution has far fewer terms than it might.
+    terms = None if name == "ConvTranspose" else most_terms(g.node, [a.shape, b.shape], g.opset)
     length = list(b.shape)[axes[1]] if axes and b.shape else None
     parts = [(a, b)]
     if axes and terms and terms > _LONG and isinstance(length, int) and length >= _PARTS:

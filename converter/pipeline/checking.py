@@ -15,6 +15,7 @@ from ..precision.weights_only import elements_read
 from ..transforms.driver import Instance
 from ..transforms.fuse import kinds
 from ..transforms.fuse.attention import AttentionFusion
+from ..transforms.fuse.low_weights import LowWeights
 from .driver import variant
 from .job import Job
 from .plan_file import StoredPlan, digest
@@ -136,9 +137,21 @@ class _Repair:
             repaired, cause = (None, "") if job.options.lists_only else self._repaired(unfused, miss)
             job.repair_errors = tuple(self._errors)
             if repaired is None:
-                return self._give_up(miss, cause)
+                stored = self._with_only_weights_low()
+                return job.adopt(stored) if stored else self._give_up(miss, cause)
             fused = self._attempt(repaired)
         job.adopt(fused if fused.verdict.status != "failed" else self._with_fewer_fusions(fused))
+
+    def _with_only_weights_low(self) -> Job | None:
+        """With all arithmetic in fp32, if the target stores the weights of such nodes in 16 bits and that passes."""
+        job, options = self.job, self.job.options
+        if LowWeights.kind not in job.target.fusions or not options.fuse or options.lists_only or options.weights_only:
+            return None
+        low = stands_for(*(node for node in job.planner.nodes if job.plan.decisions[key(node)].is_low))
+        held = {origin.output: REPAIRED for origin in low} | dict(job.constraints.held)
+        trial = self._attempt(replace(job.constraints, held=held))
+        is_smaller = any(each.op and each.kind == LowWeights.kind for each in trial.fusions.outcomes)
+        return trial if is_smaller and trial.verdict.status != "failed" else None
 
     def _give_up(self, miss: Verdict, cause: str) -> None:
         """`miss` is the unfused model's, and tells where. The errors are those of the model that --force writes."""

@@ -2,21 +2,23 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import onnx_ir as ir
 
 from ..analysis.flow import upstream
-from ..analysis.shapes import Shapes, shapes_of
-from ..graph.nodes import attribute, key, op, operands, opset_of, walk
-from ..ops import MOVEMENT
+from ..analysis.shapes import shapes_of
+from ..graph.nodes import attribute, key, op, operands, opset_of, producer, readers, walk
+from ..ops import MOVEMENT, NORMS
+from ..ops.terms import most_terms
 from ..targets import Target
+from .cost import arithmetic
 from .plan import Ranges
 
 LONG_SUMS = "long-sum"
 _POOLS = ("AveragePool", "GlobalAveragePool")
 # Over alike tokens, every step of a weighted mean rounds the same way. The error nears 1e-2 at this length.
 _LONGEST_MEAN = 272
+_OUTLIER = 100  # Times the peak with which a residual stream starts.
 
 
 def long_sums(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, str]]:
@@ -25,7 +27,7 @@ def long_sums(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, str]]:
     shapes = shapes_of(model) if nodes else None
     for node in nodes:
         assert shapes is not None
-        if (count := _terms(node, shapes, opset_of(node, model))) is None:
+        if (count := most_terms(node, [shapes[each] for each in operands(node)], opset_of(node, model))) is None:
             yield node, "its kernel adds up in 16 bits, and the number of terms is not fixed"
         elif count > min(target.longest_sums[op(node)], _LONGEST_MEAN if _is_weighted_mean(node) else math.inf):
             yield node, f"its kernel would add up {count} terms in 16 bits"
@@ -38,44 +40,41 @@ def _is_weighted_mean(node: ir.Node) -> bool:
     return "Softmax" in map(op, weighing)
 
 
-def _terms(node: ir.Node, shapes: Shapes, opset: int) -> int | None:
-    """The most that one element of the result sums. None if that is not fixed."""
-    known = [shapes[value] for value in operands(node)]
-    first, second = (list(each or ()) for each in (*known, None)[:2])
-    choices: list[list[Any]]  # Each is the sizes of the summed axes, as one operand has them.
-    match op(node):
-        case "AveragePool":
-            choices = [list(attribute(node, "kernel_shape"))]
-        case "GlobalAveragePool":
-            choices = [first[2:]]
-        case "Conv":
-            choices = [second[1:]]
-        case "ConvTranspose":
-            choices = [second[:1] + second[2:]]
-        case "Gemm":
-            choices = [first[:1] if attribute(node, "transA") else first[1:]]
-            choices.append(second[1:] if attribute(node, "transB") else second[:1])
-        case "MatMul":
-            choices = [first[-1:], second[-2:][:1]]
-        case "Einsum":
-            choices = [[1, *_summed_by_einsum(node, known)]]
-        case _:
-            flattens = opset < 13
-            choices = [first[attribute(node, "axis", 1 if flattens else -1) :][: None if flattens else 1]]
-    fixed = (sizes for sizes in choices if sizes and all(isinstance(size, int) for size in sizes))
-    return next(map(math.prod, fixed), None)
+def before_outliers(model: ir.Model, target: Target, ranges: Ranges) -> Iterator[tuple[ir.Node, str]]:
+    """The sums of the early layers in which some tokens of a residual stream get values that dwarf all others.
+
+    A token on the verge of that magnifies its error up to a hundredfold, and few inputs have one, so the check misses
+    it. Where those layers are half of the arithmetic or more, they are left to the check.
+    """
+    if not target.longest_sums:
+        return
+    jumps, work = _jumps(model, ranges), arithmetic(model, ranges)
+    for graph in dict.fromkeys(jump.graph for jump in jumps):
+        whole = sum(work.get(key(node), 0) for node in graph or ())
+        for jump in reversed([each for each in jumps if each.graph is graph]):
+            early = [node for node in upstream(jump.outputs, lambda _: True) if node.graph is graph]
+            if 2 * sum(work.get(key(node), 0) for node in early) < whole:
+                reason = f"its kernel adds up in 16 bits, and the outliers that arise up to {key(jump)!r} magnify that"
+                yield from ((node, reason) for node in early if key(node) in work and op(node) in target.longest_sums)
+                break
 
 
-def _summed_by_einsum(node: ir.Node, known: list[Any]) -> list[int | None]:
-    given, arrow, result = attribute(node, "equation").replace(" ", "").replace("...", ".").partition("->")
-    is_summed = (lambda letter: letter not in result) if arrow else (lambda letter: given.count(letter) > 1)
-    sizes: dict[str, int | None] = dict.fromkeys(each for each in given if each.isalpha() and is_summed(each))
-    for term, dims in zip(given.split(","), known, strict=False):
-        letters = term.replace(".", "." * (len(dims or ()) - len(term) + 1))
-        for letter, size in zip(letters, dims or (), strict=False):
-            if letter in sizes and isinstance(size, int) and size != 1:
-                sizes[letter] = size
-    return list(sizes.values())
+def _jumps(model: ir.Model, ranges: Ranges) -> list[ir.Node]:
+    """The residual Adds that at least double their stream's peak, to many times what it started with."""
+    starts: dict[ir.Value, float] = {}
+    places, found = {node: place for place, node in enumerate(walk(model.graph))}, []
+    for node in (node for node in places if op(node) == "Add" and key(node) in ranges):
+        if any(each.name not in ranges or each.producer() is None for each in operands(node)):
+            continue
+        stream, update = sorted(operands(node), key=lambda each: places[producer(each)])
+        before, after = ranges[str(stream.name)], ranges[key(node)]
+        if before.shape == ranges[str(update.name)].shape and any(
+            op(each) in NORMS for each in readers(node.outputs[0])
+        ):
+            start = starts[node.outputs[0]] = starts.get(stream, before.peak)
+            if after.peak > max(2 * before.peak, _OUTLIER * start) and start:
+                found.append(node)
+    return found
 
 
 def with_pooled_sums(model: ir.Model, target: Target, ranges: Ranges) -> Ranges:

@@ -35,11 +35,12 @@ from ..graph.notes import EXCLUDED
 from ..ops import DEQUANTISERS, ELEMENTWISE, HEAVY, RESHAPES
 from ..options import Options
 from ..targets import TARGETS
+from ..transforms.fuse.low_weights import matrices
 from ..transforms.widen import low_before
 from .cost import CASTS_COST_MORE, FEWER_CASTS, Payoff
 from .edges import move_casts, reads_low
 from .fit import ConstantFit, out_of_range
-from .long_sums import LONG_SUMS, long_sums, with_pooled_sums
+from .long_sums import LONG_SUMS, before_outliers, long_sums, with_pooled_sums
 from .masks import find_masks
 from .plan import REPAIRED, Constraints, Decision, Plan, Refusal
 from .quantised import READS_QUANTISED, dequantises_weight
@@ -86,6 +87,7 @@ class Planner:
                 exempt = self.rounded_sums if rule is sums else set()
                 self._hold(rule.__name__, (finding for finding in rule(model) if finding[0] not in exempt))
             self._hold(LONG_SUMS, long_sums(model, target))
+            self._learnt |= self._hold(LONG_SUMS, before_outliers(model, target, constraints.ranges))
             self._learnt |= self._hold("range", out_of_range(model, ranges, options.low, self.masks.limits))
             values = (*model.graph.inputs, *(value for node in self.nodes for value in node.outputs))
             seen = {value for value in values if value.name in constraints.roundable}
@@ -118,9 +120,11 @@ class Planner:
         return held
 
     def widened(self, plan: Plan) -> set[str]:
-        """The nodes that were 16-bit until the repair or their Casts took them back, and whose weights may stay so."""
-        rules = () if self.options.keep_fp32_weights else (REPAIRED.rule, CASTS_COST_MORE.rule)
-        return {key(node) for node in self.nodes if plan.decisions[key(node)].rule in rules and not self.misfit(node)}
+        """The nodes that are fp32 for the sake of their arithmetic, and whose weights may be 16-bit."""
+        rules = (REPAIRED.rule, CASTS_COST_MORE.rule, LONG_SUMS, ROUNDS_INSIDE, "kernel")
+        nodes = (node for node in self.nodes if plan.decisions[key(node)].rule in rules)
+        fitting = (node for node in nodes if not any(map(self.constants.misfit, matrices(node))))
+        return set() if self.options.keep_fp32_weights else set(map(key, fitting))
 
     def _guarded(self) -> set[ir.Node]:
         lenient, chosen = {LONG_SUMS, *(rule.__name__ for rule in RANGE_RULES)}, self.options.lists.chosen

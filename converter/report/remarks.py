@@ -32,6 +32,7 @@ from ..precision.quantised import is_weight_only
 from ..targets import TARGETS, Target
 from ..transforms.driver import LEFT_OUT
 from ..transforms.fuse.attention.kernels import ANY_SIZE
+from ..transforms.fuse.low_weights import LowWeights
 from ..transforms.opset import first_with_kernel
 from .storage import on_16_bit_input
 
@@ -46,7 +47,9 @@ def remarks(job: Job) -> Iterator[str]:
     decisions = job.plan.decisions.values()
     if not any(each.is_low for each in decisions):
         verb = "gains from being" if any(each.rule == CASTS_COST_MORE.rule for each in decisions) else "can be"
-        yield f"Nothing in this model {verb} 16-bit, so it is no faster than its original."
+        is_smaller = any(each.op and each.kind == LowWeights.kind for each in job.fusions.outcomes)
+        subject = "Only the weights of this model are" if is_smaller else f"Nothing in this model {verb}"
+        yield f"{subject} 16-bit, so it is no faster than its original."
     elif job.plan.is_too_small:
         yield "The model is too small to repay its Casts, so the result may be no faster than its original."
     before, after = original.opset_imports.get("", 0), converted.opset_imports.get("", 0)

@@ -123,6 +123,7 @@ TARGET = Target(
         "accuracy level",
         "constant work",
         "Gemm rows",
+        "Conv channels",
         "norm barrier",
         "cast order",
     ),

@@ -17,5 +17,5 @@ def test_the_table_has_a_row_for_each_converter_installed_or_not(tmp_path):
     command = [*WEBGPU_DEVICE, "--exec", sys.executable, ROOT / "benchmarks" / "webgpu.py", tmp_path / "product.onnx"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     original, _, _, ours = ([cell.strip() for cell in line.split("|")[2:-1]] for line in lines[2:])
-    assert float(original[1]) < 1e-5 and original[2:] == ["1", "0", "1.0"]
-    assert 1e-4 < float(ours[1]) < 1e-2 and (ours[0], ours[3:]) == ("amp-convert", ["0", "0.5"])
+    assert float(original[1]) < 1e-5 and original[2:] == ["1", "0", "1.0", ""]
+    assert 1e-4 < float(ours[1]) < 1e-2 and (ours[0], ours[3:]) == ("amp-convert", ["0", "0.5", "100%"])

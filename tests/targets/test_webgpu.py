@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from amp_convert import InputError, verify_model
+from amp_convert import InputError, ToleranceError, verify_model
 from amp_convert.pipeline.driver import variant
 from amp_convert.precision.plan import REPAIRED
 from amp_convert.targets import TARGETS
@@ -109,6 +109,69 @@ def test_a_layer_that_needs_fp32_sums_keeps_16_bit_weights():
     assert opened.run(feed).shaders["Cast"] <= 4 and real_error(model, result.model, feed) < 5e-3
 
 
+def lone_layer():
+    model = parse("g (float[n,4098] x) => (float[n,64] y) { y = MatMul(x, w) }", w=RNG.random((4098, 64), np.float32))
+    return model, {"x": RNG.random((8, 4098), np.float32)}
+
+
+@runs_on(WEBGPU)
+@pytest.mark.parametrize("target", ["webgpu", "onnx"])
+def test_a_lone_layer_that_needs_fp32_sums_gets_16_bit_weights(target):
+    model, feed = lone_layer()
+    result = for_webgpu(model, target=target, data=[feed])
+    assert result.check.status == "passed" and "Only the weights of this model are 16-bit" in str(result)
+    assert result.model.ByteSize() < 0.51 * model.ByteSize() and real_error(model, result.model, feed) < 1e-4
+
+
+@pytest.mark.parametrize("options", [{"keep_fp32_weights": True}, {"fuse": False}, {"tolerance": 1e-6}])
+def test_a_lone_layer_is_refused_if_not_even_its_weights_can_be_16_bit(options):
+    model, feed = lone_layer()
+    with pytest.raises(ToleranceError):
+        for_webgpu(model, data=[feed], **options)
+
+
+@runs_on(WEBGPU)
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        ("h = ConvTranspose<strides=[2]>(x, w)  y = Conv(h, v)", (16, 16, 4)),
+        ('"", h = GRU<hidden_size=16>(x, w, w)  y = MatMul(h, v)', (1, 48, 16)),
+    ],
+)
+def test_a_layer_with_no_sound_16_bit_kernel_gets_16_bit_weights(layer, shape):
+    size = "1,16,n" if "Conv" in layer else "n,1,16"
+    weights = {"w": RNG.standard_normal(shape, np.float32) / 4, "v": (16, 16, 4 if "Conv" in layer else 16)}
+    result = for_webgpu(model := parse(f"g (float[{size}] x) => (float[a,b,c] y) {{ {layer} }}", **weights))
+    assert "h" in in_fp32(result) and {each.dtype.name for each in weights_of(result.model).values()} == {"float16"}
+    assert real_error(model, result.model, standard_feed(model)) < 3e-3
+
+
+def residual_stream(gains):
+    """A block for each gain, which is the size of what it adds to the stream."""
+    text, weights = "s0 = MatMul(x, w)", {"w": (64, 64), "one": np.ones(64, np.float32)}
+    for index, gain in enumerate(gains):
+        text += f"  n{index} = LayerNormalization(s{index}, one)  h{index} = MatMul(n{index}, w{index})"
+        text += f"  s{index + 1} = Add(s{index}, h{index})"
+        weights[f"w{index}"] = RNG.standard_normal((64, 64), np.float32) / 8 * gain
+    return parse(f"g (float[b,s,64] x) => (float[b,s,64] y) {{ {text}  y = LayerNormalization(s6, one) }}", **weights)
+
+
+@pytest.mark.parametrize(
+    ("gains", "held"),
+    [
+        ((1, 500, 1, 1, 1, 1), {"s0", "h0", "h1"}),
+        ((1, 1, 1, 1, 500, 1), set()),  # Too late: most of the model would be fp32.
+        ((1, 5, 1, 1, 1, 1), set()),
+    ],
+)
+def test_the_sums_that_lead_up_to_early_outliers_are_fp32(gains, held, tmp_path):
+    result = for_webgpu(model := residual_stream(gains))
+    assert {name for name, each in result.plan.decisions.items() if each.rule == "long-sum"} == held
+    assert {each.dtype.name for each in weights_of(result.model).values() if each.ndim > 1} == {"float16"}
+    result.save_plan(plan := tmp_path / "plan.json")
+    assert convert(model, plan=plan).model == result.model
+
+
 def test_a_table_that_is_read_in_fp32_is_stored_in_16_bits():
     text = "g (int64[n] ids) => (float[n,64] y) { e = Gather(table, ids)  y = MatMul(e, w) }"
     first = for_webgpu(parse(text, table=(500, 64), w=(64, 64)), check=False)
@@ -163,6 +226,37 @@ def test_the_providers_fused_attention_is_still_wrong_from_32_tokens():
 def test_a_fused_attention_of_the_input_is_written_in_plain_ops():
     result = for_webgpu(model := parse(FUSED_ATTENTION, w=(64, 64)))
     assert real_error(model, result.model, standard_feed(model, 64)) < 3e-3
+
+
+def convolution(channels, window=(3, 3), settings="", outputs=8):
+    sizes = ",".join("nm"[: len(window)])
+    text = f"g (float[b,{channels},{sizes}] x) => (float[b,{outputs},{sizes.upper()}] y) {{ y = Conv{settings}(x, w) }}"
+    return parse(text, w=(outputs, channels, *window))
+
+
+@runs_on(WEBGPU)
+def test_the_providers_convolution_of_six_channels_is_still_wrong():
+    """When this fails, the provider has been mended. Then take "Conv channels" from the target's steps."""
+    assert real_error(model := convolution(6), model, standard_feed(model, 5)) > 0.1
+
+
+@runs_on(WEBGPU)
+@pytest.mark.parametrize("options", [{}, {"keep_fp32_weights": True}, {"exclude": "y"}])
+@pytest.mark.parametrize(
+    ("form", "is_padded"),
+    [
+        ((6,), True),
+        ((129, (3,)), True),
+        ((9, (1, 1), "<strides=[2,2]>"), True),
+        ((9, (1, 1)), False),
+        ((3,), False),
+        ((6, (3, 3), "", 6), False),
+    ],
+)
+def test_a_convolution_is_right_for_any_number_of_channels(form, is_padded, options):
+    result = for_webgpu(model := convolution(*form), check=False, **options)
+    assert bool(op_counts(result.model)["Pad"]) == is_padded
+    assert real_error(model, result.model, standard_feed(model, 5)) < 5e-3
 
 
 @runs_on(WEBGPU)

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
+from amp_convert import InputError, convert_model
 from helpers import CASES, case_feed, convert, fetched, parse, relative_error, run_emulated, run_plain
 from places import WEBGPU, on_webgpu, runs_on
 
@@ -28,29 +29,39 @@ def worst(actual, expected):
     return np.max(errors(actual, expected), initial=0)
 
 
+def bound(result):
+    return min(TOLERANCE, 3 * max(result.check.error, ONE_ROUNDING))
+
+
 def assert_true(model, result, feed):
     """Returns the result, open on the provider, and its run."""
     opened = on_webgpu(result.model)
     run = opened.run(feed)
-    assert worst(run.outputs, run_plain(model, feed)) <= min(TOLERANCE, 3 * max(result.check.error, ONE_ROUNDING))
+    assert worst(run.outputs, run_plain(model, feed)) <= bound(result)
     return opened, run
 
 
 ALL = {path.stem: path for path in sorted(CASES.glob("*/*.onnxtxt"))}
 # On the provider, the fp32 original of each misses the tolerance too. If that is mended, its test says so.
-WRONG_IN_FP32 = ("group_norm_large_mean", "policy_masked_after_softmax", "qdq_with_float_remainder")
-LEFT_OUT = {
-    *("all_outputs_chaotic", "nan_reference_given", "refused_sample_turns_check_off", "softmax_axis_out_of_range"),
-    "paddle_minus_one_dims",  # These five are invalid, or have no result to compare with.
-    *("end_to_end_head_top300", "two_stage_topk_queries"),  # Their rows change places where two scores nearly tie.
-    "many_places_that_cancel",  # Its repair takes half a minute.
+WRONG_IN_FP32 = ("all_outputs_chaotic", "group_norm_large_mean")
+INVALID = "softmax_axis_out_of_range"
+# Their own samples are bad input, so they get good ones.
+GOOD_FEEDS = {
+    "nan_reference_given": {"x": np.random.default_rng(0).random((8, 8), np.float32) + 0.1},
+    "refused_sample_turns_check_off": {"n": np.arange(6)},
 }
-# The runtime pushes a Transpose through the Shape that gives a Gemm's rows their axes back, which takes a Gather.
-MORE_ON_THE_CPU = {"positions_in_q_and_k": 2}
+# The check gives each the original's decisions, since near ties flip in any precision. So does its test.
+DECIDING = ("end_to_end_head_top300", "qdq_with_float_remainder", "two_stage_topk_queries")
+SLOW = ("many_places_that_cancel",)
 
 
 def read(name):
-    return onnx.parser.parse_model(ALL[name].read_text()), case_feed(ALL[name])
+    return onnx.parser.parse_model(ALL[name].read_text()), GOOD_FEEDS.get(name) or case_feed(ALL[name])
+
+
+def checked(model, feed):
+    """Not through `convert`, whose strict checker refuses an original that writes its dynamic axes as -1."""
+    return convert_model(model, target="webgpu", data=[feed])
 
 
 @pytest.mark.parametrize("name", WRONG_IN_FP32)
@@ -59,11 +70,58 @@ def test_the_provider_gets_this_case_wrong_in_fp32(name):
     assert not worst(on_webgpu(model).run(feed).outputs, run_plain(model, feed)) < TOLERANCE
 
 
-@pytest.mark.parametrize("name", [name for name in ALL if name not in (*LEFT_OUT, *WRONG_IN_FP32)])
+def test_an_invalid_case_has_no_result():
+    with pytest.raises(InputError, match="axis"):
+        checked(*read(INVALID))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] if name in SLOW else [])
+        for name in ALL
+        if name not in (INVALID, *DECIDING, *WRONG_IN_FP32)
+    ],
+)
 def test_case(name):
     model, feed = read(name)
-    opened, _ = assert_true(model, convert(model, target="webgpu", check=True, data=[feed]), feed)
-    assert opened.on_cpu.total() <= on_webgpu(model).on_cpu.total() + MORE_ON_THE_CPU.get(name, 0)
+    opened, _ = assert_true(model, checked(model, feed), feed)
+    assert opened.on_cpu.total() <= on_webgpu(model).on_cpu.total()
+
+
+def opened_up(model, *, is_pinned):
+    """A copy that also returns what each decision is made from, and its outcome. If pinned, it goes on with an input."""
+    model = onnx.shape_inference.infer_shapes(model)
+    graph, types = model.graph, {each.name: each for each in model.graph.value_info}
+    stored = {each.name for each in graph.initializer}
+    for node in graph.node:
+        if node.op_type in ("QuantizeLinear", "TopK") and node.input[0] not in stored:
+            decided = node.output[-1]
+            if is_pinned:
+                graph.input.append(types[decided])
+                graph.value_info.remove(types[decided])
+                node.output[-1] = f"{decided}_own"
+            graph.output.extend(onnx.ValueInfoProto(name=name) for name in (node.input[0], node.output[-1]))
+    return model
+
+
+@pytest.mark.parametrize("name", DECIDING)
+def test_case_with_the_originals_decisions(name):
+    model, feed = read(name)
+    result, shown = checked(model, feed), opened_up(model, is_pinned=False)
+    expected, pinned = run_plain(shown, feed), opened_up(result.model, is_pinned=True)
+    actual = on_webgpu(pinned).run(feed | expected).outputs
+    reads = {node.output[-1]: node.input[0] for node in pinned.graph.node}
+    for node in (node for node in shown.graph.node if f"{node.output[-1]}_own" in reads):
+        own, source = f"{node.output[-1]}_own", expected[node.input[0]]
+        actual[node.input[0]] = actual[reads[own]]
+        if node.op_type == "TopK":  # Its own choice differs only where the scores nearly tie.
+            chosen, best = (np.take_along_axis(source, each, -1) for each in (actual[own], expected[node.output[-1]]))
+            assert relative_error(chosen, best) <= bound(result)
+        else:
+            assert abs(np.int32(actual[own]) - expected[node.output[-1]]).max() <= 1
+    assert worst(actual, expected) <= bound(result) and "with the original's decisions" in result.check.measured_on
+    assert on_webgpu(result.model).on_cpu.total() <= on_webgpu(model).on_cpu.total()
 
 
 TOKEN_LAYERS = [
@@ -167,3 +225,16 @@ def test_real_model(name):
     assert run.dispatches <= original.run(feed).dispatches + len(model.graph.output)
     before, after = (sum(tensor.ByteSize() for tensor in each.graph.initializer) for each in (model, result.model))
     assert after < 0.55 * before
+
+
+@pytest.mark.real
+@pytest.mark.slow
+def test_t5_on_a_sentence_with_a_token_that_magnifies_errors():
+    """With 16-bit sums in its first layers, it misses the tolerance, and is off by 5e-2 at its comma."""
+    tokenizers, folder = pytest.importorskip("tokenizers"), fetched("flan_t5_small", "")
+    tokenizer, path = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")), folder / "encoder_model.onnx"
+    result = convert_model(path, target="webgpu")
+    text = "The harbour was quiet that morning, and the fishing boats lay in rows along the stone wall, waiting for the tide."
+    ids = np.array([tokenizer.encode(text).ids])
+    _, run = assert_true(onnx.load(path), result, feed := {"input_ids": ids, "attention_mask": np.ones_like(ids)})
+    assert result.summary()["arithmetic_share"] >= 0.5 and run.dispatches <= on_webgpu(path).run(feed).dispatches

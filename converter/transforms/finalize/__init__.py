@@ -12,6 +12,7 @@ from ..normalise import denormalise
 from .accuracy_level import AccuracyLevel
 from .casts import CastOrder, NormBarrier, RecurrenceBarrier
 from .constant_work import ConstantWork
+from .conv_channels import ConvChannels
 from .gemm_rows import GemmRows
 from .norm_rows import NormRows
 from .size_guards import guard_sizes
@@ -30,7 +31,7 @@ class LowerComposites(Pattern):
 # In the order in which they run.
 STEPS = (
     *(NormRows, RmsNormKernel, SkipEpsilon, AccuracyLevel, LowerComposites, ConstantWork, GemmRows),
-    *(NormBarrier, CastOrder, Fp32Sums, RecurrenceBarrier),
+    *(ConvChannels, NormBarrier, CastOrder, Fp32Sums, RecurrenceBarrier),
 )
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from ...analysis.flow import is_plain, upstream
 from ...graph.nodes import (
     FLOAT16,
     attribute,
@@ -69,6 +70,11 @@ class GemmRows(Pattern):
         result, product = self._on_rows(nodes, data, layer.depth)
         builder = self.builder.after(product)
         if rank(data) != 2 and leading.count(-1) > 1:
+            if "Transpose" in map(
+                op, upstream([data], lambda each: op(each) != "Reshape" and is_plain(each), operands)
+            ):
+                # The runtime would push that through the Shape, which takes a Gather on the CPU.
+                data = builder.add("Reshape", data, [*[0] * len(leading), layer.depth])
             product = builder.add("Reshape", product, builder.add("Shape", data), allowzero=1)
         elif rank(data) != 2:
             product = builder.add("Reshape", product, [*leading, layer.width])
@@ -92,8 +98,8 @@ class GemmRows(Pattern):
         return result, flat[result]
 
     def _gemm(self, node: ir.Node) -> ir.Value | None:
-        is_plain = not attribute(node, "transA") and attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
-        if not is_plain or (layer := _layer(node)) is None or not _gains(node):
+        is_usual = not attribute(node, "transA") and attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
+        if not is_usual or (layer := _layer(node)) is None or not _gains(node):
             return None
         if attribute(node, "transB") and layer.depth <= _LONGEST:
             return None
