@@ -136,14 +136,16 @@ def _pool(g: Decomposer) -> list[ir.Value]:
     return [g.add("Div", total, terms)]
 
 
+def _axes_from(axis: int, x: ir.Value) -> list[int]:
+    if (end := 0 if axis < 0 else rank(x)) is None:
+        raise NearMiss("its rank is not known")
+    return list(range(axis, end))
+
+
 def _softmax(g: Decomposer) -> list[ir.Value]:
     if g.stores != FLOAT16:
         return []
-    axes = [axis := g.setting("axis")]
-    if g.opset < 13:  # It runs over all later axes too.
-        if (end := 0 if axis < 0 else rank(g.x)) is None:
-            raise NearMiss("its rank is not known")
-        axes = list(range(axis, end))
+    axes = _axes_from(g.setting("axis"), g.x) if g.opset < 13 else [g.setting("axis")]
     shifted = g.stored(g.add("Sub", g.x, g.add("ReduceMax", g.x, axes=axes)))
     powers = g.stored(g.add("Exp", shifted))
     total = g.stored(g.add("ReduceSum", powers, axes=axes))
@@ -187,12 +189,21 @@ def _gelu(g: Decomposer) -> list[ir.Value]:
     return [g.add("Mul", g.times(x, 0.5), step("Add", squashed, 1))]
 
 
-def _statistics(g: Decomposer, x: ir.Value, *, is_centred: bool = True) -> tuple[ir.Value | None, ir.Value]:
-    """The mean of the last axis, and one over its spread, in fp32."""
-    mean = g.add("ReduceMean", x, axes=[-1]) if is_centred else None
-    centred = x if mean is None else g.add("Sub", x, mean)
-    variance = g.add("ReduceMean", g.add("Mul", centred, centred), axes=[-1])
+def _statistics(
+    g: Decomposer, x: ir.Value, axes: Sequence[int] = (-1,), *, is_centred: bool = True
+) -> tuple[ir.Value | None, ir.Value]:
+    """The mean, and one over the spread. They are fp32, but of one pass, so a very large mean cancels the variance."""
+    mean = g.add("ReduceMean", x, axes=list(axes)) if is_centred else None
+    squares = g.add("ReduceMean", g.add("Mul", x, x), axes=list(axes))
+    variance = squares if mean is None else g.add("Sub", squares, g.add("Mul", mean, mean))
     return mean, g.add("Reciprocal", g.add("Sqrt", g.add("Add", variance, g.setting("epsilon"))))
+
+
+def _layer_norm(g: Decomposer) -> list[ir.Value]:
+    (x, scale, bias), axes = g.inputs(3), _axes_from(g.setting("axis"), g.x)
+    mean, inverse = _statistics(g, x, axes)
+    scaled = g.add("Mul", g.add("Mul", g.add("Sub", x, mean), inverse), scale)
+    return [scaled if bias is None else g.add("Add", scaled, bias)]
 
 
 def _skip_norm(g: Decomposer) -> list[ir.Value | None]:
@@ -219,6 +230,7 @@ MODELS: dict[str, Decomposition] = {
     "erf": lambda g: [_erf(g, g.x)],
     "GELU": _gelu,
     "instance norm": _instance_norm,
+    "layer norm": _layer_norm,
     "pool": _pool,
     "product": _product,
     "product in fours": _product_in_fours,

@@ -50,7 +50,8 @@ ARITHMETIC = {
     **modelled("math/unary_elementwise_ops.h", "Erf", "erf"),
     **exact("reduction/reduction_ops.cc, math/top_k.cc", "ArgMax ArgMin ReduceMax ReduceMin TopK"),
     **exact("nn/pool.cc", "GlobalMaxPool MaxPool"),
-    **exact("nn/layer_norm.cc", "LayerNormalization RMSNormalization SimplifiedLayerNormalization"),
+    **modelled("nn/layer_norm.cc", "LayerNormalization", "layer norm"),
+    **exact("nn/layer_norm.cc", "RMSNormalization SimplifiedLayerNormalization"),
     **exact("nn/batch_norm.cc, nn/lp_norm.cc", "BatchNormalization LpNormalization"),
     **modelled("nn/instance_norm.cc", "InstanceNormalization", "instance norm"),
     **modelled(
@@ -118,6 +119,7 @@ TARGET = Target(
     ),
     steps=(
         "norm rows",
+        "centred norms",
         "RMSNorm kernel",
         "skip epsilon",
         "accuracy level",

@@ -228,6 +228,27 @@ def test_a_fused_attention_of_the_input_is_written_in_plain_ops():
     assert real_error(model, result.model, standard_feed(model, 64)) < 3e-3
 
 
+NORMS_OF_PRICES = ["LayerNormalization(x, s)", "LayerNormalization<axis=1>(x, s)", "InstanceNormalization(x, c, c)"]
+
+
+def on_prices(norm):
+    size = "n" if "Instance" in norm else 64
+    text = f"g (float[b,4,{size}] x) => (float[b,4,64] y) {{ h = {norm}  y = MatMul(h, w) }}"
+    weights = {"c": np.ones(4, np.float32)} if "Instance" in norm else {"s": np.ones(64, np.float32)}
+    if "axis" in norm:
+        weights["s"] = np.ones((4, 64), np.float32)
+    return parse(text, w=(64, 64), **weights), {"x": 1500 + np.random.default_rng(0).random((2, 4, 64), np.float32)}
+
+
+@runs_on(WEBGPU)
+@pytest.mark.parametrize("norm", NORMS_OF_PRICES)
+def test_a_norm_is_right_on_data_with_a_large_mean(norm):
+    """When the original is right too, the provider has been mended. Then take "centred norms" from the steps."""
+    model, feed = on_prices(norm)
+    assert not real_error(model, model, feed) < 0.1
+    assert real_error(model, for_webgpu(model, data=[feed]).model, feed) < 5e-3
+
+
 def convolution(channels, window=(3, 3), settings="", outputs=8):
     sizes = ",".join("nm"[: len(window)])
     text = f"g (float[b,{channels},{sizes}] x) => (float[b,{outputs},{sizes.upper()}] y) {{ y = Conv{settings}(x, w) }}"

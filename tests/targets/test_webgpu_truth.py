@@ -42,9 +42,8 @@ def assert_true(model, result, feed):
 
 
 ALL = {path.stem: path for path in sorted(CASES.glob("*/*.onnxtxt"))}
-# On the provider, the fp32 original of each misses the tolerance too. If that is mended, its test says so.
-WRONG_IN_FP32 = ("all_outputs_chaotic", "group_norm_large_mean")
-INVALID = "softmax_axis_out_of_range"
+# These have no result to compare with. Each has a test that it does not pass the check.
+CHAOTIC, INVALID = "all_outputs_chaotic", "softmax_axis_out_of_range"
 # Their own samples are bad input, so they get good ones.
 GOOD_FEEDS = {
     "nan_reference_given": {"x": np.random.default_rng(0).random((8, 8), np.float32) + 0.1},
@@ -64,9 +63,9 @@ def checked(model, feed):
     return convert_model(model, target="webgpu", data=[feed])
 
 
-@pytest.mark.parametrize("name", WRONG_IN_FP32)
-def test_the_provider_gets_this_case_wrong_in_fp32(name):
-    model, feed = read(name)
+def test_a_chaotic_case_is_off_in_fp32_too_and_does_not_pass():
+    model, feed = read(CHAOTIC)
+    assert checked(model, feed).check.status == "unchecked"
     assert not worst(on_webgpu(model).run(feed).outputs, run_plain(model, feed)) < TOLERANCE
 
 
@@ -80,7 +79,7 @@ def test_an_invalid_case_has_no_result():
     [
         pytest.param(name, marks=[pytest.mark.slow] if name in SLOW else [])
         for name in ALL
-        if name not in (INVALID, *DECIDING, *WRONG_IN_FP32)
+        if name not in (CHAOTIC, INVALID, *DECIDING)
     ],
 )
 def test_case(name):

@@ -11,6 +11,7 @@ from ..driver import Pattern, apply_in_turn
 from ..normalise import denormalise
 from .accuracy_level import AccuracyLevel
 from .casts import CastOrder, NormBarrier, RecurrenceBarrier
+from .centred_norms import CentredNorms
 from .constant_work import ConstantWork
 from .conv_channels import ConvChannels
 from .gemm_rows import GemmRows
@@ -30,7 +31,7 @@ class LowerComposites(Pattern):
 
 # In the order in which they run.
 STEPS = (
-    *(NormRows, RmsNormKernel, SkipEpsilon, AccuracyLevel, LowerComposites, ConstantWork, GemmRows),
+    *(NormRows, CentredNorms, RmsNormKernel, SkipEpsilon, AccuracyLevel, LowerComposites, ConstantWork, GemmRows),
     *(ConvChannels, NormBarrier, CastOrder, Fp32Sums, RecurrenceBarrier),
 )
 
