@@ -229,11 +229,14 @@ def test_real_model(name):
 @pytest.mark.real
 @pytest.mark.slow
 def test_t5_on_a_sentence_with_a_token_that_magnifies_errors():
-    """With 16-bit sums in its first layers, it misses the tolerance, and is off by 5e-2 at its comma."""
+    """With 16-bit sums in the first layers, the comma would be off by several times the tolerance."""
     tokenizers, folder = pytest.importorskip("tokenizers"), fetched("flan_t5_small", "")
     tokenizer, path = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")), folder / "encoder_model.onnx"
     result = convert_model(path, target="webgpu")
     text = "The harbour was quiet that morning, and the fishing boats lay in rows along the stone wall, waiting for the tide."
     ids = np.array([tokenizer.encode(text).ids])
-    _, run = assert_true(onnx.load(path), result, feed := {"input_ids": ids, "attention_mask": np.ones_like(ids)})
+    feed = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+    run, expected = on_webgpu(result.model).run(feed), run_plain(path, feed)
+    tokens = zip(*(each["last_hidden_state"][0] for each in (run.outputs, expected)), strict=True)
+    assert max(relative_error(*pair) for pair in tokens) <= bound(result)
     assert result.summary()["arithmetic_share"] >= 0.5 and run.dispatches <= on_webgpu(path).run(feed).dispatches
