@@ -7,7 +7,6 @@ the error that those roundings reach, and adds an error of that size.
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -18,6 +17,7 @@ from .activations import FAST_GELU
 from .base import Decomposer, Decomposition
 from .norms import SKIP_LAYER_NORM
 from .roundings import einsum_in_pairs
+from .terms import most_terms, summed_axes
 
 _ROUNDING = 4.3e-8  # The mean square of fp16's relative rounding error.
 _SUBNORMAL_ROUNDING = 2.0**-48 / 12  # And that of its absolute one, among the subnormals.
@@ -68,25 +68,6 @@ def _running_sum(g: Decomposer, parts: Sequence[ir.Value], squares: ir.Value, te
     return g.stored(g.add("Add", g.add("Sub", total, times(total, lost)), times(size, sign)))
 
 
-def _fixed(value: ir.Value, axes: slice) -> int | None:
-    """The product of the sizes of these axes."""
-    sizes: list[Any] = list(value.shape or ())[axes]
-    return math.prod(sizes) if sizes and all(isinstance(each, int) for each in sizes) else None
-
-
-def _contraction(g: Decomposer, a: ir.Value, b: ir.Value) -> tuple[tuple[int, int] | None, int | None]:
-    """The axis of each operand along which the sum can be cut into parts, and how many terms it has."""
-    match op(g.node):
-        case "MatMul" if (rank(b) or 0) > 1:
-            return (-1, -2), _fixed(b, slice(-2, -1)) or _fixed(a, slice(-1, None))
-        case "Gemm":
-            left, right = 1 - bool(g.setting("transA")), int(bool(g.setting("transB")))
-            return (left, right), _fixed(b, slice(right, right + 1))
-        case "Conv":
-            return (1, 1) if g.setting("group") == 1 else None, _fixed(b, slice(1, None))
-    return None, None
-
-
 def _product(g: Decomposer, group: int = 1) -> list[ir.Value]:
     name, settings = op(g.node), attributes(g.node)
     if name == "Einsum" and (len(g.node.inputs) != 2 or g.stores != FLOAT16):
@@ -99,7 +80,9 @@ def _product(g: Decomposer, group: int = 1) -> list[ir.Value]:
     def product(*sides: ir.Value) -> ir.Value:
         return g.add(name, *sides, *zero, **settings)
 
-    axes, terms = _contraction(g, a, b)
+    axes = summed_axes(g.node) if (rank(b) or 0) > 1 else None
+    # With strides, a transposed convolution has far fewer terms than it might.
+    terms = None if name == "ConvTranspose" else most_terms(g.node, [a.shape, b.shape], g.opset)
     length = list(b.shape)[axes[1]] if axes and b.shape else None
     parts = [(a, b)]
     if axes and terms and terms > _LONG and isinstance(length, int) and length >= _PARTS:
@@ -153,14 +136,16 @@ def _pool(g: Decomposer) -> list[ir.Value]:
     return [g.add("Div", total, terms)]
 
 
+def _axes_from(axis: int, x: ir.Value) -> list[int]:
+    if (end := 0 if axis < 0 else rank(x)) is None:
+        raise NearMiss("its rank is not known")
+    return list(range(axis, end))
+
+
 def _softmax(g: Decomposer) -> list[ir.Value]:
     if g.stores != FLOAT16:
         return []
-    axes = [axis := g.setting("axis")]
-    if g.opset < 13:  # It runs over all later axes too.
-        if (end := 0 if axis < 0 else rank(g.x)) is None:
-            raise NearMiss("its rank is not known")
-        axes = list(range(axis, end))
+    axes = _axes_from(g.setting("axis"), g.x) if g.opset < 13 else [g.setting("axis")]
     shifted = g.stored(g.add("Sub", g.x, g.add("ReduceMax", g.x, axes=axes)))
     powers = g.stored(g.add("Exp", shifted))
     total = g.stored(g.add("ReduceSum", powers, axes=axes))
@@ -204,12 +189,21 @@ def _gelu(g: Decomposer) -> list[ir.Value]:
     return [g.add("Mul", g.times(x, 0.5), step("Add", squashed, 1))]
 
 
-def _statistics(g: Decomposer, x: ir.Value, *, is_centred: bool = True) -> tuple[ir.Value | None, ir.Value]:
-    """The mean of the last axis, and one over its spread, in fp32."""
-    mean = g.add("ReduceMean", x, axes=[-1]) if is_centred else None
-    centred = x if mean is None else g.add("Sub", x, mean)
-    variance = g.add("ReduceMean", g.add("Mul", centred, centred), axes=[-1])
+def _statistics(
+    g: Decomposer, x: ir.Value, axes: Sequence[int] = (-1,), *, is_centred: bool = True
+) -> tuple[ir.Value | None, ir.Value]:
+    """The mean, and one over the spread. They are fp32, but of one pass, so a very large mean cancels the variance."""
+    mean = g.add("ReduceMean", x, axes=list(axes)) if is_centred else None
+    squares = g.add("ReduceMean", g.add("Mul", x, x), axes=list(axes))
+    variance = squares if mean is None else g.add("Sub", squares, g.add("Mul", mean, mean))
     return mean, g.add("Reciprocal", g.add("Sqrt", g.add("Add", variance, g.setting("epsilon"))))
+
+
+def _layer_norm(g: Decomposer) -> list[ir.Value]:
+    (x, scale, bias), axes = g.inputs(3), _axes_from(g.setting("axis"), g.x)
+    mean, inverse = _statistics(g, x, axes)
+    scaled = g.add("Mul", g.add("Mul", g.add("Sub", x, mean), inverse), scale)
+    return [scaled if bias is None else g.add("Add", scaled, bias)]
 
 
 def _skip_norm(g: Decomposer) -> list[ir.Value | None]:
@@ -236,6 +230,7 @@ MODELS: dict[str, Decomposition] = {
     "erf": lambda g: [_erf(g, g.x)],
     "GELU": _gelu,
     "instance norm": _instance_norm,
+    "layer norm": _layer_norm,
     "pool": _pool,
     "product": _product,
     "product in fours": _product_in_fours,

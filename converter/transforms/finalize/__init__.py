@@ -11,7 +11,9 @@ from ..driver import Pattern, apply_in_turn
 from ..normalise import denormalise
 from .attributes import ATTRIBUTE_STEPS
 from .casts import CastOrder, NormBarrier, RecurrenceBarrier
+from .centred_norms import CentredNorms
 from .constant_work import ConstantWork
+from .conv_channels import ConvChannels
 from .gemm_rows import GemmRows
 from .norm_rows import NormRows
 from .size_guards import guard_sizes
@@ -29,8 +31,8 @@ class LowerComposites(Pattern):
 
 # In the order in which they run.
 STEPS = (
-    *(NormRows, RmsNormKernel, LowerComposites, ConstantWork, GemmRows),
-    *(NormBarrier, CastOrder, Fp32Sums, RecurrenceBarrier),
+    *(NormRows, CentredNorms, RmsNormKernel, LowerComposites, ConstantWork, GemmRows),
+    *(ConvChannels, NormBarrier, CastOrder, Fp32Sums, RecurrenceBarrier),
 )
 
 
