@@ -14,6 +14,8 @@ from .shapes import Dim, Shapes
 FLOOR = -32768.0
 # For a key that is not the row's at all. It is below any real key's bias, so a fully masked row gives it no weight.
 ABSENT = 1.5 * FLOOR
+# ONNX Runtime's standard Attention takes an fp32 bias this low for -inf, and gives zeros for a row that has no other.
+HIDING = -1e30
 
 
 class AttentionSite(NamedTuple):

@@ -178,7 +178,7 @@ TARGET = Target(
     hazards=HAZARDS,
     # Over the first axes it adds 16-bit partial sums, and over the last it stores a mean's sum before it divides.
     wide_sums={"ReduceSum": ("middle", "last"), "ReduceMean": ("middle",), "ReduceL2": ("first", "middle", "last")},
-    legalizations=("pooled mean", "channel mean", "Einsum in pairs"),
+    legalizations=("pooled mean", "channel mean", "Einsum in pairs", "lowest mask"),
     fusions=(
         "flattened Gemm",
         "rotary embedding",

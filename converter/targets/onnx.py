@@ -8,7 +8,7 @@ TARGET = Target(
     "onnx",
     arithmetic=ASSUMED_ARITHMETIC | SUMS,
     hazards=HAZARDS | NARROW_INTEGERS,
-    legalizations=("Einsum in pairs",),
+    legalizations=("Einsum in pairs", "lowest mask"),
     fusions=("rotary embedding", "tied weight", "attention", "16-bit weights"),
     attention=(AttentionForm("Attention"),),
     oldest_runtime={"Attention": "1.23", "RotaryEmbedding": "1.23"},

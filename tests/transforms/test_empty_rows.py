@@ -233,3 +233,38 @@ def test_it_runs_on_every_card(tmp_path):
         convert(attention(*case)).save(path := tmp_path / f"{case[0]}.onnx")
         found = on_every_card([path], {"feed": with_empty_rows(*case)}, tmp_path)
         assert not any("unfused" in each["run"]["attention"] for each in found)
+
+
+OWN_MASKS = {
+    "choice": CHOICE,
+    "product": PRODUCT,
+    "position bias": f"{POSITION}  own = Where(keep, zero, fill)  bias = Add(position, own)",
+    "fed": "bias = Identity(keep)",
+}
+
+
+@pytest.mark.parametrize("form", ["cuda", "unfused", "onnx", "tensorrt"])
+@pytest.mark.parametrize(
+    ("masking", "fill"),
+    [
+        (masking, fill)
+        for masking in OWN_MASKS
+        for fill in (-np.inf, LEAST, -1e9)
+        if (masking, fill) != ("product", -np.inf)
+    ],
+)
+def test_every_row_of_a_models_own_attention_op_is_the_originals(masking, fill, form):
+    dtype = "float" if masking == "fed" else "bool"
+    text = f"""g (float[B,T,16] x, float[B,K,16] context, {dtype}[B,1,T,T] keep) => (float[B,T,16] y) {CONSTANTS} {{
+        q = MatMul(x, wq)  k = MatMul(x, wk)  v = MatMul(x, wv)  {OWN_MASKS[masking]}
+        o = Attention<q_num_heads=2, kv_num_heads=2>(q, k, v, bias)  y = MatMul(o, wo) }}"""
+    model = parse(text, 23, fill=f32(fill), table=f32([0, 12, -20, 30, 9]), **WEIGHTS)
+    result = convert(model, **FORMS[form])
+    assert result.plan.low_heavy_ops >= 5
+    assert worst_row(model, result.model, with_empty_rows("graph", masking, fill)) < 2e-2
+    assert (
+        fill == -1e9
+        or masking not in ("choice", "product")
+        or "HardSigmoid" not in op_counts(result.model)
+        or form == "tensorrt"
+    )

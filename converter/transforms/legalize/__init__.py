@@ -7,6 +7,7 @@ from ..driver import apply_in_turn
 from ..fuse.attention.empty_rows import note_fills
 from .decompose import MissingOp
 from .forms import EinsumInPairs, InfiniteTriangle, LateNanGuard, NanGuard, SkippedAxes
+from .lowest_mask import LowestMask
 from .means import ChannelMean, PooledMean
 
 LEGALIZATIONS = {
@@ -15,6 +16,7 @@ LEGALIZATIONS = {
         NanGuard,
         LateNanGuard,
         InfiniteTriangle,
+        LowestMask,
         SkippedAxes,
         MissingOp,
         PooledMean,

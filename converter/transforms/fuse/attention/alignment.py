@@ -13,14 +13,14 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from ....analysis.attention import ABSENT, FLOOR, AttentionSite
+from ....analysis.attention import FLOOR, AttentionSite
 from ....analysis.shapes import Dim, Dims, ShapeBuilder, Shapes, divide
 from ....analysis.token_region import Seed, TokenRegion
 from ....graph.nodes import attribute, op, operands, producer
 from ....ops import RESHAPES
 from ....targets import AttentionForm
 from ..base import FusionBuilder
-from .empty_rows import EMPTY_ROWS
+from .empty_rows import ADDED_KEY, EMPTY_ROWS
 
 MULTIPLE = 8
 FIRST_OPSET = 11  # From here on, Pad takes sizes that are computed.
@@ -155,7 +155,7 @@ def _seed(need: Need, length: Dim) -> Seed | None:
 
 def _padded_bias(need: Need, rows: _Padding | None, keys: _Padding | None, builder: FusionBuilder) -> ir.Value:
     """One that was spread over the rows or the keys is padded before that, while it is small."""
-    site, fill = need.site, _SINK if need.has_sink else ABSENT
+    site, fill = need.site, _SINK if need.has_sink else ADDED_KEY.of(need.site.node)
     builder, bias = builder.at(site.node), site.bias
     if bias is None:
         bias = builder.constant([[[[0.0]]]], builder.dtype)

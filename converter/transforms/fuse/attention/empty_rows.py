@@ -4,21 +4,24 @@ One kind of row is let be: in a text encoder, those of a sequence that is all pa
 than as padding tokens. No tokenizer makes such a sequence, and guarding it would cost launches in each layer.
 """
 
+import math
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from ....analysis.attention import ABSENT, HIDING
 from ....analysis.fills import CARRIERS, FED, FillFinder, Fills
 from ....analysis.flow import downstream, float_sources, sources, upstream
 from ....analysis.mask_bounds import KEY, ONE, QUERY, ZERO, Interval, Labels, MaskBounds
 from ....analysis.roles import roles_of
-from ....analysis.shapes import Dim
+from ....analysis.shapes import Dim, Shapes
 from ....analysis.shapes.grids import Grids
-from ....graph.nodes import MASKING, array, op, operands, scalar, walk, weight
+from ....graph.nodes import FLOAT, MASKING, array, op, operand, operands, scalar, walk, weight
 from ....graph.notes import Note
 from ....ops import BIAS_INPUT, HEAVY, NORMS, RESHAPES
+from ....ops.attention import ATTENTION, MULTI_HEAD_ATTENTION
 from ...driver import NearMiss
 from ..layout import extent, leaves
 from .match import Attention, Mask, mask_steps
@@ -44,6 +47,9 @@ class EmptyRows(NamedTuple):
 
 # On each masked Softmax, from before its fills were cut. Later also on a fused op whose rows are to be guarded.
 EMPTY_ROWS: Note[EmptyRows | None] = Note("empty_rows", None)
+# On an attention op: the bias of a key that is added to it. The model's own standard op gives zeros for a row of -inf,
+# which a key with any other bias would spoil.
+ADDED_KEY: Note[float] = Note("added_key", ABSENT)
 
 
 def note_fills(model: ir.Model) -> None:
@@ -51,6 +57,8 @@ def note_fills(model: ir.Model) -> None:
     softmaxes = [node for node in walk(model.graph) if op(node) == "Softmax"]
     steps = dict(step for node in softmaxes for step in mask_steps(node))
     terms = [each for node, scores in steps.items() for each in float_sources(node) if each is not scores]
+    biases = {node: bias for node in walk(model.graph) if (bias := _own_bias(node)) is not None}
+    terms += biases.values()
     carriers = upstream(terms, lambda node: op(node) in CARRIERS - {"Mul"} or _is_scaling(node))
     for value in (*terms, *(each for node in carriers for each in float_sources(node))):
         if value.is_graph_input() and value.graph is model.graph:
@@ -60,6 +68,22 @@ def note_fills(model: ir.Model) -> None:
         if (fills := finder.of(operands(softmax)[0])).sizes:
             tests = {op(each) for each in softmax.outputs[0].consumers()}
             EMPTY_ROWS.set(softmax, EmptyRows(fills, fills.has_infinite and "IsNaN" in tests))
+    for node in (node for node in biases if op(node) == ATTENTION):
+        ADDED_KEY.set(node, -math.inf)
+    if finite := [node for node, bias in biases.items() if finder.of(bias).has_huge or finder.of(bias).has_mild]:
+        grids = Grids(shapes := Shapes(model))
+        for node in shapes.nodes():
+            grids.learn(node)
+        for node in (node for node in finite if may_empty(biases[node], None, (QUERY, KEY), grids)):
+            fills = finder.of(biases[node])
+            EMPTY_ROWS.set(node, EmptyRows(fills, op(node) == ATTENTION and max(fills.sizes) >= -HIDING))
+
+
+def _own_bias(node: ir.Node) -> ir.Value | None:
+    """That of an attention op which takes its queries as they are."""
+    is_plain = op(node) == ATTENTION or (op(node) == MULTI_HEAD_ATTENTION and operand(node, 1) and not operand(node, 3))
+    bias = operand(node, BIAS_INPUT[op(node)]) if is_plain else None
+    return bias if bias is not None and bias.dtype == FLOAT else None
 
 
 def _is_scaling(node: ir.Node) -> bool:

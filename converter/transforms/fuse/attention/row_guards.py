@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from ....analysis.attention import FLOOR
+from ....analysis.attention import FLOOR, HIDING
 from ....analysis.fills import LEAST_FILL, FillFinder, floor_of
 from ....analysis.flow import downstream, upstream
 from ....analysis.mask_bounds import KEY, QUERY
@@ -32,7 +32,7 @@ from ....ops.attention import ATTENTION
 from ....targets import Target
 from ..base import FusionBuilder
 from ..layout import padded, scaling
-from .empty_rows import EMPTY_ROWS, MILD_LIMIT, EmptyRowFinder, EmptyRows, may_empty
+from .empty_rows import ADDED_KEY, EMPTY_ROWS, MILD_LIMIT, EmptyRowFinder, EmptyRows, may_empty
 from .match import Mask, mask_steps, path_to_product
 
 _LOWEST = -3.4028234663852886e38
@@ -135,21 +135,21 @@ class RowGuard:
                 return self.add("Where", flags, kept, fill)
         return self.add("Where", self.add("Greater", fills, self.limit), kept, shifted)
 
-    def keep_infinities(self, scores: ir.Value) -> None:
+    def keep_infinities(self, scores: ir.Value, below: float = _LOWEST) -> None:
         """The Clip that cuts an fp32 mask for 16 bits takes its -inf too."""
         for node in upstream([scores], lambda each: bool(self.finder.of(each.outputs[0]).sizes), operands):
             cut, data = node.outputs[0], operands(node)[0] if node.inputs else None
             casts = [each for each in cut.consumers() if op(each) == "Cast"]
             if op(node) == "Clip" and casts and data and data.dtype == FLOAT and self.finder.of(data).has_infinite:
                 builder = self.builder.after(cut)
-                whole = builder.add("Where", builder.add("Less", data, _LOWEST), data, cut)
+                whole = builder.add("Where", builder.add("Less", data, below), -math.inf, cut)
                 for cast in casts:
                     cast.replace_input_with(0, whole)
 
 
 def guard_softmaxes(model: ir.Model, target: Target, dtype: ir.DataType) -> None:
-    """Those that are left after the fusions, if there were any."""
-    noted = {node: rows for node in walk(model.graph) if op(node) == "Softmax" and (rows := EMPTY_ROWS.of(node))}
+    """The Softmaxes that are left after the fusions, and the model's own attention ops if there were none."""
+    noted = {node: rows for node in walk(model.graph) if (rows := EMPTY_ROWS.of(node))}
     if not noted:
         return
     shapes, finder = Shapes(model), FillFinder()
@@ -159,11 +159,12 @@ def guard_softmaxes(model: ir.Model, target: Target, dtype: ir.DataType) -> None
     for node in shapes.nodes():
         grids.learn(node)
     for node in shapes.nodes():
-        if node not in noted or (padding is not None and _is_unseen(node, padding, shapes)):
+        if node not in noted or op(node) != "Softmax" or (padding is not None and _is_unseen(node, padding, shapes)):
             continue
         masked = upstream(node.inputs, lambda each: bool(finder.of(each.outputs[0]).sizes), operands)
         if any(each.outputs[0].dtype == dtype for each in masked):
             _guard_softmax(node, RowGuard(noted[node], finder, builder.at(node)), grids)
+    guard_fused(builder)
     sweep(model)
 
 
@@ -207,13 +208,15 @@ def _axes_of_a_row(softmax: ir.Node, scores: ir.Value, builder: FusionBuilder) -
     return count if (count == 1 or builder.opset < 13) and dims[-count:] == own[-count:] else 0
 
 
-def guard_fused(builder: FusionBuilder, but: Container[ir.Node]) -> None:
-    """The ops that the attention fusion has made and noted."""
+def guard_fused(builder: FusionBuilder, but: Container[ir.Node] = ()) -> None:
+    """The attention ops that are noted, each of them once."""
     finder = FillFinder()
     for node in list(builder.shapes.nodes()):
-        if op(node) in BIAS_INPUT and (rows := EMPTY_ROWS.of(node)) is not None and node not in but:
-            builder.shapes.unknowns.enter(node.graph)
-            _guard_fused(node, RowGuard(rows, finder, builder.at(node)))
+        if op(node) in BIAS_INPUT and (rows := EMPTY_ROWS.of(node)) is not None:
+            EMPTY_ROWS.set(node, None)
+            if node not in but and node.outputs[0].dtype == builder.dtype:
+                builder.shapes.unknowns.enter(node.graph)
+                _guard_fused(node, RowGuard(rows, finder, builder.at(node)))
 
 
 def _guard_fused(node: ir.Node, guard: RowGuard) -> None:
@@ -224,7 +227,7 @@ def _guard_fused(node: ir.Node, guard: RowGuard) -> None:
     if (whole := node.inputs[index]) is None or not (shifts or rows.fills.has_huge or rows.are_zeroed):
         return
     if rows.are_zeroed:
-        guard.keep_infinities(whole)
+        guard.keep_infinities(whole, HIDING if ADDED_KEY.of(node) == -math.inf else _LOWEST)
     bias = operands(producer(whole))[0] if op(whole.producer()) == "Expand" else whole
     is_floored = op(bias.producer()) == "Max" and floor_of(producer(bias))[1] == FLOOR and rows.have_levels
     parts = guard.parts(floor_of(producer(bias))[0] if is_floored else bias)
@@ -244,7 +247,8 @@ def _guard_fused(node: ir.Node, guard: RowGuard) -> None:
         if len(rows.fills.sizes) == 1:
             flags = _above(top, guard.limit, guard)
         else:
-            flags = builder.add("Cast", guard.add("Greater", top, -math.inf), to=builder.dtype)
+            # cuDNN's maximum of a row of -inf may be the lowest finite number.
+            flags = builder.add("Cast", guard.add("Greater", top, _least(builder)), to=builder.dtype)
         guard.builder = builder.after(result)
         zeroed = _times(result, flags, node, guard)
         for reader, place in readers:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ....analysis.attention import ABSENT, AttentionSite, attention_site
+from ....analysis.attention import AttentionSite, attention_site
 from ....analysis.fills import FillFinder
 from ....analysis.mask_bounds import window as window_of
 from ....analysis.shapes import Dim, product
@@ -22,7 +22,7 @@ from ...driver import Context, NearMiss
 from ..base import Fusion, Phase
 from ..layout import padded
 from .alignment import MULTIPLE
-from .empty_rows import EMPTY_ROWS
+from .empty_rows import ADDED_KEY, EMPTY_ROWS
 from .narrow_masks import POINTWISE
 from .row_guards import RowGuard
 
@@ -81,7 +81,7 @@ class SlidingWindow(Fusion):
         q, k, v, bias = operands(node)
         inputs = [in_blocks(q, blocks.row_indices, blocks.rows)]
         inputs += [in_blocks(each, blocks.key_indices, blocks.keys) for each in (k, v)]
-        bias = builder.add("Where", blocks.is_key, self._again(bias, site, blocks), ABSENT)
+        bias = builder.add("Where", blocks.is_key, self._again(bias, site, blocks), ADDED_KEY.of(node))
         if builder.dims(bias) != (full := (site.batch, blocks.number, blocks.rows, blocks.keys)):
             bias = builder.expand(bias, full)
         inputs.append(builder.reshape(bias, (batch, 1, blocks.rows, blocks.keys)))
