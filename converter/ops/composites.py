@@ -60,7 +60,8 @@ def _unit_length(g: Decomposer) -> ir.Value:
     size = g.x.shape[axis] if g.x.shape else None
     fits = p == 2 and isinstance(size, int) and size <= _LONGEST_VECTOR and max(floor, offset) >= _LEAST_GUARD
     x = g.x if fits and g.has("ReduceL2", "Max", "Add", "Div") else g.cast(g.x, FLOAT)
-    length = g.add(f"ReduceL{p}", x, axes=[axis])
+    # Over a single entry, some kernels copy it with its sign.
+    length = g.add(f"ReduceL{p}", x if isinstance(size, int) and size > 1 else g.add("Abs", x), axes=[axis])
     for kind, number in (("Max", floor), ("Add", offset)):
         if number:
             length = g.add(kind, length, number)

@@ -24,7 +24,7 @@ from ..runtime.settings import Settings, small_model
 from ..runtime.tensors import Copier, borrowed, run_bound, to_value
 from ..spelling import warn
 from ..targets import CPU
-from .offsets import KERNEL, KERNEL_OPTION, LARGEST_COPY, can_replace_offsets, without_offsets
+from .offsets import KERNEL, KERNEL_OPTION, LARGEST_COPY, WITHOUT_CUDNN, can_replace_offsets, without_offsets
 from .provider_options import added_copies, is_on, precision_options, with_engine_cache
 from .validation import log
 
@@ -64,7 +64,7 @@ class Loaded:
         self._options = with_engine_cache(self._options, device.provider, source_of(graph).files)
         if (
             can_replace_offsets(graph, device.provider)
-            and str(self._options.setdefault(KERNEL_OPTION, KERNEL)) == KERNEL
+            and str(self._options.setdefault(KERNEL_OPTION, KERNEL)) in WITHOUT_CUDNN
         ):
             self._leave_out_offsets(graph)
         with GPU.shared():

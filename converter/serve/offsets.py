@@ -16,6 +16,7 @@ from ..runtime import traits
 from ..targets import Provider
 
 KERNEL_OPTION, KERNEL = "sdpa_kernel", ATTENTION_KERNELS["memory-efficient"]
+WITHOUT_CUDNN = (KERNEL, ATTENTION_KERNELS["flash"])
 # The model is copied to leave them out. A larger one spends its time on arithmetic, and would gain little.
 LARGEST_COPY = 256 << 20
 

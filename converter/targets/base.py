@@ -61,6 +61,8 @@ class AttentionForm:
     """These get another kernel, which has no such limit."""
     broadcasts_bias: bool = True
     """Whether the bias may have a batch of one, or one head."""
+    rounds_biased_scores: bool = False
+    """Whether it may add the bias in 16 bits, where a mild fill rounds the scores away."""
     needs_alignment: bool = False
     """Whether its fused kernels need heads, and with a bias keys, in multiples of 8."""
     aligns_rows: bool = False

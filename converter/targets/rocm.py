@@ -39,7 +39,13 @@ TARGET = Target(
     ),
     # Its MultiHeadAttention throws unless TunableOp is on. A bias that is not whole is read out of bounds.
     attention=(
-        AttentionForm("com.microsoft.Attention", reads_scale=False, longest_causal=1024, broadcasts_bias=False),
+        AttentionForm(
+            "com.microsoft.Attention",
+            reads_scale=False,
+            longest_causal=1024,
+            broadcasts_bias=False,
+            rounds_biased_scores=True,
+        ),
     ),
     steps=("norm rows", "constant work", "norm barrier", "cast order"),
     refuses={"ArgMax": is_set("select_last_index"), "ArgMin": is_set("select_last_index")},

@@ -80,6 +80,14 @@ def test_a_session_gets_the_same_attention_kernels_without_offsets(kind, tmp_pat
     assert len(after) < len(before) - len(kernels[0])  # One in each layer, and those that make the offsets.
 
 
+def test_flash_attention_can_be_asked_for_in_the_place_of_offsets(tmp_path):
+    feed = with_offsets("unmasked", path := tmp_path / "model.onnx")
+    usual = launched(Session(path, "cuda").run, feed)
+    found = launched(Session(path, "cuda", provider_options={"sdpa_kernel": 19}).run, feed)
+    assert any("flash" in line for line in found) or found == usual  # sm75 has no such kernel.
+    assert len(found) <= len(usual) and not any(line.startswith("plan") for line in found)
+
+
 def test_offsets_stay_if_another_kernel_is_asked_for_or_there_is_no_room_for_a_copy(tmp_path, monkeypatch):
     feed = with_offsets("padded", path := tmp_path / "model.onnx")
     sessions = [Session(path, "cuda"), Session(path, "cuda", provider_options={"sdpa_kernel": 26})]

@@ -268,3 +268,11 @@ def test_every_row_of_a_models_own_attention_op_is_the_originals(masking, fill, 
         or "HardSigmoid" not in op_counts(result.model)
         or form == "tensorrt"
     )
+
+
+def test_on_rocm_a_mild_fill_is_taken_from_an_empty_row_since_the_kernel_adds_it_in_16_bits():
+    result = convert(attention("padded", "product", -1e4), target="rocm").model
+    bias = next(node for node in result.graph.node if node.op_type == "Attention").input[5]
+    result.graph.output.add(name=bias)
+    found = run_plain(result, with_empty_rows("padded"))[bias]
+    assert not found[2].any() and found[1].min() == -1e4

@@ -265,6 +265,14 @@ def test_an_l1_length_keeps_an_offset_that_tells():
     assert_has_no_island(model)
 
 
+@pytest.mark.parametrize(("axis", "read"), [(1, "Cast"), (2, "Abs")])
+def test_a_length_over_what_may_be_one_entry_drops_its_sign_first(axis, read):
+    model = between_layers(f"n = ReduceL1<axes=[{axis}]>(h)  e = Add(n, large)  t = Div(h, e)", OPEN)
+    nodes = convert(model, target="rocm").model.graph.node
+    makers = {node.output[0]: node.op_type for node in nodes}
+    assert [makers[node.input[0]] for node in nodes if node.op_type == "ReduceL1"] == [read]
+
+
 DEVIATION = "mu = ReduceMean<axes=[1]>(h)  d = Sub(h, mu)  sq = Mul(d, d)  {}  sd = Sqrt(var)  e = Add(sd, large)  t = Div(d, e)"
 
 

@@ -221,8 +221,9 @@ def guard_fused(builder: FusionBuilder, but: Container[ir.Node] = ()) -> None:
 
 def _guard_fused(node: ir.Node, guard: RowGuard) -> None:
     builder, rows, index = guard.builder, guard.rows, BIAS_INPUT[op(node)]
-    # The standard op may add in 16 bits, unlike ONNX Runtime's own. In bf16 the floor would make all levels one.
-    shifts = rows.fills.has_mild and op(node) == ATTENTION
+    rounding = {ATTENTION, *(form.op for form in builder.target.attention if form.rounds_biased_scores)}
+    shifts = rows.fills.has_mild and op(node) in rounding
+    # In bf16 the floor would make all levels one.
     shifts |= rows.have_levels and builder.dtype != ir.DataType.FLOAT16
     if (whole := node.inputs[index]) is None or not (shifts or rows.fills.has_huge or rows.are_zeroed):
         return
