@@ -12,8 +12,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.builder import NearMiss
-from ..graph.nodes import FLOAT, FLOAT16, attributes, op, operands, producer, rank
-from .activations import FAST_GELU
+from ..graph.nodes import FLOAT, FLOAT16, array, attributes, op, operands, other_operand, producer, rank, sole_reader
+from .activations import FAST_GELU, coarse_sigmoid
 from .base import Decomposer, Decomposition
 from .norms import SKIP_LAYER_NORM
 from .roundings import einsum_in_pairs
@@ -68,6 +68,18 @@ def _running_sum(g: Decomposer, parts: Sequence[ir.Value], squares: ir.Value, te
     return g.stored(g.add("Add", g.add("Sub", total, times(total, lost)), times(size, sign)))
 
 
+def _as_folded(g: Decomposer, kernel: ir.Value) -> ir.Value:
+    """The runtime folds a constant factor after a Conv into its 16-bit weights, which may underflow or overflow."""
+    result, axes = g.node.outputs[0], rank(kernel)
+    if not axes or (product := sole_reader(result)) is None or op(product) != "Mul":
+        return kernel
+    factor = array(other_operand(product, result))
+    if factor is None or factor.shape not in ((), (*list(kernel.shape or ())[:1], *[1] * (axes - 2))):
+        return kernel
+    each = g.constant(np.where(factor == 0, 1, factor)[..., None], FLOAT)
+    return g.add("Div", g.stored(g.add("Mul", kernel, each)), each, shape=kernel.shape)
+
+
 def _product(g: Decomposer, group: int = 1) -> list[ir.Value]:
     name, settings = op(g.node), attributes(g.node)
     if name == "Einsum" and (len(g.node.inputs) != 2 or g.stores != FLOAT16):
@@ -80,6 +92,7 @@ def _product(g: Decomposer, group: int = 1) -> list[ir.Value]:
     def product(*sides: ir.Value) -> ir.Value:
         return g.add(name, *sides, *zero, **settings)
 
+    b = _as_folded(g, b) if name == "Conv" else b
     axes = summed_axes(g.node) if (rank(b) or 0) > 1 else None
     # With strides, a transposed convolution has far fewer terms than it might.
     terms = None if name == "ConvTranspose" else most_terms(g.node, [a.shape, b.shape], g.opset)
@@ -157,7 +170,25 @@ def _stepwise(g: Decomposer) -> Callable[..., ir.Value]:
     return lambda *arguments, **settings: g.stored(g.add(*arguments, **settings))
 
 
+def _maker(value: ir.Value) -> ir.Node | None:
+    """Behind the Casts that round it."""
+    while (node := value.producer()) is not None and op(node) == "Cast":
+        value = operands(node)[0]
+    return node
+
+
+def _is_swish(sigmoid: ir.Node) -> bool:
+    """Whether it is that of x * Sigmoid(x) or x * Sigmoid(alpha * x), which the runtime makes a QuickGelu."""
+    x, result = operands(sigmoid)[0], sigmoid.outputs[0]
+    if (product := sole_reader(result)) is None or op(product) != "Mul":
+        return False
+    factors = operands(scaling) if (scaling := _maker(x)) is not None and op(scaling) == "Mul" else []
+    return other_operand(product, result) in (x, *factors)
+
+
 def _sigmoid(g: Decomposer) -> list[ir.Value]:
+    if g.stores != FLOAT16 or _is_swish(g.node):
+        return [coarse_sigmoid(g, g.x)]
     step = _stepwise(g)
     return [g.add("Reciprocal", step("Add", step("Exp", g.add("Neg", g.x)), 1))]
 
@@ -196,14 +227,28 @@ def _statistics(
     mean = g.add("ReduceMean", x, axes=list(axes)) if is_centred else None
     squares = g.add("ReduceMean", g.add("Mul", x, x), axes=list(axes))
     variance = squares if mean is None else g.add("Sub", squares, g.add("Mul", mean, mean))
-    return mean, g.add("Reciprocal", g.add("Sqrt", g.add("Add", variance, g.setting("epsilon"))))
+    return mean, g.add("Reciprocal", g.add("Sqrt", g.add("Add", variance, g.setting("epsilon", 1e-5))))
 
 
 def _layer_norm(g: Decomposer) -> list[ir.Value]:
+    """After an Add, the runtime makes it a Skip norm, whose 16-bit inverse may overflow on a flat row."""
+    if g.stores != FLOAT16:
+        return []
     (x, scale, bias), axes = g.inputs(3), _axes_from(g.setting("axis"), g.x)
     mean, inverse = _statistics(g, x, axes)
+    if len(axes) == 1 and op(_maker(x)) == "Add":
+        inverse = g.stored(inverse)
     scaled = g.add("Mul", g.add("Mul", g.add("Sub", x, mean), inverse), scale)
     return [scaled if bias is None else g.add("Add", scaled, bias)]
+
+
+def _rms_norm(g: Decomposer) -> list[ir.Value]:
+    """Unlike a LayerNorm, it stores the inverse before it applies it."""
+    if g.stores != FLOAT16:
+        return []
+    x, scale = g.inputs(2)
+    _, inverse = _statistics(g, x, _axes_from(g.setting("axis", -1), x), is_centred=False)
+    return [g.add("Mul", g.stored(g.add("Mul", x, g.stored(inverse))), scale)]
 
 
 def _skip_norm(g: Decomposer) -> list[ir.Value | None]:
@@ -227,7 +272,7 @@ def _instance_norm(g: Decomposer) -> list[ir.Value]:
 
 
 MODELS: dict[str, Decomposition] = {
-    "erf": lambda g: [_erf(g, g.x)],
+    "erf": lambda g: [_erf(g, g.x)] if g.stores == FLOAT16 else [],
     "GELU": _gelu,
     "instance norm": _instance_norm,
     "layer norm": _layer_norm,
@@ -235,8 +280,9 @@ MODELS: dict[str, Decomposition] = {
     "product": _product,
     "product in fours": _product_in_fours,
     "quantised product": _quantised_product,
+    "RMS norm": _rms_norm,
     "sigmoid": _sigmoid,
     "skip norm": _skip_norm,
     "softmax": _softmax,
-    "tanh": lambda g: [_tanh(g, g.x)],
+    "tanh": lambda g: [_tanh(g, g.x)] if g.stores == FLOAT16 else [],
 }

@@ -2,11 +2,11 @@
 
 from .base import AttentionForm, Target
 from .cuda import ASSUMED_ARITHMETIC, HAZARDS
-from .webgpu import NARROW_INTEGERS, SUMS
+from .webgpu import NARROW_INTEGERS, STEPWISE, SUMS
 
 TARGET = Target(
     "onnx",
-    arithmetic=ASSUMED_ARITHMETIC | SUMS,
+    arithmetic=ASSUMED_ARITHMETIC | SUMS | STEPWISE,
     hazards=HAZARDS | NARROW_INTEGERS,
     legalizations=("Einsum in pairs",),
     fusions=("rotary embedding", "tied weight", "attention", "16-bit weights"),

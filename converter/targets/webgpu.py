@@ -24,8 +24,17 @@ SUMS = {
     **summed_in_16_bits("nn/pool.cc", "AveragePool GlobalAveragePool", "pool"),
     **summed_in_16_bits("math/softmax.cc", "LogSoftmax Softmax", "softmax"),
 }
+# These can lose all the digits of a result, where CUDA's kernels lose none.
+STEPWISE = {
+    **modelled("math/unary_elementwise_ops.cc", "Sigmoid", "sigmoid"),
+    **modelled("math/unary_elementwise_ops.h", "Tanh", "tanh"),
+    **modelled("math/unary_elementwise_ops.h", "Erf", "erf"),
+    **modelled("nn/layer_norm.cc", "LayerNormalization", "layer norm"),
+    **modelled("nn/layer_norm.cc", "RMSNormalization SimplifiedLayerNormalization", "RMS norm"),
+}
 ARITHMETIC = {
     **SUMS,
+    **STEPWISE,
     **summed_in_16_bits("math/gemm_utils.cc", "Gemm", "product in fours"),
     **summed_in_16_bits("reduction/reduction_ops.cc", "ReduceMean"),
     **summed_in_16_bits("+quantization/matmul_nbits.cc", "ms.MatMulNBits", "quantised product"),
@@ -45,13 +54,8 @@ ARITHMETIC = {
     ),
     **modelled("math/unary_elementwise_ops.cc", "Elu HardSigmoid LeakyRelu Mish Softplus Swish ms.QuickGelu"),
     **modelled("math/unary_elementwise_ops.h, +bert/", "Gelu ms.BiasGelu ms.FastGelu ms.Gelu", "GELU"),
-    **modelled("math/unary_elementwise_ops.cc", "Sigmoid", "sigmoid"),
-    **modelled("math/unary_elementwise_ops.h", "Tanh", "tanh"),
-    **modelled("math/unary_elementwise_ops.h", "Erf", "erf"),
     **exact("reduction/reduction_ops.cc, math/top_k.cc", "ArgMax ArgMin ReduceMax ReduceMin TopK"),
     **exact("nn/pool.cc", "GlobalMaxPool MaxPool"),
-    **modelled("nn/layer_norm.cc", "LayerNormalization", "layer norm"),
-    **exact("nn/layer_norm.cc", "RMSNormalization SimplifiedLayerNormalization"),
     **exact("nn/batch_norm.cc, nn/lp_norm.cc", "BatchNormalization LpNormalization"),
     **modelled("nn/instance_norm.cc", "InstanceNormalization", "instance norm"),
     **modelled(

@@ -8,6 +8,8 @@ from places import WEBGPU, on_webgpu, runs_on
 
 pytestmark = runs_on(WEBGPU)
 IMAGES = "g (float[b,8,p,q] x) => (float[b,8,p,q] y) { %s }"
+TOKENS = "g (float[b,s,64] x) => (float[b,s,64] y) { %s }"
+ONES = np.ones(64, np.float32)
 
 
 def normal(*shape):
@@ -28,3 +30,37 @@ def test_each_instance_norm_has_its_own_epsilon(gain, epsilon):
         g = Conv(n, w)  y = InstanceNormalization(g, c, c)"""
     kernel = normal(8, 8, 1, 1)
     assert_true(parse(IMAGES % text, v=kernel * gain, w=kernel / 1000, c=np.ones(8, np.float32)), normal(2, 8, 6, 6))
+
+
+@pytest.mark.parametrize(
+    ("gate", "shift", "target"),
+    [("s = Sigmoid(a)", -6, "webgpu"), ("k = Mul(a, alpha)  s = Sigmoid(k)", -3.5, "onnx")],
+)
+def test_the_check_sees_the_quick_gelu_that_the_runtime_makes(gate, shift, target):
+    text = f"h = MatMul(x, v)  a = Add(h, shift)  {gate}  m = Mul(a, s)  y = MatMul(m, w)"
+    model = parse(TOKENS % text, v=normal(64, 64) / 40, shift=ONES * shift, alpha=np.float32(1.702), w=(64, 64))
+    assert_true(model, normal(2, 8, 64), target=target)
+
+
+def test_the_check_sees_the_factor_that_the_runtime_folds_into_a_convolution():
+    text, kernel = "h = Conv(x, v)  m = Mul(h, factor)  y = Conv(m, w)", normal(8, 8, 1, 1) / 3
+    model = parse(IMAGES % text, v=kernel / 1000, factor=np.full((8, 1, 1), 1e-3, np.float32), w=kernel)
+    assert_true(model, normal(2, 8, 6, 6) * 3000)
+
+
+@pytest.mark.parametrize("target", ["webgpu", "onnx"])
+@pytest.mark.parametrize(
+    "norm",
+    [
+        "n = RMSNormalization<epsilon=1e-12>(h, one)",
+        "a = Add(h, x)  n = LayerNormalization<epsilon=1e-12>(a, one, one)",
+    ],
+)
+def test_the_check_sees_a_norms_inverse_overflow(norm, target):
+    model = parse(TOKENS % f"h = MatMul(x, w)  {norm}  y = MatMul(n, w)", 23, 10, w=(64, 64), one=ONES)
+    assert_true(model, normal(2, 8, 64) * np.float32([[[0]], [[1]]]), target=target, fuse=False)
+
+
+def test_the_onnx_target_allows_for_a_tanh_that_loses_small_values():
+    model = parse(TOKENS % "h = MatMul(x, v)  t = Tanh(h)  y = MatMul(t, w)", v=normal(64, 64) / 4000, w=(64, 64))
+    assert_true(model, normal(2, 8, 64), target="onnx")
