@@ -28,6 +28,9 @@ _ERF_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 _LINEAR = math.sqrt(2 / math.pi)  # Of the polynomial in the tanh form of GELU.
 _CUBIC = 0.044715 * _LINEAR
 _QUANTISED_TERMS = 8  # MatMulNBits adds up this many products before it adds them to a sum.
+_SOFTMAX_THREADS = 64  # For each row, unless there is only one.
+_FEW_STEPS = 32  # A thread's sum of so few terms is taken as exact.
+_LOWEST = -65504
 
 Count = float | ir.Value
 
@@ -80,8 +83,19 @@ def _as_folded(g: Decomposer, kernel: ir.Value) -> ir.Value:
     return g.add("Div", g.stored(g.add("Mul", kernel, each)), each, shape=kernel.shape)
 
 
+def _sum_of_one(g: Decomposer) -> list[ir.Value]:
+    """An Einsum of one operand, such as a trace."""
+    if (terms := most_terms(g.node, [g.x.shape], g.opset)) == 1:
+        return []
+    total, squares = (g.add("Einsum", each, **attributes(g.node)) for each in (g.x, g.add("Mul", g.x, g.x)))
+    count = terms or g.add("Einsum", g.add("Add", g.add("Mul", g.x, 0), 1), **attributes(g.node))
+    return [_running_sum(g, [total], squares, count)]
+
+
 def _product(g: Decomposer, group: int = 1) -> list[ir.Value]:
     name, settings = op(g.node), attributes(g.node)
+    if name == "Einsum" and len(g.node.inputs) == 1 and g.stores == FLOAT16:
+        return _sum_of_one(g)
     if name == "Einsum" and (len(g.node.inputs) != 2 or g.stores != FLOAT16):
         return [einsum_in_pairs(g)]
     if g.stores != FLOAT16:  # No hardware adds up in bf16.
@@ -155,13 +169,44 @@ def _axes_from(axis: int, x: ir.Value) -> list[int]:
     return list(range(axis, end))
 
 
+def _online_sum(g: Decomposer, axis: int) -> ir.Value | None:
+    """A long row's sum of exponentials, step by step. None for a row that is short or of open length.
+
+    Each thread rescales its 16-bit sum whenever it meets a new maximum. Along a smooth row those errors are all alike.
+    """
+    sizes = list(g.x.shape or g.node.outputs[0].shape or ())
+    if not sizes or not isinstance(length := sizes[axis], int) or g.opset < 11:
+        return None
+    lanes, axis, step = math.gcd(length, 4), axis % len(sizes), _stepwise(g)
+    if (steps := math.ceil(length / lanes / _SOFTMAX_THREADS)) <= _FEW_STEPS:
+        return None
+    places = np.arange(steps * _SOFTMAX_THREADS * lanes).reshape(steps, _SOFTMAX_THREADS, lanes)
+    padded = g.add(
+        "Pad", g.x, [*[0] * len(sizes), *(np.eye(len(sizes), dtype=int)[axis] * (places.size - length))], -np.inf
+    )
+
+    def one_step(b: Decomposer, number: ir.Value, peak: ir.Value, total: ir.Value) -> list[ir.Value]:
+        def rounded_exp(value: ir.Value, shift: ir.Value) -> ir.Value:
+            return b.stored(b.add("Exp", b.stored(b.add("Sub", value, shift))))
+
+        values = b.add("Gather", padded, b.add("Gather", b.constant(places), number), axis=axis)
+        new = b.add("Max", peak, b.add("ReduceMax", values, axes=[axis + 1]))
+        added = b.stored(b.add("ReduceSum", rounded_exp(values, new), axes=[axis + 1]))
+        return [new, b.plus(b.stored(b.add("Mul", total, rounded_exp(peak, new))), added)]
+
+    peaks, totals = g.loop(g.constant(steps), [g.constant(_LOWEST, FLOAT), g.constant(0, FLOAT)], one_step)
+    shares = step("Exp", g.add("Sub", peaks, g.add("ReduceMax", peaks, axes=[axis])))
+    return g.add("ReduceSum", g.add("Mul", totals, shares), axes=[axis], keepdims=0)
+
+
 def _softmax(g: Decomposer) -> list[ir.Value]:
     if g.stores != FLOAT16:
         return []
     axes = _axes_from(g.setting("axis"), g.x) if g.opset < 13 else [g.setting("axis")]
     shifted = g.stored(g.add("Sub", g.x, g.add("ReduceMax", g.x, axes=axes)))
     powers = g.stored(g.add("Exp", shifted))
-    total = g.stored(g.add("ReduceSum", powers, axes=axes))
+    total = _online_sum(g, axes[0]) if op(g.node) == "Softmax" and len(axes) == 1 else None
+    total = g.stored(total or g.add("ReduceSum", powers, axes=axes))
     return [g.add("Div", powers, total) if op(g.node) == "Softmax" else g.add("Sub", shifted, g.add("Log", total))]
 
 

@@ -108,7 +108,7 @@ TARGET = Target(
     | dict.fromkeys(
         ("Erf", "Tanh"), Hazard("its kernel subtracts a rounded number from 1, which loses small values", may_be_quiet)
     ),
-    # One thread adds up a pool's window, whose terms mostly have one sign. 256 share a Softmax's row.
+    # One thread adds up a pool's window, whose terms mostly have one sign. 64 share a Softmax's row.
     longest_sums=dict.fromkeys(SUMS, math.inf) | {"AveragePool": 256, "GlobalAveragePool": 256, "Softmax": 8192},
     spares_cpu=True,
     legalizations=("NaN guard", "missing op", "Einsum in pairs"),

@@ -64,3 +64,15 @@ def test_the_check_sees_a_norms_inverse_overflow(norm, target):
 def test_the_onnx_target_allows_for_a_tanh_that_loses_small_values():
     model = parse(TOKENS % "h = MatMul(x, v)  t = Tanh(h)  y = MatMul(t, w)", v=normal(64, 64) / 4000, w=(64, 64))
     assert_true(model, normal(2, 8, 64), target="onnx")
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_the_check_sees_the_error_of_a_long_smooth_softmax(axis):
+    text = "g (float[b,4] x) => (float[m,n] y) { h = MatMul(x, w)  t = Transpose<perm=%s>(h)  y = Softmax<axis=%d>(t) }"
+    ramp = np.tile(np.linspace(0, 0.5, 8191, dtype=np.float32), (4, 1))
+    assert_true(parse(text % ([0, 1] if axis else [1, 0], axis), w=ramp), abs(normal(4, 4)) + 0.5)
+
+
+def test_the_check_sees_the_sum_of_a_trace():
+    text = """g (float[2000,4] x) => (float y) { h = MatMul(x, w)  a = Abs(h)  y = Einsum<equation="ii">(a) }"""
+    assert_true(parse(text, w=normal(4, 2000)), normal(2000, 4))
