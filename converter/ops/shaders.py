@@ -28,7 +28,7 @@ _ERF_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 _LINEAR = math.sqrt(2 / math.pi)  # Of the polynomial in the tanh form of GELU.
 _CUBIC = 0.044715 * _LINEAR
 _QUANTISED_TERMS = 8  # MatMulNBits adds up this many products before it adds them to a sum.
-_SOFTMAX_THREADS = 64  # For each row, unless there is only one.
+_THREADS = 64  # For each row of a Softmax or a mean, unless there is only one.
 _FEW_STEPS = 32  # A thread's sum of so few terms is taken as exact.
 _LOWEST = -65504
 
@@ -163,6 +163,15 @@ def _pool(g: Decomposer) -> list[ir.Value]:
     return [g.add("Div", total, terms)]
 
 
+def _mean(g: Decomposer) -> list[ir.Value]:
+    """The threads share the terms, so each rounds a part of the sum. The count has 16 bits too."""
+    x, *axes = g.node.inputs
+    total, squares = (g.add("ReduceSum", each, *axes, **attributes(g.node)) for each in (x, g.add("Mul", x, x)))
+    whole, results = (g.cast(g.add("Size", each), FLOAT) for each in (x, total))
+    terms = g.stored(g.add("Div", whole, g.add("Max", results, 1)))
+    return [g.add("Div", _running_sum(g, [total], squares, terms, _THREADS), terms)]
+
+
 def _axes_from(axis: int, x: ir.Value) -> list[int]:
     if (end := 0 if axis < 0 else rank(x)) is None:
         raise NearMiss("its rank is not known")
@@ -178,9 +187,9 @@ def _online_sum(g: Decomposer, axis: int) -> ir.Value | None:
     if not sizes or not isinstance(length := sizes[axis], int) or g.opset < 11:
         return None
     lanes, axis, step = math.gcd(length, 4), axis % len(sizes), _stepwise(g)
-    if (steps := math.ceil(length / lanes / _SOFTMAX_THREADS)) <= _FEW_STEPS:
+    if (steps := math.ceil(length / lanes / _THREADS)) <= _FEW_STEPS:
         return None
-    places = np.arange(steps * _SOFTMAX_THREADS * lanes).reshape(steps, _SOFTMAX_THREADS, lanes)
+    places = np.arange(steps * _THREADS * lanes).reshape(steps, _THREADS, lanes)
     padded = g.add(
         "Pad", g.x, [*[0] * len(sizes), *(np.eye(len(sizes), dtype=int)[axis] * (places.size - length))], -np.inf
     )
@@ -321,6 +330,7 @@ MODELS: dict[str, Decomposition] = {
     "GELU": _gelu,
     "instance norm": _instance_norm,
     "layer norm": _layer_norm,
+    "mean": _mean,
     "pool": _pool,
     "product": _product,
     "product in fours": _product_in_fours,

@@ -36,7 +36,7 @@ ARITHMETIC = {
     **SUMS,
     **STEPWISE,
     **summed_in_16_bits("math/gemm_utils.cc", "Gemm", "product in fours"),
-    **summed_in_16_bits("reduction/reduction_ops.cc", "ReduceMean"),
+    **summed_in_16_bits("reduction/reduction_ops.cc", "ReduceMean", "mean"),
     **summed_in_16_bits("+quantization/matmul_nbits.cc", "ms.MatMulNBits", "quantised product"),
     **exact(
         "tensor/, controlflow/",

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from amp_convert import verify_model
 from helpers import convert, parse, relative_error, run_plain
 from places import WEBGPU, on_webgpu, runs_on
 
@@ -76,3 +77,11 @@ def test_the_check_sees_the_error_of_a_long_smooth_softmax(axis):
 def test_the_check_sees_the_sum_of_a_trace():
     text = """g (float[2000,4] x) => (float y) { h = MatMul(x, w)  a = Abs(h)  y = Einsum<equation="ii">(a) }"""
     assert_true(parse(text, w=normal(4, 2000)), normal(2000, 4))
+
+
+def test_the_check_sees_the_sum_of_a_mean_that_the_user_makes_16_bit():
+    model = parse("g (float[4,60000] x) => (float[4,1] y) { y = ReduceMean<axes=[1]>(x) }")
+    x = normal(4, 60000) / 100 + 0.7
+    low = convert(model, target="webgpu", target_dtype_ops=["ReduceMean"]).model
+    real = relative_error(on_webgpu(low).run({"x": x}).outputs["y"], x.mean(1, keepdims=True))
+    assert real > 1e-2 and verify_model(model, low, data=[{"x": x}]).status == "failed"
