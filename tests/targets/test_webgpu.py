@@ -196,8 +196,8 @@ def test_the_onnx_target_allows_for_16_bit_sums():
 
 def test_verify_sees_a_partial_sum_overflow():
     """Half the terms are 200 and half are -199, so the sum is 512, and 102400 on the way."""
-    text = "g (float[n,1024] x) => (float[n,1] y) { y = MatMul(x, w) }"
-    model = parse(text, w=np.repeat(np.float32([200, -199]), 512)[:, None])
+    text = "g (float[n,1024] x) => (float[n,256] y) { y = MatMul(x, w) }"  # Too wide for cuBLAS to cut it.
+    model = parse(text, w=np.repeat(np.float32([200, -199]), 512)[:, None].repeat(256, 1))
     data = [{"x": np.repeat(np.float32([[1], [0.75], [1.25]]), 1024, 1)}]
     converted = convert(model, target="webgpu").model
     assert verify_model(model, converted, data=data).status == "failed"
