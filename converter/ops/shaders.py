@@ -76,10 +76,10 @@ def _as_folded(g: Decomposer, kernel: ir.Value) -> ir.Value:
     result, axes = g.node.outputs[0], rank(kernel)
     if not axes or (product := sole_reader(result)) is None or op(product) != "Mul":
         return kernel
-    factor = array(other_operand(product, result))
-    if factor is None or factor.shape not in ((), (*list(kernel.shape or ())[:1], *[1] * (axes - 2))):
+    factor, by_channel = array(other_operand(product, result)), (*list(kernel.shape or ())[:1], *[1] * (axes - 2))
+    if factor is None or (factor.size != 1 and factor.shape not in (by_channel, (1, *by_channel))):
         return kernel
-    each = g.constant(np.where(factor == 0, 1, factor)[..., None], FLOAT)
+    each = g.constant(np.where(factor == 0, 1, factor).reshape(-1, *[1] * (axes - 1)), FLOAT)
     return g.add("Div", g.stored(g.add("Mul", kernel, each)), each, shape=kernel.shape)
 
 

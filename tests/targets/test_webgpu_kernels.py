@@ -43,9 +43,10 @@ def test_the_check_sees_the_quick_gelu_that_the_runtime_makes(gate, shift, targe
     assert_true(model, normal(2, 8, 64), target=target)
 
 
-def test_the_check_sees_the_factor_that_the_runtime_folds_into_a_convolution():
+@pytest.mark.parametrize("shape", [(8, 1, 1), (1, 8, 1, 1)])
+def test_the_check_sees_the_factor_that_the_runtime_folds_into_a_convolution(shape):
     text, kernel = "h = Conv(x, v)  m = Mul(h, factor)  y = Conv(m, w)", normal(8, 8, 1, 1) / 3
-    model = parse(IMAGES % text, v=kernel / 1000, factor=np.full((8, 1, 1), 1e-3, np.float32), w=kernel)
+    model = parse(IMAGES % text, v=kernel / 1000, factor=np.full(shape, 1e-3, np.float32), w=kernel)
     assert_true(model, normal(2, 8, 6, 6) * 3000)
 
 
