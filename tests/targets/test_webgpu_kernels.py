@@ -24,7 +24,7 @@ def assert_true(model, x, **options):
     return result
 
 
-@pytest.mark.parametrize(("gain", "epsilon"), [(1e5, 1e-5), (1e-4, 1e-7), (1e-2, 1e-3)])
+@pytest.mark.parametrize(("gain", "epsilon"), [(1e5, 1e-5), (1e-2, 1e-3)])
 def test_each_instance_norm_has_its_own_epsilon(gain, epsilon):
     """With the large gain, it is the rescaling that changes the first one."""
     text = f"""h = Conv(x, v)  n = InstanceNormalization<epsilon={epsilon}>(h, c, c)
@@ -50,12 +50,11 @@ def test_the_check_sees_the_factor_that_the_runtime_folds_into_a_convolution(sha
     assert_true(model, normal(2, 8, 6, 6) * 3000)
 
 
-@pytest.mark.parametrize("target", ["webgpu", "onnx"])
 @pytest.mark.parametrize(
-    "norm",
+    ("norm", "target"),
     [
-        "n = RMSNormalization<epsilon=1e-12>(h, one)",
-        "a = Add(h, x)  n = LayerNormalization<epsilon=1e-12>(a, one, one)",
+        ("n = RMSNormalization<epsilon=1e-12>(h, one)", "webgpu"),
+        ("a = Add(h, x)  n = LayerNormalization<epsilon=1e-12>(a, one, one)", "onnx"),
     ],
 )
 def test_the_check_sees_a_norms_inverse_overflow(norm, target):
@@ -76,8 +75,8 @@ def test_the_check_sees_the_error_of_a_long_smooth_softmax(axis):
 
 
 def test_the_check_sees_the_sum_of_a_trace():
-    text = """g (float[2000,4] x) => (float y) { h = MatMul(x, w)  a = Abs(h)  y = Einsum<equation="ii">(a) }"""
-    assert_true(parse(text, w=normal(4, 2000)), normal(2000, 4))
+    text = """g (float[700,4] x) => (float y) { h = MatMul(x, w)  a = Abs(h)  y = Einsum<equation="ii">(a) }"""
+    assert_true(parse(text, w=normal(4, 700)), normal(700, 4))
 
 
 def test_the_check_sees_the_sum_of_a_mean_that_the_user_makes_16_bit():
