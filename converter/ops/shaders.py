@@ -12,8 +12,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.builder import NearMiss
-from ..graph.nodes import FLOAT, FLOAT16, attributes, op, operands, producer, rank
-from .activations import FAST_GELU
+from ..graph.nodes import FLOAT, FLOAT16, array, attributes, op, operands, other_operand, producer, rank, sole_reader
+from .activations import FAST_GELU, coarse_sigmoid
 from .base import Decomposer, Decomposition
 from .norms import SKIP_LAYER_NORM
 from .roundings import einsum_in_pairs
@@ -28,6 +28,9 @@ _ERF_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 _LINEAR = math.sqrt(2 / math.pi)  # Of the polynomial in the tanh form of GELU.
 _CUBIC = 0.044715 * _LINEAR
 _QUANTISED_TERMS = 8  # MatMulNBits adds up this many products before it adds them to a sum.
+_THREADS = 64  # For each row of a Softmax or a mean, unless there is only one.
+_FEW_STEPS = 32  # A thread's sum of so few terms is taken as exact.
+_LOWEST = -65504
 
 Count = float | ir.Value
 
@@ -68,8 +71,31 @@ def _running_sum(g: Decomposer, parts: Sequence[ir.Value], squares: ir.Value, te
     return g.stored(g.add("Add", g.add("Sub", total, times(total, lost)), times(size, sign)))
 
 
+def _as_folded(g: Decomposer, kernel: ir.Value) -> ir.Value:
+    """The runtime folds a constant factor after a Conv into its 16-bit weights, which may underflow or overflow."""
+    result, axes = g.node.outputs[0], rank(kernel)
+    if not axes or (product := sole_reader(result)) is None or op(product) != "Mul":
+        return kernel
+    factor, by_channel = array(other_operand(product, result)), (*list(kernel.shape or ())[:1], *[1] * (axes - 2))
+    if factor is None or (factor.size != 1 and factor.shape not in (by_channel, (1, *by_channel))):
+        return kernel
+    each = g.constant(np.where(factor == 0, 1, factor).reshape(-1, *[1] * (axes - 1)), FLOAT)
+    return g.add("Div", g.stored(g.add("Mul", kernel, each)), each, shape=kernel.shape)
+
+
+def _sum_of_one(g: Decomposer) -> list[ir.Value]:
+    """An Einsum of one operand, such as a trace."""
+    if (terms := most_terms(g.node, [g.x.shape], g.opset)) == 1:
+        return []
+    total, squares = (g.add("Einsum", each, **attributes(g.node)) for each in (g.x, g.add("Mul", g.x, g.x)))
+    count = terms or g.add("Einsum", g.add("Add", g.add("Mul", g.x, 0), 1), **attributes(g.node))
+    return [_running_sum(g, [total], squares, count)]
+
+
 def _product(g: Decomposer, group: int = 1) -> list[ir.Value]:
     name, settings = op(g.node), attributes(g.node)
+    if name == "Einsum" and len(g.node.inputs) == 1 and g.stores == FLOAT16:
+        return _sum_of_one(g)
     if name == "Einsum" and (len(g.node.inputs) != 2 or g.stores != FLOAT16):
         return [einsum_in_pairs(g)]
     if g.stores != FLOAT16:  # No hardware adds up in bf16.
@@ -80,6 +106,7 @@ def _product(g: Decomposer, group: int = 1) -> list[ir.Value]:
     def product(*sides: ir.Value) -> ir.Value:
         return g.add(name, *sides, *zero, **settings)
 
+    b = _as_folded(g, b) if name == "Conv" else b
     axes = summed_axes(g.node) if (rank(b) or 0) > 1 else None
     # With strides, a transposed convolution has far fewer terms than it might.
     terms = None if name == "ConvTranspose" else most_terms(g.node, [a.shape, b.shape], g.opset)
@@ -136,10 +163,49 @@ def _pool(g: Decomposer) -> list[ir.Value]:
     return [g.add("Div", total, terms)]
 
 
+def _mean(g: Decomposer) -> list[ir.Value]:
+    """The threads share the terms, so each rounds a part of the sum. The count has 16 bits too."""
+    x, *axes = g.node.inputs
+    total, squares = (g.add("ReduceSum", each, *axes, **attributes(g.node)) for each in (x, g.add("Mul", x, x)))
+    whole, results = (g.cast(g.add("Size", each), FLOAT) for each in (x, total))
+    terms = g.stored(g.add("Div", whole, g.add("Max", results, 1)))
+    return [g.add("Div", _running_sum(g, [total], squares, terms, _THREADS), terms)]
+
+
 def _axes_from(axis: int, x: ir.Value) -> list[int]:
     if (end := 0 if axis < 0 else rank(x)) is None:
         raise NearMiss("its rank is not known")
     return list(range(axis, end))
+
+
+def _online_sum(g: Decomposer, axis: int) -> ir.Value | None:
+    """A long row's sum of exponentials, step by step. None for a row that is short or of open length.
+
+    Each thread rescales its 16-bit sum whenever it meets a new maximum. Along a smooth row those errors are all alike.
+    """
+    sizes = list(g.x.shape or g.node.outputs[0].shape or ())
+    if not sizes or not isinstance(length := sizes[axis], int) or g.opset < 11:
+        return None
+    lanes, axis, step = math.gcd(length, 4), axis % len(sizes), _stepwise(g)
+    if (steps := math.ceil(length / lanes / _THREADS)) <= _FEW_STEPS:
+        return None
+    places = np.arange(steps * _THREADS * lanes).reshape(steps, _THREADS, lanes)
+    padded = g.add(
+        "Pad", g.x, [*[0] * len(sizes), *(np.eye(len(sizes), dtype=int)[axis] * (places.size - length))], -np.inf
+    )
+
+    def one_step(b: Decomposer, number: ir.Value, peak: ir.Value, total: ir.Value) -> list[ir.Value]:
+        def rounded_exp(value: ir.Value, shift: ir.Value) -> ir.Value:
+            return b.stored(b.add("Exp", b.stored(b.add("Sub", value, shift))))
+
+        values = b.add("Gather", padded, b.add("Gather", b.constant(places), number), axis=axis)
+        new = b.add("Max", peak, b.add("ReduceMax", values, axes=[axis + 1]))
+        added = b.stored(b.add("ReduceSum", rounded_exp(values, new), axes=[axis + 1]))
+        return [new, b.plus(b.stored(b.add("Mul", total, rounded_exp(peak, new))), added)]
+
+    peaks, totals = g.loop(g.constant(steps), [g.constant(_LOWEST, FLOAT), g.constant(0, FLOAT)], one_step)
+    shares = step("Exp", g.add("Sub", peaks, g.add("ReduceMax", peaks, axes=[axis])))
+    return g.add("ReduceSum", g.add("Mul", totals, shares), axes=[axis], keepdims=0)
 
 
 def _softmax(g: Decomposer) -> list[ir.Value]:
@@ -148,7 +214,8 @@ def _softmax(g: Decomposer) -> list[ir.Value]:
     axes = _axes_from(g.setting("axis"), g.x) if g.opset < 13 else [g.setting("axis")]
     shifted = g.stored(g.add("Sub", g.x, g.add("ReduceMax", g.x, axes=axes)))
     powers = g.stored(g.add("Exp", shifted))
-    total = g.stored(g.add("ReduceSum", powers, axes=axes))
+    total = _online_sum(g, axes[0]) if op(g.node) == "Softmax" and len(axes) == 1 else None
+    total = g.stored(total or g.add("ReduceSum", powers, axes=axes))
     return [g.add("Div", powers, total) if op(g.node) == "Softmax" else g.add("Sub", shifted, g.add("Log", total))]
 
 
@@ -157,7 +224,25 @@ def _stepwise(g: Decomposer) -> Callable[..., ir.Value]:
     return lambda *arguments, **settings: g.stored(g.add(*arguments, **settings))
 
 
+def _maker(value: ir.Value) -> ir.Node | None:
+    """Behind the Casts that round it."""
+    while (node := value.producer()) is not None and op(node) == "Cast":
+        value = operands(node)[0]
+    return node
+
+
+def _is_swish(sigmoid: ir.Node) -> bool:
+    """Whether it is that of x * Sigmoid(x) or x * Sigmoid(alpha * x), which the runtime makes a QuickGelu."""
+    x, result = operands(sigmoid)[0], sigmoid.outputs[0]
+    if (product := sole_reader(result)) is None or op(product) != "Mul":
+        return False
+    factors = operands(scaling) if (scaling := _maker(x)) is not None and op(scaling) == "Mul" else []
+    return other_operand(product, result) in (x, *factors)
+
+
 def _sigmoid(g: Decomposer) -> list[ir.Value]:
+    if g.stores != FLOAT16 or _is_swish(g.node):
+        return [coarse_sigmoid(g, g.x)]
     step = _stepwise(g)
     return [g.add("Reciprocal", step("Add", step("Exp", g.add("Neg", g.x)), 1))]
 
@@ -196,14 +281,28 @@ def _statistics(
     mean = g.add("ReduceMean", x, axes=list(axes)) if is_centred else None
     squares = g.add("ReduceMean", g.add("Mul", x, x), axes=list(axes))
     variance = squares if mean is None else g.add("Sub", squares, g.add("Mul", mean, mean))
-    return mean, g.add("Reciprocal", g.add("Sqrt", g.add("Add", variance, g.setting("epsilon"))))
+    return mean, g.add("Reciprocal", g.add("Sqrt", g.add("Add", variance, g.setting("epsilon", 1e-5))))
 
 
 def _layer_norm(g: Decomposer) -> list[ir.Value]:
+    """After an Add, the runtime makes it a Skip norm, whose 16-bit inverse may overflow on a flat row."""
+    if g.stores != FLOAT16:
+        return []
     (x, scale, bias), axes = g.inputs(3), _axes_from(g.setting("axis"), g.x)
     mean, inverse = _statistics(g, x, axes)
+    if len(axes) == 1 and op(_maker(x)) == "Add":
+        inverse = g.stored(inverse)
     scaled = g.add("Mul", g.add("Mul", g.add("Sub", x, mean), inverse), scale)
     return [scaled if bias is None else g.add("Add", scaled, bias)]
+
+
+def _rms_norm(g: Decomposer) -> list[ir.Value]:
+    """Unlike a LayerNorm, it stores the inverse before it applies it."""
+    if g.stores != FLOAT16:
+        return []
+    x, scale = g.inputs(2)
+    _, inverse = _statistics(g, x, _axes_from(g.setting("axis", -1), x), is_centred=False)
+    return [g.add("Mul", g.stored(g.add("Mul", x, g.stored(inverse))), scale)]
 
 
 def _skip_norm(g: Decomposer) -> list[ir.Value | None]:
@@ -227,16 +326,18 @@ def _instance_norm(g: Decomposer) -> list[ir.Value]:
 
 
 MODELS: dict[str, Decomposition] = {
-    "erf": lambda g: [_erf(g, g.x)],
+    "erf": lambda g: [_erf(g, g.x)] if g.stores == FLOAT16 else [],
     "GELU": _gelu,
     "instance norm": _instance_norm,
     "layer norm": _layer_norm,
+    "mean": _mean,
     "pool": _pool,
     "product": _product,
     "product in fours": _product_in_fours,
     "quantised product": _quantised_product,
+    "RMS norm": _rms_norm,
     "sigmoid": _sigmoid,
     "skip norm": _skip_norm,
     "softmax": _softmax,
-    "tanh": lambda g: [_tanh(g, g.x)],
+    "tanh": lambda g: [_tanh(g, g.x)] if g.stores == FLOAT16 else [],
 }

@@ -24,10 +24,19 @@ SUMS = {
     **summed_in_16_bits("nn/pool.cc", "AveragePool GlobalAveragePool", "pool"),
     **summed_in_16_bits("math/softmax.cc", "LogSoftmax Softmax", "softmax"),
 }
+# These can lose all the digits of a result, where CUDA's kernels lose none.
+STEPWISE = {
+    **modelled("math/unary_elementwise_ops.cc", "Sigmoid", "sigmoid"),
+    **modelled("math/unary_elementwise_ops.h", "Tanh", "tanh"),
+    **modelled("math/unary_elementwise_ops.h", "Erf", "erf"),
+    **modelled("nn/layer_norm.cc", "LayerNormalization", "layer norm"),
+    **modelled("nn/layer_norm.cc", "RMSNormalization SimplifiedLayerNormalization", "RMS norm"),
+}
 ARITHMETIC = {
     **SUMS,
+    **STEPWISE,
     **summed_in_16_bits("math/gemm_utils.cc", "Gemm", "product in fours"),
-    **summed_in_16_bits("reduction/reduction_ops.cc", "ReduceMean"),
+    **summed_in_16_bits("reduction/reduction_ops.cc", "ReduceMean", "mean"),
     **summed_in_16_bits("+quantization/matmul_nbits.cc", "ms.MatMulNBits", "quantised product"),
     **exact(
         "tensor/, controlflow/",
@@ -45,13 +54,8 @@ ARITHMETIC = {
     ),
     **modelled("math/unary_elementwise_ops.cc", "Elu HardSigmoid LeakyRelu Mish Softplus Swish ms.QuickGelu"),
     **modelled("math/unary_elementwise_ops.h, +bert/", "Gelu ms.BiasGelu ms.FastGelu ms.Gelu", "GELU"),
-    **modelled("math/unary_elementwise_ops.cc", "Sigmoid", "sigmoid"),
-    **modelled("math/unary_elementwise_ops.h", "Tanh", "tanh"),
-    **modelled("math/unary_elementwise_ops.h", "Erf", "erf"),
     **exact("reduction/reduction_ops.cc, math/top_k.cc", "ArgMax ArgMin ReduceMax ReduceMin TopK"),
     **exact("nn/pool.cc", "GlobalMaxPool MaxPool"),
-    **modelled("nn/layer_norm.cc", "LayerNormalization", "layer norm"),
-    **exact("nn/layer_norm.cc", "RMSNormalization SimplifiedLayerNormalization"),
     **exact("nn/batch_norm.cc, nn/lp_norm.cc", "BatchNormalization LpNormalization"),
     **modelled("nn/instance_norm.cc", "InstanceNormalization", "instance norm"),
     **modelled(
@@ -104,7 +108,7 @@ TARGET = Target(
     | dict.fromkeys(
         ("Erf", "Tanh"), Hazard("its kernel subtracts a rounded number from 1, which loses small values", may_be_quiet)
     ),
-    # One thread adds up a pool's window, whose terms mostly have one sign. 256 share a Softmax's row.
+    # One thread adds up a pool's window, whose terms mostly have one sign. 64 share a Softmax's row.
     longest_sums=dict.fromkeys(SUMS, math.inf) | {"AveragePool": 256, "GlobalAveragePool": 256, "Softmax": 8192},
     spares_cpu=True,
     legalizations=("NaN guard", "missing op", "Einsum in pairs"),
