@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from itertools import combinations
 from math import prod
 
+import numpy as np
 import onnx_ir as ir
 
 from ..graph.builder import NearMiss
-from ..graph.nodes import FLOAT, INT64, attributes, op, operands, producer, rank
+from ..graph.nodes import FLOAT, INT64, array, attributes, op, operands, other_operand, producer, rank, sole_reader
 from .activations import coarse_sigmoid, coarse_softplus, coarse_swish, plain_gelu
 from .base import END, Decomposer, define, rounded_factors
 
@@ -46,6 +47,24 @@ def _sum_first(g: Decomposer) -> list[ir.Value]:
     return []
 
 
+def as_folded(g: Decomposer, kernel: ir.Value) -> ir.Value:
+    """The runtime folds a constant factor after a Conv into its 16-bit weights, which may underflow or overflow."""
+    result, axes = g.node.outputs[0], rank(kernel)
+    if not axes or (product := sole_reader(result)) is None or op(product) != "Mul":
+        return kernel
+    factor, by_channel = array(other_operand(product, result)), (*list(kernel.shape or ())[:1], *[1] * (axes - 2))
+    if factor is None or (factor.size != 1 and factor.shape not in (by_channel, (1, *by_channel))):
+        return kernel
+    each = g.constant(np.where(factor == 0, 1, factor).reshape(-1, *[1] * (axes - 1)), FLOAT)
+    return g.add("Div", g.stored(g.add("Mul", kernel, each)), each, shape=kernel.shape)
+
+
+def _convolution(g: Decomposer) -> list[ir.Value]:
+    x, weights, bias = g.inputs(3)
+    kernel = as_folded(g, weights) if op(g.node) == "Conv" else weights
+    return [] if bias is None and kernel is weights else [convolve(g, op(g.node), x, kernel, bias)]
+
+
 def convolve(g: Decomposer, name: str, x: ir.Value, weights: ir.Value, bias: ir.Value | None) -> ir.Value:
     """cuDNN adds the bias in a kernel of its own, so a sum that the bias cancels has been rounded already."""
     count = rank(weights) or rank(x) or rank(g.node.outputs[0])
@@ -63,9 +82,25 @@ def _elu(g: Decomposer) -> list[ir.Value]:
     return [g.times(result, g.setting("gamma", 1))]
 
 
+def unrounded_maker(value: ir.Value) -> ir.Node | None:
+    """Behind the Casts that round it."""
+    while (node := value.producer()) is not None and op(node) == "Cast":
+        value = operands(node)[0]
+    return node
+
+
+def is_swish(sigmoid: ir.Node) -> bool:
+    """Whether it is that of x * Sigmoid(x) or x * Sigmoid(alpha * x), which the runtime makes a QuickGelu."""
+    x, result = operands(sigmoid)[0], sigmoid.outputs[0]
+    if (product := sole_reader(result)) is None or op(product) != "Mul":
+        return False
+    factors = operands(scaling) if (scaling := unrounded_maker(x)) is not None and op(scaling) == "Mul" else []
+    return other_operand(product, result) in (x, *factors)
+
+
 def _sigmoid(g: Decomposer) -> list[ir.Value]:
     """Only fp16 has a kernel that is fp32 inside."""
-    return [coarse_sigmoid(g, g.x)] if g.stores == ir.DataType.BFLOAT16 else []
+    return [coarse_sigmoid(g, g.x)] if g.stores == ir.DataType.BFLOAT16 or is_swish(g.node) else []
 
 
 def _instance_norm(g: Decomposer) -> list[ir.Value]:
@@ -205,7 +240,7 @@ def _cell(g: Decomposer, name: str, fed: ir.Value, kept: ir.Value, old: Sequence
 
 for _names, _model in {
     "Celu Elu Selu": _elu,
-    "Conv ConvTranspose": lambda g: [convolve(g, op(g.node), *g.inputs(3))] if any(g.node.inputs[2:]) else [],
+    "Conv ConvTranspose": _convolution,
     "Einsum": lambda g: [einsum_in_pairs(g)],
     "GRU LSTM RNN": _recurrence,
     "Gelu": lambda g: [plain_gelu(g, g.x, g.setting("approximate"))],

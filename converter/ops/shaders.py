@@ -12,11 +12,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.builder import NearMiss
-from ..graph.nodes import FLOAT, FLOAT16, array, attributes, op, operands, other_operand, producer, rank, sole_reader
+from ..graph.nodes import FLOAT, FLOAT16, attributes, op, operands, producer, rank
 from .activations import FAST_GELU, coarse_sigmoid
 from .base import Decomposer, Decomposition
 from .norms import SKIP_LAYER_NORM
-from .roundings import einsum_in_pairs
+from .roundings import as_folded, einsum_in_pairs, is_swish, unrounded_maker
 from .terms import most_terms, summed_axes
 
 _ROUNDING = 4.3e-8  # The mean square of fp16's relative rounding error.
@@ -71,18 +71,6 @@ def _running_sum(g: Decomposer, parts: Sequence[ir.Value], squares: ir.Value, te
     return g.stored(g.add("Add", g.add("Sub", total, times(total, lost)), times(size, sign)))
 
 
-def _as_folded(g: Decomposer, kernel: ir.Value) -> ir.Value:
-    """The runtime folds a constant factor after a Conv into its 16-bit weights, which may underflow or overflow."""
-    result, axes = g.node.outputs[0], rank(kernel)
-    if not axes or (product := sole_reader(result)) is None or op(product) != "Mul":
-        return kernel
-    factor, by_channel = array(other_operand(product, result)), (*list(kernel.shape or ())[:1], *[1] * (axes - 2))
-    if factor is None or (factor.size != 1 and factor.shape not in (by_channel, (1, *by_channel))):
-        return kernel
-    each = g.constant(np.where(factor == 0, 1, factor).reshape(-1, *[1] * (axes - 1)), FLOAT)
-    return g.add("Div", g.stored(g.add("Mul", kernel, each)), each, shape=kernel.shape)
-
-
 def _sum_of_one(g: Decomposer) -> list[ir.Value]:
     """An Einsum of one operand, such as a trace."""
     if (terms := most_terms(g.node, [g.x.shape], g.opset)) == 1:
@@ -106,7 +94,7 @@ def _product(g: Decomposer, group: int = 1) -> list[ir.Value]:
     def product(*sides: ir.Value) -> ir.Value:
         return g.add(name, *sides, *zero, **settings)
 
-    b = _as_folded(g, b) if name == "Conv" else b
+    b = as_folded(g, b) if name == "Conv" else b
     axes = summed_axes(g.node) if (rank(b) or 0) > 1 else None
     # With strides, a transposed convolution has far fewer terms than it might.
     terms = None if name == "ConvTranspose" else most_terms(g.node, [a.shape, b.shape], g.opset)
@@ -224,24 +212,8 @@ def _stepwise(g: Decomposer) -> Callable[..., ir.Value]:
     return lambda *arguments, **settings: g.stored(g.add(*arguments, **settings))
 
 
-def _maker(value: ir.Value) -> ir.Node | None:
-    """Behind the Casts that round it."""
-    while (node := value.producer()) is not None and op(node) == "Cast":
-        value = operands(node)[0]
-    return node
-
-
-def _is_swish(sigmoid: ir.Node) -> bool:
-    """Whether it is that of x * Sigmoid(x) or x * Sigmoid(alpha * x), which the runtime makes a QuickGelu."""
-    x, result = operands(sigmoid)[0], sigmoid.outputs[0]
-    if (product := sole_reader(result)) is None or op(product) != "Mul":
-        return False
-    factors = operands(scaling) if (scaling := _maker(x)) is not None and op(scaling) == "Mul" else []
-    return other_operand(product, result) in (x, *factors)
-
-
 def _sigmoid(g: Decomposer) -> list[ir.Value]:
-    if g.stores != FLOAT16 or _is_swish(g.node):
+    if g.stores != FLOAT16 or is_swish(g.node):
         return [coarse_sigmoid(g, g.x)]
     step = _stepwise(g)
     return [g.add("Reciprocal", step("Add", step("Exp", g.add("Neg", g.x)), 1))]
@@ -290,7 +262,7 @@ def _layer_norm(g: Decomposer) -> list[ir.Value]:
         return []
     (x, scale, bias), axes = g.inputs(3), _axes_from(g.setting("axis"), g.x)
     mean, inverse = _statistics(g, x, axes)
-    if len(axes) == 1 and op(_maker(x)) == "Add":
+    if len(axes) == 1 and op(unrounded_maker(x)) == "Add":
         inverse = g.stored(inverse)
     scaled = g.add("Mul", g.add("Mul", g.add("Sub", x, mean), inverse), scale)
     return [scaled if bias is None else g.add("Add", scaled, bias)]

@@ -125,7 +125,7 @@ TARGET = Target(
         "norm rows",
         "centred norms",
         "RMSNorm kernel",
-        "skip epsilon",
+        "least epsilon",
         "accuracy level",
         "constant work",
         "Gemm rows",

@@ -70,6 +70,17 @@ def test_a_convolution_rounds_its_sum_before_the_bias(op):
     assert on_the_kernel(f"{op}(x, w, b)", np.reshape([2048, 0.5], shape), w=w, b=f16([-2048])) == 0
 
 
+def test_a_factor_after_a_convolution_is_rounded_into_its_weights():
+    text = "g (float16[1,1,1,1] x) => (float16[1,1,1,1] y) { h = Conv(x, w)  y = Mul(h, factor) }"
+    model = parse(text, w=np.full((1, 1, 1, 1), 1e-4, f16), factor=f16(1e-4))
+    assert run_emulated(model, {"x": np.full((1, 1, 1, 1), 6e4, f16)})["y"] == 0
+
+
+def test_a_silu_in_plain_ops_loses_its_tail_as_the_quick_gelu_that_the_runtime_makes_of_it():
+    text = "g (float16[1] x) => (float16[1] y) { h = Neg(x)  s = Sigmoid(h)  y = Mul(h, s) }"
+    assert run_emulated(parse(text), {"x": f16([10])})["y"] == 0
+
+
 def test_gemm_rounds_its_factor():
     found = on_the_kernel("Gemm<alpha=4e-8>(x, w)", np.full((1, 1), 1024), w=np.full((1, 1), 1024, f16))
     assert found == 2.0**-24 * 1024**2

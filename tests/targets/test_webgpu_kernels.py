@@ -57,9 +57,11 @@ def test_the_check_sees_the_factor_that_the_runtime_folds_into_a_convolution(sha
         ("a = Add(h, x)  n = LayerNormalization<epsilon=1e-12>(a, one, one)", "onnx"),
     ],
 )
-def test_the_check_sees_a_norms_inverse_overflow(norm, target):
+def test_a_flat_row_that_no_sample_has_is_no_nan(norm, target):
     model = parse(TOKENS % f"h = MatMul(x, w)  {norm}  y = MatMul(n, w)", 23, 10, w=(64, 64), one=ONES)
-    assert_true(model, normal(2, 8, 64) * np.float32([[[0]], [[1]]]), target=target, fuse=False)
+    result = convert(model, target=target, fuse=False, check=True, data=[{"x": normal(2, 8, 64)}])
+    flat = {"x": normal(2, 8, 64) * np.float32([[[0]], [[1]]])}
+    assert relative_error(on_webgpu(result.model).run(flat).outputs["y"], run_plain(model, flat)["y"]) < 1e-2
 
 
 def test_the_onnx_target_allows_for_a_tanh_that_loses_small_values():
