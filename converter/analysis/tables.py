@@ -1,7 +1,8 @@
 """The keys that a graph looks an input up by: a category's names or numbers, or the words of a vocabulary."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from itertools import chain, zip_longest
+from itertools import chain, takewhile, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -131,12 +132,18 @@ def _ids_of_rows(table: ir.TensorProtocol, axis: int, columns: _Columns, choose:
     starts = {each.steps: int(_computed(each.steps, np.zeros(1, np.int64))[0]) for each in columns}
     ends = np.unique([*starts.values(), count])
     for steps in dict.fromkeys(each.steps for each in columns if each.number >= 0 and starts[each.steps] < count):
-        length = ends[ends > starts[steps]][0] - starts[steps]
+        length = next((end for end in ends if end >= starts[steps] + _stride(steps)), count) - starts[steps]
         rows = _computed(steps, np.arange(min(length, 2 * count)))
-        ids = np.flatnonzero((rows >= 0) & (rows < count))
+        ids = np.flatnonzero((rows >= 0) & (rows < (count if _stride(steps) == 1 else starts[steps] + length)))
         rows, firsts = np.unique(rows[ids], return_index=True)
         found[steps] = ids[firsts[list(choose(table, axis, rows))]].tolist() if rows.size else []
     return found
+
+
+def _stride(steps: _Steps) -> int:
+    """How far apart a column's rows are. Columns that begin within one stride take turns in the table."""
+    last = takewhile(lambda step: step[0] not in ("Div", "Mod"), reversed(steps))
+    return max(math.prod(number for name, number in last if name == "Mul"), 1)
 
 
 def _computed(steps: _Steps, ids: np.ndarray) -> np.ndarray:
@@ -212,6 +219,8 @@ def _suits(key: Key, value: ir.Value) -> bool:
 def _hands_on(node: ir.Node, index: int) -> bool:
     if is_tensor(node.inputs[index], _STRING) and is_tensor(node.outputs[0], _STRING):
         return True
+    if op(node) == "Where":  # As where unknown ids are replaced.
+        return index > 0
     return op(node) == "Concat" or (not index and op(node) in MOVEMENT | {"Cast", _ML + "ArrayFeatureExtractor"})
 
 

@@ -207,6 +207,8 @@ FIELDS = {
     "floats": ("float[b,3] x", "n = Cast<to=7>(x)  i = Add(offsets, n)", [[5, 77, 9]]),
     "hashed": ("int64[b,3] x", "m = Mul(x, seven)  n = Mod(m, sizes)  i = Add(n, offsets)", [[5, 11, 9]]),
     "from one": ("int64[b,3] x", "m = Sub(x, one)  n = Clip(m, zero)  i = Add(n, offsets)", [[5, 78, 9]]),
+    "in turns": ("int64[b,3] x", "m = Mul(x, four)  i = Add(m, turns)", [[5, 269, 9]]),
+    "unknown ids": ("int64[b,3] x", "k = Less(x, sizes)  n = Where(k, x, zero)  i = Add(n, offsets)", [[5, 77, 9]]),
     "an input each": (
         "int64[b,1] p, int64[b,1] x, int64[b,1] q",
         "n = Concat<axis=1>(p, x, q)  i = Add(n, offsets)",
@@ -223,6 +225,7 @@ def test_one_large_row_of_a_table_that_columns_share(field):
     text = f"""g ({inputs}, float[b,2] dense) => (float[b,4] y) {{
         {body}  e = Gather(table, i)  f = Flatten(e)  z = Concat<axis=1>(f, dense)  {HEAD} }}"""
     numbers = dict(offsets=[0, 1000, 2500], sizes=[1000, 1500, 500], seven=[7], one=[1], zero=np.int64(0))
+    numbers |= dict(four=[4], turns=[0, 1, 2])
     model = parse(text, table=table, w=normal(8, 32), v=(32, 4), **numbers)
     feed = standard_feed(model, 1)
     assert_right(model, feed | {"x": np.array(ids, feed["x"].dtype)})
