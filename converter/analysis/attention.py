@@ -52,6 +52,10 @@ class AttentionSite(NamedTuple):
         self.node.replace_input_with(index, value)
 
 
+def is_causal(node: ir.Node) -> bool:
+    return bool(attribute(node, "is_causal") or attribute(node, "unidirectional"))
+
+
 def has_row_offsets(node: ir.Node) -> bool:
     """Whether it is an attention with the mask that a conversion adds to say that each row has all its tokens."""
     mask = operand(node, OFFSETS_INPUT[op(node)]) if op(node) in OFFSETS_INPUT else None
@@ -70,8 +74,7 @@ def attention_site(node: ir.Node, shapes: Shapes) -> AttentionSite | None:
     axes = {index: len(dims) - 2 for index, dims in tensors.items()}
     key_axes = axes if name == PACKED_ATTENTION else {index: axes[index] for index in (1, 2)}
     site = AttentionSite(node, tensors[0][0], tensors[0][-2], tensors[max(axes)][-2], axes[0], key_axes)
-    is_causal = attribute(node, "is_causal") or attribute(node, "unidirectional")
-    if is_causal and site.rows != site.keys:
+    if is_causal(node) and site.rows != site.keys:
         return None
     sizes = tuple(map(shapes.unknowns.unless_one, (shapes[site.bias] or ())[-2:]))
     return site if site.bias is None or sizes == (site.rows, site.keys) else None

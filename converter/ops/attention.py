@@ -45,10 +45,13 @@ def _is_seen(g: Decomposer, q: ir.Value, k: ir.Value, past: ir.Value | None) -> 
     return g.add("Not", g.add("Greater", _count(g, g.size(k, 2)), _lift(g, rows, 1)))
 
 
-def _probabilities(g: Decomposer, q: ir.Value, k: ir.Value, head_size: int, bias: ir.Value | None) -> ir.Value:
+def _probabilities(
+    g: Decomposer, q: ir.Value, k: ir.Value, head_size: int, bias: ir.Value | None, seen: ir.Value | None = None
+) -> ir.Value:
     scaled = g.add("Mul", q, g.setting("scale") or head_size**-0.5)
     scores = g.add("MatMul", scaled, g.add("Transpose", k, perm=[0, 1, 3, 2]))
-    return g.add("Softmax", g.plus(scores, bias), axis=-1)
+    scores = g.plus(scores, bias)
+    return g.add("Softmax", scores if seen is None else g.add("Where", seen, scores, -np.inf), axis=-1)
 
 
 def _has_any(g: Decomposer, keeps: ir.Value) -> ir.Value:
@@ -154,8 +157,8 @@ def _standard(g: Decomposer) -> list[ir.Value]:
         copies = g.add("Expand", _lift(g, value, 2), [1, 1, heads[0] // heads[1], 1, 1])
         return g.add("Reshape", copies, [0, heads[0], -1, size])
 
-    bias, live = _standard_bias(g, q, k, past_k, mask)
-    result = g.add("MatMul", _probabilities(g, q, repeated(k, sizes[1]), sizes[0], bias), repeated(v, sizes[2]))
+    bias, seen, live = _standard_bias(g, q, k, past_k, mask)
+    result = g.add("MatMul", _probabilities(g, q, repeated(k, sizes[1]), sizes[0], bias, seen), repeated(v, sizes[2]))
     if live is not None and g.has_empty_rows:
         result = g.add("Where", live, result, 0)
     return [_join(g, result, heads[0] * sizes[2]) if is_flat else result, k, v]
@@ -163,15 +166,15 @@ def _standard(g: Decomposer) -> list[ir.Value]:
 
 def _standard_bias(
     g: Decomposer, q: ir.Value, k: ir.Value, past: ir.Value | None, mask: ir.Value | None
-) -> tuple[ir.Value | None, ir.Value | None]:
-    """The bias, and which rows see any key. The op gives zeros for the others.
+) -> tuple[ir.Value | None, ir.Value | None, ir.Value | None]:
+    """The bias, the causal mask if that is apart, and which rows see any key. The op gives zeros for the others.
 
     ONNX Runtime, unlike the standard, takes the lowest float for a mask too.
     """
     seen = _is_seen(g, q, k, past) if g.setting("is_causal") else None
     lowest = float(g.dtype.min)
     if mask is None:
-        return seen and g.add("Where", seen, 0, lowest), None
+        return seen and g.add("Where", seen, 0, lowest), None, None
     if mask.dtype not in (BOOL, g.dtype):
         raise NearMiss("its mask is of integers")
     # From opset 24 a mask may be shorter than the keys. Broadcasting would take one of length 1 for all of them.
@@ -182,9 +185,11 @@ def _standard_bias(
         pads = g.add("Concat", before, _lift(g, missing, 0), axis=0)
         mask = g.add("Pad", mask, pads, None if mask.dtype == BOOL else -np.inf)
     keeps = mask if mask.dtype == BOOL else g.add("Greater", mask, lowest)
-    keeps = keeps if seen is None else g.add("And", keeps, seen)
-    live = _has_any(g, keeps)
-    return g.add("Where", keeps, 0 if mask.dtype == BOOL else mask, lowest), live
+    both = keeps if seen is None else g.add("And", keeps, seen)
+    live = _has_any(g, both)
+    if mask.dtype != BOOL and g.has_empty_rows:  # In one bias, 16 bits would not tell a later key from a masked one.
+        return g.add("Where", keeps, mask, lowest), seen, live
+    return g.add("Where", both, 0 if mask.dtype == BOOL else mask, lowest), None, live
 
 
 def _rotary(g: Decomposer) -> list[ir.Value]:

@@ -83,6 +83,8 @@ def decompose(job: Job) -> None:
         if notices := tuple(decomposition.decompose(job.model, job.target)):
             raise_opset(job)  # The plain ops may need a later one for bf16.
         job.notices = tuple(dict.fromkeys((*job.notices, *notices)))
+    elif not job.options.lists_only:
+        decomposition.decompose_beyond_guards(job.model, job.target)
 
 
 def simplify(job: Job) -> None:

@@ -22,6 +22,8 @@ _HUGE = -MASKING
 # Half of fp16's range. bf16 has more, but attention kernels scale their bias before they take exponents.
 _BUDGET = {ir.DataType.FLOAT16: 2.0**15, ir.DataType.BFLOAT16: 2.0**40}
 _LARGEST_MASK = 1 << 26
+# Both types hold these shares exactly, and the least of them still tells a huge fill from a mild one.
+_RANK_STEP, _LOWEST_RANK = 1 / 16, 3
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,27 @@ def find_masks(model: ir.Model, dtype: ir.DataType) -> Masks:
         return Masks({}, set(), set())
     used = {each for value in found if (maker := value.producer()) for each in float_sources(maker) if each in flags}
     used |= {node.outputs[0] for node in upstream(used, lambda node: node.outputs[0] in flags)}
-    return Masks({value: unit * loads[value] for value in found}, used, (found & pure) | used)
+    units = _ranked(_depths(nodes, loads), found, unit)
+    return Masks({value: units[value] * loads[value] for value in found}, used, (found & pure) | used)
+
+
+def _depths(nodes: list[ir.Node], loads: dict[ir.Value, float]) -> dict[ir.Value, float]:
+    """The size of the largest finite fill that each mask is made from. Infinite for one that is fed."""
+    depths = dict.fromkeys(loads, math.inf)
+    for value in loads:
+        if (contents := array(value, _LARGEST_MASK) if value.producer() is None else None) is not None:
+            depths[value] = float(np.abs(contents).max(initial=0, where=np.isfinite(contents)))
+    for node in (node for node in nodes if node.outputs[0] in loads):
+        carried = [depths[value] for value in operands(node) if value in loads]
+        depths |= dict.fromkeys(node.outputs, max(carried) if carried else -_filled_with(node))
+    return depths
+
+
+def _ranked(depths: dict[ir.Value, float], masks: Set[ir.Value], unit: float) -> dict[ir.Value, float]:
+    """What one fill is cut to. Unequal fills keep their order: a row that keeps no key takes the least masked ones."""
+    deepest = sorted({depths[value] for value in masks if unit < depths[value] < math.inf}, reverse=True)
+    ranks = {depth: min(rank, _LOWEST_RANK) for rank, depth in enumerate(deepest)}
+    return {value: max(unit * (1 - ranks.get(depths[value], 0) * _RANK_STEP), LEAST_FILL) for value in masks}
 
 
 def _joins_scores(model: ir.Model, nodes: list[ir.Node]) -> dict[ir.Value, bool]:

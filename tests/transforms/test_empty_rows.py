@@ -276,3 +276,58 @@ def test_on_rocm_a_mild_fill_is_taken_from_an_empty_row_since_the_kernel_adds_it
     result.graph.output.add(name=bias)
     found = run_plain(result, with_empty_rows("padded"))[bias]
     assert not found[2].any() and found[1].min() == -1e4
+
+
+@pytest.mark.parametrize("form", ["cuda", "unfused"])
+@pytest.mark.parametrize(("causal", "padding"), [(LEAST, -1e9), (-1e9, LEAST)])
+@pytest.mark.parametrize(
+    "masking",
+    [
+        f"{PRODUCT}  c = Where(seen, zero, ahead)  t = Add(s, c)  m = Add(t, bias)",
+        "t = Where(seen, s, ahead)  m = Where(keep, t, fill)",
+    ],
+    ids=["added", "selected"],
+)
+def test_unequal_fills_keep_their_order(masking, causal, padding, form):
+    body = layer(f"{CAUSAL}  {masking}  {SOFTMAX}")
+    text = (
+        f"g (float[B,T,16] x, float[B,K,16] context, bool[B,1,1,T] keep) => (float[B,T,16] y) {CONSTANTS} {{ {body} }}"
+    )
+    model, feed = parse(text, fill=f32(padding), ahead=f32(causal), **WEIGHTS), with_empty_rows("padded")
+    feed["keep"][2, ..., -1] = True
+    assert worst_row(model, convert(model, **FORMS[form]).model, feed) < 2e-2
+
+
+OWN_OPS = {
+    "causal": "Attention<q_num_heads=2, kv_num_heads=2, is_causal=1>(q, k, v, bias)",
+    "unidirectional": "com.microsoft.MultiHeadAttention<num_heads=2, unidirectional=1>(q, k, v, , , bias)",
+    "with offsets": "com.microsoft.MultiHeadAttention<num_heads=2>(q, k, v, offsets, , bias)",
+    "packed": "com.microsoft.Attention<num_heads=2>(x, w, offsets, , , bias)",
+}
+
+
+def own_op(kind):
+    text = f"""g (float[B,T,16] x, float[B,K,16] context, bool[B,1,T,T] keep) => (float[B,T,16] y) {CONSTANTS} {{
+        q = MatMul(x, wq)  k = MatMul(x, wk)  v = MatMul(x, wv)  {CHOICE}  o = {OWN_OPS[kind]}  y = MatMul(o, wo) }}"""
+    return parse(text, 23 if kind == "causal" else 17, fill=f32(-1e9), w=(16, 48), offsets=(48,), **WEIGHTS)
+
+
+@pytest.mark.parametrize("form", ["cuda", "tensorrt"])
+@pytest.mark.parametrize("kind", OWN_OPS)
+def test_an_own_op_that_is_causal_or_finishes_its_queries(kind, form):
+    result = convert(model := own_op(kind), **FORMS[form])
+    assert is_fused(result.model) == (form == "cuda") and result.plan.low_heavy_ops >= 5
+    assert worst_row(model, result.model, with_empty_rows("graph")) < 2e-2
+
+
+@pytest.mark.parametrize("past", [0, 3])
+def test_a_causal_op_sees_its_past_and_no_later_key(past):
+    text = f"""g (float[B,T,16] x, float[B,2,P,8] pk, float[B,2,P,8] pv, bool[B,1,T,K] keep)
+        => (float[B,T,16] y, float[B,2,K,8] nk, float[B,2,K,8] nv) {CONSTANTS} {{
+        q = MatMul(x, wq)  k = MatMul(x, wk)  v = MatMul(x, wv)  {CHOICE}
+        o, nk, nv = Attention<q_num_heads=2, kv_num_heads=2, is_causal=1>(q, k, v, bias, pk, pv)  y = MatMul(o, wo) }}"""
+    model, rng = parse(text, 23, fill=f32(-1e9), **WEIGHTS), np.random.default_rng(0)
+    feed = {name: rng.standard_normal((3, 2, past, 8), f32) for name in ("pk", "pv")}
+    keep = np.arange(past + 5) >= np.reshape([0, 2, past + 2], (3, 1, 1, 1))
+    feed |= {"x": rng.standard_normal((3, 5, 16), f32), "keep": keep.repeat(5, 2)}
+    assert worst_row(model, convert(model).model, feed) < 2e-2

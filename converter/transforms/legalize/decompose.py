@@ -9,12 +9,14 @@ from ...analysis.shapes import Shapes
 from ...graph.builder import Builder
 from ...graph.edit import Editor
 from ...graph.nodes import FLOAT, TYPE_NAMES, is_tensor, op, walk
+from ...graph.notes import PINNED
 from ...ops.attention import ATTENTION, MULTI_HEAD_ATTENTION
 from ...ops.base import OPS, Decomposer
 from ...ops.norms import LAYER_NORM
 from ...ops.standard import OFTEN_MISSING
 from ...targets import Target
 from ..driver import Context, NearMiss, Outcome, apply
+from ..fuse.attention.empty_rows import beyond_guards
 from ..normalise import normalise
 from .base import Legalization
 
@@ -70,6 +72,18 @@ def decompose(model: ir.Model, target: Target) -> Iterator[str]:
 def decompose_attention(model: ir.Model, target: Target) -> None:
     """For a shared cache, under which every token sees itself."""
     _apply(_CausalAttention, model, target)
+
+
+def decompose_beyond_guards(model: ir.Model, target: Target) -> None:
+    """Such an attention is fused again, as an op whose empty rows can be guarded."""
+    nodes = beyond_guards(model)
+
+    class Unguarded(_FusedOp):
+        def applies(self, node: ir.Node) -> bool:
+            return node in nodes and not PINNED.of(node) and target.kernels.has_kernel(op(node), 1, {})
+
+    if nodes:
+        _apply(Unguarded, model, target)
 
 
 def _apply(pattern: type[_FusedOp], model: ir.Model, target: Target) -> list[Outcome]:

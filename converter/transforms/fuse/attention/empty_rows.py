@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ....analysis.attention import ABSENT, HIDING
-from ....analysis.fills import CARRIERS, FED, FillFinder, Fills
+from ....analysis.attention import ABSENT, HIDING, is_causal
+from ....analysis.fills import CARRIERS, FED, SWALLOWING, FillFinder, Fills
 from ....analysis.flow import downstream, float_sources, sources, upstream
 from ....analysis.mask_bounds import KEY, ONE, QUERY, ZERO, Interval, Labels, MaskBounds
 from ....analysis.roles import roles_of
@@ -42,7 +42,9 @@ class EmptyRows(NamedTuple):
     def have_levels(self) -> bool:
         """Whether it matters how deeply each key is masked."""
         fills = self.fills
-        return (fills.has_huge and fills.are_summed) or (self.are_zeroed and len(fills.sizes) > 1)
+        if self.are_zeroed and len(fills.sizes) > 1:
+            return True
+        return fills.has_huge and (fills.are_summed or sum(SWALLOWING <= size < math.inf for size in fills.sizes) > 1)
 
 
 # On each masked Softmax, from before its fills were cut. Later also on a fused op whose rows are to be guarded.
@@ -58,11 +60,7 @@ def note_fills(model: ir.Model) -> None:
     steps = dict(step for node in softmaxes for step in mask_steps(node))
     terms = [each for node, scores in steps.items() for each in float_sources(node) if each is not scores]
     biases = {node: bias for node in walk(model.graph) if (bias := _own_bias(node)) is not None}
-    terms += biases.values()
-    carriers = upstream(terms, lambda node: op(node) in CARRIERS - {"Mul"} or _is_scaling(node))
-    for value in (*terms, *(each for node in carriers for each in float_sources(node))):
-        if value.is_graph_input() and value.graph is model.graph:
-            FED.set(value, True)
+    _note_fed([*terms, *biases.values()], model)
     finder = FillFinder({node for node in steps if op(node) == "Where"})
     for softmax in softmaxes:
         if (fills := finder.of(operands(softmax)[0])).sizes:
@@ -71,19 +69,53 @@ def note_fills(model: ir.Model) -> None:
     for node in (node for node in biases if op(node) == ATTENTION):
         ADDED_KEY.set(node, -math.inf)
     if finite := [node for node, bias in biases.items() if finder.of(bias).has_huge or finder.of(bias).has_mild]:
-        grids = Grids(shapes := Shapes(model))
-        for node in shapes.nodes():
-            grids.learn(node)
+        grids = _grids_of(model)
         for node in (node for node in finite if may_empty(biases[node], None, (QUERY, KEY), grids)):
             fills = finder.of(biases[node])
             EMPTY_ROWS.set(node, EmptyRows(fills, op(node) == ATTENTION and max(fills.sizes) >= -HIDING))
 
 
+def beyond_guards(model: ir.Model) -> set[ir.Node]:
+    """The model's own ops that finish their queries inside, where no guard reaches those of an empty row."""
+    biases = {node: bias for node in walk(model.graph) if (bias := _bias(node)) and not _own_bias(node)}
+    _note_fed(list(biases.values()), model)
+    finder = FillFinder()
+    if not (nodes := [node for node, bias in biases.items() if finder.of(bias).has_huge]):
+        return set()
+    padding = EmptyRowFinder(grids := _grids_of(model))
+
+    def is_unseen(node: ir.Node) -> bool:
+        q, k = operands(node)[0], operands(node)[op(node) == MULTI_HEAD_ATTENTION]
+        if is_causal(node) or len(dims := grids.shapes[q] or ()) < 2:
+            return False
+        return padding.is_unseen_padding(q, k, dims[1], [(Mask(biases[node], []), (QUERY, KEY))])
+
+    return {node for node in nodes if may_empty(biases[node], None, (QUERY, KEY), grids) and not is_unseen(node)}
+
+
+def _note_fed(terms: list[ir.Value], model: ir.Model) -> None:
+    carriers = upstream(terms, lambda node: op(node) in CARRIERS - {"Mul"} or _is_scaling(node))
+    for value in (*terms, *(each for node in carriers for each in float_sources(node))):
+        if value.is_graph_input() and value.graph is model.graph:
+            FED.set(value, True)
+
+
+def _grids_of(model: ir.Model) -> Grids:
+    grids = Grids(shapes := Shapes(model))
+    for node in shapes.nodes():
+        grids.learn(node)
+    return grids
+
+
+def _bias(node: ir.Node) -> ir.Value | None:
+    bias = operand(node, BIAS_INPUT[op(node)]) if op(node) in BIAS_INPUT else None
+    return bias if bias is not None and bias.dtype == FLOAT else None
+
+
 def _own_bias(node: ir.Node) -> ir.Value | None:
     """That of an attention op which takes its queries as they are."""
     is_plain = op(node) == ATTENTION or (op(node) == MULTI_HEAD_ATTENTION and operand(node, 1) and not operand(node, 3))
-    bias = operand(node, BIAS_INPUT[op(node)]) if is_plain else None
-    return bias if bias is not None and bias.dtype == FLOAT else None
+    return _bias(node) if is_plain else None
 
 
 def _is_scaling(node: ir.Node) -> bool:

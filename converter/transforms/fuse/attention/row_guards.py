@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from ....analysis.attention import FLOOR, HIDING
+from ....analysis.attention import FLOOR, HIDING, is_causal
 from ....analysis.fills import LEAST_FILL, FillFinder, floor_of
 from ....analysis.flow import downstream, upstream
 from ....analysis.mask_bounds import KEY, QUERY
@@ -26,9 +26,10 @@ from ....analysis.shapes.grids import Grids
 from ....graph.builder import Operand
 from ....graph.edit import Editor, sweep
 from ....graph.metadata import PADDING
-from ....graph.nodes import BOOL, FLOAT, attribute, op, operands, producer, scalar, walk
+from ....graph.nodes import BOOL, FLOAT, attribute, op, operand, operands, producer, scalar, walk
 from ....ops import BIAS_INPUT, RESHAPES
 from ....ops.attention import ATTENTION
+from ....ops.base import OPS
 from ....targets import Target
 from ..base import FusionBuilder
 from ..layout import padded, scaling
@@ -36,7 +37,7 @@ from .empty_rows import ADDED_KEY, EMPTY_ROWS, MILD_LIMIT, EmptyRowFinder, Empty
 from .match import Mask, mask_steps, path_to_product
 
 _LOWEST = -3.4028234663852886e38
-_WHERE_SINCE = 9
+_WHERE_SINCE, _RANGE_SINCE = 9, 11
 
 
 class _Parts(NamedTuple):
@@ -234,6 +235,9 @@ def _guard_fused(node: ir.Node, guard: RowGuard) -> None:
     parts = guard.parts(floor_of(producer(bias))[0] if is_floored else bias)
     if parts.fills is None:
         return
+    if is_causal(node):
+        parts = parts._replace(fills=_seen_fills(parts.fills, node, guard))
+    assert parts.fills is not None
     top = guard.top(builder.reshape(parts.fills, padded(builder.dims(parts.fills))))
     if shifts or (parts.are_added and rows.fills.has_huge):
         shift = guard.add("Max", top, _least(builder)) if rows.fills.has_infinite else top
@@ -255,6 +259,33 @@ def _guard_fused(node: ir.Node, guard: RowGuard) -> None:
         for reader, place in readers:
             reader.replace_input_with(place, zeroed)
         _take_over(result, zeroed)
+
+
+def _seen_fills(fills: ir.Value, node: ir.Node, guard: RowGuard) -> ir.Value:
+    """With the keys that a causal op hides below all others, so that they do not count as kept."""
+    builder, bias = guard.builder, operand(node, BIAS_INPUT[op(node)])
+    if bias is None or builder.opset < _RANGE_SINCE or len(dims := builder.dims(bias)) < 2:
+        return fills
+    slots = OPS[op(node)].cache_slots
+    past = operand(node, min(slots))
+    if any(node.inputs[max(slots) + 1 :]):  # Lengths that are fed move the diagonal.
+        return fills
+
+    def size(value: ir.Value, axis: int) -> ir.Value:
+        """From the earliest tensor that has it, so that the layers share it."""
+        own = builder.shapes[value]
+        is_known = own is not None and builder.sources([own[axis]]) is not None
+        return builder.add("Gather", builder.vector([own[axis]]), 0) if own and is_known else builder.size(value, axis)
+
+    rows, keys = (builder.add("Range", 0, size(bias, axis), 1) for axis in (-2, -1))
+    if past is not None:
+        rows = builder.add("Add", rows, size(past, -2))
+    elif op(node) != ATTENTION and dims[-2] != dims[-1]:  # Its CUDA kernels end the diagonal at the last key.
+        rows = builder.add("Add", rows, builder.add("Sub", size(bias, -1), size(bias, -2)))
+    is_ahead = builder.declare(builder.add("Greater", keys, builder.add("Unsqueeze", rows, axes=[1])), dims[-2:])
+    return builder.declare(
+        guard.add("Where", is_ahead, _least(builder), fills), (*builder.dims(fills)[:-2], *dims[-2:])
+    )
 
 
 def _least(builder: FusionBuilder) -> float:
