@@ -42,7 +42,7 @@ def runs_to_widen(
         steps += trace()
     values = {str(value.name): value for node in walk(model.graph) for value in node.outputs}
     errors = {step.tensor: step.error or 0 for step in steps}
-    places = sorted(magnifying(values, steps, verdict.tolerance), key=lambda each: errors[str(each.name)])
+    places = sorted(magnifying(values, steps, (verdict.error or 0) / 2), key=lambda each: errors[str(each.name)])
     leading = set(map(key, upstream(places[-1:], lambda _: True, sources)))
     for names in ([name for name in reversed(list(low)) if name in leading], list(low)):
         totals = accumulate(low[name] for name in names)

@@ -2,7 +2,7 @@
 
 One that is too small to gain is converted all the same, since its user expects that. But where fp32 nodes in its middle
 take Casts that no fusion makes up for, it goes back to fp32 early and for good. Only the finished model shows what the
-fusions save, and which nodes the repair holds.
+fusions save. A model of dynamic sizes is left as it is, since it may be served at a size at which those layers gain.
 """
 
 from collections import Counter
@@ -13,6 +13,7 @@ import onnx_ir as ir
 from ..graph.nodes import FLOAT, is_low, key, op, operands, origins, stands_for, walk, weight
 from ..ops import RESHAPES
 from ..precision.cost import FEWER_LAUNCHES
+from ..precision.plan import REPAIRED
 from ..precision.selection import float_interface
 from ..precision.slots import ROUNDS_INSIDE
 from .checking import check
@@ -24,9 +25,11 @@ def trim(job: Job) -> None:
     is_weighed = not (job.options.lists_only or job.options.weights_only or job.target.fuses_casts)
     if not is_weighed or job.stored is not None or job.verdict.status != "passed":
         return
+    if not all(value.shape is not None and value.shape.is_static() for value in job.original.graph.inputs):
+        return
     decisions = {node: job.plan.decisions[key(node)] for node in job.planner.nodes}
-    # With its Casts, such an op stands in for a 16-bit kernel that is fp32 inside. The layers around it stay.
-    if any(each.rule == ROUNDS_INSIDE for each in decisions.values()):
+    # With their Casts, such nodes stand in for a 16-bit kernel that is fp32 inside. The layers around them stay.
+    if any(each.rule in (ROUNDS_INSIDE, REPAIRED.rule) for each in decisions.values()):
         return
     most_casts = len(float_interface(job.original)) + _launches_saved(job)
     fused = {name for each in job.fusions.outcomes if each.op for name in each.nodes}

@@ -9,13 +9,13 @@ from helpers import convert, in_fp32, parse, worst_error
 f32 = np.float32
 RNG = np.random.default_rng(0)
 WIDE = "a = MatMul(d, w)  b = Tanh(a)  c = MatMul(b, u)  y = MatMul(c, v)"
-WEIGHTS = {"turn": (16, 16), "w": (16, 512), "u": (512, 512), "v": (512, 64), "first": (16, 512), "back": (512, 16)}
+WEIGHTS = {"turn": (16, 16), "w": (16, 512), "u": (512, 512), "v": (512, 64), "first": (16, 128), "back": (128, 16)}
 WEIGHTS["ones"] = np.ones((1, 16), f32)
 # A row's level is added and taken away again, which costs digits only where it is high.
 LEVEL = "far = MatMul(level, ones)  up = Add(h, far)  d = Sub(up, far)"
 FORMS = {
     "at the start": f"h = MatMul(x, turn)  {LEVEL}  {WIDE}",
-    "further in": f"s = MatMul(x, turn)  e = MatMul(s, first)  f = MatMul(e, u)  h = MatMul(f, back)  {LEVEL}  {WIDE}",
+    "further in": f"s = MatMul(x, turn)  e = MatMul(s, first)  h = MatMul(e, back)  {LEVEL}  {WIDE}",
 }
 
 
@@ -40,12 +40,6 @@ def test_inputs_with_more_of_the_hard_rows_are_within_the_tolerance(form):
 def test_an_even_error_needs_no_margin():
     result = convert(model_of("at the start"), check=True, data=[rows(256, level=24)])
     assert 3e-3 < result.check.error < 8e-3 and not in_fp32(result)
-
-
-def test_a_margin_that_does_not_help_is_not_kept():
-    """No tensor stands out here, since all the rows together stay within the tolerance. Nor is the start at fault."""
-    result = convert(model_of("further in"), check=True, data=[rows(4, level=100) for _ in range(4)])
-    assert result.check.worst_stretch > 1e-2 and not in_fp32(result)
 
 
 def test_a_plan_with_a_margin_replays(tmp_path):

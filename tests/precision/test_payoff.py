@@ -85,12 +85,12 @@ def test_a_small_model_goes_back_to_fp32_where_more_casts_would_cost_launches(tm
     ("sizes", "options"),
     [
         ((4, 16), {}),
-        ((256, 256, "B", 256), {}),
+        ((16, 4, "B"), {}),
         ((), {"lists": OpLists.preset().move(lower_precision="MatMul")}),
         ((), {"io_dtype": "low"}),
         ((), {"target": "migraphx"}),
     ],
-    ids=["most of the arithmetic", "gains on a larger batch", "chosen", "16-bit output", "a compiler"],
+    ids=["most of the arithmetic", "may gain on a larger batch", "chosen", "16-bit output", "a compiler"],
 )
 def test_its_last_layer_stays_16_bit_where_it_counts_or_the_user_says_so(sizes, options):
     assert precisions(convert(around_an_island(*sizes), check=True, **options))["y"] == "fp16"

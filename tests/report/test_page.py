@@ -99,7 +99,7 @@ def test_every_part_is_shown(show, data):
     assert len(heights(page, "#errors .dots")) == len(data["errors"]) > 0
     assert "excluded by '/layer.0/attention/Softmax'" in rows(page, "regions")[0][3]
     results = [row[1] for row in rows(page, "fusions")]
-    assert results[0].startswith("missed: ") and "made: com.microsoft.Attention" in results
+    assert results[0].startswith("missed: ") and "made: Attention" in results
     page.locator("#fusions summary").first.click()
     assert page.locator("#fusions code").first.inner_text() in [each["at"] for each in data["fusions"] if each["why"]]
 
@@ -134,7 +134,7 @@ def test_search_finds_fused_and_folded_ops(show, data):
     page = show(data)
     page.fill("#search", "Erf")
     assert [row[1] for row in rows(page, "nodes")] == [each["op"] for each in data["nodes"] if "Gelu" in each["op"]]
-    for word, op in (("Attention", "com.microsoft.Attention"), ("com.microsoft.BiasGelu",) * 2):
+    for word, op in (("Attention",) * 2, ("com.microsoft.BiasGelu",) * 2):
         page.fill("#search", word)
         fused = [each["names"][-1] for each in data["nodes"] if each["fusion"] == f"fused into {op}"]
         assert [row[0].split("\n")[0] for row in rows(page, "nodes")] == fused != []

@@ -18,10 +18,13 @@ LAYER = """g (float[B, S, 32] x) => (float[B, S, 32] y) {
 def layer(*, is_masked=False, sizes="B, S"):
     text = LAYER
     if is_masked:
-        text = text.replace("32] x)", "32] x, float[B, 1, 1, S] mask)")
-        text = text.replace("p = Softmax<axis=-1>(t)", "u = Add(t, mask) p = Softmax<axis=-1>(u)")
+        text = text.replace("32] x)", "32] x, bool[B, 1, 1, S] mask)")
+        text = text.replace(
+            "p = Softmax<axis=-1>(t)", "b = Where(mask, zero, fill) u = Add(t, b) p = Softmax<axis=-1>(u)"
+        )
     text = text.replace("[B, S,", f"[{sizes},")
     weights = dict.fromkeys(("wq", "wk", "wv", "wo"), (32, 32)) | {"gamma": (32,), "beta": (32,)}
+    weights |= {"zero": np.float32(0), "fill": np.float32(-1e4)} if is_masked else {}
     return parse(text, split=np.array([0, 0, 2, 16]), join=np.array([0, 0, 32]), scale=np.float32(0.25), **weights)
 
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from ...analysis.shapes import ShapeBuilder, Shapes
 from ...analysis.shapes.rules import slice_bounds
 from ...graph.nodes import attribute, op, operand, operands, producer, scalar, sole_reader, stands_for
-from ...graph.notes import ORIGINS, PINNED
+from ...graph.notes import EXCLUDED, ORIGINS, PINNED
 from ...ops import RANDOM
 
 # For each op: the number that changes nothing, and the inputs that may hold it.
@@ -115,7 +115,7 @@ def resized_fill(node: ir.Node, builder: ShapeBuilder) -> ir.Value | None:
     is_plain = attribute(node, "mode", "nearest") == "nearest" and "keep_aspect_ratio_policy" not in node.attributes
     if not is_plain or attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
         return None
-    if builder.shapes[sizes] in (None, (0,)) or PINNED.of(node) or PINNED.of(fill):
+    if builder.shapes[sizes] in (None, (0,)) or PINNED.of(node) or EXCLUDED.of(fill):
         return None
     result = builder.repeat(fill, sizes)
     ORIGINS.set(producer(result), stands_for(node))

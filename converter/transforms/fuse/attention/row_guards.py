@@ -60,12 +60,17 @@ class RowGuard:
     def add(self, name: str, *inputs: Operand, **settings: Any) -> ir.Value:
         """In fp32, if the target has no 16-bit kernel."""
         builder = self.builder
-        is_low = [isinstance(each, ir.Value) and each.dtype == builder.dtype for each in inputs]
-        if builder.has(name) or not any(is_low):
+        if builder.has(name) or not any(isinstance(each, ir.Value) and each.dtype == builder.dtype for each in inputs):
             return builder.add(name, *inputs, **settings)
-        wide = (builder.add("Cast", each, to=FLOAT) if low else each for each, low in zip(inputs, is_low, strict=True))
+        wide = (
+            self._wide(each) if isinstance(each, ir.Value) and each.dtype == builder.dtype else each for each in inputs
+        )
         result = builder.add(name, *wide, **settings)
         return result if result.dtype == BOOL else builder.add("Cast", result, to=builder.dtype)
+
+    def _wide(self, value: ir.Value) -> ir.Value:
+        source = operands(producer(value))[0] if op(value.producer()) == "Cast" else value
+        return source if source.dtype == FLOAT else self.builder.cast(value, FLOAT)
 
     def parts(self, value: ir.Value) -> _Parts:
         found, node = self.finder.of(value), value.producer()
@@ -109,7 +114,7 @@ class RowGuard:
     def top(self, fills: ir.Value, count: int = 1) -> ir.Value:
         """The largest entry of each row, which runs over the last `count` axes."""
         builder, rank = self.builder, len(self.builder.dims(fills))
-        wide = fills if builder.has("ReduceMax") or fills.dtype == FLOAT else builder.add("Cast", fills, to=FLOAT)
+        wide = fills if builder.has("ReduceMax") or fills.dtype == FLOAT else self._wide(fills)
         top = builder.add("ReduceMax", wide, axes=list(range(max(rank - count, 0), rank)))
         # Where each row is known to keep a key, a zero in its place takes the guard out again.
         model = builder.editor.model
