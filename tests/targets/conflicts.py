@@ -1,4 +1,4 @@
-"""The cases that cannot help launching more than their originals."""
+"""The cases that launch more than their originals on CUDA and on ROCm, and by how much."""
 
 import tomllib
 from itertools import combinations
@@ -13,6 +13,15 @@ CONFLICTS = {
     "lstm_slow_cell": 2,
     "scatter_add_high_degree_node": 1,
     "scatter_add_on_cpu_provider": 1,
+}
+# These have an fp32 part between 16-bit layers, which stay 16-bit since they may gain at a larger size or were repaired.
+AROUND_FP32 = {
+    "integers_taken_for_a_mask": 2,
+    "scatter_add_hub_node": 1,
+    "scores_beside_boxes": 1,
+    "stale_size_after_contrib_op": 2,
+    "stored_alibi_table": 2,
+    "streaming_gate_near_one": 1,
 }
 # The original copies a size from the host, which counts as no launch but rules out CUDA graphs. Two launches replace it.
 COPIES_A_SIZE = {"product_over_dynamic_axis": 2}

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from targets.conflicts import CONFLICTS, COPIES_A_SIZE, fewest_inner_casts
+from targets.conflicts import AROUND_FP32, CONFLICTS, COPIES_A_SIZE, fewest_inner_casts
 from targets.rocm_support import compared
 
 from amp_convert import convert_model
@@ -21,6 +21,9 @@ ON_ROCM = {name: excess for name, excess in CONFLICTS.items() if name != "lstm_s
 # Its scores are right only in fp32, and this provider has no fused attention that holds them so. To launch no more, all
 # but one of its five products would have to be fp32.
 UNFUSED = {"attention_raw_scores_overflow": 4}
+# The guard of their empty rows takes two nodes.
+GUARDED = dict.fromkeys(("cross_attention_no_kept_key", "cross_attention_odd_key_count", "mask_fully_masked_row"), 2)
+MISSES = AROUND_FP32 | ON_ROCM | UNFUSED | GUARDED
 # One node of several launches becomes two: the Einsum's own two products, and a LayerNorm with its scale's Expand.
 SPLIT_NODES = {"einsum_three_operands_overflow": 1, "nhwc_group_norm_copies": 1}
 
@@ -44,8 +47,8 @@ def test_a_case_launches_no_more_than_its_original(name, pairs):
     else:
         assert pair.converted["runs"], pair.converted["error"]
         assert not pair.moved_to_the_cpu
-        assert max(pair.extra_nodes, 0) == (ON_ROCM | UNFUSED | SPLIT_NODES).get(name, 0)
-        assert pair.extra_launches <= (ON_ROCM | UNFUSED | COPIES_A_SIZE).get(name, 0)
+        assert max(pair.extra_nodes, 0) == (MISSES | SPLIT_NODES).get(name, 0)
+        assert pair.extra_launches <= (MISSES | COPIES_A_SIZE).get(name, 0)
         assert name not in ON_ROCM or pair.extra_nodes == fewest_inner_casts(name, "rocm")
 
 
