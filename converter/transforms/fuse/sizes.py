@@ -30,7 +30,7 @@ class EarlyShape(Fusion):
         maker = operands(node)[0].producer()
         if maker is None or maker in self._live or node.outputs[0].is_graph_output():
             return None
-        return earlier_shape(node, self.builder)
+        return earlier_shape(node, self.builder, spares_cpu=self.target.spares_cpu)
 
 
 class HostSizes(Fusion):

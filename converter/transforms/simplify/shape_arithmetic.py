@@ -9,6 +9,8 @@ from ...analysis.shapes.rules import shape_part
 from ...graph.nodes import attribute, op, weight
 from .constants import ConstantPool
 
+_SHAPE_PARTS_SINCE = 15
+
 
 def record_shape(value: ir.Value, shapes: Shapes) -> None:
     """Write the rank and the static sizes to the value, for the stages that follow."""
@@ -37,10 +39,19 @@ def constant_target(node: ir.Node, shapes: Shapes, constants: ConstantPool) -> N
         del node.attributes["allowzero"]
 
 
-def earlier_shape(node: ir.Node, builder: ShapeBuilder) -> ir.Value | None:
-    """Read a Shape from where its sizes first appear, so that it keeps no tensor alive that a fold removes."""
+def earlier_shape(node: ir.Node, builder: ShapeBuilder, *, spares_cpu: bool = False) -> ir.Value | None:
+    """Read a Shape from where its sizes first appear, so that it keeps no tensor alive that a fold removes.
+
+    With `spares_cpu`, sizes that lie side by side there are read by one Shape, with no Gather or Concat.
+    """
     dims = builder.shapes[node.inputs[0]] if op(node) == "Shape" else None
     sources = None if dims is None else builder.sources(shape_part(node, dims))
     if dims is None or sources is None or all(value is node.inputs[0] for value in sources):
         return None
-    return builder.vector(shape_part(node, dims))
+    wanted = tuple(shape_part(node, dims))
+    for value in sources if spares_cpu and builder.opset >= _SHAPE_PARTS_SINCE else ():
+        held = builder.shapes[value] or ()
+        for start in range(len(held)):
+            if held[start : start + len(wanted)] == wanted:
+                return builder.add("Shape", value, start=start, end=start + len(wanted))
+    return builder.vector(wanted)
