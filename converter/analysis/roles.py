@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from ..graph.nodes import MASKING, attribute, op, operand, operands, rank, readers, scalar, size, weight
 from ..ops import BIAS_INPUT, MOVEMENT
+from ..ops.layers import GATHER_BLOCKS
 from ..ops.norms import EMBED_LAYER_NORM
 from .cache import cached
 from .caches import caches_of
@@ -33,6 +34,7 @@ _COMPARISONS: dict[str, Callable[[float, float], float]] = {
 _ARITHMETIC = _COMPARISONS | {"Add": operator.add, "Mul": operator.mul, "Sub": operator.sub}
 # What is done with a mask besides masking: counting its tokens, and weighing them.
 _COUNTS = ("And", "CumSum", "Mul", "Or", "ReduceMax", "ReduceSum", "Where")
+_LOOKUP_AXES = {"Gather": "axis", GATHER_BLOCKS: "gather_axis"}
 _FEW_ROWS = 16
 _MILD_FILL = -50  # As in `(1 - mask) * -100`.
 
@@ -172,8 +174,8 @@ def _table_rows(uses: list[tuple[ir.Node, int]]) -> int:
     sizes = []
     for node, index in uses:
         table = node.inputs[0]
-        if op(node) == "Gather" and index == 1 and table is not None and table.shape is not None:
-            sizes.append(table.shape[attribute(node, "axis", 0)])
+        if op(node) in _LOOKUP_AXES and index == 1 and table is not None and table.shape is not None:
+            sizes.append(table.shape[attribute(node, _LOOKUP_AXES[op(node)], 0)])
         elif (ids := node.inputs[index]) is not None and (shift := id_shift(node, ids)) is not None:
             lookups = [(each, at) for each, at in node.outputs[0].uses() if weight(each.inputs[0]) is not None]
             sizes += [rows - shift] if (rows := _table_rows(lookups)) > shift else []

@@ -113,3 +113,11 @@ def test_a_cache_is_the_models_own():
         k = MatMul(x, tiny)  grown = Concat<axis=1>(keys, k)  t = Transpose<perm=[0,2,1]>(grown)  y = MatMul(x, t) }"""
     result = convert(parse(text, tiny=np.eye(8, dtype=f32) / 100), check=True)
     assert max(map(abs, result.explain("grown")[0]["range"])) < 0.1 and "old 0" in str(result)
+
+
+def test_ids_of_a_quantised_table_are_drawn_from_all_its_rows():
+    text = """g (int64[b,s] a) => (float[b,s,32] y) {
+        y = com.microsoft.GatherBlockQuantized<block_size=32, gather_axis=0, quantize_axis=1>(table, a, scales) }"""
+    normalise(model := load(parse(text, table=np.zeros((500, 16), np.uint8), scales=np.ones((500, 1), f32))))
+    (found,) = roles_of(model).values()
+    assert (found.kind, found.rows) == ("ids", 500)
