@@ -143,7 +143,7 @@ def _quantised_product(g: Decomposer) -> list[ir.Value]:
     depth, width = g.setting("K"), g.setting("N")
     quarters = np.arange(depth) * _PARTS // depth
     masked = (g.add("Mul", x, g.constant((quarters == part).astype(np.float32), FLOAT)) for part in range(_PARTS))
-    parts = [g.copy(g.node, each, packed, scales, zeros, groups) for each in masked]
+    parts = [g.add(op(g.node), each, packed, scales, zeros, groups, **attributes(g.node)) for each in masked]
     steps = g.add("Reshape", g.add("Mul", scales, scales), [width, -1])
     # The levels have a spread of about a quarter of their number.
     weights = g.times(g.add("ReduceMean", steps, axes=[1], keepdims=0), 4.0 ** g.setting("bits", 4) / 16)
