@@ -16,6 +16,7 @@ from ..graph.notes import Note
 from ..ops import HEAVY, MOVEMENT, without_cpu_kernel
 from ..ops.activations import SWIGLU
 from ..ops.base import OPS, STORED_AS, Decomposer
+from ..ops.layers import MATMUL_N_BITS
 from ..ops.shaders import MODELS
 from ..options import LOW_TYPES, Options
 from ..targets import TARGETS, Target
@@ -127,6 +128,9 @@ class _Emulator:
                     self.weights[value, node.graph] = self.builder.at(node).cast(value, FLOAT)
                 node.replace_input_with(index, self.weights[value, node.graph])
         widen_attributes(node)
+        if op(node) == MATMUL_N_BITS:
+            # With it the CPU rounds the input to 8 bits. That noise, in the original too, would swamp a conversion's.
+            node.attributes.pop("accuracy_level", None)
         if op(node) == "Cast":
             if node.outputs[0] in self.stored:
                 self._take_over(node.outputs[0], stays_low=True)
