@@ -23,6 +23,7 @@ NORMS = frozenset({
     *(name for name, each in OPS.items() if each.is_norm),
 })
 LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")  # Those whose weights can take in a scale.
+RECURRENT = ("GRU", "LSTM", "RNN")
 RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 # These only move or select values, so rounding or scaling may come before or after them.
 MOVEMENT = frozenset({

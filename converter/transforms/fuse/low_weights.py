@@ -5,13 +5,13 @@ import onnx_ir as ir
 
 from ...graph.nodes import FLOAT, TYPE_NAMES, is_tensor, operands, producer, rank, weight
 from ...graph.notes import WIDENED
-from ...ops import LAYERS
+from ...ops import LAYERS, RECURRENT
 from ..driver import Rewrite
 from .base import Fusion, Phase
 
 
 class LowWeights(Fusion):
-    kind, roots = "16-bit weights", (*LAYERS, "Einsum", "GRU", "Gather", "LSTM", "RNN")
+    kind, roots = "16-bit weights", (*LAYERS, *RECURRENT, "Einsum", "Gather")
     phase = Phase.LAST
 
     def prepare(self) -> None:

@@ -8,7 +8,7 @@ from ...analysis.shapes.grids import Grids
 from ...graph.edit import Editor, sweep
 from ...graph.guards import is_size_guard
 from ...graph.nodes import op, operands, walk
-from ...ops import LAYERS
+from ...ops import LAYERS, RECURRENT
 from .constants import ConstantPool
 from .index_grids import gather_in_place
 from .redundancy import Duplicates, passed_through, resized_fill, softmax_in_place
@@ -57,7 +57,8 @@ def simplify(model: ir.Model, *, trusts_names: bool = False, spares_cpu: bool = 
         if (table := resized_table(node, shapes, constants)) is not None:
             node.outputs[0].replace_all_uses_with(table)
             sweep(model)
-    for value in [value for node in walk(model.graph) if op(node) in LAYERS for value in operands(node)[1:]]:
+    layers = [node for node in walk(model.graph) if op(node) in (*LAYERS, *RECURRENT)]
+    for value in [value for node in layers for value in operands(node)[1:]]:
         if constants.readers.few(value) and (stored := computed_weight(value, shapes, constants)) is not None:
             value.replace_all_uses_with(stored)
     record_assumptions(shapes)

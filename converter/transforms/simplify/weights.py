@@ -1,6 +1,7 @@
 """A weight that is computed from stored ones is stored as it is used.
 
-Weight normalisation and a LoRA compute one, and position embeddings are interpolated to a fixed size.
+Weight normalisation and a LoRA compute one, an exporter reorders a recurrent layer's gates, and position embeddings are
+interpolated to a fixed size.
 """
 
 import math
@@ -14,7 +15,7 @@ import onnx_ir as ir
 from ...analysis.flow import upstream
 from ...analysis.shapes import Shapes
 from ...analysis.shapes.known import static_sizes
-from ...graph.nodes import FLOAT, attribute, attributes, is_tensor, op, operand, operands, weight
+from ...graph.nodes import FLOAT, array, attribute, attributes, is_tensor, op, operand, operands, weight
 from ...graph.notes import PINNED
 from ...ops import RESHAPES
 from .constants import TINY, ConstantPool
@@ -71,7 +72,15 @@ def computed_weight(value: ir.Value, shapes: Shapes, pool: ConstantPool) -> ir.V
 
 def _is_known(node: ir.Node) -> bool:
     is_standardising = op(node) == "BatchNormalization" and attribute(node, "training_mode", 0)
-    return not PINNED.of(node) and bool(op(node) in _KNOWN or is_standardising)
+    return not PINNED.of(node) and bool(op(node) in _KNOWN or is_standardising or _is_forward_slice(node))
+
+
+def _is_forward_slice(node: ir.Node) -> bool:
+    """Going backwards, the evaluator does not clamp a start as the runtimes do."""
+    if op(node) != "Slice":
+        return False
+    steps = array(operand(node, 4))
+    return operand(node, 4) is None or (steps is not None and bool((steps > 0).all()))
 
 
 def _in_order(nodes: dict[ir.Node, None]) -> list[ir.Node]:
