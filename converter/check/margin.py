@@ -7,6 +7,7 @@ repair's would end at roundings that are lucky on the samples. So it tries only 
 2. The first ones, whose rounding passes through all the magnification that follows.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate
@@ -23,6 +24,7 @@ from .verdict import Verdict
 
 ALLOWANCE = 1 / 32  # Of the work in 16 bits. Nothing has missed, so a margin may cost little.
 _UNSEEN = 4  # Unseen sentences and recordings were up to about this many times as far off as the worst sample.
+_FIRST_SHARES = (1 / 8, 1 / 4, 3 / 8)  # Of the work in 16 bits, so that most of it stays there.
 _GAIN = 0.75  # Other roundings move an error a little, either way.
 
 
@@ -48,6 +50,17 @@ def runs_to_widen(
         totals = accumulate(low[name] for name in names)
         if run := [name for name, total in zip(names, totals, strict=True) if total <= allowed]:
             yield run
+
+
+def lacks_room(verdict: Verdict) -> bool:
+    return verdict.status == "passed" and (verdict.error or 0) > MARGIN * verdict.tolerance
+
+
+def first_runs(low: Mapping[str, int]) -> Iterator[list[str]]:
+    """Ever longer runs of the first nodes, for an error that builds up evenly. Each ends with a node past its share."""
+    before = list(accumulate(low.values(), initial=0))
+    lengths = sorted({bisect_left(before, share * before[-1]) for share in _FIRST_SHARES})
+    return (list(low)[:length] for length in lengths if 0 < 2 * before[length] <= before[-1])
 
 
 def is_clear_gain(before: Verdict, after: Verdict, *, is_thin: bool) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 
 from ..check.checker import Checker
-from ..check.margin import ALLOWANCE, is_clear_gain, is_near_miss, runs_to_widen
+from ..check.margin import ALLOWANCE, first_runs, is_clear_gain, is_near_miss, lacks_room, runs_to_widen
 from ..check.repair import fusions_to_leave_out, nodes_to_widen
 from ..check.verdict import Verdict
 from ..graph.nodes import key, stands_for
@@ -98,6 +98,7 @@ class _Repair:
         self._mend_miss()
         if self.job.verdict.status != "failed" and not self.job.options.lists_only:
             self._add_margin()
+            self._leave_room_for_sums()
             self._hold_unjudged()
 
     def _add_margin(self) -> None:
@@ -113,6 +114,22 @@ class _Repair:
                 trial = self._attempt(constraints)
                 if is_clear_gain(job.verdict, trial.verdict, is_thin=self.checker.reference.is_thin):
                     return job.adopt(trial)
+
+    def _leave_room_for_sums(self) -> None:
+        """The error of a 16-bit sum is emulated only in its size, so a result that barely passes may miss for real."""
+        job = best = self.job
+        is_default = job.criteria.tolerance == DEFAULT_TOLERANCE[job.options.dtype]
+        if not job.target.longest_sums or not is_default or not lacks_room(job.verdict):
+            return
+        for names in first_runs(self._low_costs()):
+            trial = self._attempt(self._holding(names, NEAR_MISS))
+            is_better = trial.verdict.status == "passed" and (trial.verdict.error or 0) < (best.verdict.error or 0)
+            if is_better and _is_worth_converting(trial.plan, job.plan):
+                best = trial
+            if not lacks_room(best.verdict):
+                break
+        if best is not job:
+            job.adopt(best)
 
     def _hold_unjudged(self) -> None:
         """The verdict goes on saying what evidence is lacking."""

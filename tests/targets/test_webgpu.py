@@ -146,6 +146,26 @@ def test_a_layer_with_no_sound_16_bit_kernel_gets_16_bit_weights(layer, shape):
     assert real_error(model, result.model, standard_feed(model)) < 3e-3
 
 
+def test_a_recurrent_layer_whose_gates_are_reordered_gets_16_bit_weights():
+    text = """g (float[n,1,16] x) => (float[1,1,16] y) {
+        a = Slice(w, zero, cut, one)  b = Slice(w, cut, end, one)  gates = Concat<axis=1>(b, a)
+        "", y = GRU<hidden_size=16>(x, gates, r) }"""
+    bounds = {name: np.array([each]) for name, each in dict(zero=0, one=1, cut=16, end=48).items()}
+    w, r = RNG.standard_normal((2, 1, 48, 16), np.float32) / 4
+    result = for_webgpu(parse(text, w=w, r=r, **bounds))
+    assert result.check.status == "passed"
+    assert {each.dtype.name for each in weights_of(result.model).values()} == {"float16"}
+
+
+def test_a_result_that_barely_passes_gets_room_for_the_real_sums():
+    layers = "  ".join(f"h{each + 1} = MatMul(h{each}, w{each})" for each in range(4))
+    weights = {f"w{each}": np.random.default_rng(each).standard_normal((750, 750), "f") / 27 for each in range(4)}
+    model = parse(f"g (float[16,750] h0) => (float[16,750] h4) {{ {layers} }}", **weights)
+    as_told, result = for_webgpu(model, tolerance=0.011), for_webgpu(model)
+    assert result.check.error < 8e-3 < as_told.check.error < 1e-2 and not in_fp32(as_told)
+    assert result.summary()["arithmetic_share"] > 0.5
+
+
 def residual_stream(gains):
     """A block for each gain, which is the size of what it adds to the stream."""
     text, weights = "s0 = MatMul(x, w)", {"w": (64, 64), "one": np.ones(64, np.float32)}
@@ -315,6 +335,22 @@ def quantised_layer(packed, scale, settings=""):
     text = f"""g (float[1,40,4096] x) => (float[1,40,32] y) {{
         y = com.microsoft.MatMulNBits<K=4096, N=32, bits=4, block_size=32{settings}>(x, packed, scales) }}"""
     return parse(text, packed=packed, scales=np.full(32 * 128, scale, np.float32))
+
+
+def test_a_quantised_layer_with_a_name_is_checked():
+    model = quantised_layer(RNG.integers(0, 256, (32, 128, 16), np.uint8), 0.01)
+    model.graph.node[0].name = "layer"
+    assert verify_model(model, for_webgpu(model, check=False).model).errors
+
+
+@pytest.mark.parametrize("target", ["webgpu", "cuda"])
+def test_the_cpus_8_bit_activations_are_no_part_of_the_error(target):
+    packed = RNG.integers(0, 256, (32, 128, 16), np.uint8)
+    plain, coarse = (
+        convert(quantised_layer(packed, 0.01, settings), target=target, check=True, tolerance=0.1).check.error
+        for settings in ("", ", accuracy_level=4")
+    )
+    assert coarse == plain
 
 
 @runs_on(WEBGPU)
