@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from ...graph.nodes import FLOAT16, attribute, is_low, op
+from ...graph.nodes import FLOAT16, attribute, op
 from ...ops.layers import MATMUL_N_BITS
 from ...ops.norms import SKIP_LAYER_NORM, SKIP_RMS_NORM
 
@@ -20,7 +20,7 @@ def _raise_epsilon(node: ir.Node) -> None:
 
 def _drop_accuracy_level(node: ir.Node) -> None:
     """It lets a kernel quantise its input. WebGPU's then multiplies two scales in fp16, which may underflow."""
-    if op(node) == MATMUL_N_BITS and is_low(node.outputs[0]):
+    if op(node) == MATMUL_N_BITS:
         node.attributes.pop("accuracy_level", None)
 
 
