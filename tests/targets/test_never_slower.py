@@ -32,6 +32,8 @@ MODELS = """basic_pitch bert deberta detr dinov2 gpt2 layout minilm modernbert n
 EXPORTS = ("flan_t5_small", "whisper_tiny")
 # These compute sizes from values, which the dry run lacks.
 CANNOT_RUN = ("piper",)
+# Smaller siblings of bert and t5, for the WebGPU benchmark. CI does not fetch them.
+SIBLINGS = ("distilbert", "t5_small")
 # For exports that come with no sample. Any other open axis is 4.
 WHISPER_SIZES = {"feature_size": 80, "encoder_sequence_length": 3000}
 
@@ -107,4 +109,4 @@ def test_real_export(name, part, tmp_path):
 def test_no_fetched_model_is_left_out():
     fetched("minilm")
     found = {path.stem for path in REAL.glob("*.onnx")} | {path.parent.name for path in REAL.glob("*/config.json")}
-    assert found <= {*MODELS.split(), *CANNOT_RUN, *EXPORTS}
+    assert found <= {*MODELS.split(), *CANNOT_RUN, *EXPORTS, *SIBLINGS}
