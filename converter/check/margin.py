@@ -28,9 +28,11 @@ _FIRST_SHARES = (1 / 8, 1 / 4, 3 / 8)  # Of the work in 16 bits, so that most of
 _GAIN = 0.75  # Other roundings move an error a little, either way.
 
 
-def is_near_miss(verdict: Verdict) -> bool:
-    reach = min(verdict.worst_stretch, _UNSEEN * (verdict.error or 0))
-    return verdict.status == "passed" and reach > MARGIN * verdict.tolerance
+def is_near_miss(verdict: Verdict, *, was_repaired: bool) -> bool:
+    """A model that is within half the tolerance by itself has room enough."""
+    error = verdict.error or 0
+    reach, is_tight = min(verdict.worst_stretch, _UNSEEN * error), was_repaired or 2 * error > verdict.tolerance
+    return verdict.status == "passed" and is_tight and reach > MARGIN * verdict.tolerance
 
 
 def runs_to_widen(

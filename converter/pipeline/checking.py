@@ -10,7 +10,7 @@ from ..check.repair import fusions_to_leave_out, nodes_to_widen
 from ..check.verdict import Verdict
 from ..graph.nodes import key, stands_for
 from ..options import DEFAULT_TOLERANCE
-from ..precision.cost import CASTS_COST_MORE, costs
+from ..precision.cost import CASTS_COST_MORE, arithmetic, costs
 from ..precision.plan import NEAR_MISS, REPAIRED, UNJUDGED, Constraints, Plan, Refusal
 from ..precision.weights_only import elements_read
 from ..transforms.driver import Instance
@@ -101,10 +101,16 @@ class _Repair:
             self._leave_room_for_sums()
             self._hold_unjudged()
 
+    @property
+    def _has_default_tolerance(self) -> bool:
+        """One of the user's own is taken at its word, and gets no margin."""
+        return self.job.criteria.tolerance == DEFAULT_TOLERANCE[self.job.options.dtype]
+
     def _add_margin(self) -> None:
-        """The samples pass, but other inputs may not. A tolerance of the user's own is taken at its word."""
+        """The samples pass, but other inputs may not."""
         job = self.job
-        if job.criteria.tolerance != DEFAULT_TOLERANCE[job.options.dtype] or not is_near_miss(job.verdict):
+        was_repaired = REPAIRED in job.constraints.held.values()
+        if not self._has_default_tolerance or not is_near_miss(job.verdict, was_repaired=was_repaired):
             return
         low = self._low_costs()
         for names in runs_to_widen(job.planner.model, low, job.verdict, partial(self.checker.trace, job.model)):
@@ -118,13 +124,16 @@ class _Repair:
     def _leave_room_for_sums(self) -> None:
         """The error of a 16-bit sum is emulated only in its size, so a result that barely passes may miss for real."""
         job = best = self.job
-        is_default = job.criteria.tolerance == DEFAULT_TOLERANCE[job.options.dtype]
-        if not job.target.longest_sums or not is_default or not lacks_room(job.verdict):
+        if not job.target.longest_sums or not self._has_default_tolerance or not lacks_room(job.verdict):
             return
+        work = arithmetic(job.planner.model, job.constraints.ranges)  # Most of it stays 16-bit.
         for names in first_runs(self._low_costs()):
-            trial = self._attempt(self._holding(names, NEAR_MISS))
-            is_better = trial.verdict.status == "passed" and (trial.verdict.error or 0) < (best.verdict.error or 0)
-            if is_better and _is_worth_converting(trial.plan, job.plan):
+            constraints = self._holding(names, NEAR_MISS)
+            left = job.planner.plan(constraints.held).decisions
+            if 2 * sum(amount for name, amount in work.items() if left[name].is_low) <= sum(work.values()):
+                break
+            trial = self._attempt(constraints)
+            if trial.verdict.status == "passed" and (trial.verdict.error or 0) < (best.verdict.error or 0):
                 best = trial
             if not lacks_room(best.verdict):
                 break

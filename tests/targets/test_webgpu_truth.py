@@ -51,7 +51,7 @@ GOOD_FEEDS = {
 }
 # The check gives each the original's decisions, since near ties flip in any precision. So does its test.
 DECIDING = ("end_to_end_head_top300", "qdq_with_float_remainder", "two_stage_topk_queries")
-SLOW = ("many_places_that_cancel",)
+SLOW = "many_places_that_cancel"  # Its repair takes minutes, so it runs with the long tests of real models.
 
 
 def read(name):
@@ -77,7 +77,7 @@ def test_an_invalid_case_has_no_result():
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.slow] if name in SLOW else [])
+        pytest.param(name, marks=[pytest.mark.real, pytest.mark.extended] if name == SLOW else [])
         for name in ALL
         if name not in (CHAOTIC, INVALID, *DECIDING)
     ],
