@@ -21,6 +21,11 @@ EXTENDED = (
     "test_verify_fails_a_blanket_conversion_and_names_the_overflow[smollm2]",
     "test_a_real_model_builds_with_16_bit_weights_if_its_original_builds[smollm2-fp16]",
     "test_it_runs_no_more_nodes_than_its_original[smollm2]",
+    "test_migraphx_takes_the_whole_model[smollm2]",
+    "test_a_case_builds_if_its_original_does[many_places_that_cancel-bf16]",
+    "test_a_case_builds_if_its_original_does[many_places_that_cancel-fp16]",
+    "test_case[webgpu-many_places_that_cancel]",
+    "test_every_flag_changes_its_row[token_count_from_encoder]",
 )
 # `-m quick` takes every test that has none of these marks, and is in none of these files and folders.
 NOT_QUICK_MARKS = ("dry_run", "gpu", "real", "slow", "tensorrt", "webgpu")

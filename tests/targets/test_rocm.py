@@ -16,14 +16,12 @@ LEFT_OUT = {"all_outputs_chaotic", "softmax_axis_out_of_range", "string_input_la
 PATHS = {path.stem: path for path in sorted(CASES.glob("*/*.onnxtxt")) if path.stem not in LEFT_OUT}
 # The provider fails to copy an optional output, in the original too.
 FAILING = {"optional_typed_value"}
-# Here an LSTM has no 16-bit kernel at all, and the layer behind it stays fp32.
-ON_ROCM = {name: excess for name, excess in CONFLICTS.items() if name != "lstm_slow_cell"}
 # Its scores are right only in fp32, and this provider has no fused attention that holds them so. To launch no more, all
 # but one of its five products would have to be fp32.
 UNFUSED = {"attention_raw_scores_overflow": 4}
 # The guard of their empty rows takes two nodes.
 GUARDED = dict.fromkeys(("cross_attention_no_kept_key", "cross_attention_odd_key_count", "mask_fully_masked_row"), 2)
-MISSES = AROUND_FP32 | ON_ROCM | UNFUSED | GUARDED
+MISSES = AROUND_FP32 | CONFLICTS | UNFUSED | GUARDED
 # One node of several launches becomes two: the Einsum's own two products, and a LayerNorm with its scale's Expand.
 SPLIT_NODES = {"einsum_three_operands_overflow": 1, "nhwc_group_norm_copies": 1}
 
@@ -49,7 +47,7 @@ def test_a_case_launches_no_more_than_its_original(name, pairs):
         assert not pair.moved_to_the_cpu
         assert max(pair.extra_nodes, 0) == (MISSES | SPLIT_NODES).get(name, 0)
         assert pair.extra_launches <= (MISSES | COPIES_A_SIZE).get(name, 0)
-        assert name not in ON_ROCM or pair.extra_nodes == fewest_inner_casts(name, "rocm")
+        assert name not in CONFLICTS or pair.extra_nodes == fewest_inner_casts(name, "rocm")
 
 
 def test_arithmetic_on_weights_is_folded_at_load_and_stored_in_16_bits(tmp_path):

@@ -51,7 +51,6 @@ GOOD_FEEDS = {
 }
 # The check gives each the original's decisions, since near ties flip in any precision. So does its test.
 DECIDING = ("end_to_end_head_top300", "qdq_with_float_remainder", "two_stage_topk_queries")
-SLOW = "many_places_that_cancel"  # Its repair takes minutes, so it runs with the long tests of real models.
 
 
 def read(name):
@@ -74,14 +73,7 @@ def test_an_invalid_case_has_no_result():
         checked(*read(INVALID))
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[pytest.mark.real, pytest.mark.extended] if name == SLOW else [])
-        for name in ALL
-        if name not in (CHAOTIC, INVALID, *DECIDING)
-    ],
-)
+@pytest.mark.parametrize("name", [name for name in ALL if name not in (CHAOTIC, INVALID, *DECIDING)])
 def test_case(name):
     model, feed = read(name)
     opened, _ = assert_true(model, checked(model, feed), feed)

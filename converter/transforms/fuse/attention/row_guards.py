@@ -249,6 +249,7 @@ def _guard_fused(node: ir.Node, guard: RowGuard) -> None:
         changed = guard.joined(parts, shift if shifts else None)
         changed = guard.add("Max", changed, FLOOR) if is_floored else changed
         dims = builder.dims(whole)
+        dims = (*[1] * (len(builder.dims(changed)) - len(dims)), *dims)
         node.replace_input_with(index, changed if builder.dims(changed) == dims else builder.expand(changed, dims))
     if rows.fills.has_huge:
         node.replace_input_with(0, _times(operands(node)[0], _above(top, guard.limit, guard), node, guard))
