@@ -10,7 +10,7 @@ from ...graph.nodes import op, operands, scalar
 from ...ops import BIAS_INPUT
 from ...ops.attention import ATTENTION
 from ..driver import Pattern
-from ..fuse.attention.empty_rows import EMPTY_ROWS
+from ..fuse.attention.empty_rows import EMPTY_ROWS, shows_scores
 
 
 class LowestMask(Pattern):
@@ -25,7 +25,9 @@ class LowestMask(Pattern):
         }:
             return None
         fills = FillFinder().of(mask)
-        if not (fills.is_pure and fills.has_huge and min(fills.sizes) >= -HIDING):
+        if not (fills.is_pure and fills.has_huge and min(fills.sizes) >= -HIDING) or any(
+            map(shows_scores, mask.consumers())
+        ):
             return None
         for reader in mask.consumers():
             EMPTY_ROWS.set(reader, None)

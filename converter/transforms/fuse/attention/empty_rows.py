@@ -107,8 +107,13 @@ def _grids_of(model: ir.Model) -> Grids:
     return grids
 
 
+def shows_scores(node: ir.Node) -> bool:
+    """Whether an attention op returns its scores, which a guard or another fill would change."""
+    return any(each.uses() or each.is_graph_output() for each in node.outputs[3:])
+
+
 def _bias(node: ir.Node) -> ir.Value | None:
-    bias = operand(node, BIAS_INPUT[op(node)]) if op(node) in BIAS_INPUT else None
+    bias = operand(node, BIAS_INPUT[op(node)]) if op(node) in BIAS_INPUT and not shows_scores(node) else None
     return bias if bias is not None and bias.dtype == FLOAT else None
 
 
