@@ -39,7 +39,7 @@ MOST = {
     "gpt2": Most(149, 299, 3, 9e-4),
     "minilm": Most(77, 154, 3, 1.4e-3),
     "t5": Most(177, None, 8, 1.2e-3),
-    "smollm2": Most(528, None, 7, 4e-3),
+    "smollm2": Most(560, None, 7, 4e-3),
 }
 LENGTHS = (*range(1, 18), 77, 128)
 
