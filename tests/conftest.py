@@ -22,6 +22,8 @@ EXTENDED = (
     "test_a_real_model_builds_with_16_bit_weights_if_its_original_builds[smollm2-fp16]",
     "test_it_runs_no_more_nodes_than_its_original[smollm2]",
     "test_migraphx_takes_the_whole_model[smollm2]",
+    "test_migraphx_takes_the_whole_model[gpt2]",
+    "test_real_model[smollm2_past]",
     "test_all_but_the_angles_are_fp16_and_the_greedy_text_is_the_originals[smollm2_past-low]",
     "test_it_runs_fused_on_every_card[smollm2_past-low]",
     "test_a_case_builds_if_its_original_does[many_places_that_cancel-bf16]",
