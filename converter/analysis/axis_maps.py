@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from ..graph.nodes import attribute, op, operand, operands, weight
-from ..ops import CACHE_SLOTS, ELEMENTWISE, activations, layers, norms
+from ..ops import CACHE_SLOTS, ELEMENTWISE, RECURRENT, activations, layers, norms
 from ..ops.attention import ROTARY
 from .shapes import Shapes
 from .shapes.rules import BROADCASTING, slice_bounds, subscripts
@@ -69,7 +69,7 @@ def axis_map(node: ir.Node, index: int, result: ir.Value, shapes: Shapes) -> Axi
         return {0: 0, 1: rows} if index else all_but(-1)
     if name in (*CACHE_SLOTS, "GridSample", norms.SKIP_GROUP_NORM):
         return {0: 0} if weight(node.inputs[index]) is None else {}
-    if name in ("GRU", "LSTM", "RNN") and not attribute(node, "layout") and index in (0, 4, 5, 6):
+    if name in RECURRENT and not attribute(node, "layout") and index in (0, 4, 5, 6):
         is_causal = index == 0 and len(after) == 4 and attribute(node, "direction", "forward") == "forward"
         return {int(index != 4): len(after) - 2} | ({0: 0} if is_causal else {})
     if index and name != "Concat":

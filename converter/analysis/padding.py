@@ -19,7 +19,7 @@ from ..graph.builder import NearMiss
 from ..graph.nodes import SHAPE_READERS, attribute, bodies, label, op, operands, producer, walk
 from ..ops import BIAS_INPUT, RANDOM, RESHAPES
 from ..ops.attention import ROTARY
-from .attention import AttentionSite, attention_site
+from .attention import AttentionSite, attention_site, is_causal
 from .axis_maps import axis_map, product_letters, reduced_along
 from .elements import Element, Elements, is_masked, is_ordinary
 from .shapes import Dim, Dims, Shapes, Symbolic, divide, product
@@ -270,12 +270,11 @@ class PaddingProof:
         is_of_bias = index == site.bias_input and axis == len(self._dims(bias)) - 1
         if site.key_axes.get(index) != axis and not is_of_bias:
             return False
-        is_causal = attribute(node, "is_causal") or attribute(node, "unidirectional")
         if bias is None or (last := len(self._dims(bias)) - 1) not in self._layouts.get(bias, {}):
-            return bool(is_causal) and bias is None
+            return is_causal(node) and bias is None
         if bias.dtype == ir.DataType.BOOL:  # A row with no key gives zeros.
-            return bool(is_causal) or self._is_zero(bias, last)
-        return (bool(is_causal) or self._in_padding(bias, last, is_masked)) and self._keeps_a_key(bias, last)
+            return is_causal(node) or self._is_zero(bias, last)
+        return (is_causal(node) or self._in_padding(bias, last, is_masked)) and self._keeps_a_key(bias, last)
 
     def _picks_real(self, node: ir.Node, axis: int) -> bool:
         data, layout = operands(node)[0], self._layouts[operands(node)[0]]

@@ -9,7 +9,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from ..graph.nodes import MASKING, attribute, op, operand, operands, rank, readers, scalar, size, weight
-from ..ops import BIAS_INPUT, MOVEMENT
+from ..ops import BIAS_INPUT, MOVEMENT, RECURRENT
 from ..ops.layers import GATHER_BLOCKS
 from ..ops.norms import EMBED_LAYER_NORM
 from .cache import cached
@@ -91,7 +91,7 @@ def _mixed_first_axes(model: ir.Model) -> set[str]:
     shapes, along = shapes_of(model), list[Dim]()
     for node in shapes.nodes():
         dims, result = shapes[operand(node, 0)] or (), shapes[node.outputs[0]]
-        if op(node) in ("GRU", "LSTM", "RNN"):
+        if op(node) in RECURRENT:
             along += dims[attribute(node, "layout", 0) :][:1]
         elif op(node) == "Scan":
             axis = (attribute(node, "scan_input_axes") or [0])[-1]
@@ -243,7 +243,7 @@ def _steering(value: ir.Value, name: str, uses: list[tuple[ir.Node, int]], owner
         return Role("steps")
     bounds = (node for node in downstream([value], is_plain) if op(node) in _COMPARISONS.keys() - {"Equal"})
     is_bound = any(all(weight(each) is None for each in node.inputs) for node in bounds)
-    is_read_as_length = any(op(node) in ("GRU", "LSTM", "RNN") and index == 4 for node, index in uses)
+    is_read_as_length = any(op(node) in RECURRENT and index == 4 for node, index in uses)
     if rank(value) == 1 and (is_bound or is_read_as_length or "len" in name):
         return Role("lengths")
     values = tuple(dict.fromkeys(each for node, number in compared for each in _sides(node, number)))

@@ -9,11 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.nodes import FLOAT, SHAPE_READERS, array, is_tensor, op, operands, size
-from ..ops import HEAVY, MOVEMENT, NORMS
+from ..ops import HEAVY, MOVEMENT, NORMS, RECURRENT
 from .flow import Owners, downstream, sources, upstream
 from .roles import Role
 
-_RECURRENT = ("GRU", "LSTM", "RNN")
 _RESULT_OF_STATE = {5: 1, 6: 2}  # By the input of a recurrent op.
 _MEDIA = ("audio", "image")
 _MOST_LAYERS = 3  # An update is shallow. A deep path belongs to a model whose output merely has its input's shape.
@@ -89,7 +88,7 @@ def _paths(start: ir.Value, owners: Owners) -> Iterator[tuple[ir.Value, _Path]]:
         steps = [(result, path) for result in owners.returned_as(value)]
         for node, index in (use for use in value.uses() if op(use.node) not in SHAPE_READERS):
             for place, result in enumerate(node.outputs):
-                is_carried = op(node) in _RECURRENT and _RESULT_OF_STATE.get(index) == place
+                is_carried = op(node) in RECURRENT and _RESULT_OF_STATE.get(index) == place
                 is_carried |= not path.layers and (_is_transition(node) or (op(node) == "Gemm" and index == 2))
                 layers = path.layers + (op(node) in HEAVY | NORMS and not is_carried)
                 is_gated = not layers and (path.is_gated or is_carried or _is_gate(node, value))

@@ -182,9 +182,8 @@ class _Repair:
         job, options = self.job, self.job.options
         if LowWeights.kind not in job.target.fusions or not options.fuse or options.lists_only or options.weights_only:
             return None
-        low = stands_for(*(node for node in job.planner.nodes if job.plan.decisions[key(node)].is_low))
-        held = {origin.output: REPAIRED for origin in low} | dict(job.constraints.held)
-        trial = self._attempt(replace(job.constraints, held=held))
+        low = (key(node) for node in job.planner.nodes if job.plan.decisions[key(node)].is_low)
+        trial = self._attempt(self._holding(low, REPAIRED))
         is_smaller = any(each.op and each.kind == LowWeights.kind for each in trial.fusions.outcomes)
         return trial if is_smaller and trial.verdict.status != "failed" else None
 

@@ -15,7 +15,7 @@ from ..files.load import load, source_of
 from ..files.save import Scratch
 from ..graph.metadata import WEIGHTS_ONLY
 from ..graph.nodes import bodies, op, sole_reader, weight
-from ..ops import FUSED, HEAVY
+from ..ops import FUSED, HEAVY, RECURRENT
 from ..runtime import traits
 from ..runtime.device import GPU, Device
 from ..runtime.emulation import emulate, lacks_only_activations, with_plain_activations
@@ -31,7 +31,7 @@ from .validation import log
 _SMALLEST = 4096  # Bytes.
 _TYPES = tuple(ir.DataType[name] for name in ("BFLOAT16", "FLOAT", "FLOAT16", "INT8", "UINT8"))
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
-_LEFT_ALONE = (HEAVY | FUSED.keys()) - {"GRU", "LSTM", "RNN"}  # cuDNN's recurrences keep a packed copy.
+_LEFT_ALONE = (HEAVY | FUSED.keys()) - set(RECURRENT)  # cuDNN's recurrences keep a packed copy.
 
 
 class Loaded:

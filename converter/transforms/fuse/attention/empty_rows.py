@@ -69,7 +69,7 @@ def note_fills(model: ir.Model) -> None:
     for node in (node for node in biases if op(node) == ATTENTION):
         ADDED_KEY.set(node, -math.inf)
     if finite := [node for node, bias in biases.items() if finder.of(bias).has_huge or finder.of(bias).has_mild]:
-        grids = _grids_of(model)
+        grids = grids_of(model)
         for node in (node for node in finite if may_empty(biases[node], None, (QUERY, KEY), grids)):
             fills = finder.of(biases[node])
             EMPTY_ROWS.set(node, EmptyRows(fills, op(node) == ATTENTION and max(fills.sizes) >= -HIDING))
@@ -82,7 +82,7 @@ def beyond_guards(model: ir.Model) -> set[ir.Node]:
     finder = FillFinder()
     if not (nodes := [node for node, bias in biases.items() if finder.of(bias).has_huge]):
         return set()
-    padding = EmptyRowFinder(grids := _grids_of(model))
+    padding = EmptyRowFinder(grids := grids_of(model))
 
     def is_unseen(node: ir.Node) -> bool:
         q, k = operands(node)[0], operands(node)[op(node) == MULTI_HEAD_ATTENTION]
@@ -100,7 +100,7 @@ def _note_fed(terms: list[ir.Value], model: ir.Model) -> None:
             FED.set(value, True)
 
 
-def _grids_of(model: ir.Model) -> Grids:
+def grids_of(model: ir.Model) -> Grids:
     grids = Grids(shapes := Shapes(model))
     for node in shapes.nodes():
         grids.learn(node)

@@ -33,7 +33,7 @@ from ....ops.base import OPS
 from ....targets import Target
 from ..base import FusionBuilder
 from ..layout import padded, scaling
-from .empty_rows import ADDED_KEY, EMPTY_ROWS, MILD_LIMIT, EmptyRowFinder, EmptyRows, may_empty
+from .empty_rows import ADDED_KEY, EMPTY_ROWS, MILD_LIMIT, EmptyRowFinder, EmptyRows, grids_of, may_empty
 from .match import Mask, mask_steps, path_to_product
 
 _LOWEST = -3.4028234663852886e38
@@ -158,12 +158,11 @@ def guard_softmaxes(model: ir.Model, target: Target, dtype: ir.DataType) -> None
     noted = {node: rows for node in walk(model.graph) if (rows := EMPTY_ROWS.of(node))}
     if not noted:
         return
-    shapes, finder = Shapes(model), FillFinder()
-    builder, grids = FusionBuilder(Editor(model), shapes, target, dtype), Grids(shapes)
+    grids, finder = grids_of(model), FillFinder()
+    shapes = grids.shapes
+    builder = FusionBuilder(Editor(model), shapes, target, dtype)
     # Where the runtime makes one kernel of an Add and a Softmax, the guard costs each layer a launch.
     padding = EmptyRowFinder(grids) if builder.has("com.microsoft.BiasSoftmax") else None
-    for node in shapes.nodes():
-        grids.learn(node)
     for node in shapes.nodes():
         if node not in noted or op(node) != "Softmax" or (padding is not None and _is_unseen(node, padding, shapes)):
             continue
