@@ -2,7 +2,7 @@
 
 | Fill | Such a row |
 |---|---|
-| Mild, as -1e4, and added | keeps its scores, since all of them sink alike |
+| Mild, as -100 or -1e4, and added | keeps its scores, since all of them sink alike |
 | Huge, as -1e9, or put in the place of the scores | has lost its scores: the least masked keys get equal weights |
 | -inf | is NaN, which some models then turn into zeros |
 """
@@ -14,11 +14,13 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ..graph.nodes import array, attribute, op, operand, operands, rank, scalar
+from ..graph.nodes import array, attribute, op, operand, operands, rank, scalar, weight
 from ..graph.notes import Note
 from ..ops import MOVEMENT
 
 LEAST_FILL = 1024  # No fill is cut to less on its way into 16 bits.
+_LEAST_FAINT = 16  # Sunk this far, 16-bit scores are 1/64 apart. Below LEAST_FILL, only its form tells a fill.
+_ABSORBING = 2.0**25  # Added to a number that is this many times its size, a number is lost in fp32.
 SWALLOWING = 2.0**26  # fp32 numbers of this size are 8 apart.
 FED: Note[bool] = Note("fed_mask", False)  # On an input that goes onto the scores as it is. It may hold any fill.
 SUMS = ("Add", "Sub", "Sum")
@@ -46,6 +48,12 @@ class Fills(NamedTuple):
     def has_infinite(self) -> bool:
         return math.inf in self.sizes
 
+    @property
+    def are_absorbed(self) -> bool:
+        """Whether the deepest stays the same when any other is added to it."""
+        *others, deepest = sorted(self.sizes) or [0.0]
+        return self.are_summed and bool(others) and others[-1] * _ABSORBING <= deepest < math.inf
+
 
 class FillFinder:
     def __init__(self, selections: Container[ir.Node] = ()) -> None:
@@ -66,11 +74,13 @@ class FillFinder:
             return Fills(frozenset({1e4, SWALLOWING, math.inf})) if is_fed else _stored(array(value, _LARGEST_TABLE))
         if op(node) == "ConstantOfShape":
             return _stored(attribute(node, "value").numpy() if "value" in node.attributes else np.zeros(1))
-        data = [each for each in operands(node) if each.dtype is not None and each.dtype.is_floating_point()]
+        data = _floats(node)
         if op(node) not in CARRIERS | {"Clip"} or not data:
             return Fills()
         if op(node) == "Gather" and data[0].is_initializer() and (rank(data[0]) or 0) > 1:
             return Fills()  # An embedding table is not worth reading.
+        if size := _faint_fill(node):
+            return Fills(frozenset({size}), is_pure=True)
         if op(node) in ("Div", "Mul"):
             return self._product(node, depth)
         if op(node) in ("Clip", "Max"):
@@ -113,6 +123,31 @@ def floor_of(node: ir.Node) -> tuple[ir.Value, float]:
     else:
         floor = scalar(bounds[0]) if len(bounds) == 1 else None
     return data, -math.inf if floor is None else floor
+
+
+def _floats(node: ir.Node) -> list[ir.Value]:
+    return [each for each in operands(node) if each.dtype is not None and each.dtype.is_floating_point()]
+
+
+def _faint_fill(node: ir.Node) -> float:
+    """The size of the fill in `(1 - mask) * -100` or `Where(mask, 0, -100)`. Zero for any other node."""
+    if op(node) not in ("Mul", "Where"):
+        return 0
+    first, second = operands(node)[-2:]
+    for fill, other in ((first, second), (second, first)):
+        size = abs(scalar(fill) or 0)
+        if _LEAST_FAINT <= size < LEAST_FILL and (_are_flags(other) if op(node) == "Mul" else scalar(other) == 0):
+            return size
+    return 0
+
+
+def _are_flags(value: ir.Value) -> bool:
+    """Whether it is one input or one tensor of bools or integers, but for its layout and for constants."""
+    while (node := value.producer()) is not None and op(node) in CARRIERS - {"Gather"}:
+        if len(sources := [each for each in _floats(node) if weight(each) is None]) != 1:
+            return not sources and op(node) in ("Cast", "Where")
+        value = sources[0]
+    return value.is_graph_input()
 
 
 def _stored(contents: np.ndarray | None) -> Fills:

@@ -52,6 +52,8 @@ FORMS = {
 }
 CASES = [
     *(("cross", "product", fill) for fill in (LEAST, -1e9, -1e4)),
+    *(("cross", "product", fill) for fill in (-1e3, -100)),
+    ("padded", "two summed", -1e3),
     ("cross", "subtracted", -1e9),
     ("cross", "selected", -1e4),
     ("cross", "zeroed", -np.inf),
@@ -121,6 +123,16 @@ def test_every_row_is_the_originals(case, form):
     assert result.plan.low_heavy_ops == 6
     assert form not in ("cuda", "onnx 23") or is_fused(result.model) == (case not in UNFUSED)
     assert worst_row(model, result.model, with_empty_rows(*case)) < 2e-2
+
+
+@pytest.mark.parametrize("masking", ["two summed", "two in turn", "selected, then added"])
+@pytest.mark.parametrize(("causal", "padding"), [(-1e9, LEAST), (-1e4, LEAST), (LEAST, -1e9), (LEAST, -100)])
+def test_every_row_is_the_originals_under_unequal_fills(masking, causal, padding):
+    model = attention("padded", masking, padding)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(f32(causal), "causal"))
+    next(node for node in model.graph.node if node.op_type == "Where").input[2] = "causal"
+    for form in ("cuda", "unfused", "onnx 23"):
+        assert worst_row(model, convert(model, **FORMS[form]).model, with_empty_rows("padded")) < 2e-2
 
 
 @pytest.mark.parametrize("fuse", [True, False])

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from ....analysis.attention import FLOOR, HIDING, is_causal
-from ....analysis.fills import LEAST_FILL, FillFinder, floor_of
+from ....analysis.fills import LEAST_FILL, SWALLOWING, FillFinder, floor_of
 from ....analysis.flow import downstream, upstream
 from ....analysis.mask_bounds import KEY, QUERY
 from ....analysis.shapes import Shapes, divide
@@ -54,7 +54,8 @@ class RowGuard:
 
     def __init__(self, rows: EmptyRows, finder: FillFinder, builder: FusionBuilder) -> None:
         self.rows, self.finder, self.builder = rows, finder, builder
-        self.limit = MILD_LIMIT if rows.fills.has_mild else -LEAST_FILL / 2
+        is_clear = not any(LEAST_FILL / 4 < size < SWALLOWING for size in rows.fills.sizes)
+        self.limit = -LEAST_FILL / 2 if is_clear else MILD_LIMIT
         """A fill below this has swallowed what it was added to."""
 
     def add(self, name: str, *inputs: Operand, **settings: Any) -> ir.Value:
@@ -110,6 +111,12 @@ class RowGuard:
         if rest is not None and not (is_hidden and None in (a.rest, b.rest)):
             rest = self.add("Where", flags, a.rest or 0, b.rest or 0)
         return _Parts(rest, fills, a.are_added or b.are_added)
+
+    def levelled(self, parts: _Parts) -> _Parts:
+        """Once they are cut, the deepest fill no longer absorbs the others."""
+        if parts.fills is None or not self.rows.fills.are_absorbed:
+            return parts
+        return parts._replace(fills=self.add("Max", parts.fills, -max(self.finder.of(parts.fills).sizes)))
 
     def top(self, fills: ir.Value, count: int = 1) -> ir.Value:
         """The largest entry of each row, which runs over the last `count` axes."""
@@ -199,7 +206,8 @@ def _guard_softmax(softmax: ir.Node, guard: RowGuard, grids: Grids) -> None:
         return
     if not may_empty(parts.fills, None, (QUERY, KEY), grids):
         return
-    count = _axes_of_a_row(softmax, scores, builder)
+    parts, count = guard.levelled(parts), _axes_of_a_row(softmax, scores, builder)
+    assert parts.fills is not None
     shift = guard.top(parts.fills, count) if fills.has_mild and count and builder.shapes[parts.fills] else None
     reader.replace_input_with(reader.inputs.index(scores), guard.joined(parts, shift))
 
@@ -236,14 +244,14 @@ def _guard_fused(node: ir.Node, guard: RowGuard) -> None:
         guard.keep_infinities(whole, HIDING if ADDED_KEY.of(node) == -math.inf else _LOWEST)
     bias = operands(producer(whole))[0] if op(whole.producer()) == "Expand" else whole
     is_floored = op(bias.producer()) == "Max" and floor_of(producer(bias))[1] == FLOOR and rows.have_levels
-    parts = guard.parts(floor_of(producer(bias))[0] if is_floored else bias)
+    parts = guard.levelled(guard.parts(floor_of(producer(bias))[0] if is_floored else bias))
     if parts.fills is None:
         return
     if is_causal(node):
         parts = parts._replace(fills=_seen_fills(parts.fills, node, guard))
     assert parts.fills is not None
     top = guard.top(builder.reshape(parts.fills, padded(builder.dims(parts.fills))))
-    if shifts or (parts.are_added and rows.fills.has_huge):
+    if shifts or rows.fills.are_absorbed or (parts.are_added and rows.fills.has_huge):
         shift = guard.add("Max", top, _least(builder)) if rows.fills.has_infinite else top
         changed = guard.joined(parts, shift if shifts else None)
         changed = guard.add("Max", changed, FLOOR) if is_floored else changed
