@@ -28,11 +28,18 @@ _FIRST_SHARES = (1 / 8, 1 / 4, 3 / 8)  # Of the work in 16 bits, so that most of
 _GAIN = 0.75  # Other roundings move an error a little, either way.
 
 
-def is_near_miss(verdict: Verdict, *, was_repaired: bool) -> bool:
+def is_tight(verdict: Verdict, *, was_repaired: bool) -> bool:
     """A model that is within half the tolerance by itself has room enough."""
-    error = verdict.error or 0
-    reach, is_tight = min(verdict.worst_stretch, _UNSEEN * error), was_repaired or 2 * error > verdict.tolerance
-    return verdict.status == "passed" and is_tight and reach > MARGIN * verdict.tolerance
+    return verdict.status == "passed" and (was_repaired or 2 * (verdict.error or 0) > verdict.tolerance)
+
+
+def is_near_miss(verdict: Verdict, *, was_repaired: bool) -> bool:
+    reach = min(verdict.worst_stretch, _UNSEEN * (verdict.error or 0))
+    return is_tight(verdict, was_repaired=was_repaired) and reach > MARGIN * verdict.tolerance
+
+
+def can_afford_a_node(low: Mapping[str, int]) -> bool:
+    return bool(low) and min(low.values()) <= ALLOWANCE * sum(low.values())
 
 
 def runs_to_widen(
@@ -40,7 +47,7 @@ def runs_to_widen(
 ) -> Iterator[list[str]]:
     """Of the `low` nodes, which are given in order with their costs."""
     allowed, steps = ALLOWANCE * sum(low.values()), list[TensorError]()
-    if not low or min(low.values()) > allowed:
+    if not can_afford_a_node(low):
         return
     with stage("Tracing the error"), suppress(CannotRunError):
         steps += trace()

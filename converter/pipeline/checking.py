@@ -1,11 +1,21 @@
 """The check stage: compare the model as it will be written. On a miss, repair it unfused, then fuse it again."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
 from dataclasses import replace
 from functools import lru_cache, partial
 
 from ..check.checker import Checker
-from ..check.margin import ALLOWANCE, first_runs, is_clear_gain, is_near_miss, lacks_room, runs_to_widen
+from ..check.margin import (
+    ALLOWANCE,
+    can_afford_a_node,
+    first_runs,
+    is_clear_gain,
+    is_near_miss,
+    is_tight,
+    lacks_room,
+    runs_to_widen,
+)
 from ..check.repair import fusions_to_leave_out, nodes_to_widen
 from ..check.verdict import Verdict
 from ..graph.nodes import key, stands_for
@@ -88,6 +98,10 @@ def _is_worth_converting(left: Plan, planned: Plan) -> bool:
     return left.low_heavy_ops > 0 if planned.low_heavy_ops else any(each.is_low for each in left.decisions.values())
 
 
+def _low_share(plan: Plan, work: Mapping[str, int]) -> float:
+    return sum(amount for name, amount in work.items() if plan.decisions[name].is_low) / (sum(work.values()) or 1)
+
+
 class _Repair:
     def __init__(self, job: Job, checker: Checker) -> None:
         self.job, self.checker = job, checker
@@ -95,50 +109,57 @@ class _Repair:
 
     def run(self) -> None:
         """If nothing passes, the job keeps its model, with a verdict that refuses it."""
+        job = self.job
         self._mend_miss()
-        if self.job.verdict.status != "failed" and not self.job.options.lists_only:
+        if job.verdict.status == "failed" or job.options.lists_only:
+            return
+        if job.criteria.tolerance == DEFAULT_TOLERANCE[job.options.dtype]:  # The user's own is taken at its word.
             self._add_margin()
-            self._leave_room_for_sums()
-            self._hold_unjudged()
-
-    @property
-    def _has_default_tolerance(self) -> bool:
-        """One of the user's own is taken at its word, and gets no margin."""
-        return self.job.criteria.tolerance == DEFAULT_TOLERANCE[self.job.options.dtype]
+        self._hold_unjudged()
 
     def _add_margin(self) -> None:
         """The samples pass, but other inputs may not."""
-        job = self.job
+        job, is_thin = self.job, self.checker.reference.is_thin
         was_repaired = REPAIRED in job.constraints.held.values()
-        if not self._has_default_tolerance or not is_near_miss(job.verdict, was_repaired=was_repaired):
+        if is_thin and is_tight(job.verdict, was_repaired=was_repaired):
+            self._pass_generated_samples_too()
+        if is_near_miss(job.verdict, was_repaired=was_repaired):
+            low = self._low_costs()
+            runs = runs_to_widen(job.planner.model, low, job.verdict, partial(self.checker.trace, job.model))
+            trials = self._widened(runs, low, 1 - 2 * ALLOWANCE)
+            job.adopt(next((each for each in trials if is_clear_gain(job.verdict, each.verdict, is_thin=is_thin)), job))
+        if job.target.longest_sums and lacks_room(job.verdict):
+            self._leave_room_for_sums()
+
+    def _widened(self, runs: Iterable[list[str]], work: Mapping[str, int], least: float) -> Iterator[Job]:
+        """The job with each run in fp32, of those that leave this share of the work in 16 bits."""
+        for constraints in (self._holding(names, NEAR_MISS) for names in runs):
+            # Other nodes may follow these into fp32.
+            if _low_share(self.job.planner.plan(constraints.held), work) >= least:
+                yield self._attempt(constraints)
+
+    def _pass_generated_samples_too(self) -> None:
+        """One sample may be lucky in its roundings. Generated ones may be unlike it, so they may cost only a little."""
+        job, trial, low = self.job, copy(self.job), self._low_costs()
+        trial.criteria = replace(job.criteria, samples=None)
+        if not can_afford_a_node(low) or (checker := trial.start_checker()) is None:
             return
-        low = self._low_costs()
-        for names in runs_to_widen(job.planner.model, low, job.verdict, partial(self.checker.trace, job.model)):
-            constraints = self._holding(names, NEAR_MISS)
-            left = job.planner.plan(constraints.held).decisions  # Other nodes may follow these into fp32.
-            if sum(cost for name, cost in low.items() if not left[name].is_low) <= 2 * ALLOWANCE * sum(low.values()):
-                trial = self._attempt(constraints)
-                if is_clear_gain(job.verdict, trial.verdict, is_thin=self.checker.reference.is_thin):
-                    return job.adopt(trial)
+        trial.verdict = checker.check(trial.model)
+        _Repair(trial, checker)._mend_miss()
+        fresh = [name for name, each in trial.plan.decisions.items() if name in low and not each.is_low]
+        trials = self._widened([fresh] if fresh else [], low, 1 - 4 * ALLOWANCE)
+        job.adopt(next((each for each in trials if each.verdict.status == "passed"), job))
 
     def _leave_room_for_sums(self) -> None:
         """The error of a 16-bit sum is emulated only in its size, so a result that barely passes may miss for real."""
         job = best = self.job
-        if not job.target.longest_sums or not self._has_default_tolerance or not lacks_room(job.verdict):
-            return
-        work = arithmetic(job.planner.model, job.constraints.ranges)  # Most of it stays 16-bit.
-        for names in first_runs(self._low_costs()):
-            constraints = self._holding(names, NEAR_MISS)
-            left = job.planner.plan(constraints.held).decisions
-            if 2 * sum(amount for name, amount in work.items() if left[name].is_low) <= sum(work.values()):
-                break
-            trial = self._attempt(constraints)
+        work = arithmetic(job.planner.model, job.constraints.ranges)
+        for trial in self._widened(first_runs(self._low_costs()), work, 1 / 2):
             if trial.verdict.status == "passed" and (trial.verdict.error or 0) < (best.verdict.error or 0):
                 best = trial
             if not lacks_room(best.verdict):
                 break
-        if best is not job:
-            job.adopt(best)
+        job.adopt(best)
 
     def _hold_unjudged(self) -> None:
         """The verdict goes on saying what evidence is lacking."""

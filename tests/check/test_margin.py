@@ -42,6 +42,30 @@ def test_an_even_error_needs_no_margin():
     assert 3e-3 < result.check.error < 8e-3 and not in_fp32(result)
 
 
+def test_a_margin_that_does_not_help_is_dropped():
+    """A large layer takes the level away, and that is more than a margin may cost."""
+    body = "h = MatMul(x, turn)  s = MatMul(h, w)  t = Tanh(s)  up = Add(t, level)  y = MatMul(up, centred)"
+    matrix = np.random.default_rng(0).standard_normal((512, 512), f32) / 23
+    text = f"g (float[256,16] x, float[256,1] level) => (float[256,512] y) {{ {body} }}"
+    model = parse(text, centred=matrix - matrix.mean(0), **WEIGHTS)
+    result = convert(model, check=True, data=[rows(4, level=110) for _ in range(4)])
+    assert 5e-3 < result.check.error < 1e-2 < result.check.worst_stretch
+    assert not any("other inputs" in each.reason for each in result.plan.decisions.values())
+
+
+def test_one_sample_that_passes_by_luck_is_helped_by_generated_ones():
+    """The tokens' offsets are added and taken away again. The sample has only tokens with small ones."""
+    body = f"h = Gather(table, ids)  level = Gather(offsets, ids)  {LEVEL}  {WIDE}"
+    offsets = np.where(np.arange(64)[:, None] < 8, f32(24), f32(400))
+    text = f"g (int64[256] ids) => (float[256,64] y) {{ {body} }}"
+    model = parse(text, table=np.random.default_rng(0).standard_normal((64, 16), f32), offsets=offsets, **WEIGHTS)
+    data, unseen = {"ids": np.arange(256) % 8}, {"ids": np.arange(256) % 64}
+    as_told = convert(model, check=True, data=data, tolerance=0.011)
+    assert 5e-3 < as_told.check.error < 1e-2 and worst_error(model, as_told.model, unseen) > 2e-2
+    result = convert(model, check=True, data=data)
+    assert worst_error(model, result.model, unseen) < 2e-3 and result.summary()["arithmetic_share"] > 0.96
+
+
 def test_a_plan_with_a_margin_replays(tmp_path):
     result = convert(model := model_of("at the start"), check=True, data=[rows(4)])
     result.save_plan(tmp_path / "plan.json")
