@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
-from ..graph.nodes import walk
+from ..graph.nodes import graphs_in, walk
 
 T = TypeVar("T")
 
@@ -31,10 +31,12 @@ def _state(model: ir.Model) -> list[Any]:
     """All that an analysis can read. Comparing it is far cheaper than any of them, and no edit can forget to do it."""
     state: list[Any] = [*model.opset_imports.items()]
     values = [
-        value for graph in model.graphs() for value in (*graph.inputs, *graph.initializers.values(), *graph.outputs)
+        value
+        for graph in graphs_in(model.graph)
+        for value in (*graph.inputs, *graph.initializers.values(), *graph.outputs)
     ]
     for node in walk(model.graph):
-        state += (node, node.op_type, *node.inputs, *node.attributes.values())
+        state += (node, node.op_type, *node.inputs, *node.attributes.data.values())
         values += node.outputs
     for value in values:
         state += (value, value.name, value.type, value.shape, value.const_value)

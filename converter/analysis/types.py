@@ -8,7 +8,7 @@ from amp_lists.signatures import Signature, signature
 from ..errors import one_line
 from ..files import protos
 from ..files.save import skeleton
-from ..graph.nodes import COMPOSITE_DOMAIN, attribute, bodies, op, opset_of, values_of, walk, weight
+from ..graph.nodes import COMPOSITE_DOMAIN, attribute, bodies, graphs_in, op, opset_of, values_of, walk, weight
 from ..graph.notes import INFERENCE_FAILURE
 from ..ops import has_disputed_size
 
@@ -33,7 +33,7 @@ def type_parameters(node: ir.Node, formal: Signature) -> list[tuple[ir.Value, st
 
 def infer_types(model: ir.Model) -> None:
     """Stored value_info may be stale. For ops that ONNX cannot infer, only its types and ranks are believed."""
-    for value in values_of(*model.graphs()):
+    for value in values_of(*graphs_in(model.graph)):
         if value.is_initializer() and not value.is_graph_output() and (tensor := weight(value)) is not None:
             value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
     inner = [
@@ -49,7 +49,9 @@ def infer_types(model: ir.Model) -> None:
         if value.shape is not None and not value.is_graph_output():
             value.shape = ir.Shape([None] * len(value.shape))
     inferred = _inferred_by_onnx(model)
-    declared = [value for graph in model.graphs() for value in (*graph.inputs, *graph.outputs) if value.type is None]
+    declared = [
+        value for graph in graphs_in(model.graph) for value in (*graph.inputs, *graph.outputs) if value.type is None
+    ]
     for value in (*inner, *declared):
         if (proto := inferred.get(value.name)) is not None and not protos.holds_map(proto):
             _adopt(value, proto)

@@ -16,6 +16,7 @@ from ..graph.nodes import (
     FLOAT,
     FLOAT16,
     attribute,
+    graphs_in,
     is_integer,
     is_low,
     is_tensor,
@@ -129,7 +130,7 @@ def prove_any(original: ir.Model, converted: ir.Model, ranges: InputRanges, prov
     if DTYPE.of(model) or not (infinite := _infinities(model)):
         return proof
     own = {value.name: places for value, places in _infinities(original).items()}
-    names = {name for graph in original.graphs() for name in graph.initializers}
+    names = {name for graph in graphs_in(original.graph) for name in graph.initializers}
 
     def is_lost(value: ir.Value) -> bool:
         twins = [own.get(value.name, np.empty(0))] if value.name in names else own.values()
@@ -141,7 +142,7 @@ def prove_any(original: ir.Model, converted: ir.Model, ranges: InputRanges, prov
 
 def _infinities(model: ir.Model) -> dict[ir.Value, np.ndarray]:
     """Where each constant that has any is infinite."""
-    tensors = {value: weight(value) for graph in model.graphs() for value in graph.initializers.values()}
+    tensors = {value: weight(value) for graph in graphs_in(model.graph) for value in graph.initializers.values()}
     tensors |= {
         node.outputs[0]: attribute(node, "value") for node in walk(model.graph) if op(node) == "ConstantOfShape"
     }

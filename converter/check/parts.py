@@ -18,6 +18,7 @@ from ..graph.nodes import (
     FLOAT,
     SHAPE_READERS,
     attributes,
+    graphs_in,
     is_tensor,
     op,
     operands,
@@ -58,7 +59,7 @@ class Parts:
         """The values in `cut` count as given, whatever they were computed from."""
         self._model, cut = model, set(cut)
         self._shapes = cache(partial(shapes_of, model))
-        varying = {value for graph in model.graphs() for value in graph.inputs if weight(value) is None}
+        varying = {value for graph in graphs_in(model.graph) for value in graph.inputs if weight(value) is None}
         self._computed: set[ir.Value] = set()
         for node in walk(model.graph):
             if op(node) in (*SHAPE_READERS, "OptionalHasElement") or (

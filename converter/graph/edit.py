@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from .nodes import bodies, values_of, walk
+from .nodes import bodies, graphs_in, values_of, walk
 
 Shape = ir.Shape | Sequence[int] | None
 T = TypeVar("T")
@@ -24,7 +24,9 @@ class Editor:
     def __init__(self, model: ir.Model) -> None:
         self.model = model
         self.opset = model.opset_imports.get("", 0)
-        self._taken = {each.name for each in values_of(*model.graphs())} | {node.name for node in walk(model.graph)}
+        self._taken = {each.name for each in values_of(*graphs_in(model.graph))} | {
+            node.name for node in walk(model.graph)
+        }
         self._repeats: Counter[str] = Counter()
         self.drafted: dict[ir.Node, None] = {}
 
@@ -97,7 +99,7 @@ def sweep(model: ir.Model) -> None:
             for inner in (each for body in bodies(node) for each in walk(body)):
                 inner.resize_inputs(0)
             node.graph.remove(node, safe=True)
-    for graph in model.graphs():
+    for graph in graphs_in(model.graph):
         for name, value in list(graph.initializers.items()):
             if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
                 del graph.initializers[name]

@@ -19,6 +19,7 @@ _COMPOSITE_OPSET = 23
 COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 TO_LAST, TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]  # The Transposes that move an image's channels.
 
+_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 SHAPE_READERS = frozenset({"Shape", "Size"})
 MASKING = -1e4  # A score set this low or lower has no weight beside one that is not.
 
@@ -85,19 +86,26 @@ def other_operand(node: ir.Node, value: ir.Value | None) -> ir.Value:
 
 
 def bodies(node: ir.Node) -> Iterator[ir.Graph]:
-    for each in node.attributes.values():
-        if each.type == ir.AttributeType.GRAPH:
+    for each in node.attributes.data.values():  # Every pass comes here, and the dict is far quicker than its wrapper.
+        if each.type == _GRAPH:
             yield each.as_graph()
-        elif each.type == ir.AttributeType.GRAPHS:
+        elif each.type == _GRAPHS:
             yield from each.as_graphs()
 
 
 def walk(graph: ir.Graph) -> Iterator[ir.Node]:
     """Every node, each after all that it depends on: a body's nodes come before the node that owns the body."""
     for node in graph:
-        for body in bodies(node):
-            yield from walk(body)
+        if node.attributes.data:
+            for body in bodies(node):
+                yield from walk(body)
         yield node
+
+
+def graphs_in(graph: ir.Graph) -> list[ir.Graph]:
+    """The graph, and after it all the bodies in it."""
+    inner = (each for node in graph if node.attributes.data for body in bodies(node) for each in graphs_in(body))
+    return [graph, *inner]
 
 
 def values_of(*graphs: ir.Graph) -> Iterator[ir.Value]:

@@ -20,6 +20,7 @@ from ..graph.nodes import (
     SHAPE_READERS,
     attribute,
     bodies,
+    graphs_in,
     is_tensor,
     label,
     op,
@@ -276,7 +277,7 @@ def inexact_at(model: ir.Model, scales: Mapping[str, int]) -> str | None:
             return False
         return len(factors) < 2 or sum(map(scale, factors)) == scale(node.outputs[0])
 
-    for value in (*(value for graph in model.graphs() for value in graph.inputs), *model.graph.outputs):
+    for value in (*(value for graph in graphs_in(model.graph) for value in graph.inputs), *model.graph.outputs):
         if scale(value):
             return value.name
     for node in walk(model.graph) if scales else ():

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..graph.nodes import FLOAT, is_low, size, values_of
+from ..graph.nodes import FLOAT, graphs_in, is_low, size, values_of
 from ..pipeline.job import Job
 from ..precision.weights_only import low_weights
 from ..spelling import listed
@@ -28,7 +28,7 @@ def on_16_bit_input(job: Job) -> Iterator[str]:
     graph = job.original.graph
     if WAS_16_BIT.of(graph):
         yield "The model was 16-bit already. Its original, here and in the check, is the same model computed in fp32."
-    if any(map(is_low, values_of(*job.original.graphs()))):
+    if any(map(is_low, values_of(*graphs_in(job.original.graph)))):
         yield "Part of the model was 16-bit already, and was left as it is."
     if names := [name for name in WIDE_INTERFACE.of(job.prepared.graph) if name not in job.plan.low_io]:
         yield f"These inputs and outputs were 16-bit and are now fp32, since they may not fit fp16: {listed(names)}."

@@ -11,7 +11,7 @@ from ..analysis.types import signature_of
 from ..graph.builder import Builder, NearMiss
 from ..graph.edit import Editor, sweep
 from ..graph.metadata import marked_target
-from ..graph.nodes import FLOAT, attribute, bodies, is_tensor, op, operands, origins, producer, walk
+from ..graph.nodes import FLOAT, attribute, bodies, graphs_in, is_tensor, op, operands, origins, producer, walk
 from ..graph.notes import Note
 from ..ops import HEAVY, MOVEMENT, without_cpu_kernel
 from ..ops.activations import SWIGLU
@@ -91,7 +91,7 @@ class _Emulator:
 
     def run(self) -> None:
         nodes = list(walk(self.model.graph))
-        for graph in self.model.graphs():
+        for graph in graphs_in(self.model.graph):
             for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
                 if isinstance(value.type, ir.TensorType | ir.SequenceType | ir.OptionalType) and value.dtype in _LOW:
                     self.stored[value] = value.dtype

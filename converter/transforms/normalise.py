@@ -11,7 +11,20 @@ from ..files.save import skeleton
 from ..files.validate import check_nodes
 from ..graph.builder import Builder
 from ..graph.edit import Editor, sweep
-from ..graph.nodes import COMPOSITE_DOMAIN, attribute, bodies, key, label, op, origins, producer, rank, values_of, walk
+from ..graph.nodes import (
+    COMPOSITE_DOMAIN,
+    attribute,
+    bodies,
+    graphs_in,
+    key,
+    label,
+    op,
+    origins,
+    producer,
+    rank,
+    values_of,
+    walk,
+)
 from ..graph.notes import ALIASES, DECLARED_SHAPES, DROPPED, ORIGINS, Dropped, Origin
 
 _CALLER = "amp_convert.caller."
@@ -68,7 +81,7 @@ def denormalise(model: ir.Model) -> None:
 def _forget_negative_sizes(model: ir.Model) -> None:
     """Some exporters write a dynamic axis as -1, and onnx's inference would compute with that as a size."""
     main, declared = model.graph, dict(DECLARED_SHAPES.of(model.graph))
-    for graph in model.graphs():
+    for graph in graphs_in(model.graph):
         for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
             if value.shape is not None and any(isinstance(dim, int) and dim < 0 for dim in value.shape):
                 if graph is main and (value.is_graph_input() or value.is_graph_output()):
@@ -140,7 +153,7 @@ def _inline_functions(model: ir.Model) -> None:
 def _make_names_unique(model: ir.Model, editor: Editor) -> None:
     """Sibling bodies may reuse a name, but a plan knows nodes by their outputs' names."""
     seen = set()
-    for value in (value for value in list(values_of(*model.graphs())) if value.name):
+    for value in (value for value in list(values_of(*graphs_in(model.graph))) if value.name):
         if value.name in seen:
             value.name = editor.name(str(value.name))
         seen.add(value.name)

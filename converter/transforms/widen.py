@@ -12,7 +12,21 @@ from amp_lists import OpLists
 from ..analysis.types import signature_of, type_parameters, type_string
 from ..graph.builder import Builder
 from ..graph.edit import Editor, as_type
-from ..graph.nodes import FLOAT, attribute, bodies, is_low, key, op, operand, operands, scalar, values_of, walk, weight
+from ..graph.nodes import (
+    FLOAT,
+    attribute,
+    bodies,
+    graphs_in,
+    is_low,
+    key,
+    op,
+    operand,
+    operands,
+    scalar,
+    values_of,
+    walk,
+    weight,
+)
 from ..graph.notes import INFERENCE_FAILURE, ORIGINS, Note
 from ..ops import FUSED
 from ..options import LOW_TYPES
@@ -42,7 +56,7 @@ def widen(model: ir.Model, low: ir.DataType) -> None:
     come back in any case, and bf16 ones only for bf16.
     """
     graph, nodes, listed = model.graph, list(walk(model.graph)), OpLists.preset()
-    narrow = {value: value.dtype for value in values_of(*model.graphs()) if value.name and value.dtype in _LOW}
+    narrow = {value: value.dtype for value in values_of(*graphs_in(model.graph)) if value.name and value.dtype in _LOW}
     touched = (node for node in nodes if any(value in narrow for value in (*node.inputs, *node.outputs)))
     fixed = {node for node in touched if _needs_its_types(node, model, listed)}
     if not _can_widen(narrow, fixed, graph):

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from ...graph.builder import Builder
 from ...graph.edit import Editor
 from ...graph.guards import joined, require_zeros
-from ...graph.nodes import SHAPE_READERS, op, operands, rank, walk
+from ...graph.nodes import SHAPE_READERS, graphs_in, op, operands, rank, walk
 from ...graph.notes import EQUAL_AXES
 
 # ONNX Runtime merges a chain of these into one Reshape if the result's shape is static, or drops them as doing nothing.
@@ -17,7 +17,7 @@ _MERGED = ("Cast", "Dropout", "Expand", "Identity", "Reshape", "Squeeze", "Unsqu
 
 def guard_sizes(model: ir.Model) -> None:
     editor = Editor(model)
-    for graph in [each for each in model.graphs() if EQUAL_AXES.of(each) and len(each)]:
+    for graph in [each for each in graphs_in(model.graph) if EQUAL_AXES.of(each) and len(each)]:
         _guard(graph, Builder(editor, graph[0]))
         EQUAL_AXES.set(graph, ())
 
