@@ -1,29 +1,30 @@
+import gc
 import inspect
 import os
 import platform
 import shutil
 import subprocess
+import tempfile
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
 import pytest
+from conversions import FOLDER
 
 from amp_convert.runtime.engine import is_installed
 from places import WEBGPU_DEVICE, Worker
 
 # CI has no time for these, and each has a sibling that it runs. `ALL=1 .ci/run` runs them too.
 EXTENDED = (
-    "test_real_export[flan_t5_small-decoder_model]",
-    "test_real_model[smollm2]",
     "test_a_folder_passes_in_half_the_bytes[flan_t5_small-low]",
-    "test_a_folder_passes_in_half_the_bytes[whisper_tiny-keep]",
+    "test_a_folder_passes_in_half_the_bytes[whisper_tiny-low]",
     "test_verify_fails_a_blanket_conversion_and_names_the_overflow[smollm2]",
     "test_a_real_model_builds_with_16_bit_weights_if_its_original_builds[smollm2-fp16]",
     "test_it_runs_no_more_nodes_than_its_original[smollm2]",
     "test_migraphx_takes_the_whole_model[smollm2]",
     "test_migraphx_takes_the_whole_model[gpt2]",
-    "test_real_model[smollm2_past]",
+    "test_piper_with_one_sentence_is_right_on_others",
     "test_all_but_the_angles_are_fp16_and_the_greedy_text_is_the_originals[smollm2_past-low]",
     "test_it_runs_fused_on_every_card[smollm2_past-low]",
     "test_a_case_builds_if_its_original_does[many_places_that_cancel-bf16]",
@@ -61,6 +62,14 @@ def webgpu_failure():
     """Why the WebGPU provider or its software device cannot be had, or None. The first call installs them."""
     done = subprocess.run([*WEBGPU_DEVICE, "--self-test"], capture_output=True, text=True)
     return f"no WebGPU device: {done.stderr[-500:]}" if done.returncode else None
+
+
+def pytest_configure(config):
+    gc.set_threshold(200_000)  # As the command sets it. Graphs are many small objects that live long.
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="conversions-")
+        os.environ[FOLDER] = folder.name
+        config.add_cleanup(folder.cleanup)
 
 
 @pytest.hookimpl(tryfirst=True)

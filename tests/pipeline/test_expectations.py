@@ -1,12 +1,14 @@
 """The cases that have a line in an expect.toml, judged as tests/cases/README.md defines."""
 
 import json
+import shutil
 import tomllib
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
+from conversions import converted, flags_of
 
 from amp_convert.cli.main import main
 from helpers import (
@@ -37,17 +39,11 @@ def cases(*keys):
 
 
 @pytest.fixture
-def case(request, tmp_path, capsys, monkeypatch):
-    path, output, expect = request.param, tmp_path / "out.onnx", EXPECT[request.param]
-    monkeypatch.chdir(path.parent)
-    flags = expect.get("flags", "").replace("DATA", f"{path.stem}.npz").split()
-    code = main([path.name, "-o", str(output), "--json", *flags])
-    model = onnx.parser.parse_model(path.read_text())
+def case(request):
+    path, expect = request.param, EXPECT[request.param]
+    model, made = onnx.parser.parse_model(path.read_text()), converted(path, *flags_of(path))
     feeds = [dict(np.load(each)) for each in sorted(path.parent.glob(f"{path.stem}.*npz"))] or [standard_feed(model)]
-    printed = capsys.readouterr()
-    return SimpleNamespace(
-        path=path, output=output, expect=expect, flags=flags, code=code, printed=printed, model=model, feeds=feeds
-    )
+    return SimpleNamespace(path=path, expect=expect, flags=flags_of(path), model=model, feeds=feeds, **made._asdict())
 
 
 def last_step(run, model, feed, expect):
@@ -80,16 +76,16 @@ def negate_first_conv(path):
 
 
 @cases()
-def test_case(case):
+def test_case(case, tmp_path, monkeypatch):
     expect, outcome = case.expect, case.expect["outcome"]
     if outcome == "refused":
-        assert (case.code, case.printed.err.count("\n"), case.output.exists()) == (2, 1, False)
+        assert (case.code, case.err.count("\n"), case.output.exists()) == (2, 1, False)
         return
-    summary = json.loads(case.printed.out)
+    summary = json.loads(case.out)
     if outcome == "not-written" or (outcome.endswith("-or-refused") and not case.output.exists()):
         assert (case.code, case.output.exists()) == (1, False) and summary["check"]["why"]
         return
-    assert case.code == 0, case.printed.err
+    assert case.code == 0, case.err
     assert summary["check"]["status"] == "passed" or outcome == "right-or-refused"
     result, heavy = onnx.load(case.output), summary["heavy_ops"]
     assert {"--io-dtype", "--cache"} & {*case.flags} or interface(result) == interface(case.model)
@@ -108,9 +104,11 @@ def test_case(case):
         attention = [node for node in result.graph.node if "Attention" in node.op_type]
         assert all(node.op_type == "Attention" and "scale" not in str(node.attribute) for node in attention)
     if expect.get("spoil"):
-        verify = ["verify", case.path.name, str(case.output), *case.flags]
+        monkeypatch.chdir(case.path.parent)
+        copy = shutil.copy(case.output, tmp_path)
+        verify = ["verify", case.path.name, copy, *case.flags]
         assert main(verify) == 0
-        negate_first_conv(case.output)
+        negate_first_conv(copy)
         assert main(verify) == 1
 
 

@@ -2,11 +2,11 @@
 
 import json
 import sys
-import tomllib
 
 import numpy as np
 import onnx
 import pytest
+from conversions import converted, expected_of, flags_of
 from tuning.support import favour
 
 from amp_convert import InputError, ToleranceError, convert_model
@@ -250,21 +250,15 @@ def test_the_commands_save_and_replay_an_infinite_range(command, tmp_path, monke
     assert '"-inf"' in (tmp_path / "plan.json").read_text() and onnx.load("first.onnx") == onnx.load("second.onnx")
 
 
-def expected_of(case):
-    table = case.with_name("expect.toml")
-    return tomllib.loads(table.read_text()).get(case.stem, {}) if table.exists() else {}
-
-
 @pytest.mark.parametrize(
     "case",
     [each for each in sorted(CASES.glob("*/*.onnxtxt")) if expected_of(each).get("outcome") != "refused"],
     ids=lambda case: f"{case.parent.name}/{case.stem}",
 )
 def test_every_cases_plan_replays(case, tmp_path, monkeypatch):
-    monkeypatch.chdir(case.parent)
-    flags = expected_of(case).get("flags", "").replace("DATA", f"{case.stem}.npz").split()
-    first, second, plan = (str(tmp_path / name) for name in ("first.onnx", "second.onnx", "plan.json"))
-    code = main([case.name, "-o", first, "--force", "--save-plan", plan, *flags])
+    first, second = converted(case, *flags_of(case)), tmp_path / "second.onnx"
+    if not first.output.exists():
+        first = converted(case, *flags_of(case), "--force")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)  # So it cannot be checked and repaired again.
-    assert main([case.name, "-o", second, "--force", "--plan", plan]) == code
-    assert onnx.load(second) == onnx.load(first)
+    assert main([str(case), "-o", str(second), "--force", "--plan", str(first.plan)]) == first.code
+    assert onnx.load(second) == onnx.load(first.output)

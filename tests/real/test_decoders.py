@@ -1,14 +1,13 @@
 """Optimum's exports with a cache, from models/fetch.py, converted with no data."""
 
-import json
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from conversions import converted
 
-from amp_convert import Session, convert_model
-from amp_convert.cli.main import main
+from amp_convert import Session
 from helpers import all_nodes, fetched, on_every_card, relative_error, run_emulated
 
 # The heavy ops and the layers; and by the form of the cache, the launches of a step as in docs/benchmarks.md.
@@ -18,6 +17,11 @@ DECODERS = {
 }
 
 pytestmark = pytest.mark.real
+
+
+def cache_flags(cache):
+    """None for the default, so that other tests share that conversion."""
+    return () if cache == "keep" else ("--cache", cache)
 
 
 def sized(feed, length, past):
@@ -56,18 +60,16 @@ def greedy(run, feed, count):
         for cache in ("keep", "low", "shared")
     ],
 )
-def decoder(request, tmp_path_factory):
+def decoder(request):
     name, cache = request.param
-    result = convert_model(fetched(name), cache=cache)
-    result.save(output := tmp_path_factory.mktemp("decoder") / "model.onnx")
-    yield name, cache, result, output, dict(np.load(fetched(name, ".npz")))
-    output.unlink()
+    result = converted(fetched(name), *cache_flags(cache))
+    return name, cache, result, result.output, dict(np.load(fetched(name, ".npz")))
 
 
 def test_all_but_the_angles_are_fp16_and_the_greedy_text_is_the_originals(decoder):
     name, cache, result, output, feed = decoder
-    assert result.check.status == "passed" and ("may be one buffer" in str(result)) == (cache == "shared")
-    assert result.summary()["heavy_ops"] == {"low": DECODERS[name][0] - 1, "total": DECODERS[name][0]}
+    assert result.summary["check"]["status"] == "passed" and ("may be one buffer" in result.out) == (cache == "shared")
+    assert result.summary["heavy_ops"] == {"low": DECODERS[name][0] - 1, "total": DECODERS[name][0]}
     expected, logits = greedy(Session(fetched(name), "cpu").run, feed, 4)
     actual, emulated = greedy(lambda each: run_emulated(output, each), feed, 4)
     assert actual == expected and relative_error(emulated, logits) < 5e-3
@@ -91,9 +93,10 @@ def test_it_runs_fused_on_every_card(decoder, tmp_path):
 
 @pytest.mark.parametrize("cache", ["keep", "low"])
 @pytest.mark.parametrize("name", ["flan_t5_small", "whisper_tiny"])
-def test_a_folder_passes_in_half_the_bytes(name, cache, tmp_path, capsys):
-    assert not main([str(fetched(name, "")), "-o", str(tmp_path / "out"), "--cache", cache, "--json"])
-    for summary in json.loads(capsys.readouterr().out):
+def test_a_folder_passes_in_half_the_bytes(name, cache):
+    result = converted(fetched(name, ""), *cache_flags(cache))
+    assert result.code == 0
+    for summary in result.summary:
         assert summary["check"]["status"] == "passed" and summary["bytes"]["after"] < 0.51 * summary["bytes"]["before"]
         nodes = all_nodes(onnx.load(summary["output"], load_external_data=False).graph)
         cast = {

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from conversions import converted
 
-from amp_convert import Session, convert_model
+from amp_convert import Session
 from helpers import CARDS, DRY_RUN, ROOT, fetched, gpu_session, relative_error
 
 pytestmark = pytest.mark.real
@@ -25,11 +26,10 @@ def tokenizer(name):
     return pytest.importorskip("tokenizers").Tokenizer.from_file(str(fetched(name, ".tokenizer.json")))
 
 
-def converted(name, folder):
-    result = convert_model(fetched(name))
-    assert result.check.status == "passed"
-    result.save(path := folder / "model.onnx")
-    return path
+def with_no_flags(name):
+    result = converted(fetched(name))
+    assert result.summary["check"]["status"] == "passed"
+    return result.output
 
 
 def batch(words, texts, side):
@@ -39,10 +39,10 @@ def batch(words, texts, side):
     return {name: np.array([getattr(each, field) for each in encoded], np.int64) for name, field in fields.items()}
 
 
-def on_each_card(service, rows, model, requests):
-    (job := model.with_name("job")).write_bytes(pickle.dumps((service, rows, CARDS, model, requests)))
+def on_each_card(service, rows, model, requests, folder):
+    (job := folder / "job").write_bytes(pickle.dumps((service, rows, CARDS, model, requests)))
     command = [*DRY_RUN, "--exec", sys.executable, Path(__file__).with_name("on_each_card.py"), job]
-    environment = os.environ | {"DRY_RUN_EVENTS": str(model.with_name("events"))}
+    environment = os.environ | {"DRY_RUN_EVENTS": str(folder / "events")}
     results = list(map(json.loads, subprocess.check_output(command, env=environment).splitlines()))
     assert [each.get("error") for each in results] == [None] * len(rows) * len(CARDS)
     assert all(each["attention"] and set(each["attention"]) <= FUSED and not each["late_plans"] for each in results)
@@ -50,18 +50,18 @@ def on_each_card(service, rows, model, requests):
 
 
 @pytest.fixture(scope="module")
-def encoder(tmp_path_factory):
+def encoder():
     """MiniLM's converted file, and batches that are padded on either side."""
     (words := tokenizer("minilm")).enable_truncation(512)
     spans = [(first, first + size) for size in (1, 5, 12) for first in range(0, len(TEXTS) - size, 3)]
     batches = [batch(words, TEXTS[first:last], "left" if first % 2 else "right") for first, last in spans]
-    return converted("minilm", tmp_path_factory.mktemp("encoder")), batches
+    return with_no_flags("minilm"), batches
 
 
 @pytest.mark.dry_run
 @pytest.mark.xdist_group("main job")
-def test_embedding_is_fused_with_no_late_plan(encoder):
-    results = on_each_card("minilm", ["amp-convert", "Session", "Session-skip-padding"], *encoder)
+def test_embedding_is_fused_with_no_late_plan(encoder, tmp_path):
+    results = on_each_card("minilm", ["amp-convert", "Session", "Session-skip-padding"], *encoder, tmp_path)
     assert all(each["replays"] for each in results if each["row"] == "Session-skip-padding")
 
 
@@ -93,5 +93,4 @@ def test_generation_is_fused_with_no_late_plan(tmp_path):
     for text, prompt in zip(sorted(TEXTS, key=len)[-2:], (5, 37), strict=True):
         ids = np.array([words.encode(text).ids], np.int64)
         requests += [ids[:, :prompt], *(ids[:, [place]] for place in range(prompt, prompt + 9))]
-    on_each_card("smollm2", ["amp-convert", "Session"], path := converted("smollm2_past", tmp_path), requests)
-    path.unlink()
+    on_each_card("smollm2", ["amp-convert", "Session"], with_no_flags("smollm2_past"), requests, tmp_path)

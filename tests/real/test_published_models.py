@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from conversions import converted
 
-from amp_convert import convert_model
 from helpers import fetched, relative_error, run_emulated, run_plain
 
 # The least count of heavy ops in 16 bits, and the status with no data.
@@ -24,9 +24,9 @@ pytestmark = pytest.mark.real
 @pytest.mark.parametrize("name", EXPECTED)
 def test_it_is_right_on_real_input_whatever_its_status(name, has_data):
     (low, status), feed = EXPECTED[name], dict(np.load(fetched(name).with_suffix(".npz")))
-    result = convert_model(fetched(name), data=feed if has_data else None)
-    assert result.check.status == ("passed" if has_data else status)
-    assert result.summary()["heavy_ops"]["low"] >= (low if has_data else LOW_WITHOUT_DATA.get(name, low))
-    assert ("Nothing in this model can be 16-bit" in str(result)) == (low == 0)
-    actual = run_emulated(result.model, feed)
+    result = converted(fetched(name), *(("--data", f"{name}.npz") if has_data else ()))
+    assert result.summary["check"]["status"] == ("passed" if has_data else status)
+    assert result.summary["heavy_ops"]["low"] >= (low if has_data else LOW_WITHOUT_DATA.get(name, low))
+    assert ("Nothing in this model can be 16-bit" in result.out) == (low == 0)
+    actual = run_emulated(result.output, feed)
     assert max(relative_error(actual[each], wanted) for each, wanted in run_plain(fetched(name), feed).items()) < 1e-2

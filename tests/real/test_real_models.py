@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 import pytest
+from conversions import converted
 
 from amp_convert import convert_model, verify_model
 from helpers import (
@@ -41,6 +42,11 @@ MOST = {
     "t5": Most(177, None, 8, 1.2e-3),
     "smollm2": Most(560, None, 7, 4e-3),
 }
+# "The weather is nice today." and "No, I don't think so.", as Piper numbers their phonemes.
+UNSEEN_PHONEMES = (
+    (41, 59, 3, 35, 120, 61, 41, 60, 3, 74, 38, 3, 26, 120, 14, 74, 31, 3, 32, 59, 17, 120, 18, 74, 10),
+    (26, 120, 27, 100, 8, 3, 14, 74, 3, 17, 120, 27, 100, 26, 32, 3, 126, 120, 74, 44, 23, 3, 31, 120, 27, 100, 10),
+)
 LENGTHS = (*range(1, 18), 77, 128)
 
 pytestmark = [pytest.mark.real, pytest.mark.xdist_group("real models")]
@@ -59,18 +65,15 @@ def error_on_the_sample(name, output):
 
 
 @pytest.fixture(scope="module", params=MOST)
-def real(request, tmp_path_factory):
+def real(request):
     """The original's path, the result of a conversion with no data, and the converted file."""
-    path = fetched(request.param)
-    result, output = convert_model(path), tmp_path_factory.mktemp("real") / path.name
-    result.save(output)
-    yield path, result, output
-    output.unlink()
+    result = converted(path := fetched(request.param))
+    return path, result, result.output
 
 
 def test_every_heavy_op_is_fp16_in_half_the_bytes_and_close_on_real_inputs(real):
     path, result, output = real
-    summary = result.summary()
+    summary = result.summary
     assert summary["heavy_ops"]["low"] == summary["heavy_ops"]["total"] > 40
     assert output.stat().st_size <= 0.52 * path.stat().st_size
     assert summary["casts"] <= MOST[path.stem].casts
@@ -81,7 +84,7 @@ def test_every_heavy_op_is_fp16_in_half_the_bytes_and_close_on_real_inputs(real)
 
 def test_overflow_is_proved_where_tables_and_norms_bound_the_model(real):
     path, result, _ = real
-    overflow = result.summary()["overflow"]
+    overflow = result.summary["overflow"]
     assert overflow["proved"] == (path.stem in ("bert", "gpt2", "minilm", "smollm2", "t5"))
     assert (overflow["first"] == "pixel_values") == (path.stem in ("dinov2", "resnet50", "vit"))
 
@@ -156,7 +159,7 @@ def test_launches_unfused(name, tmp_path):
 @pytest.mark.dry_run
 @pytest.mark.parametrize("name", ["deberta", "modernbert", "wav2vec2"])
 def test_each_attention_of_a_dynamo_export_is_fused_and_right_at_any_length(name, tmp_path):
-    convert_model(path := fetched(name)).save(output := tmp_path / "model.onnx")
+    output = converted(path := fetched(name)).output
     lengths = (401, 8000, 16001) if name == "wav2vec2" else (1, 7, 64, 193, 515)
     feeds = {size: {key: np.tile(each[:2], 5)[:, :size] for key, each in sample(name).items()} for size in lengths}
     for run in (run for each in on_every_card([output], feeds, tmp_path) for run in each["runs"]):
@@ -168,8 +171,18 @@ def test_each_attention_of_a_dynamo_export_is_fused_and_right_at_any_length(name
 
 
 def test_piper_meets_the_tolerance_with_most_of_its_arithmetic_in_fp16():
-    result = convert_model(fetched("piper"), data=REAL / "piper.npz")
-    assert result.check.error < 1e-2 and not result.check.chaotic and result.summary()["arithmetic_share"] > 0.85
+    """With a tolerance of its own, it takes no margin for other sentences."""
+    result = convert_model(fetched("piper"), data=REAL / "piper.npz", tolerance=9e-3)
+    assert result.check.error < 9e-3 and not result.check.chaotic and result.summary()["arithmetic_share"] > 0.85
+
+
+def test_piper_with_one_sentence_is_right_on_others():
+    result = convert_model(path := fetched("piper"), data=REAL / "piper.npz")
+    assert result.check.status == "passed" and result.summary()["arithmetic_share"] > 0.85
+    for ids in UNSEEN_PHONEMES:
+        ids = np.array([[each for symbol in (1, *ids) for each in (symbol, 0)] + [2]])
+        feed = {"input": ids, "input_lengths": np.array([ids.size]), "scales": np.float32([0, 1, 0])}
+        assert relative_error(run_emulated(result.model, feed)["output"], run_plain(path, feed)["output"]) < 1e-2
 
 
 @pytest.mark.slow

@@ -3,9 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
+import onnx
 import pytest
+from conversions import converted
 
-from amp_convert import convert_model, verify_model
+from amp_convert import verify_model
 from helpers import fetched, gpu_session, on_every_card, op_counts, relative_error, run_emulated, run_plain
 
 
@@ -30,19 +32,17 @@ pytestmark = [pytest.mark.real, pytest.mark.xdist_group("vision models")]
 
 
 @pytest.fixture(scope="module", params=EXPECTED)
-def real(request, tmp_path_factory):
+def real(request):
     """The original's path, its sample, the result and the converted file."""
     feed = dict(np.load((path := fetched(request.param)).with_suffix(".npz")))
-    result, output = convert_model(path, data=feed), tmp_path_factory.mktemp("vision") / path.name
-    result.save(output)
-    yield path, feed, result, output
-    output.unlink()
+    result = converted(path, "--data", f"{path.stem}.npz")
+    return path, feed, result, result.output
 
 
 def test_every_heavy_op_is_fp16_and_the_result_is_close_on_real_inputs(real):
     path, feed, result, output = real
-    heavy, counts = result.summary()["heavy_ops"], op_counts(result.model)
-    assert result.check.status == "passed" and heavy["low"] == heavy["total"]
+    heavy, counts = result.summary["heavy_ops"], op_counts(onnx.load(output))
+    assert result.summary["check"]["status"] == "passed" and heavy["low"] == heavy["total"]
     assert counts.keys().isdisjoint(EXPECTED[path.stem].lacks) and (not counts["NhwcConv"] or counts["Transpose"] == 2)
     actual = run_emulated(output, feed)
     assert max(relative_error(actual[name], wanted) for name, wanted in run_plain(path, feed).items()) < 1e-2

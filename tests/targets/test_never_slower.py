@@ -5,9 +5,9 @@ from collections import Counter
 import numpy as np
 import onnx
 import pytest
+from conversions import converted
 from targets.conflicts import AROUND_FP32, CONFLICTS, COPIES_A_SIZE, fewest_inner_casts, float_ends
 
-from amp_convert import convert_model
 from helpers import CASES, REAL, case_feed, dry_run, fetched, standard_feed
 
 pytestmark = pytest.mark.dry_run
@@ -27,8 +27,10 @@ MISSES = {
     "shared_cache_prefix_from_other_input": 6,
     "shared_cache_window_on_new_tokens": 3,
 }
-MODELS = """basic_pitch bert deberta detr dinov2 gpt2 layout minilm modernbert nemo80 ocr_detector qwen2_past resnet50 silero
-    smollm2 smollm2_past t5 unet unet_dynamo vae_decoder vit wav2vec2 wespeaker"""
+# With the flags that tests/real gives them.
+PLAIN = "bert deberta dinov2 gpt2 minilm modernbert qwen2_past resnet50 smollm2 smollm2_past t5 vit wav2vec2"
+WITH_DATA = "basic_pitch detr layout nemo80 ocr_detector silero unet unet_dynamo vae_decoder wespeaker"
+MODELS = f"{PLAIN} {WITH_DATA}"
 EXPORTS = ("flan_t5_small", "whisper_tiny")
 # These compute sizes from values, which the dry run lacks.
 CANNOT_RUN = ("piper",)
@@ -38,18 +40,15 @@ SIBLINGS = ("distilbert", "t5_small")
 WHISPER_SIZES = {"feature_size": 80, "encoder_sequence_length": 3000}
 
 
-def on_cuda(path, result, feed, folder):
+def on_cuda(path, output, feed, folder):
     """The dry run's results for the original and the converted model."""
-    result.save(output := folder / "converted.onnx")
     np.savez(folder / "feed.npz", **feed)
-    found = dry_run(path, output, "--inputs", folder / "feed.npz")
-    output.unlink()
-    return found
+    return dry_run(path, output, "--inputs", folder / "feed.npz")
 
 
-def excess(model, original, converted):
-    assert [each["run"].get("error") for each in (original, converted)] == [None, None]
-    return converted["run"]["launches"] - original["run"]["launches"] - float_ends(model)
+def excess(model, original, result):
+    assert [each["run"].get("error") for each in (original, result)] == [None, None]
+    return result["run"]["launches"] - original["run"]["launches"] - float_ends(model)
 
 
 @pytest.mark.parametrize(
@@ -59,12 +58,12 @@ def excess(model, original, converted):
 )
 def test_case(path, tmp_path):
     model = onnx.parser.parse_model(path.read_text())
-    original, converted = on_cuda(path, convert_model(model), case_feed(path), tmp_path)
-    found = excess(model, original, converted)
+    original, result = on_cuda(path, converted(path).output, case_feed(path), tmp_path)
+    found = excess(model, original, result)
     if path.stem in CONFLICTS:
         assert found == CONFLICTS[path.stem] == fewest_inner_casts(path.stem, "cuda")
     elif path.stem in COPIES_A_SIZE:
-        assert (found, original["memcpy"], converted["memcpy"]) == (COPIES_A_SIZE[path.stem], 1, 0)
+        assert (found, original["memcpy"], result["memcpy"]) == (COPIES_A_SIZE[path.stem], 1, 0)
     elif path.stem in MISSES:
         assert 0 < found <= MISSES[path.stem]
     else:
@@ -76,7 +75,8 @@ def test_case(path, tmp_path):
 def test_real_model(name, tmp_path):
     path = fetched(name)
     feed = dict(np.load(path.with_suffix(".npz")))
-    found = on_cuda(path, convert_model(path, data=feed), feed, tmp_path)
+    flags = ("--data", f"{name}.npz") if name in WITH_DATA.split() else ()
+    found = on_cuda(path, converted(path, *flags).output, feed, tmp_path)
     assert excess(onnx.load(path, load_external_data=False), *found) <= 0
 
 
@@ -89,8 +89,8 @@ def test_a_real_model_that_cannot_run_here_has_no_more_nodes_on_the_gpu(name, tm
 
     path = fetched(name)
     feed = dict(np.load(path.with_suffix(".npz")))
-    original, converted = on_cuda(path, convert_model(path, check=False), feed, tmp_path)
-    assert original["run"]["status"] == "not possible here" and on_the_gpu(converted) <= on_the_gpu(original)
+    original, result = on_cuda(path, converted(path, "--no-check").output, feed, tmp_path)
+    assert original["run"]["status"] == "not possible here" and on_the_gpu(result) <= on_the_gpu(original)
 
 
 @pytest.mark.real
@@ -102,7 +102,8 @@ def test_real_export(name, part, tmp_path):
     for value in model.graph.input:
         for dim in value.type.tensor_type.shape.dim if value.name == "input_features" else ():
             dim.dim_value = WHISPER_SIZES.get(dim.dim_param, dim.dim_value or 4)
-    assert excess(model, *on_cuda(path, convert_model(path), standard_feed(model, 4), tmp_path)) <= 0
+    output = converted(path.parent).output / path.name
+    assert excess(model, *on_cuda(path, output, standard_feed(model, 4), tmp_path)) <= 0
 
 
 @pytest.mark.real
