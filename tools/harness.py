@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 INSIDE = "INSIDE_TOOL_VENV"
+ONNX = ["onnx", "ml_dtypes!=0.7.0"]  # That release takes a second to import, and the tests start hundreds of tools.
 
 Result = dict[str, Any]
 

@@ -62,6 +62,8 @@ def test_two_processes_write_the_same_bytes(run):
 
 
 def test_a_miss_exits_with_1_and_writes_no_model_unless_forced(run):
+    text = "g (float[2,8] x) => (float[2,8] logits) { h = MatMul(x, w)  r = Relu(h)  logits = MatMul(r, w) }"
+    onnx.save(parse(text, w=(8, 8)), "m.onnx")
     code, out, err = run("m.onnx -o out.onnx --tolerance 0 --json --report r.json")
     assert code == 1 and "output 'logits'" in err and "first bad tensor" in err
     assert json.loads(out)["check"]["status"] == "failed" and sorted(os.listdir()) == ["m.npz", "m.onnx", "r.json"]

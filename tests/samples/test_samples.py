@@ -210,6 +210,7 @@ def test_a_latent_is_generated_smaller_than_a_picture():
     assert result.check.status == "passed" and "h 16, 40" in str(result)
 
 
+@pytest.mark.slow
 def test_sizes_are_cut_where_attention_among_pixels_would_be_large():
     text = """g (float[n,3,h,w] x) => (float[n,p,4] y) { c = Conv(x, k)  f = Reshape(c, flat)  t = Transpose<perm=[0,2,1]>(f)
         s = MatMul(t, f)  a = Softmax(s)  y = MatMul(a, t) }"""

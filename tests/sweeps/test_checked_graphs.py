@@ -2,6 +2,8 @@
 
 import random
 import re
+from copy import deepcopy
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -10,6 +12,8 @@ import pytest
 
 from amp_convert import verify_model
 from helpers import all_nodes, convert, parse, relative_error, run_emulated, run_plain
+
+pytestmark = pytest.mark.xdist_group("checked graphs")
 
 KIND = "float[b,s,16]"
 LAYERS = [
@@ -43,9 +47,14 @@ def draw(seed):
     return parse(text, **weights, one=np.ones(16, np.float32), **numbers)
 
 
+@cache
+def checked(seed):
+    return convert(draw(seed), check=True)
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_a_passed_result_holds_at_other_sizes(seed):
-    result, rng = convert(model := draw(seed), check=True), np.random.default_rng(seed)
+    model, result, rng = draw(seed), checked(seed), np.random.default_rng(seed)
     assert result.check.status == "passed" and result.summary()["heavy_ops"]["low"] >= 2
     for batch, length, flag in ((5, 1, True), (3, 7, False), (1, 2000, seed % 2 == 0)):
         feed = {"x": rng.standard_normal((batch, length, 16), np.float32), "flag": np.array(flag)}
@@ -74,7 +83,7 @@ def zero_channel(matrix, rng):
 @pytest.mark.parametrize("spoil", [zero_channel, lambda matrix, _: -matrix, lambda matrix, _: matrix * 1.5])
 @pytest.mark.parametrize("seed", range(20))
 def test_verify_fails_a_spoiled_result(seed, spoil):
-    result, rng = convert(model := draw(seed), check=True).model, random.Random(seed)
+    model, result, rng = draw(seed), deepcopy(checked(seed).model), random.Random(seed)
     # Before a norm, a weight may be scaled with no harm. That of a branch or a head may not.
     read = {name for node in all_nodes(result.graph) if node.op_type == "MatMul" for name in node.input}
     tensors = [each for each in result.graph.initializer if each.name in read and len(each.dims) == 2]
