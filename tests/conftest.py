@@ -54,6 +54,7 @@ NOT_QUICK = (
     "tools/",
     "transforms/test_empty_rows.py",
     "transforms/test_exports.py",
+    "transforms/test_own_attention.py",
     "transforms/test_shared_cache.py",
 )
 

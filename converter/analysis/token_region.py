@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from ..graph.nodes import array, op, operand, operands, producer
 from ..ops import RESHAPES
-from ..ops.attention import ROTARY
+from ..ops.attention import ROTARY, STANDARD_ROTARY
 from .axis_maps import axis_map, ignores_places
 from .shapes import Dim, Dims, ShapeBuilder, Shapes, divide, product
 from .shapes.build import reshape_target
@@ -38,6 +38,9 @@ def token_inputs(node: ir.Node, axis: int, length: Dim, shapes: Shapes) -> Token
         start, tables = array(node.inputs[1]), [shapes[each] or (0,) for each in node.inputs[2:]]
         has_row_each = start is not None and start.tolist() == [0] and all(each[0] == dims[axis] for each in tables)
         return {0: axis, 2: 0, 3: 0} if has_row_each and axis == len(dims) - 2 else None
+    if name == STANDARD_ROTARY and len(node.inputs) == 3:  # With no positions, its tables have a row for each token.
+        has_row_each = all((shapes[each] or ())[1:2] == (dims[axis],) for each in node.inputs[1:])
+        return {0: 1, 1: 1, 2: 1} if has_row_each and (len(dims), axis) == (3, 1) else None
     return _mapped(node, axis, dims, shapes) if ignores_places(node) and _takes_any_count(node, axis, shapes) else None
 
 

@@ -263,4 +263,5 @@ MULTI_HEAD_ATTENTION = define(
 GROUP_QUERY_ATTENTION = define(
     "com.microsoft.GroupQueryAttention", shapes=with_width(_grouped_width), is_heavy=True, cache_slots={3: 1, 4: 2}
 )
+STANDARD_ROTARY = "RotaryEmbedding"
 ROTARY = define("com.microsoft.RotaryEmbedding", decompose=_rotary)

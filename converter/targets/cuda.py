@@ -182,6 +182,7 @@ TARGET = Target(
     fusions=(
         "flattened Gemm",
         "rotary embedding",
+        "flat rotary embedding",
         "tied weight",
         "shared cache",
         "narrow mask",

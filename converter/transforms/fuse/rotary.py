@@ -10,9 +10,10 @@ import onnx_ir as ir
 from ...analysis.shapes import Shapes
 from ...analysis.shapes.grids import TABLE_LIMIT
 from ...analysis.shapes.rules import slice_bounds
-from ...graph.nodes import array, attribute, op, operand, operands, other_operand, producer
+from ...graph.nodes import array, attribute, attributes, op, operand, operands, other_operand, producer
+from ...graph.notes import PINNED
 from ...ops import RESHAPES
-from ...ops.attention import ROTARY
+from ...ops.attention import ROTARY, STANDARD_ROTARY
 from ..driver import NearMiss, Rewrite
 from .base import Fusion, FusionBuilder, Phase, source
 from .layout import (
@@ -23,6 +24,7 @@ from .layout import (
     arrange,
     extent,
     fresh_axes,
+    in_order,
     leaves,
     operand_view,
     part,
@@ -30,8 +32,6 @@ from .layout import (
     trace_back,
     whole,
 )
-
-STANDARD_ROTARY = "RotaryEmbedding"
 
 
 class Rotary(Fusion):
@@ -80,14 +80,37 @@ class Rotary(Fusion):
         batch, rows, heads = _roles(view.factors[:-size], {*tables[0].factors, *tables[1].factors})
 
         layout = [batch, rows, [*heads, *axes[-1]]]
-        attributes = {"interleaved": int(interleaved), "num_heads": extent(heads), "rotary_embedding_dim": turned}
+        settings = {"interleaved": int(interleaved), "num_heads": extent(heads), "rotary_embedding_dim": turned}
         arguments = [arrange(view, layout, builder)]
         # The tables have a row for each token, so the positions simply count from zero.
         arguments += [builder.constant([0])] if name == ROTARY else []
         table_layout = [rows, *pairs] if name == ROTARY else [batch, rows, *pairs]
         arguments += [arrange(table, table_layout, builder) for table in tables]
-        result = builder.fused(name, arguments, [extent(axis) for axis in layout], covers, **attributes)
+        result = builder.fused(name, arguments, [extent(axis) for axis in layout], covers, **settings)
         return Rewrite({old: arrange(View(result, layout), axes, builder)}, name, covers)
+
+
+class FlatRotary(Fusion):
+    """A model's own standard op, moved before the Transpose of its heads, which attention then takes in."""
+
+    kind, roots = "flat rotary embedding", (STANDARD_ROTARY,)
+    phase = Phase.FIRST
+
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
+        (data, *tables), builder = operands(node), self.builder
+        dims = self.shapes[data] or ()
+        if len(dims) != 4 or not isinstance(dims[1] * dims[3], int) or data.dtype != builder.dtype or PINNED.of(node):
+            return None
+        batch, heads, rows, depth = axes = fresh_axes(dims)
+        layout = [batch, rows, [*heads, *depth]]
+        view = in_order(trace_back(View(data, axes), node, builder.shapes), layout)
+        if view is None or "Transpose" not in map(op, view.nodes):
+            return None
+        if len(tables) == 3:  # Unlike positions, their rows can be padded once with the tokens.
+            tables = [builder.add("Gather", table, tables[2]) for table in tables[:2]]
+        arguments, settings = [arrange(view, layout, builder), *tables], attributes(node) | {"num_heads": dims[1]}
+        result = builder.fused(op(node), arguments, [extent(axis) for axis in layout], [node], **settings)
+        return Rewrite({node.outputs[0]: arrange(View(result, layout), axes, builder)}, op(node), [node])
 
 
 def _roles(factors: Axis, varying: set[Factor]) -> tuple[Axis, Axis, Axis]:

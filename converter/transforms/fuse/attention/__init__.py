@@ -1,5 +1,7 @@
 """Attention as the fastest op that the target has for it."""
 
+from contextlib import suppress
+
 import onnx_ir as ir
 
 from ....analysis.shapes import Symbolic
@@ -15,10 +17,11 @@ from . import narrow_masks, sliding_window  # noqa: F401 (each registers its fus
 from .alignment import is_dynamic
 from .bias import has_window
 from .call import Call
-from .empty_rows import EmptyRowFinder
+from .empty_rows import EMPTY_ROWS, EmptyRowFinder, EmptyRows
 from .kernels import ANY_SIZE, can_take_offsets
-from .match import PRODUCTS, feeds_product, match_attention
+from .match import PRODUCTS, Attention, feeds_product, match_attention
 from .ops import Packed, Separate, Standard
+from .own_op import ZEROED, match_own_op
 
 CALLS = {PACKED_ATTENTION: Packed, MULTI_HEAD_ATTENTION: Separate, ATTENTION: Standard}
 _PROJECTION = (*PRODUCTS, *RESHAPES, "Add", "Cast", "Div", "Gather", "Gemm", "Mul", "Slice", "Split", "Transpose")
@@ -27,7 +30,7 @@ LARGEST = 1024  # The kernels give a thread to each head, or to each element of 
 
 
 class AttentionFusion(Fusion):
-    kind, roots = "attention", ("Softmax",)
+    kind, roots = "attention", ("Softmax", ATTENTION)
     phase = Phase.ATTENTION
 
     def __init__(self, context: Context) -> None:
@@ -41,6 +44,8 @@ class AttentionFusion(Fusion):
         self._grids.learn(node)
 
     def rewrite(self, node: ir.Node) -> Rewrite | None:
+        if op(node) == ATTENTION:
+            return self._write_anew(node)
         if not feeds_product(node):
             return None
         builder = self.builder
@@ -48,11 +53,23 @@ class AttentionFusion(Fusion):
             dtype, opset = TYPE_NAMES[builder.dtype], builder.opset
             raise NearMiss(f"the target has no {dtype} attention op at opset {opset}")
         attention = match_attention(node, builder)
+        return self._write(attention, next(filter(None, map(EMPTY_ROWS.of, attention.core.nodes)), None))
+
+    def _write_anew(self, node: ir.Node) -> Rewrite | None:
+        """It is one op already, so nothing is missed if it stays. A compiler sees to the layout by itself."""
+        if any(form.needs_alignment and form.op == ATTENTION for form in self._forms):
+            with suppress(NearMiss):
+                if (attention := match_own_op(node, self.builder)) is not None:
+                    return self._write(attention, ZEROED)
+        return None
+
+    def _write(self, attention: Attention, if_empty: EmptyRows | None) -> Rewrite:
+        builder = self.builder
         for views in (attention.q, attention.k, attention.v):
             _require_low_source(views[-1].value, attention.last, builder)
-        rows, place = self._empty_rows.of(attention), builder.at(attention.last)
+        rows, place = if_empty and self._empty_rows.of(attention, if_empty), builder.at(attention.last)
         calls = [CALLS[form.op](attention, form, self._grids, place, rows) for form in self._forms]
-        if not (calls := [call for call in calls if call.fits()]):
+        if not (calls := [call for call in calls if call.fits() and call.is_causal >= attention.core.is_causal]):
             if rows is not None and rows.fills.has_huge:
                 raise NearMiss("a row may keep no key, and the target's op would not give the original's result for it")
             raise NearMiss("the target fuses only self-attention, with Q, K and V projected straight from one tensor")

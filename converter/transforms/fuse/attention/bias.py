@@ -1,5 +1,6 @@
 """An attention's masks as one bias of [batch or 1, heads or 1, queries, keys]. Layers with equal masks share it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -72,6 +73,7 @@ def build_bias(
     views: list[View | None],
     axes: Sequence[Axis],
     builder: FusionBuilder,
+    floor: float,
     *,
     keeps_levels: bool,
 ) -> ir.Value | None:
@@ -90,15 +92,15 @@ def build_bias(
         term = arrange(replace(view, value=floored or view.value), own, builder)
         if mask.keeps is not None:
             bounded, kept = not keeps_levels and (bounded or bias is None), bias or 0
-            fill = mask.fill if keeps_levels else max(attention.core.floor, FLOOR)
+            fill = mask.fill if keeps_levels else floor
             bias = builder.add("Where", term, kept, fill) if mask.keeps else builder.add("Where", term, fill, kept)
             continue
         if mask.scale != 1:
             term = builder.add("Mul", term, mask.scale)
         bounded = bias is None and floored is not None
         bias = term if bias is None else builder.add("Add", bias, term)
-    if bias is not None and may_sink and not bounded:
-        return builder.add("Max", bias, max(attention.core.floor, FLOOR))
+    if bias is not None and may_sink and not bounded and floor > -math.inf:
+        return builder.add("Max", bias, floor)
     return bias
 
 

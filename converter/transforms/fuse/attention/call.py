@@ -7,6 +7,7 @@ from typing import Any
 import ml_dtypes
 import onnx_ir as ir
 
+from ....analysis.attention import FLOOR
 from ....analysis.shapes import Dim, divide
 from ....analysis.shapes.grids import Grids
 from ....graph.nodes import TYPE_NAMES, op, producer
@@ -18,7 +19,7 @@ from ..base import FusionBuilder
 from ..layout import Axis, View, arrange, cost, extent, leaves, trace_back, whole
 from .alignment import FIRST_OPSET, MULTIPLE
 from .bias import build_bias, mask_views, plain_masks, spread_bias
-from .empty_rows import EMPTY_ROWS, EmptyRows
+from .empty_rows import ADDED_KEY, EMPTY_ROWS, EmptyRows
 from .match import Attention
 from .projections import Projections
 
@@ -37,6 +38,7 @@ class Call:
         self.attention, self.form, self.empty_rows, self.builder = attention, form, empty_rows, builder
         takes_flag = form.takes_causal_flag(*map(extent, (attention.rows, attention.depth, attention.value_depth)))
         self.is_causal, self._masks = plain_masks(attention, grids, takes_flag=takes_flag)
+        self.is_causal |= takes_flag and attention.core.is_causal
         # Following the masks back may split the factors that the heads are found among.
         self._spread = mask_views(self._masks, builder)
         self.batch, self.heads = _batch_and_heads(attention)
@@ -49,6 +51,11 @@ class Call:
     def has_bias(self) -> bool:
         return bool(self._masks)
 
+    @property
+    def _zeroes_empty_rows(self) -> bool:
+        """Whether the model has this op already, and leaves its rows of -inf to it."""
+        return op(self.attention.last) == self.form.op
+
     def fits(self) -> bool:
         """Whether the op can express this attention. If not, the target's next one is tried."""
         return True
@@ -59,7 +66,9 @@ class Call:
     def bias(self, heads: Axis, rows: Axis) -> ir.Value | None:
         axes = [self.batch, heads, rows, self.attention.core.keys]
         keeps_levels = self.empty_rows is not None and self.empty_rows.have_levels
-        bias = build_bias(self.attention, self._masks, self._spread, axes, self.builder, keeps_levels=keeps_levels)
+        attention, keeps_levels = self.attention, keeps_levels or self._zeroes_empty_rows
+        floor = -math.inf if self._zeroes_empty_rows else max(attention.core.floor, FLOOR)
+        bias = build_bias(attention, self._masks, self._spread, axes, self.builder, floor, keeps_levels=keeps_levels)
         return None if bias is None else spread_bias(bias, axes, self.form, self.builder)
 
     def scale(self, *views: View) -> float:
@@ -151,7 +160,10 @@ class Call:
         attributes: dict[str, Any],
     ) -> ir.Value:
         result = self.builder.fused(self.form.op, inputs, dims, covers, **attributes)
-        EMPTY_ROWS.set(producer(result), self.empty_rows)
+        if self._zeroes_empty_rows:
+            ADDED_KEY.set(producer(result), -math.inf)
+        else:
+            EMPTY_ROWS.set(producer(result), self.empty_rows)
         return result
 
     def placed(self, result: ir.Value, axes: list[Axis], covers: Sequence[ir.Node]) -> Rewrite:

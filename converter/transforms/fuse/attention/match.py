@@ -92,6 +92,7 @@ class Core:
     masks: list[Mask] = field(default_factory=list)  # In the order in which they are applied.
     guarded: bool = False  # Whether the model keeps fully masked rows from NaN.
     floor: float = -math.inf  # What the model raises its masked scores to.
+    is_causal: bool = False  # By a flag, and not by one of the masks.
 
 
 @dataclass(frozen=True)

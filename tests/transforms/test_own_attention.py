@@ -1,0 +1,107 @@
+"""A model's own standard Attention and RotaryEmbedding, as exporters write them from opset 23."""
+
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+
+from amp_convert import Session
+from helpers import convert, on_every_card, op_counts, parse, relative_error, run_plain, worst_error
+
+pytestmark = pytest.mark.xdist_group("own attention")
+
+f32 = np.float32
+KEYS = "flags = Cast<to=9>(mask)  keys = Unsqueeze(flags, middle)"
+SPREAD = "size = Shape<start=1>(ids)  square = Concat<axis=0>(size, size)  keep = Expand(keys, square)"
+TRIANGLE = "count = Squeeze(size)  at = Range(i0, count, i1)  row = Unsqueeze(at, last)  seen = LessOrEqual(at, row)"
+# The nodes that make the mask, the op's attributes, and its fourth input.
+MASKS = {
+    "none": ("", "", ""),
+    "causal flag": ("", "is_causal=1, ", ""),
+    "padding": (f"{KEYS}  {SPREAD}", "", ", keep"),
+    "causal padding": (f"{KEYS}  {SPREAD}  {TRIANGLE}  both = And(keep, seen)", "", ", both"),
+    "-inf": (f"{KEYS}  {SPREAD}  {TRIANGLE}  both = And(keep, seen)  bias = Where(both, zero, fill)", "", ", bias"),
+}
+CONSTANTS = """<int64[4] heads = {0, 0, -1, 8}, int64[3] flat = {0, 0, 32}, int64[2] middle = {1, 2}, int64[1] last = {-1},
+    int64 i0 = {0}, int64 i1 = {1}, float zero = {0}>"""
+
+
+def layer(n, mask, *, is_rotated):
+    _, flag, fourth = MASKS[mask]
+    lines = [
+        f"""{each}m# = MatMul(x#, w{each})  {each}a# = Add({each}m#, b{each})  {each}r# = Reshape({each}a#, {each}s)
+        {each}# = Transpose<perm=[0,2,1,3]>({each}r#)"""
+        for each in "qkv"
+    ]
+    lines += [f"{each}t# = RotaryEmbedding({each}#, cos, sin, ids)" for each in "qk" if is_rotated]
+    lines += [
+        f"a# = Attention<{flag}scale=0.4>({'qt#, kt#' if is_rotated else 'q#, k#'}, v#{fourth})",
+        f"t# = Transpose<perm=[0,2,1,3]>(a#)  f# = Reshape(t#, flat)  o# = MatMul(f#, wo)  x{n + 1} = Add(o#, x#)",
+    ]
+    return "  ".join(lines).replace("#", str(n))
+
+
+def encoder(mask, kv_heads=4, *, is_rotated=False):
+    layers = "  ".join(layer(n, mask, is_rotated=is_rotated) for n in range(3))
+    text = f"""g (int64[B,T] ids, int64[B,T] mask) => (float[B,T,32] x3) {CONSTANTS}
+        {{ x0 = Gather(table, ids)  {MASKS[mask][0]}  {layers} }}"""
+    rng, counts = np.random.default_rng(0), {"q": 4, "k": kv_heads, "v": kv_heads}
+    weights = {"wo": (32, 32), "table": rng.standard_normal((30, 32), f32), "fill": f32(-np.inf)}
+    for each, count in counts.items():
+        weights |= {f"w{each}": (32, 8 * count), f"b{each}": (8 * count,), f"{each}s": np.array([0, 0, count, 8])}
+    angles = rng.uniform(0, 6, (30, 4)).astype(f32)
+    return parse(text, opset=23, ir_version=11, cos=np.cos(angles), sin=np.sin(angles), **weights)
+
+
+def texts(length):
+    """Padded on the right, and on the left, where a causal mask leaves rows with no key."""
+    at = np.arange(length)
+    mask = np.array([at < length, at <= length // 2, at >= length // 2], np.int64)
+    return {"ids": np.random.default_rng(0).integers(0, 30, mask.shape), "mask": mask}
+
+
+FORMS = [(mask, kv_heads, kv_heads == 2) for mask in MASKS for kv_heads in (4, 2)]
+
+
+@cache
+def converted(mask, kv_heads, is_rotated):
+    return (model := encoder(mask, kv_heads, is_rotated=is_rotated)), convert(model, check=True).model
+
+
+@pytest.mark.parametrize(("mask", "kv_heads", "is_rotated"), FORMS)
+def test_it_is_right_on_every_row_with_no_transpose_and_is_padded_once(mask, kv_heads, is_rotated):
+    model, result = converted(mask, kv_heads, is_rotated)
+    counts = op_counts(result)
+    assert (counts["Attention"], counts["Transpose"]) == (3, 0) and counts["Pad"] <= 5
+    assert counts["MatMul"] <= (12 if is_rotated else 6)
+    assert max(worst_error(model, result, texts(length)) for length in (1, 7, 16)) < 5e-3
+
+
+@pytest.mark.dry_run
+@pytest.mark.parametrize("form", FORMS, ids=str)
+def test_it_runs_fused_with_no_plan_in_no_more_launches(form, tmp_path):
+    paths = tmp_path / "original.onnx", tmp_path / "converted.onnx"
+    for model, path in zip(converted(*form), paths, strict=True):
+        onnx.save(model, path)
+    runs = [each["run"] for each in on_every_card(paths, {"feed": texts(7)}, tmp_path, (75, 90))]
+    for before, after in zip(runs[:2], runs[2:], strict=True):
+        assert after["launches"] <= before["launches"] and not after["plans"] and "unfused" not in after["attention"]
+
+
+def test_its_padding_can_be_skipped():
+    feed, model = texts(200), encoder("padding")
+    feed["mask"][1:, 20:] = feed["mask"][2:] = 0
+    feed["mask"][2, :3] = 1
+    actual, real = Session(convert(model, check=True), "cpu", skip_padding=True).run(feed)["x3"], feed["mask"] == 1
+    assert not actual[~real].any() and relative_error(actual[real], run_plain(model, feed)["x3"][real]) < 5e-3
+
+
+@pytest.mark.parametrize("change", ["softcap", "excluded"])
+def test_another_form_stays_as_it_is(change):
+    model = encoder("padding")
+    nodes = [node for node in model.graph.node if node.op_type == "Attention"]
+    for node in nodes if change == "softcap" else ():
+        node.attribute.add(name="softcap", f=3, type="FLOAT")
+    result = convert(model, check=True, exclude=[node.output[0] for node in nodes if change == "excluded"]).model
+    assert op_counts(result)["Transpose"] == 12 and worst_error(model, result, texts(7)) < 5e-3
