@@ -58,17 +58,16 @@ def _has_any(g: Decomposer, keeps: ir.Value) -> ir.Value:
     return g.cast(g.add("ReduceMax", g.cast(keeps, INT32), axes=[-1]), BOOL)
 
 
-def _padding(g: Decomposer, mask: ir.Value, k: ir.Value, seen: ir.Value | None) -> ir.Value:
+def _padding(g: Decomposer, mask: ir.Value, k: ir.Value) -> ir.Value:
     """From the bounds of each row of the batch, or from a number for each key, or for each query and key."""
-    dims, numbers = g.dims(mask, 1, 2, 3), g.cast(mask, INT64)
+    dims = g.dims(mask, 1, 2, 3)
     if len(dims) > 1:
-        keeps = g.add("Greater", _lift(g, numbers, *range(1, 5 - len(dims))), 0)
+        keeps = g.add("Greater", _lift(g, mask, *range(1, 5 - len(dims))), 0)
+    elif dims[0] == g.dims(g.x)[0]:
+        keeps = g.add("Less", _count(g, g.size(k, 2)), _lift(g, g.cast(mask, INT64), 1, 2, 3))
     else:
-        keeps = _within(g, numbers, k)
-    if abs(fill := g.setting("mask_filter_value", _FILTER)) <= -_FILTER:
-        # A mild fill on a whole row changes nothing in fp32, and in 16 bits it would round the scores away.
-        keeps = g.add("Or", keeps, g.add("Not", _has_any(g, keeps if seen is None else g.add("And", keeps, seen))))
-    return g.add("Where", keeps, 0, fill)
+        keeps = _within(g, g.cast(mask, INT64), k)
+    return g.add("Where", keeps, 0, g.setting("mask_filter_value", _FILTER))
 
 
 def _within(g: Decomposer, bounds: ir.Value, k: ir.Value) -> ir.Value:
@@ -85,7 +84,7 @@ def _runtime_bias(
     g: Decomposer, q: ir.Value, k: ir.Value, past: ir.Value | None, mask: ir.Value | None, bias: ir.Value | None
 ) -> ir.Value | None:
     seen = _is_seen(g, q, k, past) if g.setting("unidirectional") else None
-    padding = mask and _padding(g, mask, k, seen)
+    padding = mask and _padding(g, mask, k)
     if seen is not None:
         lowest = float(g.dtype.min)
         padding = g.add("Where", seen, padding or 0, lowest)

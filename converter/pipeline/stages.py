@@ -84,7 +84,7 @@ def decompose(job: Job) -> None:
             raise_opset(job)  # The plain ops may need a later one for bf16.
         job.notices = tuple(dict.fromkeys((*job.notices, *notices)))
     elif not job.options.lists_only:
-        decomposition.decompose_beyond_guards(job.model, job.target)
+        decomposition.decompose_to_fuse_again(job.model, job.target, fuses=job.options.fuse)
 
 
 def simplify(job: Job) -> None:

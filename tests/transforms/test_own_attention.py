@@ -1,4 +1,4 @@
-"""A model's own standard Attention and RotaryEmbedding, as exporters write them from opset 23."""
+"""A model's own attention ops: as exporters write them from opset 23, and as ONNX Runtime's optimizer does."""
 
 from functools import cache
 
@@ -105,3 +105,31 @@ def test_another_form_stays_as_it_is(change):
         node.attribute.add(name="softcap", f=3, type="FLOAT")
     result = convert(model, check=True, exclude=[node.output[0] for node in nodes if change == "excluded"]).model
     assert op_counts(result)["Transpose"] == 12 and worst_error(model, result, texts(7)) < 5e-3
+
+
+def optimised(mask, fill, axes="B,T"):
+    numbers = {"lengths": "numbers = ReduceSum<keepdims=0>(flags, one)", "flags": "numbers = Identity(flags)"}[mask]
+    text = f"""g (int64[{axes}] ids, int64[{axes}] mask) => (float[{axes},32] y) {{
+        x = Gather(table, ids)  flags = Cast<to=6>(mask)  {numbers}
+        a = com.microsoft.Attention<num_heads=4, mask_filter_value={fill}>(x, w, b, numbers)  y = MatMul(a, wo) }}"""
+    table = np.random.default_rng(0).standard_normal((30, 32), f32)
+    return parse(text, table=table, w=(32, 96), b=(96,), wo=(32, 32), one=np.array([1]))
+
+
+@pytest.mark.dry_run
+@pytest.mark.parametrize("fill", ["-10000.0", "-3.4e38"])
+@pytest.mark.parametrize("mask", ["lengths", "flags"])
+def test_the_optimizers_op_runs_fused_with_no_plan_at_any_length(mask, fill, tmp_path):
+    (result := convert(model := optimised(mask, fill), check=True)).save(path := tmp_path / "model.onnx")
+    feeds = {str(length): texts(length) for length in (1, 7, 16)}
+    runs = [run for each in on_every_card([path], feeds, tmp_path) for run in each["runs"]]
+    assert all(run["attention"] == {"memory-efficient": 1} and not run["plans"] for run in runs)
+    assert max(worst_error(model, result.model, feed) for feed in feeds.values()) < 5e-3
+
+
+def test_it_keeps_its_lengths_at_fixed_sizes_and_with_no_fusions():
+    for result in (
+        convert(optimised("lengths", "-10000.0", "3,16")),
+        convert(optimised("flags", "-10000.0"), fuse=False),
+    ):
+        assert op_counts(result.model).keys().isdisjoint(("Softmax", "Where"))

@@ -17,6 +17,7 @@ from ...ops.standard import OFTEN_MISSING
 from ...targets import Target
 from ..driver import Context, NearMiss, Outcome, apply
 from ..fuse.attention.empty_rows import beyond_guards
+from ..fuse.attention.kernels import with_slow_masks
 from ..normalise import normalise
 from .base import Legalization
 
@@ -74,16 +75,16 @@ def decompose_attention(model: ir.Model, target: Target) -> None:
     _apply(_CausalAttention, model, target)
 
 
-def decompose_beyond_guards(model: ir.Model, target: Target) -> None:
-    """Such an attention is fused again, as an op whose empty rows can be guarded."""
-    nodes = beyond_guards(model)
+def decompose_to_fuse_again(model: ir.Model, target: Target, *, fuses: bool) -> None:
+    """The model's own attention ops whose empty rows no guard reaches, or whose mask gets them a slow kernel."""
+    nodes = beyond_guards(model) | (with_slow_masks(model, target) if fuses else set())
 
-    class Unguarded(_FusedOp):
+    class Chosen(_FusedOp):
         def applies(self, node: ir.Node) -> bool:
             return node in nodes and not PINNED.of(node) and target.kernels.has_kernel(op(node), 1, {})
 
     if nodes:
-        _apply(Unguarded, model, target)
+        _apply(Chosen, model, target)
 
 
 def _apply(pattern: type[_FusedOp], model: ir.Model, target: Target) -> list[Outcome]:

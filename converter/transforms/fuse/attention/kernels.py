@@ -8,14 +8,14 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
-from ....analysis.attention import AttentionSite, attention_site
-from ....analysis.shapes import Dim, divide
+from ....analysis.attention import AttentionSite, attention_site, has_row_offsets
+from ....analysis.shapes import Dim, divide, shapes_of
 from ....graph.edit import sweep
-from ....graph.nodes import INT32, TYPE_NAMES, attribute, op, operands, walk, weight
+from ....graph.nodes import INT32, TYPE_NAMES, attribute, op, operands, rank, walk, weight
 from ....graph.notes import PINNED
 from ....ops import OFFSETS_INPUT
 from ....ops.attention import ATTENTION
-from ....targets import AttentionForm
+from ....targets import AttentionForm, Target
 from ..base import FusionBuilder
 from .alignment import FIRST_OPSET, MULTIPLE, Need, align, is_dynamic
 from .row_guards import guard_fused
@@ -50,6 +50,18 @@ def suit_kernels(builder: FusionBuilder) -> list[ir.Value]:
         _state_width(node, builder)
     sweep(builder.editor.model)
     return extras
+
+
+def with_slow_masks(model: ir.Model, target: Target) -> set[ir.Node]:
+    """A model's own ops run unfused with a flag for each key, and build plans with a length for each row."""
+    names = {form.op for form in target.attention if form.builds_plans and ANY_SIZE in target.fusions}
+    nodes = [node for node in walk(model.graph) if op(node) in names and not has_row_offsets(node)]
+    sites = (attention_site(node, shapes_of(model)) for node in nodes)
+    return {
+        site.node
+        for site in sites
+        if site and site.mask and (is_dynamic(site.batch, site.rows, site.keys) or rank(site.mask) != 1)
+    }
 
 
 def can_take_offsets(form: AttentionForm, builder: FusionBuilder) -> bool:
