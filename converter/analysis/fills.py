@@ -14,12 +14,14 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ..graph.nodes import array, attribute, op, operand, operands, rank, scalar, weight
+from ..graph.nodes import array, attribute, op, operand, operand_orders, operands, rank, scalar
 from ..graph.notes import Note
 from ..ops import MOVEMENT
+from .flow import upstream
 
 LEAST_FILL = 1024  # No fill is cut to less on its way into 16 bits.
 _LEAST_FAINT = 16  # Sunk this far, 16-bit scores are 1/64 apart. Below LEAST_FILL, only its form tells a fill.
+MILD_LIMIT = -12288.0  # Between a mild fill and a huge one that has been cut.
 _ABSORBING = 2.0**25  # Added to a number that is this many times its size, a number is lost in fp32.
 SWALLOWING = 2.0**26  # fp32 numbers of this size are 8 apart.
 FED: Note[bool] = Note("fed_mask", False)  # On an input that goes onto the scores as it is. It may hold any fill.
@@ -31,10 +33,15 @@ _DEEPEST = 48
 
 class Fills(NamedTuple):
     sizes: frozenset[float] = frozenset()
-    are_summed: bool = False
-    """Whether one key can get several."""
+    terms: int = 1
+    """The most that are summed on one key."""
     is_pure: bool = False
     """Whether the tensor holds nothing but fills and zeros."""
+    is_scaled: bool = False
+
+    @property
+    def are_summed(self) -> bool:
+        return self.terms > 1
 
     @property
     def has_mild(self) -> bool:
@@ -53,6 +60,13 @@ class Fills(NamedTuple):
         """Whether the deepest stays the same when any other is added to it."""
         *others, deepest = sorted(self.sizes) or [0.0]
         return self.are_summed and bool(others) and others[-1] * _ABSORBING <= deepest < math.inf
+
+    @property
+    def are_mixed(self) -> bool:
+        """Whether, cut to 16 bits, they may no longer tell the least masked keys, or those that lose their scores."""
+        finite = self.sizes - {math.inf}
+        is_near_huge = any(-MILD_LIMIT <= size < SWALLOWING for size in finite)
+        return self.has_huge and len(finite) > 1 and (self.terms > 2 or self.is_scaled or is_near_huge)
 
 
 class FillFinder:
@@ -79,29 +93,35 @@ class FillFinder:
             return Fills()
         if op(node) == "Gather" and data[0].is_initializer() and (rank(data[0]) or 0) > 1:
             return Fills()  # An embedding table is not worth reading.
-        if size := _faint_fill(node):
-            return Fills(frozenset({size}), is_pure=True)
         if op(node) in ("Div", "Mul"):
             return self._product(node, depth)
         if op(node) in ("Clip", "Max"):
             return self._floored(node, depth)
         parts = [self.of(each, depth) for each in data]
+        if op(node) == "Where" and any(each.is_pure for each in parts):  # As in `Where(mask, 0, -100)`.
+            parts = [part if part.sizes else _faint(each) or part for each, part in zip(data, parts, strict=True)]
         sizes = {
             max(size, SWALLOWING) if node in self._selections and part.is_pure else size
             for part in parts
             for size in part.sizes
         }
-        are_summed = op(node) in SUMS and sum(bool(each.sizes) for each in parts) > 1
-        are_summed |= any(each.are_summed for each in parts)
-        return Fills(frozenset(sizes), are_summed, all(each.is_pure for each in parts))
+        counts = [each.terms for each in parts if each.sizes] or [1]
+        terms = sum(counts) if op(node) in SUMS else max(counts)
+        return Fills(
+            frozenset(sizes), terms, all(each.is_pure for each in parts), any(each.is_scaled for each in parts)
+        )
 
     def _product(self, node: ir.Node, depth: int) -> Fills:
         """Flags times a fill, as in `(1 - mask) * -1e9` and `padding * 1e9`, or a mask times flags or a scale."""
-        if op(node) == "Div":
-            return self.of(operands(node)[0], depth)
-        if (size := max(abs(scalar(each) or 0) for each in node.inputs)) >= LEAST_FILL:
+        is_product = op(node) == "Mul"
+        if is_product and (size := max(abs(scalar(each) or 0) for each in node.inputs)) >= LEAST_FILL:
             return Fills(frozenset({size}), is_pure=True)
-        return next((found for each in operands(node) if (found := self.of(each, depth)).sizes), Fills())
+        for data, factor in operand_orders(node):
+            if (found := self.of(data, depth)).sizes:
+                return found._replace(is_scaled=found.is_scaled or abs(scalar(factor) or 1) != 1)
+            if is_product and (faint := _faint(factor)) is not None and _are_flags(data):
+                return faint
+        return Fills()
 
     def _floored(self, node: ir.Node, depth: int) -> Fills:
         """The fills that reach a floor become one."""
@@ -110,7 +130,7 @@ class FillFinder:
         sizes = frozenset(min(size, -floor) for size in found.sizes)
         if floor > -LEAST_FILL:
             return Fills()
-        return Fills(sizes, found.are_summed and sizes != {-floor}, found.is_pure)
+        return found._replace(sizes=sizes, terms=1 if sizes == {-floor} else found.terms)
 
 
 def floor_of(node: ir.Node) -> tuple[ir.Value, float]:
@@ -129,25 +149,16 @@ def _floats(node: ir.Node) -> list[ir.Value]:
     return [each for each in operands(node) if each.dtype is not None and each.dtype.is_floating_point()]
 
 
-def _faint_fill(node: ir.Node) -> float:
-    """The size of the fill in `(1 - mask) * -100` or `Where(mask, 0, -100)`. Zero for any other node."""
-    if op(node) not in ("Mul", "Where"):
-        return 0
-    first, second = operands(node)[-2:]
-    for fill, other in ((first, second), (second, first)):
-        size = abs(scalar(fill) or 0)
-        if _LEAST_FAINT <= size < LEAST_FILL and (_are_flags(other) if op(node) == "Mul" else scalar(other) == 0):
-            return size
-    return 0
+def _faint(value: ir.Value) -> Fills | None:
+    size = abs(scalar(value) or 0)
+    return Fills(frozenset({size}), is_pure=True) if _LEAST_FAINT <= size < LEAST_FILL else None
 
 
 def _are_flags(value: ir.Value) -> bool:
-    """Whether it is one input or one tensor of bools or integers, but for its layout and for constants."""
-    while (node := value.producer()) is not None and op(node) in CARRIERS - {"Gather"}:
-        if len(sources := [each for each in _floats(node) if weight(each) is None]) != 1:
-            return not sources and op(node) in ("Cast", "Where")
-        value = sources[0]
-    return value.is_graph_input()
+    """Whether it is made from inputs, bools and integers, by no more than carries a mask."""
+    makers = upstream([value], lambda node: op(node) in CARRIERS - {"Gather"}, _floats)
+    starts = {value, *(each for node in makers for each in _floats(node))}
+    return all(each.producer() in makers or op(each.producer()) in ("", "ConstantOfShape") for each in starts)
 
 
 def _stored(contents: np.ndarray | None) -> Fills:

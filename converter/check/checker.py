@@ -84,6 +84,11 @@ class Checker:
         usual = next((each.usual for each in resized.values()), "")
         return edges.Edges(merged(seen), merged(grown), loud, edges.steepest(model), limits, usual)
 
+    def with_more_samples(self) -> "Checker | None":
+        """For a result whose error is near the tolerance, and so may pass it on other samples of the same kind."""
+        more = [trial for trial, _ in self.reference.sound(self.reference.further_trials())]
+        return self._with_trials([*self.reference.trials, *more]) if more else None
+
     def with_overflows(self, proof: Proof) -> "Checker | None":
         """One with further samples on which the proof's model overflows, if aiming at its bounds finds any."""
         if not proof.loose:

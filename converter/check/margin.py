@@ -28,14 +28,8 @@ _FIRST_SHARES = (1 / 8, 1 / 4, 3 / 8)  # Of the work in 16 bits, so that most of
 _GAIN = 0.75  # Other roundings move an error a little, either way.
 
 
-def is_tight(verdict: Verdict, *, was_repaired: bool) -> bool:
-    """A model that is within half the tolerance by itself has room enough."""
-    return verdict.status == "passed" and (was_repaired or 2 * (verdict.error or 0) > verdict.tolerance)
-
-
-def is_near_miss(verdict: Verdict, *, was_repaired: bool) -> bool:
-    reach = min(verdict.worst_stretch, _UNSEEN * (verdict.error or 0))
-    return is_tight(verdict, was_repaired=was_repaired) and reach > MARGIN * verdict.tolerance
+def is_near_miss(verdict: Verdict) -> bool:
+    return min(verdict.worst_stretch, _UNSEEN * (verdict.error or 0)) > MARGIN * verdict.tolerance
 
 
 def can_afford_a_node(low: Mapping[str, int]) -> bool:

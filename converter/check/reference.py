@@ -15,8 +15,9 @@ from ..errors import CannotRunError, InputError
 from ..graph.edit import Editor
 from ..graph.nodes import key, op, walk
 from ..runtime.cpu import Feed, Runner
+from ..runtime.traits import weight_bytes
 from ..runtime.worker import TimeLimitError
-from ..samples.corners import Corners
+from ..samples.corners import SMALL_MODEL, Corners
 from ..samples.features import raw_features
 from ..samples.feeder import Feeder, Stepper, around
 from ..samples.generate import Generator, InputRanges, most_steps
@@ -36,6 +37,7 @@ _RAW_SAMPLES = 8
 # of the user's sentences, pictures or sound, and of the arrays that the user chose.
 _PROSE_RESULTS, _MEDIA_RESULTS, _ARRAY_RESULTS = 1 << 23, 1 << 26, 1 << 28
 _FEW_ARRAYS = 4
+_FURTHER, _FURTHER_NUMBERS = 32, 1 << 19  # Samples, and the numbers in their inputs and results.
 
 
 @dataclass(frozen=True)
@@ -80,12 +82,15 @@ class Reference:
         self._coverage = Coverage(model, lambda value: op(value.producer()))
         self.trials: list[Trial] = []
         self.expected: list[Feed] = []
+        self._sizes: Sizes | None = None
+        """Of the samples that were generated, if the user gave none."""
         if trials:
             self._try(trials)
             return
         if criteria.samples is not None:
             self._take(criteria.samples)
         generated = self._generate() if criteria.samples is None or criteria.ranges else None
+        self._sizes = generated[1] if generated and criteria.samples is None else None
         self._enter_branches()
         with suppress(TimeLimitError):  # A loop need not end on inputs that it was not meant for.
             if generated:
@@ -197,6 +202,14 @@ class Reference:
         if self._is_silent() and not self.criteria.ranges and (loud := louder(self.trials[0].feed, self.roles)):
             self._try([Trial(loud)])
         return accepted[0]
+
+    def further_trials(self) -> list[Trial]:
+        """More generated samples like the first, if they cost next to nothing."""
+        if self._sizes is None or self._stepper or self._iterates or self.criteria.feeder is not None:
+            return []
+        numbers = _numbers([*self.trials[0].feed.values(), *self.expected[0].values()])
+        count = min(_FURTHER, _FURTHER_NUMBERS // numbers) if weight_bytes(self.original) < SMALL_MODEL else 0
+        return [Trial(each) for each in self._generator.samples(self._sizes, len(self.trials), count)] if count else []
 
     def _add_features(self, usual: Feed, sizes: Sizes) -> None:
         """Samples of the raw features that the graph scales. Or positive ones, if a root or a logarithm gave NaN."""

@@ -1,6 +1,7 @@
 """The check stage: compare the model as it will be written. On a miss, repair it unfused, then fuse it again."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -12,12 +13,12 @@ from ..check.margin import (
     first_runs,
     is_clear_gain,
     is_near_miss,
-    is_tight,
     lacks_room,
     runs_to_widen,
 )
 from ..check.repair import fusions_to_leave_out, nodes_to_widen
 from ..check.verdict import Verdict
+from ..errors import InputError
 from ..graph.nodes import key, stands_for
 from ..options import DEFAULT_TOLERANCE
 from ..precision.cost import CASTS_COST_MORE, arithmetic, costs
@@ -111,19 +112,28 @@ class _Repair:
         """If nothing passes, the job keeps its model, with a verdict that refuses it."""
         job = self.job
         self._mend_miss()
+        is_near = job.verdict.status == "passed" and 2 * (job.verdict.error or 0) > job.verdict.tolerance
+        if is_near and (wider := self.checker.with_more_samples()) is not None:
+            job.checker = self.checker = wider
+            job.verdict = wider.check(job.model)
+            self._mend_miss()
         if job.verdict.status == "failed" or job.options.lists_only:
             return
         if job.criteria.tolerance == DEFAULT_TOLERANCE[job.options.dtype]:  # The user's own is taken at its word.
             self._add_margin()
         self._hold_unjudged()
 
+    def _is_tight(self) -> bool:
+        """A model that is within half the tolerance by itself has room enough."""
+        verdict, was_repaired = self.job.verdict, REPAIRED in self.job.constraints.held.values()
+        return verdict.status == "passed" and (was_repaired or 2 * (verdict.error or 0) > verdict.tolerance)
+
     def _add_margin(self) -> None:
         """The samples pass, but other inputs may not."""
         job, is_thin = self.job, self.checker.reference.is_thin
-        was_repaired = REPAIRED in job.constraints.held.values()
-        if is_thin and is_tight(job.verdict, was_repaired=was_repaired):
+        if is_thin and self._is_tight():
             self._pass_generated_samples_too()
-        if is_near_miss(job.verdict, was_repaired=was_repaired):
+        if self._is_tight() and is_near_miss(job.verdict):
             low = self._low_costs()
             runs = runs_to_widen(job.planner.model, low, job.verdict, partial(self.checker.trace, job.model))
             trials = self._widened(runs, low, 1 - 2 * ALLOWANCE)
@@ -142,13 +152,15 @@ class _Repair:
         """One sample may be lucky in its roundings. Generated ones may be unlike it, so they may cost only a little."""
         job, trial, low = self.job, copy(self.job), self._low_costs()
         trial.criteria = replace(job.criteria, samples=None)
-        if not can_afford_a_node(low) or (checker := trial.start_checker()) is None:
+        if job.criteria.metric is not None or not can_afford_a_node(low):  # A metric may know only the user's samples.
             return
-        trial.verdict = checker.check(trial.model)
-        _Repair(trial, checker)._mend_miss()
+        with suppress(InputError):  # They may be too large to run.
+            if (checker := trial.start_checker()) is not None:
+                trial.verdict = checker.check(trial.model)
+                _Repair(trial, checker)._mend_miss()
         fresh = [name for name, each in trial.plan.decisions.items() if name in low and not each.is_low]
         trials = self._widened([fresh] if fresh else [], low, 1 - 4 * ALLOWANCE)
-        job.adopt(next((each for each in trials if each.verdict.status == "passed"), job))
+        job.adopt(next((each for each in trials if is_clear_gain(job.verdict, each.verdict, is_thin=True)), job))
 
     def _leave_room_for_sums(self) -> None:
         """The error of a 16-bit sum is emulated only in its size, so a result that barely passes may miss for real."""

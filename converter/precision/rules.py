@@ -23,6 +23,7 @@ from ..graph.nodes import (
 )
 from ..ops import HEAVY, MOVEMENT
 from ..transforms.canonicalize.snake import is_snake
+from ..transforms.fuse.attention.empty_rows import under_mixed_fills
 
 Rule = Callable[[ir.Model], Iterable[tuple[ir.Node, str]]]
 
@@ -276,8 +277,15 @@ def convergence(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
 
 # These guard the range of a computation. The others guard its digits, and so those of an input that it reads too.
 RANGE_RULES: tuple[Rule, ...] = (sums, epsilons)
+
+
 # Where two rules name a node, the first gives its reason.
+def mixed_fills(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
+    for node in under_mixed_fills(model):
+        yield node, "sums masks of unequal fills, which 16 bits cannot tell apart in a row that keeps no key"
+
+
 RULES: tuple[Rule, ...] = (
-    *(log_of_probabilities, angles, coordinates, indices, large_integers, spectra, stored_biases),
+    *(log_of_probabilities, angles, coordinates, indices, large_integers, spectra, stored_biases, mixed_fills),
     *(*RANGE_RULES, lengths, convergence),
 )

@@ -31,7 +31,7 @@ _PADDED_SOUND = 4 * 16000
 _MOST_KEYS, _MOST_AXES, _MOST_WINDOWS = 16, 4, 3
 _MOST_ROWS, _TEXT = 4096, 16
 _MOST_ELEMENTS = 1 << 25
-_SMALL_MODEL = 1 << 25  # Bytes of weights. More samples cost such a model next to nothing.
+SMALL_MODEL = 1 << 25  # Bytes of weights. More samples cost such a model next to nothing.
 _MOST_READS = 1 << 37  # The bytes of the weights, times the tokens of a long sample.
 
 
@@ -59,7 +59,7 @@ class Corners:
 
     @property
     def _is_small(self) -> bool:
-        return weight_bytes(self.model) < _SMALL_MODEL
+        return weight_bytes(self.model) < SMALL_MODEL
 
     def _inputs(self, test: Callable[[ir.Value, Role], object]) -> dict[str, Role]:
         roles = self.generator.roles.items()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from amp_convert import convert_model
-from helpers import convert, in_fp32, parse, worst_error
+from helpers import convert, emulated, in_fp32, parse, plain, relative_error, worst_error
 
 f32 = np.float32
 RNG = np.random.default_rng(0)
@@ -64,6 +64,27 @@ def test_one_sample_that_passes_by_luck_is_helped_by_generated_ones():
     assert 5e-3 < as_told.check.error < 1e-2 and worst_error(model, as_told.model, unseen) > 2e-2
     result = convert(model, check=True, data=data)
     assert worst_error(model, result.model, unseen) < 2e-3 and result.summary()["arithmetic_share"] > 0.96
+
+
+def test_a_metric_gets_only_the_users_samples():
+    def metric(expected, actual):
+        assert len(expected["y"]) == 7
+        return relative_error(actual["y"], expected["y"])
+
+    text = f"g (float[N,16] x, float[N,1] level) => (float[N,64] y) {{ {FORMS['at the start']} }}"
+    data = {name: each[:7] for name, each in rows(256, level=24).items()}
+    assert 5e-3 < convert(parse(text, **WEIGHTS), check=True, data=data, metric=metric).check.error < 1e-2
+
+
+def test_a_small_model_near_its_tolerance_is_checked_on_more_samples():
+    """Each of its layers magnifies rounding, by more on some inputs than on others."""
+    layers = "  ".join(f"a{n} = MatMul(h{n}, w{n})  h{n + 1} = Tanh(a{n})" for n in range(14))
+    rng = np.random.default_rng(3)
+    weights = {f"w{n}": f32(rng.standard_normal((32, 32)) * 2.2 / 32**0.5) for n in range(14)}
+    model = parse(f"g (float[1,10,32] h0) => (float[1,10,32] h14) {{ {layers} }}", **weights)
+    runs = plain(model), emulated(convert(model, check=True).model)
+    feeds = [{"h0": rng.standard_normal((1, 10, 32), f32)} for _ in range(50)]
+    assert max(relative_error(runs[1](feed)["h14"], runs[0](feed)["h14"]) for feed in feeds) < 1e-2
 
 
 def test_a_plan_with_a_margin_replays(tmp_path):

@@ -20,6 +20,8 @@ SOFTMAX, ZEROING = "p = Softmax(m)", "r = Softmax(m)  bad = IsNaN(r)  p = Where(
 MASKING = {
     "product": f"{PRODUCT}  m = Add(s, bias)  {SOFTMAX}",
     "subtracted": f"f = Cast<to=1>(keep)  n = Sub(one, f)  big = Neg(fill)  bias = Mul(n, big)  m = Sub(s, bias)  {SOFTMAX}",
+    "two flags": f"f = Cast<to=1>(keep)  g = Mul(f, f)  n = Sub(one, g)  bias = Mul(n, fill)  m = Add(s, bias)  {SOFTMAX}",
+    "filled zeros": f"size = Shape(keep)  z = ConstantOfShape(size)  bias = Where(keep, z, fill)  m = Add(s, bias)  {SOFTMAX}",
     "selected": f"m = Where(keep, s, fill)  {SOFTMAX}",
     "zeroed": f"{CHOICE}  m = Add(s, bias)  {ZEROING}",
     "causal, zeroed": f"{CAUSAL}  both = And(seen, keep)  bias = Where(both, zero, fill)  m = Add(s, bias)  {ZEROING}",
@@ -53,6 +55,7 @@ FORMS = {
 CASES = [
     *(("cross", "product", fill) for fill in (LEAST, -1e9, -1e4)),
     *(("cross", "product", fill) for fill in (-1e3, -100)),
+    *(("cross", masking, -1e3) for masking in ("two flags", "filled zeros")),
     ("padded", "two summed", -1e3),
     ("cross", "subtracted", -1e9),
     ("cross", "selected", -1e4),
@@ -133,6 +136,30 @@ def test_every_row_is_the_originals_under_unequal_fills(masking, causal, padding
     next(node for node in model.graph.node if node.op_type == "Where").input[2] = "causal"
     for form in ("cuda", "unfused", "onnx 23"):
         assert worst_row(model, convert(model, **FORMS[form]).model, with_empty_rows("padded")) < 2e-2
+
+
+@pytest.mark.parametrize(
+    ("fills", "scale"),
+    [
+        ((-1e9, -1e9, -20), 1),
+        ((-1e30, -1e30, -1e4), 1),
+        ((-200, -200, -1e9), 1),
+        ((-100, 0, -1e9), 8),
+        ((-3e4, 0, -1e9), 1),
+    ],
+)
+def test_every_row_is_the_originals_under_mixed_fills(fills, scale):
+    masking = f"""a = Where(first, zero, fa)  b = Where(second, zero, fb)  c = Where(third, zero, fc)
+        t = Add(s, a)  u = Add(t, b)  w = Mul(u, gain)  m = Add(w, c)  {SOFTMAX}"""
+    masks = ", ".join(f"bool[B,1,T,K] {name}" for name in ("first", "second", "third"))
+    text = f"g (float[B,T,16] x, float[B,K,16] context, {masks}) => (float[B,T,16] y) {CONSTANTS} {{ {layer(masking, 'context')} }}"
+    model = parse(text, gain=f32(scale), **dict(zip(("fa", "fb", "fc"), f32(fills), strict=True)), **WEIGHTS)
+    rng, feed = np.random.default_rng(0), with_empty_rows("cross")
+    feed = {"x": feed["x"] / scale, "context": feed["context"]}
+    feed |= {name: rng.random((3, 1, 5, 7)) < 0.2 for name in ("first", "second", "third")}
+    for form in ("cuda", "unfused", "tensorrt"):
+        result = convert(model, **FORMS[form])
+        assert result.plan.low_heavy_ops >= 4 and worst_row(model, result.model, feed) < 2e-2
 
 
 @pytest.mark.parametrize("fuse", [True, False])

@@ -22,9 +22,10 @@ MASKS = {
     "padding": (f"{KEYS}  {SPREAD}", "", ", keep"),
     "causal padding": (f"{KEYS}  {SPREAD}  {TRIANGLE}  both = And(keep, seen)", "", ", both"),
     "-inf": (f"{KEYS}  {SPREAD}  {TRIANGLE}  both = And(keep, seen)  bias = Where(both, zero, fill)", "", ", bias"),
+    "-1e9": (f"{KEYS}  {SPREAD}  {TRIANGLE}  both = And(keep, seen)  bias = Where(both, zero, low)", "", ", bias"),
 }
 CONSTANTS = """<int64[4] heads = {0, 0, -1, 8}, int64[3] flat = {0, 0, 32}, int64[2] middle = {1, 2}, int64[1] last = {-1},
-    int64 i0 = {0}, int64 i1 = {1}, float zero = {0}>"""
+    int64 i0 = {0}, int64 i1 = {1}, float zero = {0}, float low = {-1e9}>"""
 
 
 def layer(n, mask, *, is_rotated):
@@ -73,7 +74,7 @@ def converted(mask, kv_heads, is_rotated):
 def test_it_is_right_on_every_row_with_no_transpose_and_is_padded_once(mask, kv_heads, is_rotated):
     model, result = converted(mask, kv_heads, is_rotated)
     counts = op_counts(result)
-    assert (counts["Attention"], counts["Transpose"]) == (3, 0) and counts["Pad"] <= 5
+    assert (counts["Attention"], counts["Transpose"]) == (3, 0) and counts["Pad"] <= 5 + (mask == "-1e9")
     assert counts["MatMul"] <= (12 if is_rotated else 6)
     assert max(worst_error(model, result, texts(length)) for length in (1, 7, 16)) < 5e-3
 
@@ -81,12 +82,17 @@ def test_it_is_right_on_every_row_with_no_transpose_and_is_padded_once(mask, kv_
 @pytest.mark.dry_run
 @pytest.mark.parametrize("form", FORMS, ids=str)
 def test_it_runs_fused_with_no_plan_in_no_more_launches(form, tmp_path):
+    guard = 6 * (form[0] == "-1e9")  # Of the empty rows: three launches, and one in each layer.
     paths = tmp_path / "original.onnx", tmp_path / "converted.onnx"
     for model, path in zip(converted(*form), paths, strict=True):
         onnx.save(model, path)
     runs = [each["run"] for each in on_every_card(paths, {"feed": texts(7)}, tmp_path, (75, 90))]
     for before, after in zip(runs[:2], runs[2:], strict=True):
-        assert after["launches"] <= before["launches"] and not after["plans"] and "unfused" not in after["attention"]
+        assert (
+            after["launches"] <= before["launches"] + guard
+            and not after["plans"]
+            and "unfused" not in after["attention"]
+        )
 
 
 def test_its_padding_can_be_skipped():

@@ -10,6 +10,7 @@ from ....graph.nodes import TYPE_NAMES, label, op, operands
 from ....graph.notes import PINNED
 from ....ops import RESHAPES
 from ....ops.attention import ATTENTION, MULTI_HEAD_ATTENTION, PACKED_ATTENTION
+from ....targets import AttentionForm
 from ...driver import Context, NearMiss, Rewrite
 from ..base import Fusion, FusionBuilder, Phase, source
 from ..layout import extent
@@ -21,7 +22,7 @@ from .empty_rows import EMPTY_ROWS, EmptyRowFinder, EmptyRows
 from .kernels import ANY_SIZE, can_take_offsets
 from .match import PRODUCTS, Attention, feeds_product, match_attention
 from .ops import Packed, Separate, Standard
-from .own_op import ZEROED, match_own_op
+from .own_op import ZEROED, match_own_op, only_hides_keys
 
 CALLS = {PACKED_ATTENTION: Packed, MULTI_HEAD_ATTENTION: Separate, ATTENTION: Standard}
 _PROJECTION = (*PRODUCTS, *RESHAPES, "Add", "Cast", "Div", "Gather", "Gemm", "Mul", "Slice", "Split", "Transpose")
@@ -53,22 +54,24 @@ class AttentionFusion(Fusion):
             dtype, opset = TYPE_NAMES[builder.dtype], builder.opset
             raise NearMiss(f"the target has no {dtype} attention op at opset {opset}")
         attention = match_attention(node, builder)
-        return self._write(attention, next(filter(None, map(EMPTY_ROWS.of, attention.core.nodes)), None))
+        noted = next(filter(None, map(EMPTY_ROWS.of, attention.core.nodes)), None)
+        return self._write(attention, self._forms, noted and self._empty_rows.of(attention, noted))
 
     def _write_anew(self, node: ir.Node) -> Rewrite | None:
         """It is one op already, so nothing is missed if it stays. A compiler sees to the layout by itself."""
-        if any(form.needs_alignment and form.op == ATTENTION for form in self._forms):
-            with suppress(NearMiss):
-                if (attention := match_own_op(node, self.builder)) is not None:
-                    return self._write(attention, ZEROED)
+        same = [form for form in self._forms if form.needs_alignment and form.op == ATTENTION]
+        with suppress(NearMiss):
+            if same and (attention := match_own_op(node, self.builder)) is not None:
+                # Where a row may be empty, only the same op gives the same for nothing.
+                is_full = only_hides_keys(node) and self._empty_rows.of(attention, ZEROED) is None
+                return self._write(attention, self._forms if is_full else same, None)
         return None
 
-    def _write(self, attention: Attention, if_empty: EmptyRows | None) -> Rewrite:
-        builder = self.builder
+    def _write(self, attention: Attention, forms: list[AttentionForm], rows: EmptyRows | None) -> Rewrite:
+        builder, place = self.builder, self.builder.at(attention.last)
         for views in (attention.q, attention.k, attention.v):
             _require_low_source(views[-1].value, attention.last, builder)
-        rows, place = if_empty and self._empty_rows.of(attention, if_empty), builder.at(attention.last)
-        calls = [CALLS[form.op](attention, form, self._grids, place, rows) for form in self._forms]
+        calls = [CALLS[form.op](attention, form, self._grids, place, rows) for form in forms]
         if not (calls := [call for call in calls if call.fits() and call.is_causal >= attention.core.is_causal]):
             if rows is not None and rows.fills.has_huge:
                 raise NearMiss("a row may keep no key, and the target's op would not give the original's result for it")

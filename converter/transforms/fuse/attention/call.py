@@ -162,6 +162,7 @@ class Call:
         result = self.builder.fused(self.form.op, inputs, dims, covers, **attributes)
         if self._zeroes_empty_rows:
             ADDED_KEY.set(producer(result), -math.inf)
+            EMPTY_ROWS.set(producer(result), EMPTY_ROWS.of(self.attention.last))
         else:
             EMPTY_ROWS.set(producer(result), self.empty_rows)
         return result

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ....analysis.attention import ABSENT, HIDING, is_causal
-from ....analysis.fills import CARRIERS, FED, SWALLOWING, FillFinder, Fills
+from ....analysis.fills import CARRIERS, FED, MILD_LIMIT, SWALLOWING, FillFinder, Fills
 from ....analysis.flow import downstream, float_sources, sources, upstream
 from ....analysis.mask_bounds import KEY, ONE, QUERY, ZERO, Interval, Labels, MaskBounds
 from ....analysis.roles import roles_of
@@ -27,8 +27,6 @@ from ..layout import extent, leaves
 from .match import Attention, Mask, mask_steps
 
 _LARGEST_TABLE = 1 << 24
-# Between a mild fill and a huge one that has been cut.
-MILD_LIMIT = -12288.0
 
 
 class EmptyRows(NamedTuple):
@@ -91,6 +89,20 @@ def beyond_guards(model: ir.Model) -> set[ir.Node]:
         return padding.is_unseen_padding(q, k, dims[1], [(Mask(biases[node], []), (QUERY, KEY))])
 
     return {node for node in nodes if may_empty(biases[node], None, (QUERY, KEY), grids) and not is_unseen(node)}
+
+
+def under_mixed_fills(model: ir.Model) -> list[ir.Node]:
+    """Each Softmax or attention op whose empty rows no guard can give, and the nodes that bring its fills."""
+    noted = [node for node in walk(model.graph) if (rows := EMPTY_ROWS.of(node)) and rows.fills.are_mixed]
+    if not noted:
+        return []
+    grids, finder, found = grids_of(model), FillFinder(), list[ir.Node]()
+    for node in noted:
+        steps = mask_steps(node) if op(node) == "Softmax" else ()
+        masks = [each for step, scores in steps for each in operands(step) if each is not scores]
+        if not masks or any(may_empty(each, None, (QUERY, KEY), grids) for each in masks):
+            found += [node, *upstream(node.inputs, lambda each: bool(finder.of(each.outputs[0]).sizes))]
+    return found
 
 
 def _note_fed(terms: list[ir.Value], model: ir.Model) -> None:

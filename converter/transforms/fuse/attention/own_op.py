@@ -7,42 +7,49 @@ import math
 
 import onnx_ir as ir
 
-from ....analysis.attention import attention_site, is_causal
+from ....analysis.attention import is_causal
 from ....analysis.fills import FillFinder, Fills
 from ....analysis.shapes import divide
-from ....graph.nodes import BOOL, attribute, operands
+from ....graph.nodes import BOOL, attribute, operand, operands
 from ....graph.notes import PINNED
 from ..base import FusionBuilder
 from ..layout import Axis, View, follow, fresh_axes, trace_back
-from .empty_rows import EMPTY_ROWS, EmptyRows
+from .empty_rows import EmptyRows
 from .match import Attention, Core, Mask
 
 # What the op gives for a row that a mask of bools or of -inf leaves empty.
-ZEROED = EmptyRows(Fills(frozenset({math.inf}), is_pure=True), are_zeroed=True)
+ZEROED = EmptyRows(Fills(frozenset({math.inf})), are_zeroed=True)
 _UNDERSTOOD = {"is_causal", "kv_num_heads", "q_num_heads", "qk_matmul_output_mode", "scale"}
 
 
 def match_own_op(node: ir.Node, builder: FusionBuilder) -> Attention | None:
-    """None for a form that stays as it is, such as one with a past inside or a mask of finite fills."""
-    site = attention_site(node, builder.shapes)
+    """None for a form that stays as it is, such as one with a past inside."""
     has_extras = any(each.value for name, each in node.attributes.items() if name not in _UNDERSTOOD)
-    if site is None or has_extras or PINNED.of(node) or EMPTY_ROWS.of(node):
+    if has_extras or any(node.inputs[4:]) or any(each.name for each in node.outputs[1:]):
         return None
-    tensors, mask = operands(node)[:3], site.bias
-    if any(each.dtype != builder.dtype for each in tensors) or (mask and (is_causal(node) or not _only_hides(mask))):
+    tensors, mask = operands(node)[:3], operand(node, 3)
+    if PINNED.of(node) or any(each.dtype != builder.dtype for each in tensors):
         return None
     dims = [builder.dims(each) for each in tensors]
-    is_flat = len(dims[0]) == 3
+    if {len(own) for own in dims} not in ({3}, {4}) or len({own[0] for own in dims}) > 1 or dims[1][-2] != dims[2][-2]:
+        return None
+    is_flat, (row_count, key_count) = len(dims[0]) == 3, (own[-2] for own in dims[:2])
+    if is_causal(node) and (mask is not None or row_count != key_count):
+        return None
+    # From opset 24, a mask that is too short hides the last keys.
+    if mask is not None and (
+        mask.dtype not in (BOOL, builder.dtype) or (builder.opset > 23 and builder.dims(mask)[-1] != key_count)
+    ):
+        return None
     names = ("q_num_heads", "kv_num_heads", "kv_num_heads")
     counts = [attribute(node, name, 0) if is_flat else own[1] for name, own in zip(names, dims, strict=True)]
     if not all(isinstance(each, int) and each > 0 for each in counts):
         return None
     size, _, value_size = (divide(own[-1], count if is_flat else 1) for own, count in zip(dims, counts, strict=True))
-    repeats, agree = divide(counts[0], counts[1]), {own[0] for own in dims} == {site.batch} and dims[1][-2] == site.keys
-    if not (agree and repeats and value_size and isinstance(size, int)):
+    if not ((repeats := divide(counts[0], counts[1])) and value_size and isinstance(size, int)):
         return None
     batch, shared, group, rows, keys, depth, value_depth = fresh_axes(
-        (site.batch, counts[1], repeats, site.rows, site.keys, size, value_size)
+        (dims[0][0], counts[1], repeats, row_count, key_count, size, value_size)
     )
     heads = [*shared, *group]
 
@@ -61,5 +68,9 @@ def match_own_op(node: ir.Node, builder: FusionBuilder) -> Attention | None:
     return Attention(core, q, k, v, result, node, [batch, heads], rows, depth, value_depth)
 
 
-def _only_hides(mask: ir.Value) -> bool:
-    return mask.dtype == BOOL or FillFinder().of(mask)._replace(are_summed=False) == ZEROED.fills
+def only_hides_keys(node: ir.Node) -> bool:
+    """Whether it has no mask, or one of bools or -inf."""
+    if (mask := operand(node, 3)) is None or mask.dtype == BOOL:
+        return True
+    fills = FillFinder().of(mask)
+    return fills.is_pure and fills.sizes == {math.inf}

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from ....analysis.attention import FLOOR, HIDING, is_causal
-from ....analysis.fills import LEAST_FILL, SWALLOWING, FillFinder, floor_of
+from ....analysis.fills import LEAST_FILL, MILD_LIMIT, SWALLOWING, FillFinder, floor_of
 from ....analysis.flow import downstream, upstream
 from ....analysis.mask_bounds import KEY, QUERY
 from ....analysis.shapes import Shapes, divide
@@ -33,7 +33,7 @@ from ....ops.base import OPS
 from ....targets import Target
 from ..base import FusionBuilder
 from ..layout import padded, scaling
-from .empty_rows import ADDED_KEY, EMPTY_ROWS, MILD_LIMIT, EmptyRowFinder, EmptyRows, grids_of, may_empty
+from .empty_rows import ADDED_KEY, EMPTY_ROWS, EmptyRowFinder, EmptyRows, grids_of, may_empty
 from .match import Mask, mask_steps, path_to_product
 
 _LOWEST = -3.4028234663852886e38
