@@ -38,6 +38,8 @@ class Fills(NamedTuple):
     is_pure: bool = False
     """Whether the tensor holds nothing but fills and zeros."""
     is_scaled: bool = False
+    masks: int = 1
+    """How many it is made from."""
 
     @property
     def are_summed(self) -> bool:
@@ -66,7 +68,9 @@ class Fills(NamedTuple):
         """Whether, cut to 16 bits, they may no longer tell the least masked keys, or those that lose their scores."""
         finite = self.sizes - {math.inf}
         is_near_huge = any(-MILD_LIMIT <= size < SWALLOWING for size in finite)
-        return self.has_huge and len(finite) > 1 and (self.terms > 2 or self.is_scaled or is_near_huge)
+        if len(finite) > 1 and (is_near_huge or (self.has_huge and self.is_scaled)):
+            return True
+        return len(self.sizes) > 1 and (self.masks > 2 or (self.has_infinite and self.masks > self.terms))
 
 
 class FillFinder:
@@ -100,16 +104,19 @@ class FillFinder:
         parts = [self.of(each, depth) for each in data]
         if op(node) == "Where" and any(each.is_pure for each in parts):  # As in `Where(mask, 0, -100)`.
             parts = [part if part.sizes else _faint(each) or part for each, part in zip(data, parts, strict=True)]
+        if node in self._selections:  # A faint fill there both replaces the scores and is mild, so it counts as two.
+            faint = map(_faint, data)
+            parts = [own._replace(masks=2) if own else part for own, part in zip(faint, parts, strict=True)]
         sizes = {
-            max(size, SWALLOWING) if node in self._selections and part.is_pure else size
+            size + SWALLOWING if node in self._selections and part.is_pure else size
             for part in parts
             for size in part.sizes
         }
         counts = [each.terms for each in parts if each.sizes] or [1]
         terms = sum(counts) if op(node) in SUMS else max(counts)
-        return Fills(
-            frozenset(sizes), terms, all(each.is_pure for each in parts), any(each.is_scaled for each in parts)
-        )
+        masks = sum(each.masks for each in parts if each.sizes) or 1
+        is_pure, is_scaled = all(each.is_pure for each in parts), any(each.is_scaled for each in parts)
+        return Fills(frozenset(sizes), terms, is_pure, is_scaled, masks)
 
     def _product(self, node: ir.Node, depth: int) -> Fills:
         """Flags times a fill, as in `(1 - mask) * -1e9` and `padding * 1e9`, or a mask times flags or a scale."""

@@ -28,6 +28,10 @@ _FIRST_SHARES = (1 / 8, 1 / 4, 3 / 8)  # Of the work in 16 bits, so that most of
 _GAIN = 0.75  # Other roundings move an error a little, either way.
 
 
+def is_past_half(verdict: Verdict) -> bool:
+    return verdict.status == "passed" and 2 * (verdict.error or 0) > verdict.tolerance
+
+
 def is_near_miss(verdict: Verdict) -> bool:
     return min(verdict.worst_stretch, _UNSEEN * (verdict.error or 0)) > MARGIN * verdict.tolerance
 

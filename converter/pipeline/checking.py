@@ -13,6 +13,7 @@ from ..check.margin import (
     first_runs,
     is_clear_gain,
     is_near_miss,
+    is_past_half,
     lacks_room,
     runs_to_widen,
 )
@@ -111,22 +112,25 @@ class _Repair:
     def run(self) -> None:
         """If nothing passes, the job keeps its model, with a verdict that refuses it."""
         job = self.job
-        self._mend_miss()
-        is_near = job.verdict.status == "passed" and 2 * (job.verdict.error or 0) > job.verdict.tolerance
-        if is_near and (wider := self.checker.with_more_samples()) is not None:
-            job.checker = self.checker = wider
-            job.verdict = wider.check(job.model)
-            self._mend_miss()
+        self._mend_on_enough_samples()
         if job.verdict.status == "failed" or job.options.lists_only:
             return
         if job.criteria.tolerance == DEFAULT_TOLERANCE[job.options.dtype]:  # The user's own is taken at its word.
             self._add_margin()
         self._hold_unjudged()
 
+    def _mend_on_enough_samples(self) -> None:
+        job = self.job
+        self._mend_miss()
+        if is_past_half(job.verdict) and (wider := self.checker.with_more_samples()) is not None:
+            job.checker = self.checker = wider
+            job.verdict = wider.check(job.model)
+            self._mend_miss()
+
     def _is_tight(self) -> bool:
         """A model that is within half the tolerance by itself has room enough."""
         verdict, was_repaired = self.job.verdict, REPAIRED in self.job.constraints.held.values()
-        return verdict.status == "passed" and (was_repaired or 2 * (verdict.error or 0) > verdict.tolerance)
+        return is_past_half(verdict) or (was_repaired and verdict.status == "passed")
 
     def _add_margin(self) -> None:
         """The samples pass, but other inputs may not."""
@@ -157,7 +161,7 @@ class _Repair:
         with suppress(InputError):  # They may be too large to run.
             if (checker := trial.start_checker()) is not None:
                 trial.verdict = checker.check(trial.model)
-                _Repair(trial, checker)._mend_miss()
+                _Repair(trial, checker)._mend_on_enough_samples()
         fresh = [name for name, each in trial.plan.decisions.items() if name in low and not each.is_low]
         trials = self._widened([fresh] if fresh else [], low, 1 - 4 * ALLOWANCE)
         job.adopt(next((each for each in trials if is_clear_gain(job.verdict, each.verdict, is_thin=True)), job))

@@ -282,7 +282,7 @@ RANGE_RULES: tuple[Rule, ...] = (sums, epsilons)
 # Where two rules name a node, the first gives its reason.
 def mixed_fills(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
     for node in under_mixed_fills(model):
-        yield node, "sums masks of unequal fills, which 16 bits cannot tell apart in a row that keeps no key"
+        yield node, "applies masks of unequal fills, which 16 bits cannot tell apart in a row that keeps no key"
 
 
 RULES: tuple[Rule, ...] = (

@@ -42,7 +42,8 @@ class EmptyRows(NamedTuple):
         fills = self.fills
         if self.are_zeroed and len(fills.sizes) > 1:
             return True
-        return fills.has_huge and (fills.are_summed or sum(SWALLOWING <= size < math.inf for size in fills.sizes) > 1)
+        may_differ = fills.are_summed or (fills.is_scaled and fills.masks > 1)
+        return fills.has_huge and (may_differ or sum(SWALLOWING <= size < math.inf for size in fills.sizes) > 1)
 
 
 # On each masked Softmax, from before its fills were cut. Later also on a fused op whose rows are to be guarded.
