@@ -35,7 +35,7 @@ def layer(n, mask, *, is_rotated):
         {each}# = Transpose<perm=[0,2,1,3]>({each}r#)"""
         for each in "qkv"
     ]
-    lines += [f"{each}t# = RotaryEmbedding({each}#, cos, sin, ids)" for each in "qk" if is_rotated]
+    lines += [f"{each}t# = RotaryEmbedding({each}#, cosines, sines)" for each in "qk" if is_rotated]
     lines += [
         f"a# = Attention<{flag}scale=0.4>({'qt#, kt#' if is_rotated else 'q#, k#'}, v#{fourth})",
         f"t# = Transpose<perm=[0,2,1,3]>(a#)  f# = Reshape(t#, flat)  o# = MatMul(f#, wo)  x{n + 1} = Add(o#, x#)",
@@ -46,7 +46,7 @@ def layer(n, mask, *, is_rotated):
 def encoder(mask, kv_heads=4, *, is_rotated=False):
     layers = "  ".join(layer(n, mask, is_rotated=is_rotated) for n in range(3))
     text = f"""g (int64[B,T] ids, int64[B,T] mask) => (float[B,T,32] x3) {CONSTANTS}
-        {{ x0 = Gather(table, ids)  {MASKS[mask][0]}  {layers} }}"""
+        {{ x0 = Gather(table, ids)  cosines = Gather(cos, ids)  sines = Gather(sin, ids)  {MASKS[mask][0]}  {layers} }}"""
     rng, counts = np.random.default_rng(0), {"q": 4, "k": kv_heads, "v": kv_heads}
     weights = {"wo": (32, 32), "table": rng.standard_normal((30, 32), f32), "fill": f32(-np.inf)}
     for each, count in counts.items():
@@ -93,6 +93,15 @@ def test_it_runs_fused_with_no_plan_in_no_more_launches(form, tmp_path):
             and not after["plans"]
             and "unfused" not in after["attention"]
         )
+
+
+def test_a_rotary_embedding_keeps_its_positions_and_so_its_checks_of_them():
+    model = encoder("padding", 2, is_rotated=True)
+    for node in (node for node in model.graph.node if node.op_type == "RotaryEmbedding"):
+        node.input[1:] = "cos", "sin", "ids"
+    result = convert(model, check=True).model
+    assert not op_counts(result)["Transpose"] and worst_error(model, result, texts(7)) < 5e-3
+    assert {len(node.input) for node in result.graph.node if node.op_type == "RotaryEmbedding"} == {4}
 
 
 def test_its_padding_can_be_skipped():

@@ -106,8 +106,6 @@ class FlatRotary(Fusion):
         view = in_order(trace_back(View(data, axes), node, builder.shapes), layout)
         if view is None or "Transpose" not in map(op, view.nodes):
             return None
-        if len(tables) == 3:  # Unlike positions, their rows can be padded once with the tokens.
-            tables = [builder.add("Gather", table, tables[2]) for table in tables[:2]]
         arguments, settings = [arrange(view, layout, builder), *tables], attributes(node) | {"num_heads": dims[1]}
         result = builder.fused(op(node), arguments, [extent(axis) for axis in layout], [node], **settings)
         return Rewrite({node.outputs[0]: arrange(View(result, layout), axes, builder)}, op(node), [node])
