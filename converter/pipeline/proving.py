@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ..analysis.flow import sources
 from ..files.save import saved_size
-from ..graph.nodes import FLOAT, SHAPE_READERS, is_tensor, key, op, operands, stands_for, walk, weight
+from ..graph.nodes import FLOAT, SHAPE_READERS, is_tensor, key, op, operands, walk, weight
 from ..ops import HEAVY, NORMS
 from ..precision.plan import PAST_BOUND, Constraints
 from ..precision.rescale import scales_for_bounds
@@ -92,8 +92,7 @@ def _guard_unchecked(job: Job) -> None:
     past = {name for name, peak in peaks.items() if peak > limit * 2.0 ** other.plan.scales.get(name, 0)}
     nodes = (node for node in other.planner.nodes if op(node) not in SHAPE_READERS)
     beside = (node for node in nodes if any(value.name in past for value in (*operands(node), *node.outputs)))
-    low = (node for node in beside if other.plan.decisions[key(node)].is_low)
-    fresh = {origin.output: PAST_BOUND for origin in stands_for(*low)}
-    if fresh and other.proof.loose:  # A fused op may have a tighter bound than its parts.
-        other = variant(other, constraints=replace(other.constraints, held=fresh | dict(other.constraints.held)))
+    low = [node for node in beside if other.plan.decisions[key(node)].is_low]
+    if low and other.proof.loose:  # A fused op may have a tighter bound than its parts.
+        other = variant(other, constraints=other.constraints.holding(low, PAST_BOUND))
     job.adopt(other)

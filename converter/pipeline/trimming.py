@@ -6,11 +6,10 @@ fusions save. A model of dynamic sizes is left as it is, since it may be served 
 """
 
 from collections import Counter
-from dataclasses import replace
 
 import onnx_ir as ir
 
-from ..graph.nodes import FLOAT, is_low, key, op, operands, origins, stands_for, walk, weight
+from ..graph.nodes import FLOAT, is_low, key, op, operands, origins, walk, weight
 from ..ops import RESHAPES
 from ..precision.cost import FEWER_LAUNCHES
 from ..precision.plan import REPAIRED
@@ -36,8 +35,7 @@ def trim(job: Job) -> None:
     kept = {node for node in decisions if not fused.isdisjoint(origins(node))}
     if not (end := job.planner.payoff.costly_end(decisions, most_casts, kept)):
         return
-    held = {origin.output: FEWER_LAUNCHES for origin in stands_for(*end)}
-    trial = variant(job, constraints=replace(job.constraints, held=held | dict(job.constraints.held)))
+    trial = variant(job, constraints=job.constraints.holding(end, FEWER_LAUNCHES))
     if _kernels(trial.model).total() < _kernels(job.model).total():
         check(trial)
         if trial.verdict.status == "passed":

@@ -1,9 +1,12 @@
 """The plan and its constraints: what was decided about a model and what was learnt of it, keyed by tensor name."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import onnx_ir as ir
+
+from ..graph.nodes import stands_for
 from ..ops import HEAVY
 from ..options import Options
 from ..transforms.driver import Instance
@@ -103,3 +106,7 @@ class Constraints:
     """The fusions with which the model did not pass its check."""
     input_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     """Those that the user stated, for the overflow proof."""
+
+    def holding(self, nodes: Iterable[ir.Node], why: Refusal) -> "Constraints":
+        """With these nodes in fp32 too. One that is held already keeps its reason."""
+        return replace(self, held={origin.output: why for origin in stands_for(*nodes)} | dict(self.held))
