@@ -25,6 +25,7 @@ MILD_LIMIT = -12288.0  # Between a mild fill and a huge one that has been cut.
 _ABSORBING = 2.0**25  # Added to a number that is this many times its size, a number is lost in fp32.
 SWALLOWING = 2.0**26  # fp32 numbers of this size are 8 apart.
 FED: Note[bool] = Note("fed_mask", False)  # On an input that goes onto the scores as it is. It may hold any fill.
+_FED_MILD = 8191.0  # It stands for the mild fills of such an input, which may be any bias.
 SUMS = ("Add", "Sub", "Sum")
 CARRIERS = MOVEMENT | {*SUMS, "Cast", "Div", "Max", "Min", "Mul", "Neg", "ScatterND"}
 _LARGEST_TABLE = 1 << 24
@@ -68,6 +69,8 @@ class Fills(NamedTuple):
         """Whether, cut to 16 bits, they may no longer tell the least masked keys, or those that lose their scores."""
         finite = self.sizes - {math.inf}
         is_near_huge = any(-MILD_LIMIT <= size < SWALLOWING for size in finite)
+        if _FED_MILD in finite and sum(size < SWALLOWING for size in finite) > 1:
+            return True
         if len(finite) > 1 and (is_near_huge or (self.has_huge and self.is_scaled)):
             return True
         return len(self.sizes) > 1 and (self.masks > 2 or (self.has_infinite and self.masks > self.terms))
@@ -89,7 +92,9 @@ class FillFinder:
         node = value.producer()
         if node is None:
             is_fed = FED.of(value)
-            return Fills(frozenset({1e4, SWALLOWING, math.inf})) if is_fed else _stored(array(value, _LARGEST_TABLE))
+            return (
+                Fills(frozenset({_FED_MILD, SWALLOWING, math.inf})) if is_fed else _stored(array(value, _LARGEST_TABLE))
+            )
         if op(node) == "ConstantOfShape":
             return _stored(attribute(node, "value").numpy() if "value" in node.attributes else np.zeros(1))
         data = _floats(node)

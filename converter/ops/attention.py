@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.builder import NearMiss
-from ..graph.nodes import BOOL, INT32, INT64, weight
+from ..graph.nodes import BOOL, INT32, INT64, op, weight
 from .attention_kernels import packed_kernel, separate_kernel
 from .base import END, Decomposer, define, last_size, with_width
 
@@ -63,7 +63,7 @@ def _padding(g: Decomposer, mask: ir.Value, k: ir.Value) -> ir.Value:
     dims = g.dims(mask, 1, 2, 3)
     if len(dims) > 1:
         keeps = g.add("Greater", _lift(g, mask, *range(1, 5 - len(dims))), 0)
-    elif dims[0] == g.dims(g.x)[0]:
+    elif dims[0] == g.dims(g.x)[0] or op(mask.producer()) == "ReduceSum":
         keeps = g.add("Less", _count(g, g.size(k, 2)), _lift(g, g.cast(mask, INT64), 1, 2, 3))
     else:
         keeps = _within(g, g.cast(mask, INT64), k)

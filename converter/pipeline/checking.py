@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from ..check.checker import Checker
 from ..graph.nodes import key, stands_for
-from ..options import DEFAULT_TOLERANCE
 from .job import Job
 from .margins import add_margin
 from .plan_file import StoredPlan, digest
@@ -31,7 +30,7 @@ def _settle(job: Job, checker: Checker) -> None:
     (repair := Repair(job, checker)).mend()
     if job.verdict.status == "failed" or job.options.lists_only:
         return
-    if job.criteria.tolerance == DEFAULT_TOLERANCE[job.options.dtype]:  # The user's own is taken at its word.
+    if job.has_default_tolerance:
         add_margin(repair)
     repair.hold_unjudged()
 

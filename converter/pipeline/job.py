@@ -15,7 +15,7 @@ from ..check.trials import Trial
 from ..check.verdict import Verdict
 from ..errors import CannotRunError
 from ..files.save import Scratch
-from ..options import Options
+from ..options import DEFAULT_TOLERANCE, Options
 from ..precision.fit import ConstantFit
 from ..precision.plan import Constraints, Plan
 from ..precision.planner import Planner
@@ -86,6 +86,11 @@ class Job:
         fusions = tuple(kind for kind in target.fusions if kind not in without)
         attention = tuple(form for form in target.attention if form.op not in without)
         return replace(target, fusions=fusions, attention=attention) if without else target
+
+    @property
+    def has_default_tolerance(self) -> bool:
+        """One of the user's own is taken at its word, and gets no margin."""
+        return self.criteria.tolerance == DEFAULT_TOLERANCE[self.options.dtype]
 
     @property
     def constants(self) -> ConstantFit:

@@ -111,7 +111,7 @@ def _other_type(job: Job, options: Options) -> Iterator[str]:
     """Offered if it does not miss, and has heavy ops in 16 bits: more of them, unless it mends a miss."""
     try:
         trial = variant(job, options=options, constraints=Constraints(job.constraints.ranges))
-        if job.criteria.tolerance == DEFAULT_TOLERANCE[job.options.dtype]:
+        if job.has_default_tolerance:
             trial.criteria = replace(job.criteria, tolerance=DEFAULT_TOLERANCE[options.dtype])
             trial.start_checker()
         check(trial)

@@ -36,7 +36,11 @@ class Repair:
         """If nothing passes, the job keeps its model, with a verdict that refuses it."""
         job = self.job
         self._mend_miss()
-        if is_past_half(job.verdict) and (wider := self.checker.with_more_samples()) is not None:
+        if (
+            job.has_default_tolerance
+            and is_past_half(job.verdict)
+            and (wider := self.checker.with_more_samples()) is not None
+        ):
             job.checker = self.checker = wider
             job.verdict = wider.check(job.model)
             self._mend_miss()

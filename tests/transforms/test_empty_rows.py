@@ -71,6 +71,7 @@ CASES = [
     ("padded", "under a triangle of -inf", LEAST),
     ("padded", "floored", LEAST),
     ("padded", "position bias", LEAST),
+    ("padded", "position bias", -1e4),
     ("padded", "position bias apart", -1e9),
     ("broadcast", "fed", LEAST),
     ("cross", "fed", -1e4),
@@ -160,6 +161,15 @@ def test_every_row_is_the_originals_under_mixed_fills(fills, scale):
     for form in ("cuda", "unfused", "tensorrt"):
         result = convert(model, **FORMS[form])
         assert result.plan.low_heavy_ops >= 4 and worst_row(model, result.model, feed) < 2e-2
+
+
+@pytest.mark.parametrize("form", ["cuda", "unfused", "tensorrt"])
+def test_a_mild_fill_does_not_round_away_a_bias_that_is_fed(form):
+    masking = f"{CHOICE}  b = Add(bias, given)  m = Add(s, b)  {SOFTMAX}"
+    text = f"""g (float[B,T,16] x, float[B,K,16] context, bool[B,1,1,K] keep, float[B,2,T,K] given) => (float[B,T,16] y)
+        {CONSTANTS} {{ {layer(masking, "context")} }}"""
+    model, given = parse(text, fill=f32(-1e4), **WEIGHTS), np.random.default_rng(0).standard_normal((3, 2, 5, 7), f32)
+    assert worst_row(model, convert(model, **FORMS[form]).model, with_empty_rows("cross") | {"given": given}) < 2e-2
 
 
 @pytest.mark.parametrize("fuse", [True, False])

@@ -56,9 +56,9 @@ def encoder(mask, kv_heads=4, *, is_rotated=False):
 
 
 def texts(length):
-    """Padded on the right, and on the left, where a causal mask leaves rows with no key."""
+    """Whole, padded on the right, on the left, where a causal mask leaves rows with no key, and all padding."""
     at = np.arange(length)
-    mask = np.array([at < length, at <= length // 2, at >= length // 2], np.int64)
+    mask = np.array([at < length, at <= length // 2, at >= length // 2, at < 0], np.int64)
     return {"ids": np.random.default_rng(0).integers(0, 30, mask.shape), "mask": mask}
 
 
@@ -104,10 +104,24 @@ def test_a_rotary_embedding_keeps_its_positions_and_so_its_checks_of_them():
     assert {len(node.input) for node in result.graph.node if node.op_type == "RotaryEmbedding"} == {4}
 
 
+def test_cross_attention_is_written_anew_too():
+    heads = "  ".join(
+        f"{n}m = MatMul({x}, w{n})  {n}r = Reshape({n}m, split)  {n} = Transpose<perm=[0,2,1,3]>({n}r)"
+        for n, x in zip("qkv", ("x", "context", "context"), strict=True)
+    )
+    text = f"""g (float[B,T,32] x, float[B,K,32] context, bool[B,1,T,K] keep) => (float[B,T,32] y) {CONSTANTS} {{ {heads}
+        a = Attention(q, k, v, keep)  t = Transpose<perm=[0,2,1,3]>(a)  f = Reshape(t, flat)  y = MatMul(f, wo) }}"""
+    model = parse(text, 23, 11, split=np.array([0, 0, 4, 8]), **dict.fromkeys(("wq", "wk", "wv", "wo"), (32, 32)))
+    rng, result = np.random.default_rng(0), convert(model).model
+    feed = {"x": rng.standard_normal((2, 5, 32), f32), "context": rng.standard_normal((2, 3, 32), f32)}
+    assert not op_counts(result)["Transpose"]
+    assert worst_error(model, result, feed | {"keep": rng.random((2, 1, 5, 3)) < 0.4}) < 5e-3
+
+
 def test_its_padding_can_be_skipped():
     feed, model = texts(200), encoder("padding")
     feed["mask"][1:, 20:] = feed["mask"][2:] = 0
-    feed["mask"][2, :3] = 1
+    feed["mask"][2:, :3] = 1
     actual, real = Session(convert(model, check=True), "cpu", skip_padding=True).run(feed)["x3"], feed["mask"] == 1
     assert not actual[~real].any() and relative_error(actual[real], run_plain(model, feed)["x3"][real]) < 5e-3
 
@@ -139,7 +153,8 @@ def test_the_optimizers_op_runs_fused_with_no_plan_at_any_length(mask, fill, tmp
     feeds = {str(length): texts(length) for length in (1, 7, 16)}
     runs = [run for each in on_every_card([path], feeds, tmp_path) for run in each["runs"]]
     assert all(run["attention"] == {"memory-efficient": 1} and not run["plans"] for run in runs)
-    assert max(worst_error(model, result.model, feed) for feed in feeds.values()) < 5e-3
+    for feed in feeds.values():
+        assert worst_error(model, result.model, {name: each[:3] for name, each in feed.items()}) < 5e-3
 
 
 def test_it_keeps_its_lengths_at_fixed_sizes_and_with_no_fusions():

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ...graph.nodes import attribute, attributes, bodies, op, operands, producer, weight
+from ...graph.nodes import attribute, attributes, bodies, op, operand, operands, producer, weight
 from ...ops import FUSED, has_disputed_size
 from ..cache import cached
 from . import contents, rules
@@ -111,6 +111,7 @@ class Shapes(Known):
         if name.endswith("Pool") and has_disputed_size(name, attributes(node)):
             return [inputs[0] and (*inputs[0][:2], *[None] * len(inputs[0][2:]))] * len(node.outputs)
         if name == "Attention" and len(node.outputs) == 1:  # A fusion may write it before the opset is raised.
+            self._note_meetings(node)
             return [rules.attended(node, *inputs[:3])]
         if name == "Concat":
             self._note_growth(node)
@@ -118,6 +119,12 @@ class Shapes(Known):
         if (kept := self[self._masked.get(node)]) and found[0] and len(kept) == len(found[0]):
             return [[wide if dim == 1 else dim for dim, wide in zip(kept, found[0], strict=True)]]
         return found
+
+    def _note_meetings(self, node: ir.Node) -> None:
+        """The axes that meet inside an Attention op, as they would in its products and its sum."""
+        q, k, v, mask = (self[operand(node, index)] for index in range(4))
+        if q and k and v and min(map(len, (q, k, v))) > 2:
+            rules.broadcast(self, (q[0], k[-2]), (k[0], k[-2]), (v[0], v[-2]), (mask or (1,))[-1:])
 
     def _note_growth(self, concat: ir.Node) -> None:
         past, results = operands(concat)[0], [concat.outputs[0]]

@@ -18,11 +18,11 @@ from . import narrow_masks, sliding_window  # noqa: F401 (each registers its fus
 from .alignment import is_dynamic
 from .bias import has_window
 from .call import Call
-from .empty_rows import EMPTY_ROWS, EmptyRowFinder, EmptyRows
+from .empty_rows import EmptyRowFinder, EmptyRows
 from .kernels import ANY_SIZE, can_take_offsets
 from .match import PRODUCTS, Attention, feeds_product, match_attention
 from .ops import Packed, Separate, Standard
-from .own_op import ZEROED, match_own_op, only_hides_keys
+from .own_op import match_own_op
 
 CALLS = {PACKED_ATTENTION: Packed, MULTI_HEAD_ATTENTION: Separate, ATTENTION: Standard}
 _PROJECTION = (*PRODUCTS, *RESHAPES, "Add", "Cast", "Div", "Gather", "Gemm", "Mul", "Slice", "Split", "Transpose")
@@ -54,17 +54,15 @@ class AttentionFusion(Fusion):
             dtype, opset = TYPE_NAMES[builder.dtype], builder.opset
             raise NearMiss(f"the target has no {dtype} attention op at opset {opset}")
         attention = match_attention(node, builder)
-        noted = next(filter(None, map(EMPTY_ROWS.of, attention.core.nodes)), None)
-        return self._write(attention, self._forms, noted and self._empty_rows.of(attention, noted))
+        return self._write(attention, self._forms, self._empty_rows.of(attention))
 
     def _write_anew(self, node: ir.Node) -> Rewrite | None:
         """It is one op already, so nothing is missed if it stays. A compiler sees to the layout by itself."""
         same = [form for form in self._forms if form.needs_alignment and form.op == ATTENTION]
         with suppress(NearMiss):
             if same and (attention := match_own_op(node, self.builder)) is not None:
-                # Where a row may be empty, only the same op gives the same for nothing.
-                is_full = only_hides_keys(node) and self._empty_rows.of(attention, ZEROED) is None
-                return self._write(attention, self._forms if is_full else same, None)
+                # A mask may leave a row with no key. Only the same op gives the same for that with no guard.
+                return self._write(attention, same if attention.core.masks else self._forms, None)
         return None
 
     def _write(self, attention: Attention, forms: list[AttentionForm], rows: EmptyRows | None) -> Rewrite:

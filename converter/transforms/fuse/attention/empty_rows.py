@@ -161,8 +161,10 @@ class EmptyRowFinder:
         self._grids, self._model, self._fills = grids, grids.shapes.model, FillFinder()
         self._is_shown: dict[Dim, bool] = {}
 
-    def of(self, attention: Attention, rows: EmptyRows) -> EmptyRows | None:
-        """`rows` is what the original gives for one. None if no row that matters can be empty."""
+    def of(self, attention: Attention) -> EmptyRows | None:
+        """None if no row that matters can be empty."""
+        if (rows := next(filter(None, map(EMPTY_ROWS.of, attention.core.nodes)), None)) is None:
+            return None
         names = {tuple(leaves(attention.rows)): QUERY, tuple(leaves(attention.core.keys)): KEY}
         labels = [tuple(names.get(tuple(leaves(axis))) for axis in mask.axes) for mask in attention.core.masks]
         masks = [each for each in zip(attention.core.masks, labels, strict=True) if self._size(each[0])]

@@ -60,7 +60,10 @@ def with_slow_masks(model: ir.Model, target: Target) -> set[ir.Node]:
     return {
         site.node
         for site in sites
-        if site and site.mask and (is_dynamic(site.batch, site.rows, site.keys) or rank(site.mask) != 1)
+        if site
+        and site.mask
+        and not site.bias
+        and (is_dynamic(site.batch, site.rows, site.keys) or rank(site.mask) != 1)
     }
 
 

@@ -8,17 +8,13 @@ import math
 import onnx_ir as ir
 
 from ....analysis.attention import is_causal
-from ....analysis.fills import FillFinder, Fills
 from ....analysis.shapes import divide
 from ....graph.nodes import BOOL, attribute, operand, operands
 from ....graph.notes import PINNED
 from ..base import FusionBuilder
 from ..layout import Axis, View, follow, fresh_axes, trace_back
-from .empty_rows import EmptyRows
 from .match import Attention, Core, Mask
 
-# What the op gives for a row that a mask of bools or of -inf leaves empty.
-ZEROED = EmptyRows(Fills(frozenset({math.inf})), are_zeroed=True)
 _UNDERSTOOD = {"is_causal", "kv_num_heads", "q_num_heads", "qk_matmul_output_mode", "scale"}
 
 
@@ -66,11 +62,3 @@ def match_own_op(node: ir.Node, builder: FusionBuilder) -> Attention | None:
         keeps = True if mask.dtype == BOOL else None
         core.masks = [Mask(mask, [batch, heads, rows, keys], keeps=keeps, fill=-math.inf if keeps else 0.0)]
     return Attention(core, q, k, v, result, node, [batch, heads], rows, depth, value_depth)
-
-
-def only_hides_keys(node: ir.Node) -> bool:
-    """Whether it has no mask, or one of bools or -inf."""
-    if (mask := operand(node, 3)) is None or mask.dtype == BOOL:
-        return True
-    fills = FillFinder().of(mask)
-    return fills.is_pure and fills.sizes == {math.inf}

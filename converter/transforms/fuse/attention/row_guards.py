@@ -238,7 +238,11 @@ def _guard_fused(node: ir.Node, guard: RowGuard) -> None:
     shifts = rows.fills.has_mild and op(node) in rounding
     # In bf16 the floor would make all levels one.
     shifts |= rows.have_levels and builder.dtype != ir.DataType.FLOAT16
-    if (whole := node.inputs[index]) is None or not (shifts or rows.fills.has_huge or rows.are_zeroed):
+    if (whole := node.inputs[index]) is None:
+        return
+    # A mild fill also rounds away a bias that it is added to.
+    shifts |= rows.fills.has_mild and not guard.finder.of(whole).is_pure
+    if not (shifts or rows.fills.has_huge or rows.are_zeroed):
         return
     if rows.are_zeroed:
         guard.keep_infinities(whole, HIDING if ADDED_KEY.of(node) == -math.inf else _LOWEST)
