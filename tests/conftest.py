@@ -37,6 +37,7 @@ NOT_QUICK_MARKS = ("dry_run", "gpu", "real", "slow", "tensorrt", "webgpu")
 NOT_QUICK = (
     "analysis/test_shapes.py",
     "benchmarks/",
+    "cli/test_folders.py",
     "files/test_mutations.py",
     "pipeline/test_debug.py",
     "pipeline/test_expectations.py",

@@ -79,7 +79,7 @@ def spoil(monkeypatch):
 @pytest.mark.parametrize("faulty", [["x4"], ["x1", "x7"]])
 def test_only_the_fusion_that_fails_the_check_goes(faulty, spoil, tmp_path):
     spoil(*faulty)
-    result = convert_model(model := layers(8))
+    result = convert_model(model := layers(8), tolerance=2e-2)  # Unspoiled, some samples take it to 1.2e-2.
     assert result.summary()["fused"] == {
         "com.microsoft.SkipLayerNormalization": 8,
         "com.microsoft.QuickGelu": 8 - len(faulty),
