@@ -26,6 +26,7 @@ from .verdict import Verdict
 
 # The search spends the whole allowance, and other inputs will be a little worse than the samples.
 MARGIN = 0.8
+_AS_GOOD = 1.03  # Where the error comes from elsewhere, other roundings still move it by this much.
 _REACH = 8
 T = TypeVar("T", bound=Hashable)
 Position = tuple[int, str]  # Of a suspect: its distance from a bad tensor, and its op.
@@ -47,11 +48,16 @@ def nodes_to_widen(
 
     `check` and `trace` run the model with some nodes in fp32.
     """
+    passed: list[float] = []
 
     @cache
     def passes(kept: frozenset[str]) -> bool:
         verdict = check(kept)
-        return verdict.status != "failed" and (verdict.error or 0) <= verdict.tolerance * MARGIN
+        error, limit = verdict.error or 0, max(verdict.tolerance * MARGIN, _AS_GOOD * min(passed, default=0))
+        if verdict.status == "failed" or error > limit:
+            return False
+        passed.append(error)
+        return True
 
     values = {str(value.name): value for node in walk(model.graph) for value in node.outputs}
     bad, suspects = [values[name] for name in [miss.first_bad_tensor] if name in values], dict[str, Position]()

@@ -3,9 +3,12 @@
 import sys
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from amp_convert import InputError, ToleranceError, verify_model
+from amp_convert.check.repair import nodes_to_widen
+from amp_convert.check.verdict import Verdict
 from amp_convert.runtime import memory
 from helpers import convert, in_fp32, parse, worst_error
 
@@ -40,6 +43,16 @@ def test_repair_finds_places_of_several_forms_that_hide_each_other():
     result = convert(model := cancelling_layers(5), check=True)
     assert result.check.status == "passed" and worst_error(model, result.model) < 1e-2
     assert result.summary()["heavy_ops"]["low"] == 6
+
+
+@pytest.mark.parametrize(("without_b", "kept"), [(8.05e-3, {"a"}), (9e-3, {"a", "b"})])
+def test_repair_holds_no_node_for_a_gain_that_is_chance(without_b, kept):
+    def check(held):
+        error = 0.05 if "a" not in held else 7.95e-3 if "b" in held else without_b
+        return Verdict("failed" if error > 1e-2 else "passed", 1e-2, {"y": error})
+
+    costs = {"c": 20, "a": 10, "b": 1}
+    assert nodes_to_widen(ir.from_proto(CANCELLING), costs, check(()), check, lambda _: []) == kept
 
 
 def test_a_repair_that_leaves_nothing_to_gain_says_so():

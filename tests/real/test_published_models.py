@@ -14,8 +14,8 @@ EXPECTED = {
     "ocr_detector": (58, "unchecked"),
     "silero": (13, "passed"),
 }
-# On generated pictures it is near the tolerance, so repair keeps more in fp32.
-LOW_WITHOUT_DATA = {"ocr_detector": 55}
+# Repair keeps more in fp32 for generated pictures, and Silero's Fourier transform for generated music.
+LOW_WITHOUT_DATA = {"ocr_detector": 55, "silero": 12}
 
 pytestmark = pytest.mark.real
 
@@ -30,3 +30,12 @@ def test_it_is_right_on_real_input_whatever_its_status(name, has_data):
     assert ("Nothing in this model can be 16-bit" in result.out) == (low == 0)
     actual = run_emulated(result.output, feed)
     assert max(relative_error(actual[each], wanted) for each, wanted in run_plain(fetched(name), feed).items()) < 1e-2
+
+
+@pytest.mark.parametrize("pitches", [(120,), (350, 440)], ids=["hum", "dial tone"])
+def test_silero_is_right_on_steady_tones(pitches):
+    """Most of their spectrum lies below the noise of a 16-bit Fourier transform."""
+    tones = np.sin(2 * np.pi * np.outer(pitches, np.arange(64 * 576) / 16000)).mean(0)
+    feed = dict(np.load(fetched("silero").with_suffix(".npz")), input=np.float32(0.9 * tones).reshape(64, 576))
+    actual, wanted = run_emulated(converted(fetched("silero")).output, feed), run_plain(fetched("silero"), feed)
+    assert max(relative_error(actual[each], wanted[each]) for each in wanted) < 1e-2
