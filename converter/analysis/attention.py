@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from ..graph.nodes import attribute, op, operand, operands, producer
 from ..ops import BIAS_INPUT, OFFSETS_INPUT
-from ..ops.attention import PACKED_ATTENTION
+from ..ops.attention import PACKED_ATTENTION, is_windowed
 from .shapes import Dim, Shapes
 
 # Low enough to mask, and far enough from the largest fp16 for a score to be added. In bf16 too, since the fast
@@ -19,7 +19,7 @@ HIDING = -1e30
 
 
 class AttentionSite(NamedTuple):
-    """An attention op with no past and one result, which has its rows on the same axis as its first input."""
+    """An attention op with no past or window, and one result that has its rows on the same axis as its first input."""
 
     node: ir.Node
     batch: Dim
@@ -65,7 +65,7 @@ def has_row_offsets(node: ir.Node) -> bool:
 
 def attention_site(node: ir.Node, shapes: Shapes) -> AttentionSite | None:
     """None for any other node, and where the sizes of the bias cannot be shown to be those of the scores."""
-    if (name := op(node)) not in BIAS_INPUT or any(value.name for value in node.outputs[1:]):
+    if (name := op(node)) not in BIAS_INPUT or is_windowed(node) or any(value.name for value in node.outputs[1:]):
         return None
     has_past = any(node.inputs[BIAS_INPUT[name] + 1 :]) or (name == PACKED_ATTENTION and operand(node, 4) is not None)
     tensors = {index: shapes[operand(node, index)] or () for index in ((0,) if name == PACKED_ATTENTION else (0, 1, 2))}

@@ -11,12 +11,17 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.builder import NearMiss
-from ..graph.nodes import BOOL, INT32, INT64, op, weight
+from ..graph.nodes import BOOL, INT32, INT64, attribute, op, weight
 from .attention_kernels import packed_kernel, separate_kernel
 from .base import END, Decomposer, define, last_size, with_width
 
 _SWAP = [0, 2, 1, 3]
 _FILTER = -10000.0  # What ONNX Runtime adds to a masked score, unless it is told another.
+
+
+def is_windowed(node: ir.Node) -> bool:
+    """Whether a standard Attention hides keys by their distance, as it can from opset 25. A size of 0 is a window."""
+    return any(attribute(node, name, -1) >= 0 for name in ("left_window_size", "right_window_size"))
 
 
 def _split(g: Decomposer, value: ir.Value, heads: int, width: int) -> ir.Value:
@@ -138,7 +143,7 @@ def _separate(g: Decomposer) -> list[ir.Value]:
 
 def _standard(g: Decomposer) -> list[ir.Value]:
     g.refuse("softcap")
-    if any(g.setting(name, -1) >= 0 for name in ("left_window_size", "right_window_size")):
+    if is_windowed(g.node):
         raise NearMiss("it has a window")
     *tensors, mask, past_k, past_v = g.inputs(6)
     is_flat = len(g.dims(g.x, 3, 4)) == 3

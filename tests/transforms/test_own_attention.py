@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from amp_convert import Session
+from amp_convert import InputError, Session
 from helpers import convert, on_every_card, op_counts, parse, relative_error, run_plain, worst_error
 
 pytestmark = pytest.mark.xdist_group("own attention")
@@ -23,6 +23,7 @@ MASKS = {
     "causal padding": (f"{KEYS}  {SPREAD}  {TRIANGLE}  both = And(keep, seen)", "", ", both"),
     "-inf": (f"{KEYS}  {SPREAD}  {TRIANGLE}  both = And(keep, seen)  bias = Where(both, zero, fill)", "", ", bias"),
     "-1e9": (f"{KEYS}  {SPREAD}  {TRIANGLE}  both = And(keep, seen)  bias = Where(both, zero, low)", "", ", bias"),
+    "padding by -1e9": (f"{KEYS}  {SPREAD}  bias = Where(keep, zero, low)", "", ", bias"),
 }
 CONSTANTS = """<int64[4] heads = {0, 0, -1, 8}, int64[3] flat = {0, 0, 32}, int64[2] middle = {1, 2}, int64[1] last = {-1},
     int64 i0 = {0}, int64 i1 = {1}, float zero = {0}, float low = {-1e9}>"""
@@ -55,6 +56,13 @@ def encoder(mask, kv_heads=4, *, is_rotated=False):
     return parse(text, opset=23, ir_version=11, cos=np.cos(angles), sin=np.sin(angles), **weights)
 
 
+def with_window(model, sizes):
+    model.opset_import[0].version, model.ir_version = 25, 13
+    for node in (node for node in model.graph.node if node.op_type == "Attention"):
+        node.attribute.extend(onnx.helper.make_attribute(f"{side}_window_size", size) for side, size in sizes.items())
+    return model
+
+
 def texts(length):
     """Whole, padded on the right, on the left, where a causal mask leaves rows with no key, and all padding."""
     at = np.arange(length)
@@ -62,7 +70,7 @@ def texts(length):
     return {"ids": np.random.default_rng(0).integers(0, 30, mask.shape), "mask": mask}
 
 
-FORMS = [(mask, kv_heads, kv_heads == 2) for mask in MASKS for kv_heads in (4, 2)]
+FORMS = [(mask, kv_heads, kv_heads == 2) for mask in list(MASKS)[:-1] for kv_heads in (4, 2)]
 
 
 @cache
@@ -102,6 +110,18 @@ def test_a_rotary_embedding_keeps_its_positions_and_so_its_checks_of_them():
     result = convert(model, check=True).model
     assert not op_counts(result)["Transpose"] and worst_error(model, result, texts(7)) < 5e-3
     assert {len(node.input) for node in result.graph.node if node.op_type == "RotaryEmbedding"} == {4}
+
+
+@pytest.mark.parametrize("target", ["onnx", "migraphx"])
+@pytest.mark.parametrize("sizes", [{"right": 0}, {"left": 2, "right": 2}], ids=str)
+def test_a_row_whose_window_holds_only_padding_gives_the_originals_result(sizes, target):
+    model = with_window(encoder("padding by -1e9"), sizes)
+    assert worst_error(model, convert(model, target=target).model, texts(16)) < 5e-3
+
+
+def test_a_window_is_not_padded_for_buckets():
+    with pytest.raises(InputError, match="Attention a0 may read the padding"):
+        Session(with_window(encoder("padding by -1e9"), {"left": 2, "right": 2}), "cpu", buckets={"T": [64]})
 
 
 def test_cross_attention_is_written_anew_too():

@@ -21,7 +21,7 @@ from ....analysis.shapes.grids import Grids
 from ....graph.nodes import FLOAT, MASKING, array, op, operand, operands, scalar, walk, weight
 from ....graph.notes import Note
 from ....ops import BIAS_INPUT, HEAVY, NORMS, RESHAPES
-from ....ops.attention import ATTENTION, MULTI_HEAD_ATTENTION
+from ....ops.attention import ATTENTION, MULTI_HEAD_ATTENTION, is_windowed
 from ...driver import NearMiss
 from ..layout import extent, leaves
 from .match import Attention, Mask, mask_steps
@@ -69,7 +69,9 @@ def note_fills(model: ir.Model) -> None:
         ADDED_KEY.set(node, -math.inf)
     if finite := [node for node, bias in biases.items() if finder.of(bias).has_huge or finder.of(bias).has_mild]:
         grids = grids_of(model)
-        for node in (node for node in finite if may_empty(biases[node], None, (QUERY, KEY), grids)):
+        for node in (
+            node for node in finite if is_windowed(node) or may_empty(biases[node], None, (QUERY, KEY), grids)
+        ):
             fills = finder.of(biases[node])
             EMPTY_ROWS.set(node, EmptyRows(fills, op(node) == ATTENTION and max(fills.sizes) >= -HIDING))
 
@@ -93,8 +95,12 @@ def beyond_guards(model: ir.Model) -> set[ir.Node]:
 
 
 def under_mixed_fills(model: ir.Model) -> list[ir.Node]:
-    """Each Softmax or attention op whose empty rows no guard can give, and the nodes that bring its fills."""
-    noted = [node for node in walk(model.graph) if (rows := EMPTY_ROWS.of(node)) and rows.fills.are_mixed]
+    """Each Softmax or attention op whose empty rows no guard can give, and the nodes that bring its fills.
+
+    An op's own window counts as a further mask, of -inf.
+    """
+    may_be_empty = {node: rows for node in walk(model.graph) if (rows := EMPTY_ROWS.of(node))}
+    noted = [node for node, rows in may_be_empty.items() if rows.fills.are_mixed or is_windowed(node)]
     if not noted:
         return []
     grids, finder, found = grids_of(model), FillFinder(), list[ir.Node]()
