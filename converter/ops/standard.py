@@ -40,7 +40,7 @@ def _mean_variance_normalization(g: Decomposer) -> list[ir.Value]:
     axes = list(g.setting("axes", (0, 2, 3)))
     centred = g.add("Sub", g.x, g.add("ReduceMean", g.x, axes=axes))
     deviation = g.add("Sqrt", g.add("ReduceMean", g.add("Mul", centred, centred), axes=axes))
-    return [g.add("Div", centred, g.add("Add", deviation, 1e-9))]
+    return [g.add("Div", centred, g.add("Add", deviation, g.setting("epsilon", 1e-9)))]
 
 
 def _hardmax(g: Decomposer) -> list[ir.Value]:

@@ -112,6 +112,14 @@ def test_what_migraphx_lacks_is_respelled_exactly(name, opset):
     assert_same(result, original)
 
 
+def test_a_respelled_normalization_keeps_its_epsilon():
+    model = prepared(lacking("y = MeanVarianceNormalization<axes=[0,2], epsilon=0.5>(h)", 29))
+    legalize(model, TARGETS["migraphx"])
+    (result := finished(model)).opset_import[0].version = 18  # The runtime has no opset 29.
+    steps = "m = ReduceMean<axes=[0,2]>(h)  c = Sub(h, m)  s = Mul(c, c)  v = ReduceMean<axes=[0,2]>(s)  d = Sqrt(v)"
+    assert_same(result, lacking(f"{steps}  e = Constant<value_float=0.5>()  t = Add(d, e)  y = Div(c, t)"))
+
+
 def test_the_nan_guard_still_guards_in_16_bits():
     result = convert(lacking(LACKING["NaN guard"]), target="migraphx", check=True)
     assert result.summary()["casts"] == 2
