@@ -66,7 +66,9 @@ def axis_map(node: ir.Node, index: int, result: ir.Value, shapes: Shapes) -> Axi
         rows = len(after) - 2
         if index > 1:  # With one position, the tables have a row for each token.
             return {0: rows} if weight(node.inputs[index]) is None and shapes[node.inputs[1]] == (1,) else {}
-        return {0: 0, 1: rows} if index else all_but(-1)
+        if index:
+            return {0: 0, 1: rows} if len(dims) == 2 else {}
+        return all_but(-1)
     if name in (*CACHE_SLOTS, "GridSample", norms.SKIP_GROUP_NORM):
         return {0: 0} if weight(node.inputs[index]) is None else {}
     if name in RECURRENT and not attribute(node, "layout") and index in (0, 4, 5, 6):
@@ -79,7 +81,8 @@ def axis_map(node: ir.Node, index: int, result: ir.Value, shapes: Shapes) -> Axi
             return all_but(*range(attribute(node, "axis", 1) % len(after), len(after)))
         return all_but(attribute(node, "axis", _ALONG_AN_AXIS[name]))
     if name in _BY_ITEM:
-        is_plain = not attribute(node, "training_mode") and result is node.outputs[0]
+        is_training = name == "BatchNormalization" and (attribute(node, "training_mode") or len(node.outputs) > 1)
+        is_plain = not is_training and result is node.outputs[0]
         return {0: 0} if is_plain and dims[0] == after[0] else {}
     if (reduced := reduced_along(node, shapes)) is not None:
         kept = [axis for axis in axes if axis not in reduced]

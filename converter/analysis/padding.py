@@ -146,6 +146,8 @@ class PaddingProof:
         layout: Layout = {}
         for index, value in read.items():
             for axis, inner in self._layouts.get(value, {}).items():
+                if site is not None and site.key_axes.get(index) == maps[index].get(axis) == axis:
+                    self._across(node, index, axis, site)  # One input holds both the rows and the keys.
                 if axis not in maps[index]:
                     layout |= self._across(node, index, axis, site)
                 elif layout.setdefault(maps[index][axis], inner) != inner:
@@ -271,7 +273,7 @@ class PaddingProof:
         if site.key_axes.get(index) != axis and not is_of_bias:
             return False
         if bias is None or (last := len(self._dims(bias)) - 1) not in self._layouts.get(bias, {}):
-            return is_causal(node) and bias is None
+            return is_causal(node) and bias is None and site.has_only_offsets
         if bias.dtype == ir.DataType.BOOL:  # A row with no key gives zeros.
             return is_causal(node) or self._is_zero(bias, last)
         return (is_causal(node) or self._in_padding(bias, last, is_masked)) and self._keeps_a_key(bias, last)

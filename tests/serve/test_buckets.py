@@ -75,6 +75,33 @@ def test_a_converted_model_is_padded_unless_its_mask_is_weak(dtype):
 
 
 @pytest.mark.parametrize(
+    ("body", "opset"),
+    [
+        ("y = com.microsoft.Attention<num_heads=2>(x, w, b)", 17),
+        ("y = com.microsoft.Attention<num_heads=2, unidirectional=1>(x, w, b, lengths)", 17),
+        ('y = com.microsoft.MultiHeadAttention<num_heads=2, unidirectional=1>(x, x, x, "", lengths)', 17),
+        ("t = Transpose<perm=[1, 2, 0]>(x) n, p, q, r, s = BatchNormalization(t, c, c, c, c) y = Transpose<perm=[2, 0, 1]>(n)", 9),
+    ],
+    ids=["packed", "causal with an empty row", "separate with an empty row", "batch norm in training"],
+)  # fmt: skip
+def test_an_op_that_reads_the_padding_inside_is_refused(body, opset):
+    weights = {"w": (16, 48), "b": (48,), "c": np.ones(16, np.float32), "lengths": np.int32([3, 0])}
+    model = parse(f"g (float[2, S, 16] x) => (float[2, S, 16] y) {{ {body} }}", opset, **weights)
+    with pytest.raises(InputError, match="may read the padding"):
+        Session(model, "cpu", buckets={"S": [8]})
+
+
+@pytest.mark.parametrize(
+    "call", ["Attention<num_heads=2, unidirectional=1>(x, w, b)", "RotaryEmbedding(x, start, r, r)"]
+)
+def test_an_op_that_only_looks_back_is_padded(call):
+    weights = {"w": (16, 48), "b": (48,), "start": np.array([0]), "r": (16, 4)}
+    model = parse(f"g (float[B, S, 16] x) => (float[B, S, 16] y) {{ y = com.microsoft.{call} }}", **weights)
+    feed = {"x": np.random.default_rng(0).standard_normal((2, 5, 16), np.float32)}
+    assert relative_error(Session(model, "cpu", buckets={"S": [8]}).run(feed)["y"], run_plain(model, feed)["y"]) < 1e-6
+
+
+@pytest.mark.parametrize(
     ("body", "result", "reason"),
     [
         ("y = ReduceMean<axes=[1]>(x)", "float[B, 1, 4]", "change output 'y'.*no input is a mask"),
