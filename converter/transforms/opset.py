@@ -8,10 +8,13 @@ import onnx_ir as ir
 
 from amp_lists.targets import KernelTable
 
+from ..analysis.shapes import shapes_of
 from ..errors import InputError
 from ..files.protos import hide_maps, scopes
 from ..files.save import skeleton
-from ..graph.nodes import key, op, stands_for, walk
+from ..graph.builder import Builder
+from ..graph.edit import Editor, sweep
+from ..graph.nodes import array, attribute, attributes, key, op, operands, stands_for, walk
 from ..graph.notes import ORIGINS
 from ..ops import HEAVY, RANDOM
 from .normalise import normalise
@@ -57,6 +60,43 @@ def raise_opset(model: ir.Model, opset: int) -> None:
     model.opset_imports.pop(_ASIDE, None)
     model.ir_version = max(model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]))
     normalise(model)
+    if current == 10:
+        _round_up_where_resizes_shrink(model)
+    if current < 21 <= opset:
+        _repeat_group_parameters(model)
+
+
+def _repeat_group_parameters(model: ir.Model) -> None:
+    """From opset 21, GroupNormalization takes a scale and a bias for each channel. The version converter misses it."""
+    builder = Builder(Editor(model))
+    for node in [each for each in walk(model.graph) if op(each) == "GroupNormalization"]:
+        at, (x, *parameters), groups = builder.at(node), operands(node), attribute(node, "num_groups")
+        channels = (shapes_of(model)[x] or (None, None))[1]
+        for index, value in enumerate(parameters, 1):
+            if isinstance(channels, int) and (known := array(value)) is not None:
+                repeated = at.editor.constant(known.repeat(channels // groups), str(value.name))
+            else:
+                sizes = at.add("Concat", [groups], at.add("Div", at.size(x, [1]), groups), axis=0)
+                repeated = at.add("Reshape", at.add("Expand", at.add("Unsqueeze", value, axes=[1]), sizes), [-1])
+            node.replace_input_with(index, repeated)
+    sweep(model)
+
+
+def _round_up_where_resizes_shrink(model: ir.Model) -> None:
+    """At opset 10, the nearest entry is the later one along an axis that shrinks. The version converter rounds down."""
+    builder = Builder(Editor(model))
+    for node in [each for each in walk(model.graph) if op(each) == "Resize"]:
+        x, roi, scales = node.inputs[:3]
+        known = array(scales)
+        if attribute(node, "mode", "nearest") != "nearest" or (known is not None and known.min() >= 1):
+            continue
+        if known is not None and known.max() <= 1:
+            node.attributes.add(ir.AttrString("nearest_mode", "ceil"))
+            continue
+        at, settings = builder.at(node), attributes(node)
+        settings["nearest_mode"] = "ceil"
+        node.replace_input_with(0, at.add("Resize", x, roi, at.add("Min", scales, 1), **settings))
+        node.replace_input_with(2, at.add("Max", scales, 1))
 
 
 def _carry_over(old: ir.Graph, new: ir.Graph) -> None:
