@@ -89,7 +89,8 @@ def _runtime_bias(
     g: Decomposer, q: ir.Value, k: ir.Value, past: ir.Value | None, mask: ir.Value | None, bias: ir.Value | None
 ) -> ir.Value | None:
     seen = _is_seen(g, q, k, past) if g.setting("unidirectional") else None
-    padding = mask and _padding(g, mask, k)
+    is_ignored = mask is not None and op(g.node) == PACKED_ATTENTION and g.dims(mask, 1, 2, 3)[1:] == (1,)
+    padding = None if mask is None or is_ignored else _padding(g, mask, k)  # It skips a mask of [batch, 1].
     if seen is not None:
         lowest = float(g.dtype.min)
         padding = g.add("Where", seen, padding or 0, lowest)

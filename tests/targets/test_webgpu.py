@@ -7,11 +7,21 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from amp_convert import InputError, ToleranceError, verify_model
+from amp_convert import InputError, ToleranceError, convert_model, verify_model
 from amp_convert.pipeline.driver import variant
 from amp_convert.precision.plan import REPAIRED
 from amp_convert.targets import TARGETS
-from helpers import convert, in_fp32, op_counts, parse, relative_error, run_plain, standard_feed, weights_of
+from helpers import (
+    convert,
+    in_fp32,
+    op_counts,
+    parse,
+    relative_error,
+    run_plain,
+    standard_feed,
+    weights_of,
+    worst_error,
+)
 from places import WEBGPU, on_webgpu, runs_on
 
 RNG = np.random.default_rng(0)
@@ -223,6 +233,14 @@ def test_verify_sees_a_partial_sum_overflow():
     assert verify_model(model, converted, data=data).status == "failed"
     onnx.helper.set_model_props(converted, {"amp_convert.target": "cuda"})
     assert verify_model(model, converted, data=data).status == "passed"
+
+
+@pytest.mark.parametrize("shape", [(6,), (6, 6), (4, 6, 6)], ids=str)
+def test_a_norm_over_two_axes_broadcasts_its_scale(shape):
+    text = """g (float[2,4,6,6] x) => (float[2,4,6,6] y) {
+        h = Conv<pads=[1,1,1,1]>(x, w)  y = SimplifiedLayerNormalization<axis=2>(h, s) }"""
+    model = parse(text, w=(4, 4, 3, 3), s=shape)
+    assert worst_error(model, convert_model(model, target="webgpu", check=False).model) < 5e-3
 
 
 @runs_on(WEBGPU)

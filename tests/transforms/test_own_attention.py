@@ -124,6 +124,29 @@ def test_a_window_is_not_padded_for_buckets():
         Session(with_window(encoder("padding by -1e9"), {"left": 2, "right": 2}), "cpu", buckets={"T": [64]})
 
 
+@pytest.mark.parametrize("target", ["rocm", "migraphx"])
+def test_a_size_guard_does_not_hide_the_width_of_the_values(target):
+    text = """g (float[2,1,32] q, float[2,K,32] c, float[2,1,1,K] b) => (float[2,1,32] y) {
+        a = Attention<q_num_heads=4, kv_num_heads=4>(q, c, c, b)  y = MatMul(a, w) }"""
+    model = parse(text, 23, 10, w=(32, 32))
+    assert worst_error(model, convert(model, target=target).model) < 5e-3
+
+
+def test_a_mask_of_one_column_is_ignored_as_the_runtime_does():
+    text = """g (float[B,S,16] x, int32[B,1] mask) => (float[B,S,16] y) {
+        y = com.microsoft.Attention<num_heads=2, mask_filter_value=-3.4e38>(x, w, b, mask) }"""
+    model = parse(text, w=(16, 48), b=(48,))
+    feed = {"x": np.random.default_rng(0).standard_normal((2, 5, 16), f32), "mask": np.int32([[1], [0]])}
+    assert worst_error(model, convert(model).model, feed) < 5e-3
+
+
+def test_a_rotary_embedding_need_not_state_its_heads():
+    text = """g (float[2,3,32] x) => (float[2,3,2,2,8] y) { h = MatMul(x, w)
+        t = com.microsoft.RotaryEmbedding(h, start, cos, sin)  r = Reshape(t, heads)  y = Transpose<perm=[0,1,3,2,4]>(r) }"""
+    model = parse(text, w=(32, 32), heads=np.array([2, 3, 2, 2, 8]), start=np.array([0]), cos=(9, 4), sin=(9, 4))
+    assert worst_error(model, convert(model).model) < 5e-3
+
+
 def test_cross_attention_is_written_anew_too():
     heads = "  ".join(
         f"{n}m = MatMul({x}, w{n})  {n}r = Reshape({n}m, split)  {n} = Transpose<perm=[0,2,1,3]>({n}r)"

@@ -74,6 +74,8 @@ class NormRows(Pattern):
         first, fixed = (rank(x) or 0) - axes, _fixed_sizes(node, axes)
         sizes = row = builder.size(x, range(first, first + axes)) if fixed is None else builder.constant(fixed)
         rows, kept = x, [0] * first
+        if is_reshaped and any(isinstance(each, ir.Value) and (rank(each) or 0) > axes for each in parameters):
+            return None
         if is_reshaped:
             factors = (builder.add("Gather", sizes, [axis]) for axis in range(axes))
             row = (
@@ -83,7 +85,10 @@ class NormRows(Pattern):
 
         def as_row(given: ir.Value | float) -> ir.Value:
             if isinstance(given, ir.Value):
-                return builder.add("Reshape", given, [-1]) if is_reshaped and axes > 1 else given
+                if not is_reshaped or axes == 1:
+                    return given
+                is_whole = fixed is not None and given.shape == fixed
+                return builder.add("Reshape", given if is_whole else builder.add("Expand", given, sizes), [-1])
             # Norms of one size share it. If that size is fixed, the runtime expands it when it loads the model.
             key = node.graph, x.dtype, given, tuple(fixed or (self.shapes[x] or ())[-axes:]) or x, is_reshaped
             if key not in self._filled:

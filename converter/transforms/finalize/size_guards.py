@@ -10,16 +10,19 @@ from ...graph.edit import Editor
 from ...graph.guards import joined, require_zeros
 from ...graph.nodes import SHAPE_READERS, graphs_in, op, operands, rank, walk
 from ...graph.notes import EQUAL_AXES
+from ..fuse.attention.widths import state_widths
 
 # ONNX Runtime merges a chain of these into one Reshape if the result's shape is static, or drops them as doing nothing.
 _MERGED = ("Cast", "Dropout", "Expand", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
 def guard_sizes(model: ir.Model) -> None:
-    editor = Editor(model)
-    for graph in [each for each in graphs_in(model.graph) if EQUAL_AXES.of(each) and len(each)]:
+    editor, graphs = Editor(model), [each for each in graphs_in(model.graph) if EQUAL_AXES.of(each) and len(each)]
+    for graph in graphs:
         _guard(graph, Builder(editor, graph[0]))
         EQUAL_AXES.set(graph, ())
+    if graphs:
+        state_widths(editor)
 
 
 def _guard(graph: ir.Graph, builder: Builder) -> None:

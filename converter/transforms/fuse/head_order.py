@@ -47,7 +47,7 @@ class HeadOrder(Fusion):
     def _treats_heads_alike(self, node: ir.Node, whole: int, depth: int) -> bool:
         width = (self.shapes[node.outputs[0]] or (0,))[-1]
         if op(node) == ROTARY:
-            return width == whole == attribute(node, "num_heads") * depth
+            return width == whole == attribute(node, "num_heads", 0) * depth
         if op(node) in ("LayerNormalization", "RMSNormalization"):
             is_shared = all(self.shapes[each] == (depth,) for each in operands(node)[1:])
             return width == depth and attribute(node, "axis", -1) == -1 and is_shared and len(node.outputs) == 1

@@ -11,14 +11,14 @@ import onnx_ir as ir
 from ....analysis.attention import AttentionSite, attention_site, has_row_offsets
 from ....analysis.shapes import Dim, divide, shapes_of
 from ....graph.edit import sweep
-from ....graph.nodes import INT32, TYPE_NAMES, attribute, op, operands, rank, walk, weight
+from ....graph.nodes import INT32, TYPE_NAMES, attribute, op, rank, walk
 from ....graph.notes import PINNED
 from ....ops import OFFSETS_INPUT
-from ....ops.attention import ATTENTION
 from ....targets import AttentionForm, Target
 from ..base import FusionBuilder
 from .alignment import FIRST_OPSET, MULTIPLE, Need, align, is_dynamic
 from .row_guards import guard_fused
+from .widths import state_widths
 
 ANY_SIZE = "attention at any size"
 
@@ -46,8 +46,7 @@ def suit_kernels(builder: FusionBuilder) -> list[ir.Value]:
     for site in with_offsets:
         builder.shapes.unknowns.enter(site.node.graph)
         _give_offsets(site, builder.at(site.node))
-    for node in [node for node in walk(builder.editor.model.graph) if op(node) == ATTENTION]:
-        _state_width(node, builder)
+    state_widths(builder.editor, builder.shapes)
     sweep(builder.editor.model)
     return extras
 
@@ -103,12 +102,3 @@ def _give_offsets(site: AttentionSite, builder: FusionBuilder) -> None:
         count = builder.add("Range", count, number(length + 1), number(1))
     counts = builder.add("Expand", count, builder.vector([batch]))
     site.set_input(OFFSETS_INPUT[op(node)], builder.add("Concat", counts, starts, starts, axis=0))
-
-
-def _state_width(node: ir.Node, builder: FusionBuilder) -> None:
-    """Where onnx cannot infer the width of V, it gives the result a width of 0, and the model does not load."""
-    values, dims = operands(node)[2], builder.shapes[node.inputs[2]] or ()
-    maker = values.producer()
-    is_evident = maker is None or (op(maker) in ("Add", "MatMul", "Split") and any(map(weight, maker.inputs)))
-    if len(dims) == 3 and isinstance(dims[2], int) and not is_evident:
-        node.replace_input_with(2, builder.at(node).new("Reshape", values, [0, 0, dims[2]]))
