@@ -134,6 +134,12 @@ class Builder:
             self._constants[key] = self.editor.constant(contents, "constant")
         return self._constants[key]
 
+    def reshape_exactly(self, value: ir.Value, sizes: ir.Value) -> ir.Value:
+        """To sizes that are computed, where a 0 is an empty axis and copies none. Only from opset 14 can it say so."""
+        if self.opset < 14:
+            return self.add("Reshape", value, sizes)
+        return self.add("Reshape", value, sizes, allowzero=1)
+
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return value if value.dtype == dtype else self.add("Cast", value, shape=value.shape, to=dtype)
 

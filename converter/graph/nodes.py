@@ -152,7 +152,8 @@ def scalar(value: ir.Value | None) -> float | None:
 
 def scalar_beside(value: ir.Value | None, other: ir.Value) -> float | None:
     """Like `scalar`, but not for a constant of higher rank, which would broadcast the other operand to that rank."""
-    return scalar(value) if (rank(value) or 0) <= (rank(other) or 1) else None
+    most = rank(other)
+    return scalar(value) if (rank(value) or 0) <= (1 if most is None else most) else None
 
 
 def affine(node: ir.Node | None, read: Callable[[ir.Value], Any] = array) -> tuple[ir.Value, Any, Any] | None:
@@ -176,7 +177,7 @@ def squared(node: ir.Node | None) -> ir.Value | None:
     if node is None or op(node) not in ("Mul", "Pow"):
         return None
     x, other = operands(node)
-    return x if (other is x if op(node) == "Mul" else scalar(other) == 2) else None
+    return x if (other is x if op(node) == "Mul" else scalar_beside(other, x) == 2) else None
 
 
 def rank(value: ir.Value | None) -> int | None:

@@ -59,5 +59,6 @@ EQUAL_AXES: Note[tuple[EqualAxes, ...]] = Note("equal_axes", ())  # What its rew
 
 # On the main graph.
 DROPPED: Note[tuple[Dropped, ...]] = Note("dropped", ())  # Constants, and nodes that nothing read.
-DECLARED_SHAPES: Note[tuple[tuple[str, ir.Shape], ...]] = Note("declared_shapes", ())  # Those with an axis of -1.
+# Those with an axis of -1, or with a size that may be only the exporter's.
+DECLARED_SHAPES: Note[tuple[tuple[str, ir.Shape], ...]] = Note("declared_shapes", ())
 INFERENCE_FAILURE: Note[str] = Note("inference_failure", "")  # What onnx said, if it could not infer any shape.

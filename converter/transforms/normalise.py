@@ -64,6 +64,7 @@ def _normalise_inlined(model: ir.Model) -> None:
     for node in list(walk(model.graph)):
         _plainest_form(node, editor)
     _forget_traced_state_sizes(model)
+    _forget_traced_output_sizes(model)
     _check_axes(model.graph)
 
 
@@ -110,6 +111,25 @@ def _forget_traced_state_sizes(model: ir.Model) -> None:
                 proven = dims if len(dims := shapes[value] or ()) == len(value.shape) else [None] * len(value.shape)
                 value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in proven])
     infer_types(model)
+
+
+def _forget_traced_output_sizes(model: ir.Model) -> None:
+    """An output may be declared with the sizes of the exporter's trace. Nodes that read it must not rely on those."""
+    read = [value for value in model.graph.outputs if value.uses() and value.producer()]
+    declared = {value: value.shape for value in read if any(isinstance(dim, int) for dim in value.shape or ())}
+    if not declared:
+        return
+    shapes, forgotten = shapes_of(model), {}
+    for value, shape in declared.items():
+        if shape is not None and len(proven := shapes[value] or ()) == len(shape):
+            kept = [
+                None if isinstance(dim, int) and dim != real else dim for dim, real in zip(shape, proven, strict=True)
+            ]
+            if kept != list(shape):
+                forgotten[str(value.name)], value.shape = shape, ir.Shape(kept)
+    if forgotten:
+        DECLARED_SHAPES.set(model.graph, tuple((forgotten | dict(DECLARED_SHAPES.of(model.graph))).items()))
+        infer_types(model)
 
 
 def _plainest_form(node: ir.Node, editor: Editor) -> None:

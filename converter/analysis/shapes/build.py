@@ -130,7 +130,9 @@ class ShapeBuilder(Builder):
         if self.shapes[value] == tuple(dims):
             return value
         target = reshape_target(self.shapes[value] or (), dims)
-        return self.declare(self.add("Reshape", value, self.vector(dims if target.count(-1) > 1 else target)), dims)
+        if target.count(-1) > 1:
+            return self.declare(self.reshape_exactly(value, self.vector(dims)), dims)
+        return self.declare(self.add("Reshape", value, self.vector(target)), dims)
 
     def slice(self, value: ir.Value, ends: Mapping[int, Dim], step: int = 1) -> ir.Value:
         """The value up to an end on each of some axes. Below opset 10, the ends must be static and the step 1."""

@@ -1,5 +1,6 @@
 """The sizes that convolutions, pools and resizing give. Two paths through a network can then be shown to agree."""
 
+import numpy as np
 import onnx_ir as ir
 
 from ...graph.nodes import attribute, op, operand
@@ -28,16 +29,18 @@ def windowed(shapes: Known, node: ir.Node, data: Dims, weights: Dims = (), *_: D
 
 
 def resized(shapes: Known, node: ir.Node, data: Dims) -> list[Dim | None] | None:
-    """None where every size is fixed, or the form is rare: onnx's own rule then serves."""
+    """None where the form is rare: onnx's own rule then serves."""
     is_plain = attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch" and (
         attribute(node, "coordinate_transformation_mode") != "tf_crop_and_resize"
     )
     axes = attribute(node, "axes") or range(len(data))
+    if not is_plain and min(axes) < 0:  # ONNX Runtime and onnx disagree on these.
+        return [None] * len(data)
     if not is_plain or not all(-len(data) <= axis < len(data) for axis in axes):
         return None
     sizes = shapes.elements(operand(node, 3))
     scales = shapes.contents(operand(node, 1 if op(node) == "Upsample" or len(node.inputs) == 2 else 2))
-    if not sizes and scales is not None and scales.size == len(axes) and not all(isinstance(n, int) for n in data):
+    if not sizes and scales is not None and scales.size == len(axes):
         sizes = [_scaled(shapes, data[axis], scale) for axis, scale in zip(axes, scales.ravel().tolist(), strict=True)]
     if not sizes or len(sizes) != len(axes):
         return None
@@ -48,7 +51,9 @@ def resized(shapes: Known, node: ir.Node, data: Dims) -> list[Dim | None] | None
 
 
 def _scaled(shapes: Known, size: Dim, scale: float) -> Dim | None:
+    """A runtime multiplies in fp32 and onnx in fp64, which makes 7 and 6 of 10 x 0.7. Powers of two are exact."""
+    if isinstance(size, int):
+        return int(size * scale) if int(size * scale) == int(np.float32(size) * np.float32(scale)) else None
     if scale >= 1 and scale.is_integer():
         return size * int(scale)
-    # A runtime multiplies in fp32, which is exact for a power of two.
     return shapes.unknowns.quotient(size, int(1 / scale)) if scale in (0.5, 0.25, 0.125) else None

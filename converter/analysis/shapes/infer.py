@@ -110,6 +110,9 @@ class Shapes(Known):
             return rule(node, [*(self[value] for value in node.inputs), None, None, None])
         if name.endswith("Pool") and has_disputed_size(name, attributes(node)):
             return [inputs[0] and (*inputs[0][:2], *[None] * len(inputs[0][2:]))] * len(node.outputs)
+        is_same = name == "ConvTranspose" and attribute(node, "auto_pad", "").startswith("SAME")
+        if is_same and any(attribute(node, "output_padding", ())):  # onnx adds it, and ONNX Runtime does not.
+            return [inputs[0] and (inputs[0][0], *[None] * len(inputs[0][1:]))]
         if name == "Attention" and len(node.outputs) == 1:  # A fusion may write it before the opset is raised.
             self._note_meetings(node)
             return [rules.attended(node, *inputs[:3])]

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ...graph.guards import is_size_guard
 from ...graph.nodes import attribute, operand
 from .contents import Cuts, constant_slice
-from .dims import Dim, Dims, divide, is_size, product
+from .dims import Dim, Dims, divide, is_size, product, unknowns
 from .images import resized, windowed
 from .known import Known
 
@@ -99,7 +99,7 @@ def _reshape(shapes: Known, node: ir.Node, data: Dims | None) -> Result:
         if len(open_axes) == 1:
             quotient = divide(total, rest)
             target[open_axes[0]] = shapes.unknowns.result("Div", total, rest) if quotient is None else quotient
-        elif not open_axes:
+        elif not open_axes and len({*unknowns(total)} - {*unknowns(rest)}) <= 1:  # Of two, only the product is known.
             shapes.unknowns.meet(total, rest, is_enforced=True)
     return target
 

@@ -100,7 +100,7 @@ class Unknowns:
                 return wished
             bounds = tuple(map(self.resolve, bounds))
         dim = self.result("Slice", length, *bounds)
-        if not (isinstance(length, int) and length > 1):
+        if not (isinstance(length, int) and isinstance(bounds[0], int) and length - max(bounds[0], 0) > 1):
             self._may_be_one.add(dim)
         self._wished[dim] = wished
         if wished == 1 and bounds[0] in (0, -1):

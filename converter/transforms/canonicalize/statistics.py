@@ -88,9 +88,9 @@ class Reader:
                     step, base = 0.5, parts[0]
                 case "Reciprocal":
                     step, base = -1.0, parts[0]
-                case "Div" if scalar(parts[0]) == 1:
+                case "Div" if scalar_beside(parts[0], parts[1]) == 1:
                     step, base = -1.0, parts[1]
-                case "Pow" if (given := scalar(parts[1])) in (0.5, -0.5, -1):
+                case "Pow" if (given := scalar_beside(parts[1], parts[0])) in (0.5, -0.5, -1):
                     step, base = given or 1.0, parts[0]
                 case _:
                     break

@@ -65,7 +65,7 @@ class UnitLength(Canonicalization):
         dims = static_dims(x, axes)
         rows = add("Flatten", x, axis=axis, shape=ir.Shape([None, math.prod(dims) if dims else None]))
         normalised = made_from(nodes, normalise(rows, axis=1, shape=rows.shape))
-        return self.folded(nodes, last, add("Reshape", normalised, add("Shape", x)))
+        return self.folded(nodes, last, self.builder.reshape_exactly(normalised, add("Shape", x)))
 
 
 def without_floor(reader: Reader, value: ir.Value) -> tuple[ir.Value, float]:
