@@ -66,7 +66,9 @@ class Decoder:
         counted = np.maximum(real.cumsum(1)[:, past:] - 1, 0)
         for value in self.positions:
             outer = [dim if isinstance(dim, int) else 1 for dim in list(value.shape or ())[:-2]]
-            found[value] = np.arange(past, past + new) if rank(value) == 1 else np.tile(counted, (*outer, 1, 1))
+            is_one_row = list(value.shape or ())[-2:-1] == [1] and (counted == counted[0]).all()
+            rows = np.tile(counted[:1] if is_one_row else counted, (*outer, 1, 1))
+            found[value] = np.arange(past, past + new) if rank(value) == 1 else rows
         return {str(value.name): _typed(each, value) for value, each in found.items()}
 
     def real(self, feed: Mapping[str, Any], length: int) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 from ..analysis.decoder import Decoder
 from ..errors import InputError, one_line
 from ..graph.metadata import SharedCache
+from ..graph.nodes import rank
 from ..runtime.cpu import Feed
 from ..runtime.device import GPU, Device
 from ..runtime.distance import all_finite
@@ -60,6 +61,8 @@ class Decoding:
                 mask = mask.numpy()
             mask = np.asarray(mask.cpu() if hasattr(mask, "cpu") else mask)
             real[:, -mask.shape[1] :] = mask != decoder.padding
+        if isinstance(self._cache, SharedBuffers) and (real[:, : past.shape[1]] != past).any():
+            raise InputError("a shared cache cannot change the mask of earlier tokens: convert with --cache low")
         results = self._cache.run(feed, real, on_gpu=on_gpu)
         self._real = real
         return results
@@ -182,6 +185,13 @@ class SharedBuffers:
         counts = real.sum(1)
         later_width = self._length if new == 1 else counts.max()
         width = later_width if past else new
+        if past and (counts == counts[0]).all():
+            real = np.ones((len(real), counts[0]), bool)
+        elif past and (flat := [value.name for value in decoder.positions if rank(value) == 1]):
+            raise InputError(
+                f"{flat[0]!r} is one row for all texts, so with a shared cache they must be equally long:"
+                " convert with --cache low, and pad on the left"
+            )
         return decoder.derived(real, new) | {form.mask: np.arange(width) < counts[:, None]}
 
     def _values(self, feed: Feed) -> Feed:

@@ -61,6 +61,38 @@ def test_each_row_of_a_padded_batch_is_as_if_alone(cache, mask, provider):
         assert relative_error(found[row], logits_of(model, [*text[:5][real[row] == 1], *text[5:]])[-7:]) < 5e-3
 
 
+@pytest.mark.parametrize(("first", "later"), [([1, 1, 1], [1, 0, 1, 1]), ([1, 1, 0], [1, 1, 1, 1])])
+def test_a_shared_cache_refuses_another_mask_for_its_earlier_tokens(first, later):
+    steps = decoding("shared")
+    steps.step({"input_ids": TEXTS[:1, :3], "attention_mask": [first]})
+    with pytest.raises(InputError, match="cannot change the mask of earlier tokens"):
+        steps.step({"input_ids": TEXTS[:1, 3:4], "attention_mask": [later]})
+    steps.step({"input_ids": TEXTS[:1, 3:4], "attention_mask": [[*first, 1]]})
+
+
+def test_positions_with_no_batch_axis_leave_out_the_padding_of_a_shared_cache():
+    graph = (model := decoder()).graph
+    del graph.input[2].type.tensor_type.shape.dim[0]
+    for node in graph.node:
+        node.input[:] = ["lifted" if each == "position_ids" else each for each in node.input]
+    graph.node.insert(0, onnx.helper.make_node("Unsqueeze", ["position_ids", "zero"], ["lifted"]))
+    steps = Session(convert_model(model, cache="shared", check=False), "cpu").decode(12)
+    steps.step({"input_ids": TEXTS[:1, :5], "attention_mask": [[1, 1, 0, 0, 0]]})
+    found = steps.step({"input_ids": TEXTS[:1, 2:3]})["logits"][0]
+    assert relative_error(found, logits_of(decoder(), TEXTS[0, :3])[-1:]) < 5e-3
+    steps.reset()
+    steps.step({"input_ids": TEXTS[:, :3], "attention_mask": [[1, 1, 0], [1, 1, 1]]})
+    with pytest.raises(InputError, match="one row for all texts"):
+        steps.step({"input_ids": TEXTS[:, 3:4]})
+
+
+@pytest.mark.parametrize("cache", ["low", "shared"])
+def test_one_row_of_positions_serves_a_batch(cache):
+    (model := decoder()).graph.input[2].type.tensor_type.shape.dim[0].dim_value = 1
+    steps = Session(convert_model(model, cache=cache, check=False), "cpu").decode(12)
+    assert relative_error(steps.step({"input_ids": TEXTS})["logits"][1], logits_of(decoder(), TEXTS[1])) < 5e-3
+
+
 @pytest.mark.parametrize("cache", ["low", "shared"])
 def test_a_refused_step_changes_nothing(cache):
     steps = decoding(cache, 4)
