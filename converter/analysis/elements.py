@@ -291,8 +291,6 @@ class Elements:
                 return self._any_or_all(node, index, before)
             case "ArgMax" | "ArgMin":
                 return self.below(before[attribute(node, "axis", 0)])
-            case "Softmax" if is_masked(self.at(first, index)):  # The caller sees to it that some other key is kept.
-                return 0
         return None
 
     def _joined(self, node: ir.Node, index: Dims) -> Element:

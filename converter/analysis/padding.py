@@ -10,6 +10,7 @@ One walk finds, for each tensor, its axes that grow with the padding. Its other 
 Any other node spoils its results and all that is made from them. That matters only if it reaches an output.
 """
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -48,6 +49,8 @@ class PaddingProof:
         self.shapes, self.length, self.contract = shapes, length, contract
         self.indices: set[ir.Value] = set()
         """The inputs that must be from 0 to below the real size too."""
+        self.unmasked = 0
+        """How many of each row's first tokens the masks must keep. Otherwise a masked token may be left with no key."""
         self._real = shapes.unknowns.fresh() + 1
         self._layouts: dict[ir.Value, Layout] = {}
         self._spoilt: dict[ir.Value, str] = {}
@@ -178,13 +181,14 @@ class PaddingProof:
             return {axis: 1}
         if is_whole and name in ("Einsum", "MatMul") and self._has_zero_factor(node, index, axis):
             return {}
-        if is_whole and axis in (reduced_along(node, self.shapes) or ()):
-            if name in ("ReduceL1", "ReduceL2", "ReduceSum", "ReduceSumSquare") and self._is_zero(value, axis):
+        if is_whole and axis in (reduced := reduced_along(node, self.shapes) or ()):
+            is_sum = name in ("ReduceL1", "ReduceL2", "ReduceSum", "ReduceSumSquare")
+            if is_sum and self._is_zero(value, axis, *reduced):
                 return {}
             is_extreme = name in ("ArgMax", "ArgMin", "ReduceMax", "ReduceMin")
             if is_extreme and self._repeats(value) and not attribute(node, "select_last_index"):
                 return {}
-            if name in ("ArgMax", "ReduceMax") and self._in_padding(value, axis, is_masked):
+            if name in ("ArgMax", "ReduceMax") and self._in_padding(value, axis, is_masked, *reduced):
                 return {}
         hint = "" if self.contract.masks or self.contract.lengths else ", and no input is a mask"
         raise NearMiss(f"{label(node)} may read the padding{hint}")
@@ -203,6 +207,8 @@ class PaddingProof:
                     return masks[value]
                 return 1 - masks[value] if index[-1] == kept else None
             node = value.producer()
+            if node is not None and op(node) == "Softmax" and self._is_padded_key(node, index, elements):
+                return 0  # `_hides` has shown that the row keeps another.
             is_count = op(node) == "ReduceSum" and masks.get(_before_casts(operands(producer(value))[0])) == 0
             if value in self.contract.lengths or (is_count and picks and self._is_along_length(producer(value))):
                 return elements.below(real) + 1
@@ -215,6 +221,10 @@ class PaddingProof:
 
         return Elements(self.shapes, [self.length - real - 1], given)
 
+    def _is_padded_key(self, softmax: ir.Node, index: Dims, elements: Elements) -> bool:
+        key = index[attribute(softmax, "axis", -1)]
+        return elements.facts.prove(key - self._real) and is_masked(elements.at(operands(softmax)[0], index))
+
     def _is_along_length(self, node: ir.Node) -> bool:
         dims = self._dims(node.inputs[0])
         return [dims[axis] for axis in reduced_along(node, self.shapes) or ()] == [self.length]
@@ -226,31 +236,36 @@ class PaddingProof:
             index.append(elements.below(self._real * layout[axis] if is_outermost else dim))
         return index
 
-    def _in_padding(self, value: ir.Value, axis: int, test: Callable[[Element], bool]) -> bool:
+    def _in_padding(self, value: ir.Value, axis: int, test: Callable[[Element], bool], *reduced: int) -> bool:
+        """Along the `reduced` axes, the padding counts too."""
         elements = self._elements()
         index = self._real_index(value, elements)
+        for other in reduced:
+            index[other] = elements.below(self._dims(value)[other])
         index[axis] = self._real + elements.below(self.length - self._real)
         return elements.prove(lambda each: test(each.at(value, index)))
 
-    def _is_zero(self, value: ir.Value, axis: int) -> bool:
-        return self._in_padding(value, axis, lambda each: each == 0)
+    def _is_zero(self, value: ir.Value, axis: int, *reduced: int) -> bool:
+        return self._in_padding(value, axis, lambda each: each == 0, *reduced)
 
     def _has_zero_factor(self, node: ir.Node, index: int, axis: int) -> bool:
         if (letters := product_letters(node, self.shapes)) is None:
             return False
         letter = letters[index][axis]
-        sides = [
-            (value, own.index(letter)) for value, own in zip(operands(node), letters, strict=False) if letter in own
-        ]
-        is_summed = all(place in self._layouts.get(value, {}) for value, place in sides)
-        return is_summed and any(self._is_zero(*each) for each in sides)
+        sides = [(value, own) for value, own in zip(operands(node), letters, strict=False) if letter in own]
+        if not all(own.index(letter) in self._layouts.get(value, {}) for value, own in sides):
+            return False
+        return any(
+            self._is_zero(value, own.index(letter), *(own.index(each) for each in own if each not in letters[-1]))
+            for value, own in sides
+        )
 
     def _hides(self, scores: ir.Value, axis: int) -> bool:
         """A row with no key left would spread its weight over the padding too."""
         return self._in_padding(scores, axis, is_masked) and self._keeps_a_key(scores, axis)
 
     def _keeps_a_key(self, scores: ir.Value, axis: int) -> bool:
-        """The one that a lone mask is sure to keep, or else the first, or else a real token's own."""
+        """The one that a lone mask is sure to keep, or else the first, or else each token's own."""
         masks = self.contract.masks
         rows = [each for each in self._layouts[scores] if each != axis and self._dims(scores)[each] == self.length]
         some = self.shapes.unknowns.fresh()
@@ -265,15 +280,19 @@ class PaddingProof:
 
         if (len(masks) == 1 and keeps(some, some)) or keeps(0, None):
             return True
+        if keeps(0, 0):
+            self.unmasked = max(self.unmasked, 1)
+            return True
+        self.unmasked = sys.maxsize
         return all(len(self._dims(each)) == 2 for each in masks) and any(keeps(some, some, row) for row in rows)
 
     def _hides_keys(self, site: AttentionSite, index: int, axis: int) -> bool:
         node, bias = site.node, site.bias
         is_of_bias = index == site.bias_input and axis == len(self._dims(bias)) - 1
-        if site.key_axes.get(index) != axis and not is_of_bias:
+        if not site.has_only_offsets or (site.key_axes.get(index) != axis and not is_of_bias):
             return False
         if bias is None or (last := len(self._dims(bias)) - 1) not in self._layouts.get(bias, {}):
-            return is_causal(node) and bias is None and site.has_only_offsets
+            return is_causal(node) and bias is None
         if bias.dtype == ir.DataType.BOOL:  # A row with no key gives zeros.
             return is_causal(node) or self._is_zero(bias, last)
         return (is_causal(node) or self._in_padding(bias, last, is_masked)) and self._keeps_a_key(bias, last)

@@ -27,7 +27,7 @@ def named_axes(model: ir.Model) -> dict[str, list[Place]]:
 
 
 class Buckets:
-    """`padding_proof` fills in `masks`, `lowest` and `cuts`."""
+    """`padding_proof` fills in `masks`, `unmasked`, `lowest` and `cuts`."""
 
     def __init__(self, model: ir.Model, buckets: Mapping[str, Iterable[int]]) -> None:
         inputs = [value for value in model.graph.inputs if not value.is_initializer()]
@@ -41,6 +41,8 @@ class Buckets:
         self.places = {name: places[name] for name in buckets}
         self.masks: dict[str, int] = {}
         """By input whose last axis is padded: the value that marks padding."""
+        self.unmasked: dict[str, int] = {}
+        """By mask: how many of each row's first tokens it must keep."""
         self.lowest: dict[str, dict[str, int]] = {}
         """By dynamic axis: the inputs that point into it, with 0 for those that hold indices and 1 for lengths."""
         self.cuts: dict[str, list[Place]] = {name: [] for name in buckets}
@@ -55,7 +57,8 @@ class Buckets:
         """The padded feed, and the size that each padded axis had. What the proof does not cover is left as it is."""
         # Attention spreads the weight of a row with no token over all its keys, however many there are.
         empty_rows = ((feed[name] != 1 - padding).all(-1).any() for name, padding in self.masks.items())
-        if len(feed) != len(self._ranks) or any(empty_rows):
+        hidden = ((feed[name][..., :count] == self.masks[name]).any() for name, count in self.unmasked.items())
+        if len(feed) != len(self._ranks) or any(empty_rows) or any(hidden):
             return feed, {}
         had = {}
         for name, sizes in self.sizes.items():
@@ -97,7 +100,9 @@ class Buckets:
         padded, had = self.pad(feed)
         if had:
             with suppress(AmpConvertError):  # If the request itself is at fault, the error is in its own sizes.
-                return self.cut(run(padded), had)
+                results = self.cut(run(padded), had)
+                if not any(map(_has_nan, results.values())):  # The proof takes the padding's own values to be finite.
+                    return results
         return run(feed)
 
     def every_size(self, feed: Feed) -> Iterator[Feed]:
@@ -107,6 +112,10 @@ class Buckets:
             for name, size in zip(self.sizes, sizes, strict=True):
                 each = self.resized(each, name, size)
             yield each
+
+
+def _has_nan(result: object) -> bool:
+    return isinstance(result, np.ndarray) and bool((result != result).any())
 
 
 def _sizes(name: str, given: Iterable[int]) -> tuple[int, ...]:

@@ -38,6 +38,7 @@ def prove(buckets: Buckets, model: ir.Model) -> None:
         except NearMiss as miss:
             raise InputError(f"buckets: {name!r} cannot be padded, since {miss}: leave it out of buckets") from miss
         buckets.masks |= {str(value.name): padding for value, padding in masks.items()}
+        buckets.unmasked |= {str(value.name): proof.unmasked for value in masks if proof.unmasked}
         buckets.lowest[name] = {str(each.name): int(each in counted) for each in (*counted, *proof.indices)}
 
 

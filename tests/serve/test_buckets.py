@@ -51,6 +51,56 @@ def test_padded_results_equal_plain_ones(hidden, real, monkeypatch):
     assert session.run(request(1, 3, real), "p")["p"].shape == (1, 3, 3)
 
 
+def masked(body, result="float[B, 8]"):
+    """`seen` is the causal triangle, and `keys` and `rows` are the mask's flags along each axis of the scores."""
+    text = f"""g (int64[B, S] ids, int64[B, S] m) => ({result} y) {{
+        x = Gather(table, ids) k = Transpose<perm=[0, 2, 1]>(x) scores = MatMul(x, k)
+        flags = Cast<to=9>(m) keys = Unsqueeze(flags, axis) rows = Unsqueeze(flags, end)
+        size = Shape(m) count = Gather(size, step) at = Range(zero, count, step) own = Unsqueeze(at, end)
+        seen = LessOrEqual(at, own) {body} }}"""
+    numbers = {"end": np.array([-1]), "step": np.array(1), "both": np.array([1, 2]), "lowest": np.finfo("f").min}
+    return parse(text, table=(50, 8), **numbers, **CONSTANTS)
+
+
+@pytest.mark.parametrize(("mask", "length"), [([1, 1, 1, 0, 0], 8), ([0, 0, 1, 1, 1], 5)], ids=["right", "left"])
+def test_a_causal_model_is_padded_only_if_its_masked_tokens_keep_a_key(mask, length, monkeypatch):
+    attention = "kept = And(keys, seen) t = Where(kept, scores, lowest) p = Softmax(t) o = MatMul(p, x)"
+    session = Session(model := masked(f"{attention} y = CumSum(o, step)", "float[B, S, 8]"), "cpu", buckets={"S": [8]})
+    seen, feed = sizes_run(session, monkeypatch), request(1, 5) | {"m": np.array([mask])}
+    assert relative_error(session.run(feed)["y"], run_plain(model, feed)["y"]) < 1e-6 and seen == [(1, length)]
+
+
+def test_a_nan_in_the_padding_reaches_no_result():
+    text = """g (float[B, S, 8] x, int64[B, S] mask) => (float[B, 8] y) { k = Unsqueeze(mask, end) f = Cast<to=1>(k)
+        t = Mul(x, f) n = ReduceL2<axes=[2]>(t) u = Div(t, n) z = Mul(u, f) y = ReduceSum<keepdims=0>(z, axis) }"""
+    model = parse(text, end=np.array([2]), **CONSTANTS)
+    feed = {"x": np.random.default_rng(0).standard_normal((2, 5, 8), np.float32), "mask": np.ones((2, 5), int)}
+    assert relative_error(Session(model, "cpu", buckets={"S": [8]}).run(feed)["y"], run_plain(model, feed)["y"]) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("body", "result"),
+    [
+        ("t = Where(rows, x, lowest) p = Softmax(t) y = ReduceSum<keepdims=0>(p, axis)", "float[B, 8]"),
+        ("e = Equal(at, own) f = Cast<to=1>(e) z = Mul(scores, f) y = ReduceSum<keepdims=0>(z, both)", "float[B]"),
+        ('e = Equal(at, own) f = Cast<to=1>(e) y = Einsum<equation="bij,ij->b">(scores, f)', "float[B]"),
+    ],
+    ids=["a Softmax along another axis", "a trace", "a trace by Einsum"],
+)
+def test_a_sum_whose_padding_only_seems_to_be_zero_is_refused(body, result):
+    with pytest.raises(InputError, match="y may read the padding"):
+        Session(masked(body, result), "cpu", buckets={"S": [8]})
+
+
+def test_an_attention_with_lengths_beside_its_bias_is_refused():
+    bias = "kept = Or(seen, keys) both_kept = And(kept, keys) t = Where(both_kept, one, lowest) b = Unsqueeze(t, axis)"
+    call = 'com.microsoft.MultiHeadAttention<num_heads=2>(x, x, x, "", {}, b)'
+    lengths = "f = Gather<axis=1>(ids, zero) n = Cast<to=6>(f)"
+    Session(masked(f"""{bias} y = {call.format('""')}""", "float[B, S, 8]"), "cpu", buckets={"S": [8]})
+    with pytest.raises(InputError, match="MultiHeadAttention y may read the padding"):
+        Session(masked(f"{bias} {lengths} y = {call.format('n')}", "float[B, S, 8]"), "cpu", buckets={"S": [8]})
+
+
 def test_a_row_with_no_token_is_not_padded():
     feed = request(2, 5) | {"m": np.zeros((2, 5), int)}
     result = Session(encoder(), "cpu", buckets={"S": [8]}).run(feed)["y"]
