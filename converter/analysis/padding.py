@@ -5,7 +5,8 @@ One walk finds, for each tensor, its axes that grow with the padding. Its other 
 1. A node may work entry by entry along such an axis.
 2. It may sum along it, or take a Softmax or a maximum, where the padding is shown to be zero or masked.
 3. It may pick entries that are shown to be real.
-4. The padded size may shape a tensor, and may not go into its values.
+4. No padding that may be NaN is mixed with real entries, since a factor of zero does not hide it.
+5. The padded size may shape a tensor, and may not go into its values.
 
 Any other node spoils its results and all that is made from them. That matters only if it reaches an output.
 """
@@ -17,12 +18,14 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from ..graph.builder import NearMiss
-from ..graph.nodes import SHAPE_READERS, attribute, bodies, label, op, operands, producer, walk
+from ..graph.nodes import SHAPE_READERS, attribute, bodies, label, op, operand, operands, producer, scalar, walk
 from ..ops import BIAS_INPUT, RANDOM, RESHAPES
-from ..ops.attention import ROTARY
+from ..ops.attention import ATTENTION, ROTARY
 from .attention import AttentionSite, attention_site, is_causal
 from .axis_maps import axis_map, product_letters, reduced_along
 from .elements import Element, Elements, is_masked, is_ordinary
+from .fills import FillFinder
+from .flow import downstream, upstream
 from .shapes import Dim, Dims, Shapes, Symbolic, divide, product
 from .shapes.dims import unknowns
 from .shapes.grids import INTEGERS
@@ -33,6 +36,7 @@ Layout = dict[int, Dim]
 
 # The input that only says how large the result is.
 _SIZE_INPUT = {"ConstantOfShape": 0, "Expand": 1, "Range": 1, "Reshape": 1, "Resize": 3, "Slice": 2}
+_POLES = {"Div": 1, "Log": 0, "Pow": 0, "Reciprocal": 0}  # The input that must not be zero.
 
 
 class Contract(NamedTuple):
@@ -54,6 +58,9 @@ class PaddingProof:
         self._real = shapes.unknowns.fresh() + 1
         self._layouts: dict[ir.Value, Layout] = {}
         self._spoilt: dict[ir.Value, str] = {}
+        self._nans: dict[ir.Value, str] = {}  # Those whose padding may be NaN, and the node that makes it so.
+        self._masked = {*contract.masks, *(each for node in downstream(contract.masks) for each in node.outputs)}
+        self._fills = FillFinder()
         self._fixed = set(shapes.input_axes) - set(unknowns(length))  # The unknowns that padding does not change.
         for value in shapes.model.graph.inputs:
             self._layouts[value] = {axis: 1 for axis, dim in enumerate(shapes[value] or ()) if dim == length}
@@ -83,9 +90,32 @@ class PaddingProof:
                 if not self._is_fixed(self.shapes.elements(value)):  # As for the batch that is read from a Shape.
                     self._spoilt[value] = str(miss)
                 continue
+            if layout and (cause := self._nan_in(node) or (self._may_make_nan(node) and label(node))):
+                self._nans[value] = cause
             sizes = [dim for axis, dim in enumerate(self.shapes[value] or ()) if axis not in layout]
             sizes += filter(None, self.shapes.elements(value) or ())
             self._fixed |= {number for dim in sizes for number in unknowns(dim)} - set(unknowns(self.length))
+
+    def _nan_in(self, node: ir.Node) -> str | None:
+        return next(filter(None, map(self._nans.get, operands(node))), None)
+
+    def _may_make_nan(self, node: ir.Node) -> bool:
+        """In the padding. That differs from a real entry only where it is made from a mask."""
+        name = op(node)
+        if name in _POLES and (name != "Pow" or (scalar(node.inputs[1]) or -1) < 0):
+            value = operands(node)[_POLES[name]]
+            return value in self._masked and bool(self._layouts.get(value)) and not _is_kept_from_zero(value)
+        if name == "Softmax" and all(op(each) != "IsNaN" for each in node.outputs[0].consumers()):
+            scores, axis = node.inputs[0], attribute(node, "axis", -1)
+        elif name in BIAS_INPUT and name != ATTENTION:  # The standard op gives zeros for a row of -inf.
+            scores, axis = operand(node, BIAS_INPUT[name]), -1
+        else:
+            return False
+        if scores is None or not self._layouts.get(scores) or not self._fills.of(scores).has_infinite:
+            return False
+        axis %= len(self._dims(scores))
+        rows, some = [each for each in self._layouts[scores] if each != axis], self.shapes.unknowns.fresh()
+        return not any(self._keeps(scores, {axis: key}, key, *rows) for key in (some, 0))
 
     def _layout(self, node: ir.Node, result: ir.Value) -> Layout:
         name, inner = op(node), [each for body in bodies(node) for each in walk(body)]
@@ -175,6 +205,8 @@ class PaddingProof:
         is_whole = self._dims(value)[axis] == self.length
         if name in ("Gather", "GatherElements", "Slice") and not index and self._picks_real(node, axis):
             return {}
+        if cause := self._nan_in(node):
+            raise NearMiss(f"{label(node)} may read the padding, where {cause} may give NaN")
         if is_whole and site is not None and self._hides_keys(site, index, axis):
             return {}
         if is_whole and name == "Softmax" and self._hides(value, axis):
@@ -270,21 +302,23 @@ class PaddingProof:
         rows = [each for each in self._layouts[scores] if each != axis and self._dims(scores)[each] == self.length]
         some = self.shapes.unknowns.fresh()
 
-        def keeps(key: Dim, kept: Dim | None, *same: int) -> bool:
-            elements = self._elements(kept)
-            elements.facts.known.append(self._real - some - 1)
-            index = [
-                key if place in (axis, *same) else each for place, each in enumerate(self._real_index(scores, elements))
-            ]
-            return elements.prove(lambda each: is_ordinary(each.at(scores, index)))
-
-        if (len(masks) == 1 and keeps(some, some)) or keeps(0, None):
+        if (len(masks) == 1 and self._keeps(scores, {axis: some}, some)) or self._keeps(scores, {axis: 0}, None):
             return True
-        if keeps(0, 0):
+        if self._keeps(scores, {axis: 0}, 0):
             self.unmasked = max(self.unmasked, 1)
             return True
         self.unmasked = sys.maxsize
-        return all(len(self._dims(each)) == 2 for each in masks) and any(keeps(some, some, row) for row in rows)
+        are_flat = all(len(self._dims(each)) == 2 for each in masks)
+        return are_flat and any(self._keeps(scores, {axis: some, row: some}, some) for row in rows)
+
+    def _keeps(self, scores: ir.Value, at: Mapping[int, Dim], kept: Dim | None, *whole: int) -> bool:
+        """Whether the scores at these places are unmasked. Along the `whole` axes, those in the padding too."""
+        elements = self._elements(kept)
+        elements.facts.known.append(self._real - (kept or 0) - 1)
+        index = [at.get(axis, each) for axis, each in enumerate(self._real_index(scores, elements))]
+        for axis in whole:
+            index[axis] = elements.below(self._dims(scores)[axis])
+        return elements.prove(lambda each: is_ordinary(each.at(scores, index)))
 
     def _hides_keys(self, site: AttentionSite, index: int, axis: int) -> bool:
         node, bias = site.node, site.bias
@@ -319,3 +353,11 @@ def _before_casts(value: ir.Value) -> ir.Value:
     while op(value.producer()) == "Cast":
         value = operands(producer(value))[0]
     return value
+
+
+def _is_kept_from_zero(value: ir.Value) -> bool:
+    """By an epsilon or a floor, as in a norm, or as an exponential is."""
+    steps = upstream([value], lambda node: op(node) in (*RESHAPES, "Cast", "Expand", "Pow", "Sqrt"))
+    makers = [value.producer(), *(operands(node)[0].producer() for node in steps)]
+    floors = (node for node in makers if node is not None and op(node) in ("Add", "Clip", "Max"))
+    return "Exp" in map(op, makers) or any(scalar(each) for node in floors for each in node.inputs[:2])

@@ -100,9 +100,7 @@ class Buckets:
         padded, had = self.pad(feed)
         if had:
             with suppress(AmpConvertError):  # If the request itself is at fault, the error is in its own sizes.
-                results = self.cut(run(padded), had)
-                if not any(map(_has_nan, results.values())):  # The proof takes the padding's own values to be finite.
-                    return results
+                return self.cut(run(padded), had)
         return run(feed)
 
     def every_size(self, feed: Feed) -> Iterator[Feed]:
@@ -112,10 +110,6 @@ class Buckets:
             for name, size in zip(self.sizes, sizes, strict=True):
                 each = self.resized(each, name, size)
             yield each
-
-
-def _has_nan(result: object) -> bool:
-    return isinstance(result, np.ndarray) and bool((result != result).any())
 
 
 def _sizes(name: str, given: Iterable[int]) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from contextlib import nullcontext
 from itertools import groupby
 
 import numpy as np
@@ -59,7 +60,7 @@ def masked(body, result="float[B, 8]"):
         size = Shape(m) count = Gather(size, step) at = Range(zero, count, step) own = Unsqueeze(at, end)
         seen = LessOrEqual(at, own) {body} }}"""
     numbers = {"end": np.array([-1]), "step": np.array(1), "both": np.array([1, 2]), "lowest": np.finfo("f").min}
-    return parse(text, table=(50, 8), **numbers, **CONSTANTS)
+    return parse(text, table=(50, 8), minus_inf=np.float32(-np.inf), **numbers, **CONSTANTS)
 
 
 @pytest.mark.parametrize(("mask", "length"), [([1, 1, 1, 0, 0], 8), ([0, 0, 1, 1, 1], 5)], ids=["right", "left"])
@@ -70,12 +71,25 @@ def test_a_causal_model_is_padded_only_if_its_masked_tokens_keep_a_key(mask, len
     assert relative_error(session.run(feed)["y"], run_plain(model, feed)["y"]) < 1e-6 and seen == [(1, length)]
 
 
-def test_a_nan_in_the_padding_reaches_no_result():
-    text = """g (float[B, S, 8] x, int64[B, S] mask) => (float[B, 8] y) { k = Unsqueeze(mask, end) f = Cast<to=1>(k)
-        t = Mul(x, f) n = ReduceL2<axes=[2]>(t) u = Div(t, n) z = Mul(u, f) y = ReduceSum<keepdims=0>(z, axis) }"""
-    model = parse(text, end=np.array([2]), **CONSTANTS)
+@pytest.mark.parametrize(("divisor", "is_refused"), [("Identity(n)", True), ("Max(n, tiny)", False)])
+def test_a_division_by_zero_in_the_padding_is_refused(divisor, is_refused):
+    text = f"""g (float[B, S, 8] x, int64[B, S] mask) => (float[B, 8] y) {{
+        k = Unsqueeze(mask, end) f = Cast<to=1>(k) t = Mul(x, f) n = ReduceL2<axes=[2]>(t) d = {divisor}
+        u = Div(t, d) z = Mul(u, f) y = ReduceSum<keepdims=0>(z, axis) }}"""
+    model = parse(text, end=np.array([2]), tiny=np.float32(1e-12), **CONSTANTS)
     feed = {"x": np.random.default_rng(0).standard_normal((2, 5, 8), np.float32), "mask": np.ones((2, 5), int)}
-    assert relative_error(Session(model, "cpu", buckets={"S": [8]}).run(feed)["y"], run_plain(model, feed)["y"]) < 1e-6
+    with pytest.raises(InputError, match="Div u may give NaN") if is_refused else nullcontext():
+        found = Session(model, "cpu", buckets={"S": [8]}).run(feed)["y"]
+        assert relative_error(found, run_plain(model, feed)["y"]) < 1e-6
+
+
+@pytest.mark.parametrize(("other", "is_refused"), [("rows", True), ("seen", False)])
+def test_a_padded_row_of_minus_infinity_is_refused(other, is_refused):
+    attention = f"kept = And(keys, {other}) t = Where(kept, scores, minus_inf) p = Softmax(t) o = MatMul(p, x)"
+    model = masked(f"{attention} f = Cast<to=1>(rows) z = Mul(o, f) y = ReduceSum<keepdims=0>(z, axis)")
+    with pytest.raises(InputError, match="Softmax p may give NaN") if is_refused else nullcontext():
+        found = Session(model, "cpu", buckets={"S": [8]}).run(feed := request(2, 5))["y"]
+        assert relative_error(found, run_plain(model, feed)["y"]) < 1e-6
 
 
 @pytest.mark.parametrize(
