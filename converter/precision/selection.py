@@ -85,7 +85,12 @@ def low_interface(model: ir.Model, options: Options, caches: Caches, guarded: Co
             if any(node in guarded for each in owners.copies(value) for node in readers(each)):
                 kept.add(value)
         values |= set(floats) - kept
-    return values.intersection(floats)
+    values, opset = values.intersection(floats), model.opset_imports.get("", 13)
+    if values and options.dtype == "bf16" and opset < 13:
+        raise InputError(
+            f"opset {opset} has no {options.dtype} inputs or outputs: export the model at opset 13 or later"
+        )
+    return values
 
 
 def float_interface(model: ir.Model) -> list[ir.Value]:

@@ -118,6 +118,8 @@ class WeightPlanner(Planner):
             return "its weight is over 1 GiB, so the runtime would cast it in every run"
         if self.constants.exponents(tensor) is None:
             return f"its weight spans more magnitudes than {self.options.dtype} holds, even when scaled"
+        if any(op(node) == "Equal" for node in value.consumers()):
+            return "its weight is compared exactly"
         # Each entry counts by itself here, however small it is beside the others.
         each_matters = any(op(node) in ("Div", "Log", "Pow", "Reciprocal") for node in value.consumers())
         if each_matters and self.constants.summary(tensor).least < float(self.constants.limits.smallest_normal):

@@ -192,6 +192,8 @@ def _restore_digits(value: ir.Value, dtype: ir.DataType) -> None:
     """A number that is the rounding of a well-known one becomes that one again."""
     if (tensor := weight(value)) is None or tensor.size != 1 or tensor.dtype != FLOAT:
         return
+    if any(op(node) == "Equal" for node in value.consumers()):
+        return
     divides_log = any(op(node) == "Div" and op(operands(node)[0].producer()) == "Log" for node in value.consumers())
     for exact in _LOGS_OF_BASES if divides_log else _WELL_KNOWN:
         if float(np.array(exact, dtype.numpy())) == scalar(value):

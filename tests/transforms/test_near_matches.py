@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from helpers import convert, parse, relative_error, run_emulated, run_plain
+from amp_convert import InputError
+from helpers import convert, op_counts, parse, relative_error, run_emulated, run_plain
 
 f32 = np.float32
 RESIZED = "float[1,4,10,10] x) => (float[N,C,H,W] y) { h = Conv(x, kernel)"
@@ -81,3 +82,39 @@ def test_the_result_is_the_originals(name):
     actual, wanted = run_emulated(result, feed)["y"], run_plain(model, feed)["y"]
     assert actual.shape == wanted.shape and relative_error(actual, wanted) < 5e-3
     assert [each.type for each in result.graph.output] == [each.type for each in model.graph.output]
+
+
+def test_a_tied_output_matrix_takes_an_empty_sequence():
+    table = np.random.default_rng(0).standard_normal((64, 32), f32)
+    text = "g (int64[B,S] ids) => (float[B,S,64] y) { e = Gather(table, ids)  h = Tanh(e)  y = MatMul(h, turned) }"
+    result = convert(parse(text, table=table, turned=table.T.copy())).model
+    assert op_counts(result)["Gemm"] and run_emulated(result, {"ids": np.ones((2, 0), int)})["y"].shape == (2, 0, 64)
+
+
+def test_a_gated_gelu_of_rank_4_takes_an_empty_batch():
+    text = """g (float[B,H,S,8] x) => (float[B,H,S,1280] y) { h = MatMul(x, w)  s = Add(h, bias)
+        a, b = Split<axis=-1, num_outputs=2>(s)  gate = Gelu(b)  y = Mul(a, gate) }"""
+    result = convert(parse(text, 20, 10, w=(8, 2560), bias=(2560,))).model
+    assert op_counts(result)["BiasSplitGelu"]
+    assert run_emulated(result, {"x": np.ones((0, 3, 2, 8), f32)})["y"].shape == (0, 3, 2, 1280)
+
+
+def test_a_weight_that_is_compared_exactly_keeps_its_digits():
+    table = np.random.default_rng(0).standard_normal((32, 16), f32)
+    model = parse("g (float[32,16] x) => (float[32,16] y) { e = Equal(x, table)  y = Cast<to=1>(e) }", table=table)
+    assert run_plain(convert(model, weights_only=True).model, {"x": table})["y"].all()
+
+
+def test_a_16_bit_number_that_is_compared_exactly_is_widened_as_it_is():
+    sixth = np.float16(1 / 6)
+    text = "g (float16[8,8] x) => (float16[8,8] y) { h = MatMul(x, w)  e = Equal(x, sixth)  y = Where(e, sixth, h) }"
+    result = convert(parse(text, w=np.ones((8, 8), np.float16), sixth=sixth), weights_only=True).model
+    assert relative_error(run_emulated(result, {"x": np.full((8, 8), sixth, f32)})["y"], np.full((8, 8), sixth)) < 1e-3
+
+
+def test_bf16_is_not_written_at_an_opset_that_lacks_it():
+    text = "g (float[4,64] x) => (float[4,64] y) { h = MatMul(x, w)  d, unread = Dropout(h)  y = MatMul(d, w) }"
+    model = parse(text, 9, w=(64, 64))
+    assert not op_counts(convert(model, dtype="bf16", target="onnx").model)["Cast"]
+    with pytest.raises(InputError, match="opset 9 has no bf16 inputs or outputs"):
+        convert(model, dtype="bf16", io_dtype="low")

@@ -101,7 +101,8 @@ class BiasSplitGelu(Fusion):
         covers = [*dict.fromkeys(map(producer, (both, data, gate))), node, last]
         builder.require_type(covers)
         builder.require_read_by((value for each in covers[:-1] for value in each.outputs), covers)
-        builder, rows, result_dims = builder.at(last), (dims[0], product(dims[1:-1])), builder.dims(last.outputs[0])
+        rows = dims[:2] if len(dims) == 3 else (1, product(dims[:-1]))
+        builder, result_dims = builder.at(last), builder.dims(last.outputs[0])
         inputs = [builder.reshape(parts[0], (*rows, dims[-1])), parts[1]]
         result = builder.fused(BIAS_SPLIT_GELU, inputs, (*rows, result_dims[-1]), covers)
         return Rewrite({last.outputs[0]: builder.reshape(result, result_dims)}, BIAS_SPLIT_GELU, covers)

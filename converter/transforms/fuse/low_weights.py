@@ -18,6 +18,8 @@ class LowWeights(Fusion):
         self._stored: dict[ir.Value, ir.Value] = {}
 
     def rewrite(self, node: ir.Node) -> Rewrite | None:
+        if not self.builder.has("Cast"):
+            return None
         inputs = [self._through_16_bits(each) if each and _may_be_low(each) else each for each in node.inputs]
         if inputs == list(node.inputs):
             return None

@@ -54,7 +54,7 @@ class TiedWeight(Fusion):
             # Before opset 11, Gemm needs a bias.
             zero = [builder.constant([0], table.dtype or builder.dtype)] if builder.opset < 11 else []
             product = builder.add("Gemm", rows, table, *zero, transB=1, alpha=factor)
-            result = builder.add("Reshape", product, builder.vector(builder.dims(node.outputs[0])))
+            result = builder.reshape_exactly(product, builder.vector(builder.dims(node.outputs[0])))
         return Rewrite({node.outputs[0]: result}, "tied weight", [node])
 
 
