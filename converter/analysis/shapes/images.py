@@ -53,7 +53,8 @@ def resized(shapes: Known, node: ir.Node, data: Dims) -> list[Dim | None] | None
 def _scaled(shapes: Known, size: Dim, scale: float) -> Dim | None:
     """A runtime multiplies in fp32 and onnx in fp64, which makes 7 and 6 of 10 x 0.7. Powers of two are exact."""
     if isinstance(size, int):
-        return int(size * scale) if int(size * scale) == int(np.float32(size) * np.float32(scale)) else None
+        is_agreed = 0 <= size * scale < 1 << 48 and int(size * scale) == int(np.float32(size) * np.float32(scale))
+        return int(size * scale) if is_agreed else None
     if scale >= 1 and scale.is_integer():
         return size * int(scale)
     return shapes.unknowns.quotient(size, int(1 / scale)) if scale in (0.5, 0.25, 0.125) else None
