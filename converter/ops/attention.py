@@ -15,13 +15,14 @@ from ..graph.nodes import BOOL, INT32, INT64, attribute, op, weight
 from .attention_kernels import packed_kernel, separate_kernel
 from .base import END, Decomposer, define, last_size, with_width
 
+WINDOW_SIZES = ("left_window_size", "right_window_size")
 _SWAP = [0, 2, 1, 3]
 _FILTER = -10000.0  # What ONNX Runtime adds to a masked score, unless it is told another.
 
 
 def is_windowed(node: ir.Node) -> bool:
     """Whether a standard Attention hides keys by their distance, as it can from opset 25. A size of 0 is a window."""
-    return any(attribute(node, name, -1) >= 0 for name in ("left_window_size", "right_window_size"))
+    return any(attribute(node, name, -1) >= 0 for name in WINDOW_SIZES)
 
 
 def _split(g: Decomposer, value: ir.Value, heads: int, width: int) -> ir.Value:

@@ -1,7 +1,5 @@
 """What CUDA's attention kernels keep in 16 bits inside. The node stays, and the emulation rounds that beside it."""
 
-from typing import Any
-
 import onnx_ir as ir
 
 from ..graph.nodes import FLOAT, operand, operands, rank
@@ -67,10 +65,9 @@ def _by_head(g: Decomposer, value: ir.Value) -> ir.Value:
     heads, axes = g.setting("num_heads"), _rank(g, value)
     outer, inner = g.add("Gather", [0, 0, 0, 1, heads], axes), g.add("Gather", [0, 0, 0, heads, 1], axes)
     batch, tokens, depth = g.size(value, [0]), g.size(value, [-2]), g.add("Div", g.size(value, [-1]), inner)
-    literal: dict[str, Any] = {"allowzero": 1} if g.opset >= 14 else {}
-    apart = g.add("Reshape", value, g.add("Concat", batch, outer, tokens, inner, depth, axis=0), **literal)
+    apart = g.reshape_exactly(value, g.add("Concat", batch, outer, tokens, inner, depth, axis=0))
     moved = g.add("Transpose", apart, perm=[0, 1, 3, 2, 4])
-    return g.add("Reshape", moved, g.add("Concat", batch, [heads], tokens, depth, axis=0), **literal)
+    return g.reshape_exactly(moved, g.add("Concat", batch, [heads], tokens, depth, axis=0))
 
 
 def _rank(g: Decomposer, value: ir.Value) -> ir.Value:

@@ -87,9 +87,7 @@ def low_interface(model: ir.Model, options: Options, caches: Caches, guarded: Co
         values |= set(floats) - kept
     values, opset = values.intersection(floats), model.opset_imports.get("", 13)
     if values and options.dtype == "bf16" and opset < 13:
-        raise InputError(
-            f"opset {opset} has no {options.dtype} inputs or outputs: export the model at opset 13 or later"
-        )
+        raise InputError(f"opset {opset} has no bf16 inputs or outputs: export the model at opset 13 or later")
     return values
 
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from amp_lists.targets import KernelTable
 
-from ..analysis.shapes import shapes_of
+from ..analysis.shapes import Shapes
 from ..errors import InputError
 from ..files.protos import hide_maps, scopes
 from ..files.save import skeleton
@@ -68,10 +68,13 @@ def raise_opset(model: ir.Model, opset: int) -> None:
 
 def _repeat_group_parameters(model: ir.Model) -> None:
     """From opset 21, GroupNormalization takes a scale and a bias for each channel. The version converter misses it."""
-    builder = Builder(Editor(model))
-    for node in [each for each in walk(model.graph) if op(each) == "GroupNormalization"]:
+    norms = [node for node in walk(model.graph) if op(node) == "GroupNormalization"]
+    if not norms:
+        return
+    builder, shapes = Builder(Editor(model)), Shapes(model)
+    for node in norms:
         at, (x, *parameters), groups = builder.at(node), operands(node), attribute(node, "num_groups")
-        channels = (shapes_of(model)[x] or (None, None))[1]
+        channels = (shapes[x] or (None, None))[1]
         for index, value in enumerate(parameters, 1):
             if isinstance(channels, int) and (known := array(value)) is not None:
                 repeated = at.editor.constant(known.repeat(channels // groups), str(value.name))

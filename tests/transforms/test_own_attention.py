@@ -70,7 +70,7 @@ def texts(length):
     return {"ids": np.random.default_rng(0).integers(0, 30, mask.shape), "mask": mask}
 
 
-FORMS = [(mask, kv_heads, kv_heads == 2) for mask in list(MASKS)[:-1] for kv_heads in (4, 2)]
+FORMS = [(mask, kv_heads, kv_heads == 2) for mask in MASKS if mask != "padding by -1e9" for kv_heads in (4, 2)]
 
 
 @cache

@@ -71,11 +71,11 @@ class NormRows(Pattern):
         is_reshaped = is_decomposed and bool(rank(x)) and (axes > 1 or _is_transposed(x))
         if not is_reshaped and not any(isinstance(each, float) for each in parameters):
             return None
+        if is_reshaped and any(isinstance(each, ir.Value) and (rank(each) or 0) > axes for each in parameters):
+            return None
         first, fixed = (rank(x) or 0) - axes, _fixed_sizes(node, axes)
         sizes = row = builder.size(x, range(first, first + axes)) if fixed is None else builder.constant(fixed)
         rows, kept = x, [0] * first
-        if is_reshaped and any(isinstance(each, ir.Value) and (rank(each) or 0) > axes for each in parameters):
-            return None
         if is_reshaped:
             factors = (builder.add("Gather", sizes, [axis]) for axis in range(axes))
             row = (

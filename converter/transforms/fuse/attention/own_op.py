@@ -11,16 +11,18 @@ from ....analysis.attention import is_causal
 from ....analysis.shapes import divide
 from ....graph.nodes import BOOL, attribute, operand, operands
 from ....graph.notes import PINNED
-from ....ops.attention import is_windowed
+from ....ops.attention import WINDOW_SIZES, is_windowed
 from ..base import FusionBuilder
 from ..layout import Axis, View, follow, fresh_axes, trace_back
 from .match import Attention, Core, Mask
 
+_UNDERSTOOD = {"is_causal", "kv_num_heads", "q_num_heads", "qk_matmul_output_mode", "scale", *WINDOW_SIZES}
+
 
 def match_own_op(node: ir.Node, builder: FusionBuilder) -> Attention | None:
     """None for a form that stays as it is, such as one with a past inside."""
-    has_extras = attribute(node, "softcap") or attribute(node, "softmax_precision") or is_windowed(node)
-    if has_extras or any(node.inputs[4:]) or any(each.name for each in node.outputs[1:]):
+    has_extras = any(each.value for name, each in node.attributes.items() if name not in _UNDERSTOOD)
+    if has_extras or is_windowed(node) or any(node.inputs[4:]) or any(each.name for each in node.outputs[1:]):
         return None
     tensors, mask = operands(node)[:3], operand(node, 3)
     if PINNED.of(node) or any(each.dtype != builder.dtype for each in tensors):
