@@ -2,7 +2,8 @@
 
 import onnx_ir as ir
 
-from ..analysis.padding import Contract, PaddingProof
+from ..analysis.padding import PaddingProof
+from ..analysis.padding.entries import Contract
 from ..analysis.roles import roles_of
 from ..analysis.shapes import Shapes, Symbolic
 from ..errors import InputError
@@ -38,8 +39,8 @@ def prove(buckets: Buckets, model: ir.Model) -> None:
         except NearMiss as miss:
             raise InputError(f"buckets: {name!r} cannot be padded, since {miss}: leave it out of buckets") from miss
         buckets.masks |= {str(value.name): padding for value, padding in masks.items()}
-        buckets.unmasked |= {str(value.name): proof.unmasked for value in masks if proof.unmasked}
-        buckets.lowest[name] = {str(each.name): int(each in counted) for each in (*counted, *proof.indices)}
+        buckets.unmasked |= {str(value.name): proof.entries.unmasked for value in masks if proof.entries.unmasked}
+        buckets.lowest[name] = {str(each.name): int(each in counted) for each in (*counted, *proof.entries.indices)}
 
 
 def _other_axes(value: ir.Value, places: list[tuple[str, int]], shapes: Shapes) -> list[object]:
