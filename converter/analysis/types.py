@@ -10,7 +10,7 @@ from ..files import protos
 from ..files.save import skeleton
 from ..graph.nodes import COMPOSITE_DOMAIN, attribute, bodies, graphs_in, op, opset_of, values_of, walk, weight
 from ..graph.notes import INFERENCE_FAILURE
-from ..ops import has_disputed_size
+from ..ops import SURE_AXES, has_disputed_size
 
 
 def type_string(dtype: ir.DataType) -> str:
@@ -77,7 +77,7 @@ def _hide_disputed_sizes(proto: onnx.ModelProto) -> None:
     """Put a Tile of unknown repeats in the place of each such node: onnx then knows only its type and rank."""
     unknown = onnx.helper.make_tensor_value_info("amp_convert.repeats", onnx.TensorProto.INT64, [None])
     proto.graph.input.append(unknown)
-    for node in (node for scope in protos.scopes(proto) for node in scope.node if node.op_type.endswith("Pool")):
+    for node in (node for scope in protos.scopes(proto) for node in scope.node if node.op_type in SURE_AXES):
         settings = {each.name: ir.serde.deserialize_attribute(each).value for each in node.attribute}
         if not node.domain and has_disputed_size(node.op_type, settings):
             node.CopyFrom(onnx.helper.make_node("Tile", [*node.input[:1], unknown.name], node.output[:1]))

@@ -40,16 +40,28 @@ RANDOM = frozenset({
 })
 # fmt: on
 DEQUANTISERS = frozenset({"DequantizeLinear", "com.microsoft.DequantizeLinear"})
+# The ops whose size may be disputed, and how many leading axes keep their size all the same.
+SURE_AXES = {"AveragePool": 2, "ConvTranspose": 1, "LpPool": 2, "MaxPool": 2, "Resize": 0}
+
+
+def is_plain_resize(attributes: dict[str, Any]) -> bool:
+    """Whether its scales or sizes alone give the result's size."""
+    stretches = attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+    return stretches and attributes.get("coordinate_transformation_mode") != "tf_crop_and_resize"
 
 
 def has_disputed_size(name: str, attributes: dict[str, Any]) -> bool:
-    """Whether onnx's inference and a runtime may disagree on the size of a pool's result, for some size of its input.
+    """Whether onnx's inference and a runtime may disagree on the result's size, for an op of `SURE_AXES`.
 
-    With `ceil_mode`, runtimes drop a last window that starts in the padding, and onnx counts it. With `auto_pad`, they
-    differ on `ceil_mode` and on dilations.
+    1. With SAME padding, onnx adds a ConvTranspose's `output_padding`, and ONNX Runtime does not.
+    2. They read negative `axes` differently where a Resize keeps the aspect ratio or crops.
+    3. With `ceil_mode`, runtimes drop a pool's last window that starts in the padding, and onnx counts it. With
+       `auto_pad`, they differ on `ceil_mode` and on dilations.
     """
-    if name not in ("AveragePool", "LpPool", "MaxPool"):
-        return False
+    if name == "ConvTranspose":
+        return attributes.get("auto_pad", "").startswith("SAME") and any(attributes.get("output_padding", ()))
+    if name == "Resize":
+        return not is_plain_resize(attributes) and any(axis < 0 for axis in attributes.get("axes", ()))
     kernel, is_ceiled = attributes.get("kernel_shape", ()), attributes.get("ceil_mode", 0)
     strides, dilations = (attributes.get(each) or [1] * len(kernel) for each in ("strides", "dilations"))
     if attributes.get("auto_pad", "NOTSET") != "NOTSET":

@@ -61,8 +61,6 @@ class Decoding:
                 mask = mask.numpy()
             mask = np.asarray(mask.cpu() if hasattr(mask, "cpu") else mask)
             real[:, -mask.shape[1] :] = mask != decoder.padding
-        if isinstance(self._cache, SharedBuffers) and (real[:, : past.shape[1]] != past).any():
-            raise InputError("a shared cache cannot change the mask of earlier tokens: convert with --cache low")
         results = self._cache.run(feed, real, on_gpu=on_gpu)
         self._real = real
         return results
@@ -145,14 +143,18 @@ class SharedBuffers:
         self._buffers: Feed = {}
         self._is_spoilt = False  # Whether the buffers may hold a NaN, which could reach the next text.
         self._graphs: dict[object, Graph] = {}  # One at most, by the shapes of its inputs.
+        self._stored: np.ndarray | None = None  # Which of the tokens so far are in the buffers.
 
     def clear(self) -> None:
         """The buffers are simply written over."""
+        self._stored = None
 
     def run(self, feed: Feed, real: np.ndarray, *, on_gpu: bool) -> Feed:
         if on_gpu and not self._has_gpu:
             raise InputError(f"{self._device.provider.full_name} returns host arrays: leave out on_gpu")
         new = np.shape(feed[self._form.tokens])[1]
+        if self._stored is not None and (real[:, :-new] != self._stored).any():
+            raise InputError("a shared cache cannot change the mask of earlier tokens: convert with --cache low")
         derived, empty = self._derived(feed, real, new), self._decoder.empty(len(real))
         whole = self._interface.fit(feed | empty | derived)
         given = {name: each for name, each in whole.items() if name not in self._presents}
@@ -165,6 +167,7 @@ class SharedBuffers:
                 self._wipe(empty)
             device = self._device.number if on_gpu else None
             results = self._replayed(inputs, device) if new == 1 < real.shape[1] else self._plain(inputs, device)
+        self._stored = real
         if on_gpu:
             self._is_spoilt = True
             return {name: GpuTensor(each, self._device) for name, each in results.items()}

@@ -63,8 +63,7 @@ def _normalise_inlined(model: ir.Model) -> None:
     infer_types(model)
     for node in list(walk(model.graph)):
         _plainest_form(node, editor)
-    _forget_traced_state_sizes(model)
-    _forget_traced_output_sizes(model)
+    _forget_traced_sizes(model)
     _check_axes(model.graph)
 
 
@@ -99,36 +98,31 @@ def _check_axes(graph: ir.Graph) -> None:
             raise InputError(f"{label(node)} has axis {axis}, and its input has {count} axes; export the model again")
 
 
-def _forget_traced_state_sizes(model: ir.Model) -> None:
-    """A Loop's state is often declared with the sizes of one traced step. The runtime plans its buffers by them."""
-    loops = [body for node in walk(model.graph) if op(node) == "Loop" for body in bodies(node)]
-    if not loops:
-        return
-    shapes = shapes_of(model)
-    for body in loops:
-        for value in (*body.inputs[2:], *body.outputs[1 : len(body.inputs) - 1]):
-            if value.shape is not None and isinstance(value.type, ir.TensorType):
-                proven = dims if len(dims := shapes[value] or ()) == len(value.shape) else [None] * len(value.shape)
-                value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in proven])
-    infer_types(model)
+def _forget_traced_sizes(model: ir.Model) -> None:
+    """An exporter may declare the sizes of its trace, which hold for no other input. Keep those that are proved.
 
-
-def _forget_traced_output_sizes(model: ir.Model) -> None:
-    """An output may be declared with the sizes of the exporter's trace. Nodes that read it must not rely on those."""
-    read = [value for value in model.graph.outputs if value.uses() and value.producer()]
-    declared = {value: value.shape for value in read if any(isinstance(dim, int) for dim in value.shape or ())}
-    if not declared:
+    The runtime plans its buffers by those of a Loop's state, and the nodes that read an output would rely on its own.
+    """
+    graph = model.graph
+    loops = [body for node in walk(graph) if op(node) == "Loop" for body in bodies(node)]
+    states = [value for body in loops for value in (*body.inputs[2:], *body.outputs[1 : len(body.inputs) - 1])]
+    read = [value for value in graph.outputs if value.uses() and value.producer()]
+    outputs = [value for value in read if any(isinstance(dim, int) for dim in value.shape or ())]
+    if not states and not outputs:
         return
     shapes, forgotten = shapes_of(model), {}
-    for value, shape in declared.items():
-        if shape is not None and len(proven := shapes[value] or ()) == len(shape):
-            kept = [
-                None if isinstance(dim, int) and dim != real else dim for dim, real in zip(shape, proven, strict=True)
-            ]
-            if kept != list(shape):
-                forgotten[str(value.name)], value.shape = shape, ir.Shape(kept)
-    if forgotten:
-        DECLARED_SHAPES.set(model.graph, tuple((forgotten | dict(DECLARED_SHAPES.of(model.graph))).items()))
+    for value in states:
+        if value.shape is not None and isinstance(value.type, ir.TensorType):
+            proven = dims if len(dims := shapes[value] or ()) == len(value.shape) else [None] * len(value.shape)
+            value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in proven])
+    for value in outputs:
+        if value.shape is not None and len(proven := shapes[value] or ()) == len(value.shape):
+            pairs = zip(value.shape, proven, strict=True)
+            kept = [None if isinstance(dim, int) and dim != real else dim for dim, real in pairs]
+            if kept != list(value.shape):
+                forgotten[str(value.name)], value.shape = value.shape, ir.Shape(kept)
+    DECLARED_SHAPES.set(graph, tuple((forgotten | dict(DECLARED_SHAPES.of(graph))).items()))
+    if states or forgotten:
         infer_types(model)
 
 

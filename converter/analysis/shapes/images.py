@@ -3,7 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from ...graph.nodes import attribute, op, operand
+from ...graph.nodes import attribute, attributes, op, operand
+from ...ops import is_plain_resize
 from .dims import Dim, Dims
 from .known import Known
 
@@ -30,13 +31,8 @@ def windowed(shapes: Known, node: ir.Node, data: Dims, weights: Dims = (), *_: D
 
 def resized(shapes: Known, node: ir.Node, data: Dims) -> list[Dim | None] | None:
     """None where the form is rare: onnx's own rule then serves."""
-    is_plain = attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch" and (
-        attribute(node, "coordinate_transformation_mode") != "tf_crop_and_resize"
-    )
     axes = attribute(node, "axes") or range(len(data))
-    if not is_plain and min(axes) < 0:  # ONNX Runtime and onnx disagree on these.
-        return [None] * len(data)
-    if not is_plain or not all(-len(data) <= axis < len(data) for axis in axes):
+    if not is_plain_resize(attributes(node)) or not all(-len(data) <= axis < len(data) for axis in axes):
         return None
     sizes = shapes.elements(operand(node, 3))
     scales = shapes.contents(operand(node, 1 if op(node) == "Upsample" or len(node.inputs) == 2 else 2))

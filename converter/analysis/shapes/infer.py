@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from ...graph.nodes import attribute, attributes, bodies, op, operand, operands, producer, weight
-from ...ops import FUSED, has_disputed_size
+from ...ops import FUSED, SURE_AXES, has_disputed_size
 from ..cache import cached
 from . import contents, rules
 from .control_flow import ControlFlow
@@ -108,11 +108,9 @@ class Shapes(Known):
         name, inputs = op(node), [self[value] for value in operands(node)]
         if name in FUSED and (rule := FUSED[name].shapes) is not None:
             return rule(node, [*(self[value] for value in node.inputs), None, None, None])
-        if name.endswith("Pool") and has_disputed_size(name, attributes(node)):
-            return [inputs[0] and (*inputs[0][:2], *[None] * len(inputs[0][2:]))] * len(node.outputs)
-        is_same = name == "ConvTranspose" and attribute(node, "auto_pad", "").startswith("SAME")
-        if is_same and any(attribute(node, "output_padding", ())):  # onnx adds it, and ONNX Runtime does not.
-            return [inputs[0] and (inputs[0][0], *[None] * len(inputs[0][1:]))]
+        if name in SURE_AXES and has_disputed_size(name, attributes(node)):
+            dims = inputs[0] and [dim if axis < SURE_AXES[name] else None for axis, dim in enumerate(inputs[0])]
+            return [dims] * len(node.outputs)
         if name == "Attention" and len(node.outputs) == 1:  # A fusion may write it before the opset is raised.
             self._note_meetings(node)
             return [rules.attended(node, *inputs[:3])]
