@@ -124,6 +124,7 @@ TARGET = Target(
     steps=(
         "norm rows",
         "centred norms",
+        "default epsilon",
         "RMSNorm kernel",
         "least epsilon",
         "accuracy level",

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from amp_convert import verify_model
-from helpers import convert, parse, relative_error, run_plain
+from helpers import convert, op_counts, parse, relative_error, run_plain
 from places import WEBGPU, on_webgpu, runs_on
 
 pytestmark = runs_on(WEBGPU)
@@ -24,13 +24,21 @@ def assert_true(model, x, **options):
     return result
 
 
+@pytest.mark.parametrize("target", ["webgpu", "onnx"])
 @pytest.mark.parametrize(("gain", "epsilon"), [(1e5, 1e-5), (1e-2, 1e-3)])
-def test_each_instance_norm_has_its_own_epsilon(gain, epsilon):
+def test_each_instance_norm_has_its_own_epsilon(gain, epsilon, target):
     """With the large gain, it is the rescaling that changes the first one."""
     text = f"""h = Conv(x, v)  n = InstanceNormalization<epsilon={epsilon}>(h, c, c)
         g = Conv(n, w)  y = InstanceNormalization(g, c, c)"""
     kernel = normal(8, 8, 1, 1)
-    assert_true(parse(IMAGES % text, v=kernel * gain, w=kernel / 1000, c=np.ones(8, np.float32)), normal(2, 8, 6, 6))
+    model = parse(IMAGES % text, v=kernel * gain, w=kernel / 1000, c=np.ones(8, np.float32))
+    assert_true(model, normal(2, 8, 6, 6), target=target)
+
+
+def test_instance_norms_that_agree_on_their_epsilon_keep_it_for_any_runtime():
+    text = "h = Conv(x, v)  n = InstanceNormalization<epsilon=1e-6>(h, c, c)  y = Conv(n, v)"
+    result = convert(parse(IMAGES % text, v=normal(8, 8, 1, 1), c=np.ones(8, np.float32)), target="onnx")
+    assert (op_counts(result.model)["InstanceNormalization"], op_counts(result.model)["Mul"]) == (1, 0)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from .centred_norms import CentredNorms
 from .constant_work import ConstantWork
 from .conv_channels import ConvChannels
 from .gemm_rows import GemmRows
+from .norm_epsilons import DefaultEpsilon, OneEpsilon
 from .norm_rows import NormRows
 from .size_guards import guard_sizes
 from .size_names import separate_size_names
@@ -31,8 +32,8 @@ class LowerComposites(Pattern):
 
 # In the order in which they run.
 STEPS = (
-    *(NormRows, CentredNorms, RmsNormKernel, LowerComposites, ConstantWork, GemmRows),
-    *(ConvChannels, NormBarrier, CastOrder, Fp32Sums, RecurrenceBarrier),
+    *(NormRows, CentredNorms, DefaultEpsilon, OneEpsilon, RmsNormKernel, LowerComposites, ConstantWork),
+    *(GemmRows, ConvChannels, NormBarrier, CastOrder, Fp32Sums, RecurrenceBarrier),
 )
 
 

@@ -2,20 +2,12 @@
 
 That loses the variance of data whose mean is hundreds of times its spread, as a depth map's or a price's may be. In 16
 bits the check emulates the loss, so the repair takes such a norm to fp32. There the check would not see it.
-
-The InstanceNormalization shader also has its epsilon written into it, to six decimals, and the first such shader serves
-all later nodes of the process. So each gets the default epsilon, and its data is scaled to match.
 """
-
-import math
 
 import onnx_ir as ir
 
 from ...graph.nodes import FLOAT, attribute, is_tensor, op, operands, rank, scalar
 from ..driver import Pattern
-
-_EPSILON = 1e-5
-_LEAST_EPSILON = 1e-18  # It stands for none, and leaves fp32 room for the scaled squares.
 
 
 class CentredNorms(Pattern):
@@ -23,17 +15,13 @@ class CentredNorms(Pattern):
 
     def rewrite(self, node: ir.Node) -> ir.Value | None:
         x, *parameters = operands(node)
-        if not is_tensor(x, FLOAT) or any(each.name for each in node.outputs[1:]):
+        if not is_tensor(x, FLOAT) or _is_centred(x) or any(each.name for each in node.outputs[1:]):
             return None
         first = 2 if op(node) == "InstanceNormalization" else attribute(node, "axis", -1)
-        if (end := 0 if first < 0 else rank(x)) is not None and not _is_centred(x):
-            mean = self.builder.add("ReduceMean", x, axes=list(range(first, end)))
-            x = self.builder.add("Sub", x, mean, shape=x.shape)
-        epsilon = max(attribute(node, "epsilon", _EPSILON), _LEAST_EPSILON)
-        if op(node) == "InstanceNormalization" and not math.isclose(epsilon, _EPSILON, rel_tol=1e-6):
-            scaled = self.builder.add("Mul", x, math.sqrt(_EPSILON / epsilon), shape=x.shape)
-            return self.builder.copy(node, scaled, *parameters, epsilon=_EPSILON)
-        return None if x is node.inputs[0] else self.builder.copy(node, x, *parameters)
+        if (end := 0 if first < 0 else rank(x)) is None:
+            return None
+        mean = self.builder.add("ReduceMean", x, axes=list(range(first, end)))
+        return self.builder.copy(node, self.builder.add("Sub", x, mean, shape=x.shape), *parameters)
 
 
 def _is_centred(x: ir.Value) -> bool:
