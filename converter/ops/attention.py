@@ -69,11 +69,21 @@ def _padding(g: Decomposer, mask: ir.Value, k: ir.Value) -> ir.Value:
     dims = g.dims(mask, 1, 2, 3)
     if len(dims) > 1:
         keeps = g.add("Greater", _lift(g, mask, *range(1, 5 - len(dims))), 0)
+        if op(g.node) == PACKED_ATTENTION and len(dims) == 2 and _may_be_one_column(g, mask):
+            keeps = g.add("Or", keeps, g.add("Equal", g.size(mask, 1), 1))
     elif dims[0] == g.dims(g.x)[0] or op(mask.producer()) == "ReduceSum":
         keeps = g.add("Less", _count(g, g.size(k, 2)), _lift(g, g.cast(mask, INT64), 1, 2, 3))
     else:
         keeps = _within(g, g.cast(mask, INT64), k)
     return g.add("Where", keeps, 0, g.setting("mask_filter_value", _FILTER))
+
+
+def _may_be_one_column(g: Decomposer, mask: ir.Value) -> bool:
+    """For several keys. The runtime then skips the mask. An axis that is named like another input's is as long."""
+    if isinstance(size := g.dims(mask)[1], int) or size == g.dims(g.x)[1]:
+        return False
+    name = str(mask.shape[1]) if mask.shape else "None"
+    return name == "None" or sum(name in map(str, each.shape or ()) for each in g.editor.model.graph.inputs) < 2
 
 
 def _within(g: Decomposer, bounds: ir.Value, k: ir.Value) -> ir.Value:

@@ -35,9 +35,24 @@ _CONTRIB = AttentionForm(
 )
 
 
+def _integer_mask(node: "ir.Node") -> "ir.Value | None":
+    index = 3 if node.op_type == "Attention" else 4
+    return node.inputs[index] if has_input(node, index) else None
+
+
 def _is_unmasked(node: "ir.Node") -> bool:
-    has_offsets = has_input(node, 3 if node.op_type == "Attention" else 4)
-    return not has_input(node, 5) and not has_offsets and not is_set("unidirectional")(node)
+    return not has_input(node, 5) and _integer_mask(node) is None and not is_set("unidirectional")(node)
+
+
+def _may_take_lengths(node: "ir.Node") -> bool:
+    """Whether all that hides keys may be a length for each row. The offsets that a conversion adds are longer."""
+    mask, has_cache = _integer_mask(node), any(each.name for each in node.outputs[1:])
+    if mask is None or has_cache or has_input(node, 5) or is_set("unidirectional")(node):
+        return False
+    maker = mask.producer()
+    if maker and maker.op_type == "Concat" and len(maker.inputs) == 3 and maker.inputs[1] is maker.inputs[2]:
+        return False
+    return mask.shape is None or len(mask.shape) == 1
 
 
 def _pads_unevenly(node: "ir.Node") -> bool:
@@ -152,6 +167,10 @@ HAZARDS = {
     ),
     "Einsum": Hazard("its kernel sums an axis of one operand with atomic additions in 16 bits", _sums_one_operand),
 }
+# Below sm90 they go to the TensorRT kernels, for which +bert/bert_padding.cu makes two sequences of each row.
+_KEY_LENGTHS = Hazard(
+    "given key lengths, its kernel lets the queries past them see only the masked keys", _may_take_lengths, ("fp16",)
+)
 CANONICALIZATIONS = (
     *("norm over any axes", "unit length", "guarded division", "Mish"),
     *("sum over its count", "root of squares", "norm's scale into a layer"),
@@ -175,7 +194,7 @@ TARGET = Target(
     raises_opset_for=("Clip", "DequantizeLinear", "HardSwish"),
     canonicalizations=CANONICALIZATIONS,
     arithmetic=ARITHMETIC,
-    hazards=HAZARDS,
+    hazards=HAZARDS | dict.fromkeys((_PACKED, _SEPARATE), _KEY_LENGTHS),
     # Over the first axes it adds 16-bit partial sums, and over the last it stores a mean's sum before it divides.
     wide_sums={"ReduceSum": ("middle", "last"), "ReduceMean": ("middle",), "ReduceL2": ("first", "middle", "last")},
     legalizations=("pooled mean", "channel mean", "Einsum in pairs", "lowest mask"),

@@ -132,9 +132,10 @@ def test_a_size_guard_does_not_hide_the_width_of_the_values(target):
     assert worst_error(model, convert(model, target=target).model) < 5e-3
 
 
-def test_a_mask_of_one_column_is_ignored_as_the_runtime_does():
-    text = """g (float[B,S,16] x, int32[B,1] mask) => (float[B,S,16] y) {
-        y = com.microsoft.Attention<num_heads=2, mask_filter_value=-3.4e38>(x, w, b, mask) }"""
+@pytest.mark.parametrize("columns", ["1", "K", "?"])
+def test_a_mask_of_one_column_is_ignored_as_the_runtime_does(columns):
+    text = f"""g (float[B,S,16] x, int32[B,{columns}] mask) => (float[B,S,16] y) {{
+        y = com.microsoft.Attention<num_heads=2, mask_filter_value=-3.4e38>(x, w, b, mask) }}"""
     model = parse(text, w=(16, 48), b=(48,))
     feed = {"x": np.random.default_rng(0).standard_normal((2, 5, 16), f32), "mask": np.int32([[1], [0]])}
     assert worst_error(model, convert(model).model, feed) < 5e-3
@@ -200,9 +201,20 @@ def test_the_optimizers_op_runs_fused_with_no_plan_at_any_length(mask, fill, tmp
         assert worst_error(model, result.model, {name: each[:3] for name, each in feed.items()}) < 5e-3
 
 
-def test_it_keeps_its_lengths_at_fixed_sizes_and_with_no_fusions():
-    for result in (
-        convert(optimised("lengths", "-10000.0", "3,16")),
-        convert(optimised("flags", "-10000.0"), fuse=False),
-    ):
-        assert op_counts(result.model).keys().isdisjoint(("Softmax", "Where"))
+@pytest.mark.dry_run
+@pytest.mark.parametrize("fuse", [True, False])
+def test_key_lengths_never_reach_the_kernel_that_splits_a_row_at_them(fuse, tmp_path):
+    text = """g (float[2,32,128] x, float[2,32,128] e, int32[2] lengths) => (float[2,32,128] y) {
+        q = MatMul(x, w)  k = MatMul(e, w)  a = com.microsoft.MultiHeadAttention<num_heads=2>(q, k, k, "", lengths)
+        y = MatMul(a, w) }"""
+    model, x = parse(text, w=(128, 128)), np.random.default_rng(0).standard_normal((2, 2, 32, 128), f32)
+    feed = {"x": x[0], "e": x[1], "lengths": np.int32([32, 12])}
+    (result := convert(model, fuse=fuse)).save(path := tmp_path / "model.onnx")
+    runs = [run for each in on_every_card([path], {"one": feed}, tmp_path, (75, 80, 89)) for run in each["runs"]]
+    assert all(run["attention"] == {"memory-efficient" if fuse else "unfused": 1} for run in runs)
+    assert worst_error(model, result.model, feed) < 5e-3
+
+
+def test_it_keeps_its_flags_with_no_fusions():
+    result = convert(optimised("flags", "-10000.0"), fuse=False)
+    assert op_counts(result.model).keys().isdisjoint(("Softmax", "Where"))

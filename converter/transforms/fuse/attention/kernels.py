@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ....analysis.attention import AttentionSite, attention_site, has_row_offsets
 from ....analysis.shapes import Dim, divide, shapes_of
 from ....graph.edit import sweep
-from ....graph.nodes import INT32, TYPE_NAMES, attribute, op, rank, walk
+from ....graph.nodes import INT32, TYPE_NAMES, attribute, op, walk
 from ....graph.notes import PINNED
 from ....ops import OFFSETS_INPUT
 from ....targets import AttentionForm, Target
@@ -52,18 +52,11 @@ def suit_kernels(builder: FusionBuilder) -> list[ir.Value]:
 
 
 def with_slow_masks(model: ir.Model, target: Target) -> set[ir.Node]:
-    """A model's own ops run unfused with a flag for each key, and build plans with a length for each row."""
+    """A model's own ops run unfused with a flag for each key. With a length for each row, they are a hazard."""
     names = {form.op for form in target.attention if form.builds_plans and ANY_SIZE in target.fusions}
     nodes = [node for node in walk(model.graph) if op(node) in names and not has_row_offsets(node)]
     sites = (attention_site(node, shapes_of(model)) for node in nodes)
-    return {
-        site.node
-        for site in sites
-        if site
-        and site.mask
-        and not site.bias
-        and (is_dynamic(site.batch, site.rows, site.keys) or rank(site.mask) != 1)
-    }
+    return {site.node for site in sites if site and site.mask and not site.bias}
 
 
 def can_take_offsets(form: AttentionForm, builder: FusionBuilder) -> bool:
