@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.builder import NearMiss
-from ..graph.nodes import attributes, rank, weight
+from ..graph.nodes import FLOAT, INT32, attributes, rank, weight
 from .base import Decomposer, define, rounded_factors, with_width
 from .roundings import convolve
 
@@ -96,9 +96,28 @@ def _lane_sums(g: Decomposer) -> list[ir.Value]:
 
     Each sum's errors add up as a random walk. The result's own rounding error is scaled to the size that they reach.
     """
-    exact = g.copy(g.node, *g.node.inputs)
+    x, packed, scales, zeros, groups, bias = g.inputs(6)
+    exact = g.copy(g.node, x, packed, scales, zeros, groups)
     growth = math.sqrt(_OTHER_ROUNDINGS + g.setting("K") / _LANES / 2)
-    return [g.add("Add", exact, g.times(g.add("Sub", g.stored(exact), exact), growth))]
+    total = g.add("Add", exact, g.times(g.add("Sub", g.stored(exact), exact), growth))
+    if zeros is not None:
+        total = g.add("Add", total, _zero_point_error(g, scales, zeros, groups))
+    return [total if bias is None else g.add("Add", g.stored(total), bias)]
+
+
+def _zero_point_error(g: Decomposer, scales: ir.Value, zeros: ir.Value, groups: ir.Value | None) -> ir.Value:
+    """The kernels round a block's scale times its zero point. All its weights share that error, so it adds up."""
+    depth, width, block, bits = map(g.setting, ("K", "N", "block_size", "bits"))
+    blocks, points = -(-depth // block), g.add("Reshape", g.cast(zeros, FLOAT), [width, -1, 1])
+    if zeros.dtype == ir.DataType.UINT8:  # The earliest number is in a byte's lowest bits.
+        shifted = g.add("Floor", g.add("Div", points, g.constant(2.0 ** np.arange(0, 8, bits), FLOAT)))
+        points = g.add("Sub", shifted, g.times(g.add("Floor", g.times(shifted, 2.0**-bits)), 2.0**bits))
+    points = g.add("Slice", g.add("Reshape", points, [width, -1]), starts=[0], ends=[blocks], axes=[1])
+    offsets = g.add("Mul", g.add("Reshape", scales, [width, blocks]), points)
+    errors = g.add("Transpose", g.add("Sub", offsets, g.stored(offsets)), perm=[1, 0])
+    groups = groups or g.constant(np.arange(depth) // block, INT32)
+    members = g.add("Equal", g.add("Reshape", groups, [-1, 1]), g.constant(np.arange(blocks), INT32))
+    return g.add("MatMul", g.add("MatMul", g.x, g.cast(members, FLOAT)), errors)
 
 
 def _gathered_blocks(node: ir.Node, inputs: Sequence[Any]) -> list[Any]:

@@ -9,6 +9,8 @@ import onnx_ir as ir
 
 from ..graph.edit import in_chunks
 from ..graph.nodes import FLOAT, is_tensor, op, readers, walk
+from ..ops import DEQUANTISERS
+from ..ops.layers import GATHER_BLOCKS
 from .plan import Ranges
 
 # Up to this size a constant is taken to be written by hand, so that each of its entries matters.
@@ -55,9 +57,17 @@ class ConstantFit:
         # Rounding among the subnormals is absolute. From here down it costs the tensor more than half a percent.
         if 0 < rms < 64 * float(self.limits.smallest_subnormal):
             return "too small"
-        # One negligible weight among thousands is harmless, but not as a divisor or as one of a few factors.
-        each_matters = op(reader) == "Div" or (op(reader) in ("Mul", "Max", "Clip") and tensor.size <= _FEW)
+        # One negligible weight among thousands is harmless, but not as a divisor, as one of a few factors, or as the
+        # scale of a row that is picked alone.
+        is_few = op(reader) in ("Mul", "Max", "Clip") and tensor.size <= _FEW
+        each_matters = op(reader) == "Div" or is_few or _dequantises_table(reader)
         return "too small" if each_matters and least < 64 * float(self.limits.smallest_subnormal) else None
+
+
+def _dequantises_table(node: ir.Node | None) -> bool:
+    if node is not None and op(node) in DEQUANTISERS:
+        return "Gather" in map(op, readers(node.outputs[0]))
+    return op(node) == GATHER_BLOCKS
 
 
 def _summarise(contents: np.ndarray) -> _Summary:

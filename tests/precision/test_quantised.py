@@ -5,7 +5,19 @@ import numpy as np
 import pytest
 
 from amp_convert import OpLists
-from helpers import casts, convert, in_fp32, loads_on_cuda, op_counts, parse, precisions, worst_error
+from helpers import (
+    casts,
+    convert,
+    in_fp32,
+    loads_on_cuda,
+    op_counts,
+    parse,
+    precisions,
+    relative_error,
+    run_emulated,
+    run_plain,
+    worst_error,
+)
 
 RNG = np.random.default_rng(0)
 BYTES = dict(w=RNG.integers(-127, 128, (32, 32), np.int8), s=np.full(32, 0.002, np.float32), plain=(32, 32))
@@ -127,3 +139,46 @@ def test_a_fully_quantised_model_keeps_its_opset_and_gets_no_advice_on_it():
         q = QuantizeLinear(e, step)  x = DequantizeLinear(q, step)  y = MatMul(x, d) }"""
     result = convert(parse(text, 13, w=BYTES["w"], step=np.float32(0.1)))
     assert result.model.opset_import[0].version == 13 and "opset=" not in str(result)
+
+
+@pytest.mark.parametrize(("bits", "is_packed", "is_shuffled"), [(4, True, False), (8, True, False), (4, False, True)])
+def test_the_emulation_has_the_error_that_a_blocks_weights_share(bits, is_packed, is_shuffled):
+    """The kernel rounds scale x zero point. That shows where the input has a mean, which the bias takes out."""
+    rng, depth, width, block = np.random.default_rng(0), 1408, 32, 128
+    groups = (rng.permutation(depth) if is_shuffled else np.arange(depth)) // block
+    zeros = rng.integers(3 << bits - 3, 5 << bits - 3, (width, 11))
+    numbers = zeros[:, groups] + rng.integers(-3, 4, (width, depth))
+    scales = np.float16((1 + rng.random((width, 11))) / 100).astype(np.float64)
+    x, mean = np.float16(10 + rng.standard_normal((8, depth))).astype(np.float32), np.full(depth, 10)
+    bias = np.float16(-((numbers - zeros[:, groups]) * scales[:, groups]) @ mean)
+
+    def packed(rows):
+        rows = np.pad(rows, ((0, 0), (0, rows.shape[1] % 2 * (bits == 4)))).astype(np.uint8)
+        return rows[:, ::2] | rows[:, 1::2] << 4 if bits == 4 else rows
+
+    weights = {"q": packed(numbers).reshape(width, 11, -1), "s": np.float32(scales).ravel(), "b": np.float32(bias)}
+    weights |= {"z": packed(zeros).ravel() if is_packed else np.float32(zeros).ravel(), "order": np.int32(groups)}
+    text = f"""g (float[B,{depth}] x) => (float[B,{width}] y) {{ y = com.microsoft.MatMulNBits
+        <K={depth}, N={width}, bits={bits}, block_size={block}>(x, q, s, z, {"order" if is_shuffled else '""'}, b) }}"""
+    model = parse(text, **weights)
+    kernel = x @ (numbers * scales[:, groups] + np.float16(-scales * zeros)[:, groups]).T + bias
+    actual, exact = run_emulated(convert(model).model, {"x": x})["y"], run_plain(model, {"x": x})["y"]
+    assert relative_error(actual, kernel) < relative_error(exact, kernel) / 2
+
+
+@pytest.mark.parametrize(
+    "lookup",
+    [
+        "e = com.microsoft.GatherBlockQuantized<bits=8, block_size=32>(table, ids, s)",
+        "d = DequantizeLinear<axis=1, block_size=32>(table, s)  e = Gather(d, ids)",
+    ],
+    ids=["fused", "plain"],
+)
+def test_a_faint_row_of_a_quantised_table_keeps_its_scale(lookup):
+    text = f"""g (int64[B,S] ids) => (float[B,S,32] y) {{
+        {lookup}  n = LayerNormalization<epsilon=1e-12>(e, gain)  y = MatMul(n, w) }}"""
+    scales = np.float32(np.where(np.arange(5000) == 1234, 1e-7, 2e-4))[:, None]
+    table = np.random.default_rng(0).integers(0, 256, (5000, 32), np.uint8)
+    model = parse(text, 21, 10, table=table, s=scales, gain=(32,), w=(32, 32))
+    result = convert(model)
+    assert precisions(result)["y"] == "fp16" and worst_error(model, result.model, {"ids": np.array([[1234]])}) < 3e-3
