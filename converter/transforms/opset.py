@@ -14,13 +14,18 @@ from ..files.protos import hide_maps, scopes
 from ..files.save import skeleton
 from ..graph.builder import Builder
 from ..graph.edit import Editor, sweep
-from ..graph.nodes import array, attribute, attributes, key, op, operands, stands_for, walk
+from ..graph.nodes import array, attribute, attributes, key, label, op, operands, stands_for, walk
 from ..graph.notes import ORIGINS
 from ..ops import HEAVY, RANDOM
 from .normalise import normalise
 
 # ONNX Runtime's CPU provider, on which the check runs, has no later kernel for these.
 _LAST_ON_THE_CPU = dict.fromkeys((*RANDOM, "GlobalLpPool", "MaxRoiPool", "RoiAlign"), 21)
+# ONNX Runtime's own ops that it has only up to opset 9, or that ONNX took up there with another meaning.
+_EXPERIMENTAL = (
+    *("Affine", "Crop", "DynamicSlice", "GRUUnit", "GivenTensorFill", "ImageScaler", "MeanVarianceNormalization"),
+    *("ParametricSoftplus", "Scale", "ScaledTanh"),
+)
 _ASIDE = "amp_convert.aside"
 
 
@@ -32,6 +37,8 @@ def raise_opset(model: ir.Model, opset: int) -> None:
     if not current < opset <= onnx.defs.onnx_opset_version():
         newest = onnx.defs.onnx_opset_version()
         raise InputError(f"--opset {opset} is out of range for this model. Choose from {current} to {newest}.")
+    for node in (node for node in walk(model.graph) if _is_bound_to(node, current, opset)):
+        raise InputError(f"{label(node)} is not the same op at opset {opset}. Export the model at that opset.")
     proto = skeleton(model)
     # ONNX Runtime has ops of its own in the default domain. The converter leaves those of another domain alone.
     own = [
@@ -64,6 +71,13 @@ def raise_opset(model: ir.Model, opset: int) -> None:
         _round_up_where_resizes_shrink(model)
     if current < 21 <= opset:
         _repeat_group_parameters(model)
+
+
+def _is_bound_to(node: ir.Node, current: int, opset: int) -> bool:
+    """Whether it cannot be raised from the current opset. From opset 12, the runtime fills a Dropout's mask."""
+    if op(node) == "Dropout":
+        return current < 12 <= opset and any(each.uses() or each.is_graph_output() for each in node.outputs[1:])
+    return op(node) in _EXPERIMENTAL and not onnx.defs.has(node.op_type, current)
 
 
 def _repeat_group_parameters(model: ir.Model) -> None:

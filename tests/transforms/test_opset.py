@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from amp_convert import InputError, convert_model
 from helpers import convert, parse, worst_error
 
 X = {"x": np.random.default_rng(0).standard_normal((2, 4, 7, 7), np.float32)}
@@ -24,3 +25,21 @@ def test_a_group_norm_of_opset_18_keeps_its_scale_and_bias_by_group(channels):
         n = GroupNormalization<num_groups=2>(x, s, b)  y = MatMul(n, w) }}"""
     model = parse(text, 18, w=(7, 7), s=np.float32([1, 3]), b=np.float32([1, -2]))
     assert worst_error(model, convert(model, opset=21).model, X) < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("opset", "first"),
+    [
+        (8, "a = ImageScaler<scale=2.0, bias=[1.0, 1.0, 1.0, 1.0]>(x)"),
+        (8, "a = MeanVarianceNormalization<across_channels=1>(x)"),
+        (10, "d, mask = Dropout(x)  f = Cast<to=1>(mask)  a = Add(d, f)"),
+    ],
+    ids=["dropped", "taken up", "a mask"],
+)
+def test_an_op_that_later_opsets_lack_holds_the_opset(opset, first):
+    text = f"g (float[2,4,7,7] x) => (float[B,C,H,W] y) {{ {first}  h = Conv(a, w)  y = Clip<min=0.0, max=6.0>(h) }}"
+    model = parse(text, opset, w=(4, 4, 3, 3))
+    result = convert_model(model).model
+    assert result.opset_import[0].version == opset and worst_error(model, result, X) < 2e-3
+    with pytest.raises(InputError, match="is not the same op at opset 13"):
+        convert_model(model, opset=13)
