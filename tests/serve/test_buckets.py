@@ -83,6 +83,33 @@ def test_a_division_by_zero_in_the_padding_is_refused(divisor, is_refused):
         assert relative_error(found, run_plain(model, feed)["y"]) < 1e-6
 
 
+WEIGHINGS = {
+    "w = Sqrt(d)": True,
+    "w = Pow(d, half)": True,
+    "w = Pow(half, d)": True,
+    "a = Add(d, half) w = Log(a)": True,
+    "a = Add(d, half) w = Reciprocal(a)": True,
+    "w = Exp(place)": True,
+    "a = Abs(d) w = Sqrt(a)": False,
+    "a = Mul(d, d) b = Add(a, half) w = Log(b)": False,
+    "a = Clip(d, half) w = Reciprocal(a)": False,
+}
+
+
+@pytest.mark.parametrize(("weighing", "is_refused"), WEIGHINGS.items())
+def test_a_weight_that_may_not_be_finite_in_the_padding_is_refused(weighing, is_refused):
+    """On real tokens, `d` is at least 1."""
+    text = f"""g (float[B, S, 8] x, int64[B, S] mask) => (float[B, 8] y) {{
+        size = Shape(mask) count = Gather(size, step) at = Range(zero, count, step) place = Cast<to=1>(at)
+        f = Cast<to=1>(mask) n = ReduceSum(f, axis) d = Sub(n, place) {weighing}
+        v = Mul(w, f) u = Unsqueeze(v, end) z = Mul(x, u) y = ReduceSum<keepdims=0>(z, axis) }}"""
+    model = parse(text, end=np.array([2]), step=np.array(1), half=np.float32(0.5), **CONSTANTS)
+    feed = {"x": np.random.default_rng(0).standard_normal((2, 5, 8), np.float32), "mask": np.ones((2, 5), int)}
+    with pytest.raises(InputError, match=r"\w+ w may give NaN") if is_refused else nullcontext():
+        found = Session(model, "cpu", buckets={"S": [256]}).run(feed)["y"]
+        assert relative_error(found, run_plain(model, feed)["y"]) < 1e-6
+
+
 @pytest.mark.parametrize(("other", "is_refused"), [("rows", True), ("seen", False)])
 def test_a_padded_row_of_minus_infinity_is_refused(other, is_refused):
     attention = f"kept = And(keys, {other}) t = Where(kept, scores, minus_inf) p = Softmax(t) o = MatMul(p, x)"

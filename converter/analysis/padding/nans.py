@@ -1,40 +1,105 @@
-"""The tensors whose padding may be NaN, which a factor of zero does not hide."""
+"""The tensors whose padding may be NaN or infinite, which a factor of zero does not hide.
+
+Padding that is a copy of a real entry is as finite as that. Where it is made from a mask, a length or a position, it
+may hold what no real entry does. There each op that is not finite everywhere must be shown to get no such number.
+"""
+
+from enum import IntEnum
 
 import onnx_ir as ir
 
-from ...graph.nodes import attribute, label, op, operand, operands, scalar
-from ...ops import BIAS_INPUT, RESHAPES
+from ...graph.nodes import BOOL, FLOAT, array, attribute, label, op, operand, operands, scalar, squared
+from ...ops import BIAS_INPUT, MOVEMENT
 from ...ops.attention import ATTENTION
 from ..fills import FillFinder
-from ..flow import downstream, upstream
+from ..flow import downstream
 from .entries import Entries
 
-_POLES = {"Div": 1, "Log": 0, "Pow": 0, "Reciprocal": 0}  # The input that must not be zero.
+
+class Sign(IntEnum):
+    ANY = 0
+    NOT_NEGATIVE = 1
+    POSITIVE = 2
+
+
+# By op: the input that must have a sign, and that sign.
+_DOMAINS = {
+    "Div": (1, Sign.POSITIVE),
+    "Log": (0, Sign.POSITIVE),
+    "Mod": (1, Sign.POSITIVE),
+    "Reciprocal": (0, Sign.POSITIVE),
+    "Sqrt": (0, Sign.NOT_NEGATIVE),
+}
+_NEVER_SURE = ("Acos", "Acosh", "Asin", "Atanh", "Cosh", "Exp", "ReduceLogSum", "ReduceProd", "Sinh")
+_NOT_NEGATIVE = ("Abs", "Exp", "ReduceL1", "ReduceL2", "ReduceSumSquare", "Relu", "Sigmoid", "Softmax", "Softplus")
+_KEEP_SIGN = (MOVEMENT - {"Pad", "Trilu"}) | {
+    *("Cast", "CumSum", "Div", "Min", "Mul", "Pow", "Reciprocal", "Sqrt"),
+    *("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"),
+}
+_JOINING = ("Add", "Concat", "Div", "Max", "Min", "Mul", "Where")  # The others take their data from one input.
+_DEEPEST = 16  # Nodes.
 
 
 class Nans:
     def __init__(self, entries: Entries) -> None:
-        masks = entries.contract.masks
         self._entries, self._fills, self._causes = entries, FillFinder(), dict[ir.Value, str]()
-        self._masked = {*masks, *(each for node in downstream(masks) for each in node.outputs)}
+        counts = (node.outputs[0] for node in entries.shapes.model.graph if op(node) in ("CumSum", "Range"))
+        starts = [*entries.contract.masks, *entries.contract.lengths, *counts]
+        self._no_copies = {*starts, *(each for node in downstream(starts) for each in node.outputs)}
 
     def learn(self, node: ir.Node, result: ir.Value) -> None:
         """For each result that has padding, in the graph's order."""
+        if result.dtype is not None and not result.dtype.is_floating_point():
+            return
         if cause := self.read_by(node):
             self._causes[result] = cause
-        elif self._may_make_nan(node):
+        elif self._leaves_domain(node) or self._has_empty_row(node):
             self._causes[result] = label(node)
 
     def read_by(self, node: ir.Node) -> str | None:
         """The label of a node that may have put NaN into the padding of one of this node's inputs."""
         return next(filter(None, map(self._causes.get, operands(node))), None)
 
-    def _may_make_nan(self, node: ir.Node) -> bool:
-        """In the padding. That differs from a real entry only where it is made from a mask."""
+    def _is_unusual(self, value: ir.Value) -> bool:
+        return value in self._no_copies and bool(self._entries.layouts.get(value))
+
+    def _leaves_domain(self, node: ir.Node) -> bool:
+        if op(node) in _DOMAINS:
+            index, least = _DOMAINS[op(node)]
+            return self._is_unusual(value := operands(node)[index]) and self._sign(value) < least
+        if op(node) not in ("Pow", *_NEVER_SURE) or not any(map(self._is_unusual, operands(node))):
+            return False
+        if (power := scalar(operand(node, 1)) if op(node) == "Pow" else None) is None:
+            return True
+        least = Sign.POSITIVE if power < 0 else Sign.ANY if power.is_integer() else Sign.NOT_NEGATIVE
+        return self._sign(operands(node)[0]) < least
+
+    def _sign(self, value: ir.Value, depth: int = 0) -> Sign:
+        if (contents := array(value)) is not None:
+            return Sign(int((contents >= 0).all()) + int((contents > 0).all()))
+        if value.dtype == BOOL or value in self._entries.contract.masks:
+            return Sign.NOT_NEGATIVE
+        if (node := value.producer()) is None or depth > _DEEPEST:
+            return Sign.ANY
+        if op(node) in _NOT_NEGATIVE or squared(node) is not None:
+            return Sign.NOT_NEGATIVE
+        if op(node) not in (*_KEEP_SIGN, "Add", "Clip", "Max"):
+            return Sign.ANY
+        data = operands(node)[op(node) == "Where" : None if op(node) in _JOINING else 1]
+        signs = [self._sign(each, depth + 1) for each in data]
+        if op(node) == "Max":
+            return max(signs)
+        if op(node) == "Clip":
+            floor = attribute(node, "min", scalar(operand(node, 1)))
+            return signs[0] if floor is None else max(signs[0], Sign(int(floor >= 0) + int(floor > 0)))
+        if op(node) == "Add":
+            return min(signs) and max(signs)
+        may_give_zero = op(node) == "CumSum" or (op(node) == "Cast" and value.dtype != FLOAT)
+        return min(*signs, Sign.NOT_NEGATIVE if may_give_zero else Sign.POSITIVE)
+
+    def _has_empty_row(self, node: ir.Node) -> bool:
+        """Whether a row of its scores may be all -inf."""
         entries, name = self._entries, op(node)
-        if name in _POLES and (name != "Pow" or (scalar(node.inputs[1]) or -1) < 0):
-            value = operands(node)[_POLES[name]]
-            return value in self._masked and bool(entries.layouts.get(value)) and not _is_kept_from_zero(value)
         if name == "Softmax" and all(op(each) != "IsNaN" for each in node.outputs[0].consumers()):
             scores, axis = node.inputs[0], attribute(node, "axis", -1)
         elif name in BIAS_INPUT and name != ATTENTION:  # The standard op gives zeros for a row of -inf.
@@ -46,11 +111,3 @@ class Nans:
         axis %= len(entries.dims(scores))
         rows, some = [each for each in entries.layouts[scores] if each != axis], entries.shapes.unknowns.fresh()
         return not any(entries.keeps(scores, {axis: key}, key, *rows) for key in (some, 0))
-
-
-def _is_kept_from_zero(value: ir.Value) -> bool:
-    """By an epsilon or a floor, as in a norm, or as an exponential is."""
-    steps = upstream([value], lambda node: op(node) in (*RESHAPES, "Cast", "Expand", "Pow", "Sqrt"))
-    makers = [value.producer(), *(operands(node)[0].producer() for node in steps)]
-    floors = (node for node in makers if node is not None and op(node) in ("Add", "Clip", "Max"))
-    return "Exp" in map(op, makers) or any(scalar(each) for node in floors for each in node.inputs[:2])
