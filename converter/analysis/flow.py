@@ -149,3 +149,8 @@ class Readers:
     def is_private(self, value: ir.Value) -> bool:
         """Whether one input of one node is its only use."""
         return self.few(value) is not None and len(value.uses()) == 1
+
+
+def is_scanned(node: ir.Node, index: int) -> bool:
+    """Whether this input is a sequence that a Scan steps through. Its other inputs are states."""
+    return op(node) == "Scan" and index >= len(node.inputs) - node.attributes.get_int("num_scan_inputs", 0)

@@ -14,7 +14,7 @@ from ..ops.layers import GATHER_BLOCKS
 from ..ops.norms import EMBED_LAYER_NORM
 from .cache import cached
 from .caches import caches_of
-from .flow import Owners, downstream, is_plain, upstream
+from .flow import Owners, downstream, is_plain, is_scanned, upstream
 from .indices import SCATTERS, Bound, bounds_of, is_segment
 from .shapes import Dim, shapes_of
 from .shapes.dims import symbol
@@ -274,6 +274,8 @@ def _media(value: ir.Value, name: str) -> Role | None:
                 return Role("image", channel_axis=axis)
     is_long = [each is None or each >= 256 for each in sizes if each != 1 or len(sizes) < 3][-1:] == [True]
     is_one_signal = 0 < len(sizes) <= 2 or (len(sizes) == 3 and 1 in sizes[1:])
-    is_heard = not ops.isdisjoint(("Conv", "DFT", "STFT", "Scan")) or re.search("wav|audio|speech|pcm", name)
+    plain = (value, *(result for each in downstream([value], is_plain) for result in each.outputs))
+    is_filtered = any(is_scanned(*use) for each in plain for use in each.uses())
+    is_heard = is_filtered or not ops.isdisjoint(("Conv", "DFT", "STFT")) or re.search("wav|audio|speech|pcm", name)
     is_sound = value.dtype.is_floating_point() or value.dtype == ir.DataType.INT16
     return Role("audio") if is_sound and is_long and is_one_signal and is_heard else None

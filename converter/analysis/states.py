@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ..graph.nodes import FLOAT, SHAPE_READERS, array, is_tensor, op, operands, size
 from ..ops import HEAVY, MOVEMENT, NORMS, RECURRENT
-from .flow import Owners, downstream, sources, upstream
+from .flow import Owners, downstream, is_scanned, sources, upstream
 from .roles import Role
 
 _RESULT_OF_STATE = {5: 1, 6: 2}  # By the input of a recurrent op.
@@ -86,9 +86,10 @@ def _paths(start: ir.Value, owners: Owners) -> Iterator[tuple[ir.Value, _Path]]:
         seen.add(value)
         yield value, path
         steps = [(result, path) for result in owners.returned_as(value)]
-        for node, index in (use for use in value.uses() if op(use.node) not in SHAPE_READERS):
+        for node, index in (use for use in value.uses() if op(use.node) not in SHAPE_READERS and not is_scanned(*use)):
             for place, result in enumerate(node.outputs):
                 is_carried = op(node) in RECURRENT and _RESULT_OF_STATE.get(index) == place
+                is_carried |= op(node) == "Scan" and index == place
                 is_carried |= not path.layers and (_is_transition(node) or (op(node) == "Gemm" and index == 2))
                 layers = path.layers + (op(node) in HEAVY | NORMS and not is_carried)
                 is_gated = not layers and (path.is_gated or is_carried or _is_gate(node, value))

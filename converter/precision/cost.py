@@ -48,9 +48,10 @@ _LARGER = 64  # The end of a model goes back to fp32 only if it would lose with 
 
 
 def arithmetic(model: ir.Model, ranges: Ranges) -> dict[str, int]:
-    """The multiply-adds of each heavy op that has float32 data."""
+    """The multiply-adds of each heavy op that has float32 data, over all the steps of the loops around it."""
+    owners, dims = Owners(model), partial(_dims, ranges=ranges)
     nodes = (node for node in walk(model.graph) if op(node) in HEAVY and any(v.dtype == FLOAT for v in node.outputs))
-    return {key(node): multiply_adds(node, partial(_dims, ranges=ranges)) for node in nodes}
+    return {key(node): _runs(node.graph, owners, dims, 1) * multiply_adds(node, dims) for node in nodes}
 
 
 def costs(model: ir.Model, ranges: Ranges) -> dict[str, int]:
@@ -67,6 +68,20 @@ def _dims(value: ir.Value | None, ranges: Ranges) -> list[int]:
     if value is not None and value.name in ranges:
         return list(ranges[str(value.name)].shape) or [1]
     return [dim if isinstance(dim, int) else 1 for dim in (value and value.shape) or [1]]
+
+
+def _runs(graph: ir.Graph | None, owners: Owners, dims: Callable[[ir.Value], list[int]], open_steps: int) -> int:
+    """How often its nodes run in one run of the model."""
+    if (owner := owners.of(graph)) is None:
+        return 1
+    steps: float | None = 1
+    if op(owner) == "Loop":
+        steps = scalar(owner.inputs[0])
+    elif op(owner) == "Scan":
+        axis = (attribute(owner, "scan_input_axes") or [0])[-1]
+        steps = next(iter(dims(operands(owner)[-1])[axis:]), None)
+    is_open = steps is None or steps >= 2**31 - 1  # Exporters write "until it stops" as the largest integer.
+    return _runs(owner.graph, owners, dims, open_steps) * (open_steps if is_open else max(int(steps or 1), 1))
 
 
 def multiply_adds(node: ir.Node, dims: Callable[[ir.Value | None], list[int]]) -> int:
@@ -101,7 +116,8 @@ class Payoff:
 
     def __init__(self, model: ir.Model, ranges: Ranges, chosen: Container[str], low_io: Container[ir.Value]) -> None:
         self.model, self.ranges, self.chosen, self.low_io = model, ranges, chosen, low_io
-        self.owners, self._runs, self._dims = Owners(model), cache(self._count_runs), cache(self._sizes)
+        self.owners, self._dims = Owners(model), cache(self._sizes)
+        self._runs = cache(partial(_runs, owners=self.owners, dims=self._dims, open_steps=_OPEN_SIZE))
 
     @cached_property
     def shapes(self) -> Shapes:
@@ -250,19 +266,6 @@ class Payoff:
         sizes = (substitute(dim, lambda _: _OPEN_SIZE) for dim in dims)
         assumed = [size if isinstance(size, int) else 0 for size in sizes]
         return list(max(assumed, seen or assumed, key=math.prod)) or [1]
-
-    def _count_runs(self, graph: ir.Graph | None) -> float:
-        """How often its nodes run in one run of the model."""
-        if (owner := self.owners.of(graph)) is None:
-            return 1
-        steps: float | None = 1
-        if op(owner) == "Loop":
-            steps = scalar(owner.inputs[0])
-        elif op(owner) == "Scan":
-            axis = (attribute(owner, "scan_input_axes") or [0])[-1]
-            steps = next(iter(self._dims(operands(owner)[-1])[axis:]), None)
-        is_open = steps is None or steps >= 2**31 - 1  # Exporters write "until it stops" as the largest integer.
-        return self._runs(owner.graph) * (_OPEN_SIZE if is_open else max(steps or 1, 1))
 
 
 def _is_light(node: ir.Node) -> bool:

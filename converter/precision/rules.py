@@ -261,18 +261,22 @@ def _has_slope(value: ir.Value) -> bool:
 
 
 def convergence(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
-    """A loop that runs until its steps are small may never get there in 16 bits. No sample shows that it does."""
+    """A loop that runs until its steps are small may never get there in 16 bits. No sample shows that it does.
+
+    With a limit on its steps it ends all the same, but a result for each step would then have another shape.
+    """
     for loop in (node for node in walk(model.graph) if op(node) == "Loop"):
-        if loop.inputs[0] is not None and (scalar(loop.inputs[0]) or 0) < _NO_LIMIT:
-            continue
         body = attribute(loop, "body")
+        shows_steps = any(each.uses() or each.is_graph_output() for each in loop.outputs[len(body.inputs) - 2 :])
+        if loop.inputs[0] is not None and (scalar(loop.inputs[0]) or 0) < _NO_LIMIT and not shows_steps:
+            continue
         inside = set(walk(body))
         # A loop that ends on a chosen token compares no floats.
         passable = {node for node in inside if op(node) not in ("ArgMax", "ArgMin", "Multinomial", "TopK")}
         tests = upstream(body.outputs[:1], passable.__contains__, sources)
         if any(value.dtype == ir.DataType.FLOAT for node in tests for value in sources(node)):
             for node in upstream(body.outputs[: len(body.inputs) - 1], inside.__contains__, sources):
-                yield node, "decides when a loop ends, which rounding could put off for ever"
+                yield node, "decides when a loop ends, which rounding could put off"
 
 
 # These guard the range of a computation. The others guard its digits, and so those of an input that it reads too.
