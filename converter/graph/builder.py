@@ -163,6 +163,7 @@ class Builder:
         casts = {value: builder.cast(value, FLOAT) for value in dict.fromkeys(operands(node)) if value.dtype == low}
         wide = builder.copy(node, *(value and casts.get(value, value) for value in node.inputs))
         wide.type, wide.shape = ir.TensorType(FLOAT), node.outputs[0].shape
+        producer(wide).domain = node.domain  # A composite stays one.
         return builder.add("Cast", wide, to=low)
 
 

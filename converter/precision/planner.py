@@ -35,6 +35,7 @@ from ..graph.notes import EXCLUDED
 from ..ops import DEQUANTISERS, ELEMENTWISE, HEAVY, RESHAPES
 from ..options import Options
 from ..targets import TARGETS
+from ..transforms.fuse.attention.faults import faulty_attention
 from ..transforms.fuse.low_weights import matrices
 from ..transforms.widen import low_before
 from .cost import CASTS_COST_MORE, FEWER_CASTS, Payoff
@@ -82,6 +83,9 @@ class Planner:
         if not options.lists_only:
             target = TARGETS[options.target]
             ranges = scaled_ranges(with_pooled_sums(model, target, constraints.ranges), constraints.scales)
+            for node, why in faulty_attention(model, target, fuses=options.fuse):
+                if isinstance(self.slots.get(node), Slots) and op(node) not in options.lists.chosen:
+                    self.slots[node] = Refusal(ROUNDS_INSIDE, why)
             self.rounded_sums = rounded_sums(model, target.wide_sums)
             for rule in RULES:
                 exempt = self.rounded_sums if rule is sums else set()

@@ -10,6 +10,7 @@ from ..graph.notes import PARAMETERS_FOLDED
 from ..ops import DEQUANTISERS, FUSED, RANDOM
 from ..options import Options
 from ..targets import TARGETS
+from ..transforms.widen import WAS_16_BIT
 from .plan import Refusal
 
 # These take any float type, so no Cast ever goes in front of them.
@@ -28,7 +29,7 @@ def low_slots(node: ir.Node, model: ir.Model, options: Options) -> Slots | Refus
     is_left_to_lists = options.lists_only or name in options.lists.chosen or options.lists.kind(name) is None
     if isinstance(slots, Refusal) or is_left_to_lists or node.domain == COMPOSITE_DOMAIN:
         return slots
-    why = TARGETS[options.target].why_unsafe(name, node, options.dtype)
+    why = TARGETS[options.target].why_unsafe(name, node, options.dtype, was_16_bit=WAS_16_BIT.of(model.graph))
     return Refusal(ROUNDS_INSIDE, why) if why else slots
 
 

@@ -76,7 +76,12 @@ class AttentionForm:
     flat_widths: tuple[int, ...] = ()
     """The most heads times head size of K and V whose heads are side by side: by the head size modulo the length."""
     flat_reads_scale: bool = True
-    """Whether the scale is read with such K and V and no mask."""
+    """Whether the scale is read with such K and V and no mask. If not, heads must then be aligned too."""
+    takes_lengths: bool = True
+    """Whether all its kernels are right with a mask of one axis, which has each row's number of keys."""
+
+    def takes_flat_unmasked(self, head_size: int, *, has_usual_scale: bool) -> bool:
+        return self.flat_reads_scale or (has_usual_scale and head_size % 8 == 0)
 
     def takes_flat(self, heads: int, head_size: int) -> bool:
         return not self.flat_widths or heads * head_size <= self.flat_widths[head_size % len(self.flat_widths)]
@@ -136,6 +141,8 @@ class Hazard:
     why: str
     form: Form = lambda _: True
     types: tuple[str, ...] = ("fp16", "bf16")
+    is_only_for_fp32: bool = False
+    """Whether an original that is 16-bit stays so. It has the fault already, and fp32 would move it to the CPU."""
 
 
 @dataclass(frozen=True)
@@ -209,12 +216,14 @@ class Target:
     def refuses_form(self, op: str, node: "ir.Node") -> bool:
         return op in self.refuses and self.refuses[op](node)
 
-    def why_unsafe(self, op: str, node: "ir.Node", dtype: str) -> str:
+    def why_unsafe(self, op: str, node: "ir.Node", dtype: str, *, was_16_bit: bool = False) -> str:
         """Why the node should stay fp32 though it has a 16-bit kernel. Empty if it need not."""
         if op not in self.arithmetic:
             return f"it is not known how its {dtype} kernel rounds on {self.name}"
         hazard = self.hazards.get(op)
-        return hazard.why if hazard and dtype in hazard.types and hazard.form(node) else ""
+        if hazard is None or dtype not in hazard.types or (was_16_bit and hazard.is_only_for_fp32):
+            return ""
+        return hazard.why if hazard.form(node) else ""
 
     def limits_of(self, op: str, node: "ir.Node") -> list[BatchLimit]:
         return [limit for limit in self.batch_limits if limit.op == op and limit.form(node)]

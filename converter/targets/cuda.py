@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 _PACKED, _SEPARATE = "com.microsoft.Attention", "com.microsoft.MultiHeadAttention"
+_GROUPED = "com.microsoft.GroupQueryAttention"
+_HEAD_SINK = 11  # Its input. The bias comes just before.
 _GRID_LIMIT = 65535  # Of a launch's second and third axes, on which these kernels put the batch.
 _UNFUSED_CAUSAL = 8192  # The unfused kernel keeps a causal row in shared memory, which is full near 12,000 tokens.
 _FAST_HEAD_SIZES = range(8, 257, 8)
@@ -32,27 +34,20 @@ _CONTRIB = AttentionForm(
     aligns_rows=True,
     builds_plans=True,
     unfused_types=("bf16",),
+    # For the TensorRT kernels, +bert/bert_padding.cu makes two sequences of each row, split at its length.
+    takes_lengths=False,
 )
 
 
-def _integer_mask(node: "ir.Node") -> "ir.Value | None":
-    index = 3 if node.op_type == "Attention" else 4
-    return node.inputs[index] if has_input(node, index) else None
-
-
 def _is_unmasked(node: "ir.Node") -> bool:
-    return not has_input(node, 5) and _integer_mask(node) is None and not is_set("unidirectional")(node)
+    has_offsets = has_input(node, 3 if node.op_type == "Attention" else 4)
+    return not has_input(node, 5) and not has_offsets and not is_set("unidirectional")(node)
 
 
-def _may_take_lengths(node: "ir.Node") -> bool:
-    """Whether all that hides keys may be a length for each row. The offsets that a conversion adds are longer."""
-    mask, has_cache = _integer_mask(node), any(each.name for each in node.outputs[1:])
-    if mask is None or has_cache or has_input(node, 5) or is_set("unidirectional")(node):
-        return False
-    maker = mask.producer()
-    if maker and maker.op_type == "Concat" and len(maker.inputs) == 3 and maker.inputs[1] is maker.inputs[2]:
-        return False
-    return mask.shape is None or len(mask.shape) == 1
+def _has_cpu_extras(grouped: "ir.Node") -> bool:
+    """A GroupQueryAttention that returns its scores, or has a bias beside a sink."""
+    has_sink = has_input(grouped, _HEAD_SINK) or grouped.attributes.get_int("smooth_softmax", 0) == 1
+    return is_set("qk_output")(grouped) or (has_input(grouped, _HEAD_SINK - 1) and has_sink)
 
 
 def _pads_unevenly(node: "ir.Node") -> bool:
@@ -167,10 +162,6 @@ HAZARDS = {
     ),
     "Einsum": Hazard("its kernel sums an axis of one operand with atomic additions in 16 bits", _sums_one_operand),
 }
-# Below sm90 they go to the TensorRT kernels, for which +bert/bert_padding.cu makes two sequences of each row.
-_KEY_LENGTHS = Hazard(
-    "given key lengths, its kernel lets the queries past them see only the masked keys", _may_take_lengths, ("fp16",)
-)
 CANONICALIZATIONS = (
     *("norm over any axes", "unit length", "guarded division", "Mish"),
     *("sum over its count", "root of squares", "norm's scale into a layer"),
@@ -194,7 +185,14 @@ TARGET = Target(
     raises_opset_for=("Clip", "DequantizeLinear", "HardSwish"),
     canonicalizations=CANONICALIZATIONS,
     arithmetic=ARITHMETIC,
-    hazards=HAZARDS | dict.fromkeys((_PACKED, _SEPARATE), _KEY_LENGTHS),
+    hazards=HAZARDS
+    | {
+        _GROUPED: Hazard(
+            "its memory-efficient kernel, which a T4 uses, ignores the sinks",
+            lambda node: has_input(node, _HEAD_SINK),
+            is_only_for_fp32=True,
+        )
+    },
     # Over the first axes it adds 16-bit partial sums, and over the last it stores a mean's sum before it divides.
     wide_sums={"ReduceSum": ("middle", "last"), "ReduceMean": ("middle",), "ReduceL2": ("first", "middle", "last")},
     legalizations=("pooled mean", "channel mean", "Einsum in pairs", "lowest mask"),
@@ -236,12 +234,12 @@ TARGET = Target(
             op=_SEPARATE,
             # Past one block of threads, the unfused kernel's transpose reads a bias that is not there. bf16 sets this.
             flat_widths=(2048, 1024),
-            # The TensorRT cross-attention kernel has a scale of its own.
+            # The TensorRT cross-attention kernel has a scale of its own, and no test of the head size's alignment.
             flat_reads_scale=False,
         ),
         AttentionForm("Attention", needs_alignment=True, raises_opset_to=23),
     ),
-    steps=("norm rows", "constant work", "norm barrier", "cast order"),
+    steps=("norm rows", "odd GELU", "constant work", "norm barrier", "cast order"),
     refuses={
         "ArgMax": is_set("select_last_index"),
         "ArgMin": is_set("select_last_index"),
@@ -253,12 +251,13 @@ TARGET = Target(
             or _is_unusual_recurrence(node, "sigmoid", "tanh", "tanh")
         ),
         "RNN": lambda node: _is_unusual_recurrence(node, "tanh"),
+        _GROUPED: _has_cpu_extras,
     },
     batch_limits=(
         BatchLimit(_PACKED, _GRID_LIMIT),
         BatchLimit(_SEPARATE, _GRID_LIMIT),
         BatchLimit("Attention", _GRID_LIMIT),
-        BatchLimit("com.microsoft.GroupQueryAttention", _GRID_LIMIT),
+        BatchLimit(_GROUPED, _GRID_LIMIT),
         BatchLimit("com.microsoft.RotaryEmbedding", _GRID_LIMIT),
         BatchLimit("com.microsoft.GroupNorm", _GRID_LIMIT),
         BatchLimit("com.microsoft.SkipGroupNorm", _GRID_LIMIT),
@@ -270,7 +269,7 @@ TARGET = Target(
         "com.microsoft.SkipLayerNormalization": "1.27",
         "com.microsoft.SkipSimplifiedLayerNormalization": "1.27",
         # Earlier releases differ on its sliding window, or pick a kernel that fails on sm120.
-        "com.microsoft.GroupQueryAttention": "1.32",
+        _GROUPED: "1.32",
         "com.microsoft.SwiGLU": "1.32",
         # Earlier releases have no kernel for it, or run a masked one unfused.
         "Attention": "1.32",

@@ -201,20 +201,6 @@ def test_the_optimizers_op_runs_fused_with_no_plan_at_any_length(mask, fill, tmp
         assert worst_error(model, result.model, {name: each[:3] for name, each in feed.items()}) < 5e-3
 
 
-@pytest.mark.dry_run
-@pytest.mark.parametrize("fuse", [True, False])
-def test_key_lengths_never_reach_the_kernel_that_splits_a_row_at_them(fuse, tmp_path):
-    text = """g (float[2,32,128] x, float[2,32,128] e, int32[2] lengths) => (float[2,32,128] y) {
-        q = MatMul(x, w)  k = MatMul(e, w)  a = com.microsoft.MultiHeadAttention<num_heads=2>(q, k, k, "", lengths)
-        y = MatMul(a, w) }"""
-    model, x = parse(text, w=(128, 128)), np.random.default_rng(0).standard_normal((2, 2, 32, 128), f32)
-    feed = {"x": x[0], "e": x[1], "lengths": np.int32([32, 12])}
-    (result := convert(model, fuse=fuse)).save(path := tmp_path / "model.onnx")
-    runs = [run for each in on_every_card([path], {"one": feed}, tmp_path, (75, 80, 89)) for run in each["runs"]]
-    assert all(run["attention"] == {"memory-efficient" if fuse else "unfused": 1} for run in runs)
-    assert worst_error(model, result.model, feed) < 5e-3
-
-
 def test_it_keeps_its_flags_with_no_fusions():
     result = convert(optimised("flags", "-10000.0"), fuse=False)
     assert op_counts(result.model).keys().isdisjoint(("Softmax", "Where"))

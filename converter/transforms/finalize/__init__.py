@@ -17,6 +17,7 @@ from .conv_channels import ConvChannels
 from .gemm_rows import GemmRows
 from .norm_epsilons import DefaultEpsilon, OneEpsilon
 from .norm_rows import NormRows
+from .odd_gelu import OddGelu
 from .size_guards import guard_sizes
 from .size_names import separate_size_names
 from .skip_norms import RmsNormKernel
@@ -32,8 +33,8 @@ class LowerComposites(Pattern):
 
 # In the order in which they run.
 STEPS = (
-    *(NormRows, CentredNorms, DefaultEpsilon, OneEpsilon, RmsNormKernel, LowerComposites, ConstantWork),
-    *(GemmRows, ConvChannels, NormBarrier, CastOrder, Fp32Sums, RecurrenceBarrier),
+    *(NormRows, CentredNorms, DefaultEpsilon, OneEpsilon, RmsNormKernel, OddGelu, LowerComposites),
+    *(ConstantWork, GemmRows, ConvChannels, NormBarrier, CastOrder, Fp32Sums, RecurrenceBarrier),
 )
 
 

@@ -17,6 +17,7 @@ from ...ops.standard import OFTEN_MISSING
 from ...targets import Target
 from ..driver import Context, NearMiss, Outcome, apply
 from ..fuse.attention.empty_rows import beyond_guards
+from ..fuse.attention.faults import faulty_attention
 from ..fuse.attention.kernels import with_slow_masks
 from ..normalise import normalise
 from .base import Legalization
@@ -76,8 +77,10 @@ def decompose_attention(model: ir.Model, target: Target) -> None:
 
 
 def decompose_to_fuse_again(model: ir.Model, target: Target, *, fuses: bool) -> None:
-    """The model's own attention ops whose empty rows no guard reaches, or whose mask gets them a slow kernel."""
-    nodes = beyond_guards(model) | (with_slow_masks(model, target) if fuses else set())
+    """The model's own attention ops whose empty rows no guard reaches, or whose kernel is slow or faulty."""
+    nodes = beyond_guards(model)
+    if fuses:
+        nodes |= with_slow_masks(model, target) | {node for node, _ in faulty_attention(model, target, fuses=True)}
 
     class Chosen(_FusedOp):
         def applies(self, node: ir.Node) -> bool:

@@ -52,7 +52,7 @@ def suit_kernels(builder: FusionBuilder) -> list[ir.Value]:
 
 
 def with_slow_masks(model: ir.Model, target: Target) -> set[ir.Node]:
-    """A model's own ops run unfused with a flag for each key. With a length for each row, they are a hazard."""
+    """A model's own ops run unfused with a flag for each key."""
     names = {form.op for form in target.attention if form.builds_plans and ANY_SIZE in target.fusions}
     nodes = [node for node in walk(model.graph) if op(node) in names and not has_row_offsets(node)]
     sites = (attention_site(node, shapes_of(model)) for node in nodes)

@@ -3,12 +3,13 @@
 import ml_dtypes
 import numpy as np
 
-from ....analysis.shapes import Dim, divide
+from ....analysis.shapes import Dim
 from ....graph.nodes import producer, weight
 from ...driver import NearMiss, Rewrite
 from ..layout import Axis, extent
-from .alignment import FIRST_OPSET, MULTIPLE
+from .alignment import FIRST_OPSET
 from .call import Call
+from .faults import suits_bias
 from .projections import Projections, own_projections
 
 
@@ -60,9 +61,7 @@ class Separate(Call):
     """On three tensors, as MultiHeadAttention."""
 
     def _require_aligned_keys(self) -> None:
-        """Below sm90 the runtime picks its kernel by the rows, and that kernel then refuses unaligned keys."""
-        rows, keys = extent(self._heads_and_rows()[1]), extent(self.attention.core.keys)
-        is_safe = rows == keys or divide(keys, MULTIPLE) or (isinstance(rows, int) and rows % MULTIPLE)
+        is_safe = suits_bias(extent(self._heads_and_rows()[1]), extent(self.attention.core.keys))
         if self.has_bias and not is_safe and self.builder.opset < FIRST_OPSET:
             raise NearMiss(f"on some cards its keys must be padded, which needs --opset {FIRST_OPSET}")
 
@@ -97,9 +96,8 @@ class Separate(Call):
                 raise NearMiss("it is too wide for the kernel that takes V with another head size")
             return False
         scale = self.scale(*(view for view, _ in self.sources(q_axes, heads, head_major=False)))
-        return is_too_wide or not (
-            self.form.flat_reads_scale or has_bias or self.is_causal or scale == self.usual_scale
-        )
+        takes_it = self.form.takes_flat_unmasked(depth, has_usual_scale=scale == self.usual_scale)
+        return is_too_wide or not (has_bias or self.is_causal or takes_it)
 
 
 class Standard(Call):

@@ -1,0 +1,125 @@
+"""Forms that are right in fp32, and whose 16-bit CUDA kernel is not. The emulation cannot show any of these."""
+
+from itertools import product
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+from amp_convert.transforms.normalise import normalise
+from helpers import convert, in_fp32, on_every_card, parse, precisions, worst_error
+
+HEADS = "com.microsoft.MultiHeadAttention<num_heads=2"
+
+
+def normal(*shape):
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def nodes_of(result, *ops):
+    normalise(model := ir.from_proto(result.model))
+    return [node for node in model.graph if node.op_type in ops]
+
+
+def cross(attention, inputs="", outputs="", sizes=(2, 32, 32), depth=64):
+    batch, rows, keys = sizes
+    text = f"""g (float[{batch},{rows},64] x, float[{batch},{keys},64] e{inputs}) => (float[{batch},{rows},64] y{outputs})
+        {{ q = MatMul(x, wq)  k = MatMul(e, wk)  v = MatMul(e, wq)  {attention}  y = MatMul(a, wo) }}"""
+    return parse(text, wq=(64, 2 * depth), wk=(64, 2 * depth), wo=(2 * depth, 64))
+
+
+def kernels(result, feed, folder):
+    """The attention kernels that run on the older cards. Every run must succeed."""
+    result.save(path := folder / "model.onnx")
+    found = on_every_card([path], {"one": feed}, folder, (75, 80, 89))
+    return {name for each in found for run in each["runs"] for name in run["attention"]}
+
+
+@pytest.mark.dry_run
+@pytest.mark.parametrize("fuse", [True, False])
+def test_key_lengths_never_reach_the_kernel_that_splits_a_row_at_them(fuse, tmp_path):
+    model = cross(f'a = {HEADS}>(q, k, v, "", lengths)', ", int32[2] lengths")
+    feed = {"x": normal(2, 32, 64), "e": normal(2, 32, 64)[::-1].copy(), "lengths": np.int32([32, 12])}
+    result = convert(model, fuse=fuse)
+    assert kernels(result, feed, tmp_path) == {"memory-efficient" if fuse else "unfused"}
+    assert worst_error(model, result.model, feed) < 5e-3
+
+
+@pytest.mark.dry_run
+@pytest.mark.parametrize(("is_causal", "kernel"), [(0, "memory-efficient"), (1, "unfused")])
+def test_a_bias_runs_with_aligned_rows_on_any_past(is_causal, kernel, tmp_path):
+    model = cross(
+        f'a, keys, values = {HEADS}, unidirectional={is_causal}>(q, k, v, "", "", bias, past_keys, past_values)',
+        ", float[B,2,S,T] bias, float[B,2,P,64] past_keys, float[B,2,P,64] past_values",
+        ", float[B,2,T,64] keys, float[B,2,T,64] values",
+        sizes="BSS",
+    )
+    feed = {"x": normal(2, 8, 64), "e": normal(2, 8, 64), "bias": normal(2, 2, 8, 11)}
+    feed |= dict.fromkeys(("past_keys", "past_values"), normal(2, 2, 3, 64))
+    result = convert(model)
+    assert kernels(result, feed, tmp_path) == {kernel} and worst_error(model, result.model, feed) < 5e-3
+
+
+@pytest.mark.parametrize(("scale", "depth", "rank"), [(0.3, 64, 4), (0, 20, 4), (0, 64, 3), (0.125, 64, 3)])
+def test_only_the_usual_scale_and_aligned_heads_take_the_layout_of_the_cross_attention_kernel(scale, depth, rank):
+    model = cross(f"a = {HEADS}, scale={float(scale)}>(q, k, v)", sizes=(2, 32, 77), depth=depth)
+    result = convert(model)
+    (attention,) = nodes_of(result, "MultiHeadAttention")
+    assert len(attention.inputs[1].shape) == rank and not in_fp32(result)
+    assert worst_error(model, result.model) < 5e-3
+    assert (precisions(convert(model, fuse=False))["a"] == "fp32") == (rank == 4)
+
+
+def grouped(settings="", more=""):
+    text = f"""g (float[1,S,64] x, int32[1] lengths, int32 total, float[1,2,S,S] bias)
+        => (float[1,S,64] y, float[1,2,S,32] keys, float[1,2,S,32] values) {{
+        q = MatMul(x, w)  a, keys, values = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=2{settings}>
+        (q, q, q, "", "", lengths, total{more})  y = MatMul(a, w) }}"""
+    return parse(text, w=(64, 64), sinks=(2,))
+
+
+@pytest.mark.parametrize(
+    ("settings", "more", "precision"),
+    [
+        ("", "", "fp16"),
+        ("", ', "", "", "", bias', "fp16"),
+        ("", ', "", "", "", "", sinks', "fp32"),
+        (", smooth_softmax=1", ', "", "", "", bias', "fp32"),
+        (", qk_output=2", "", "fp32"),
+    ],
+)
+def test_grouped_attention_is_16_bit_only_in_the_forms_that_every_card_takes(settings, more, precision):
+    assert precisions(convert(grouped(settings, more)))["a"] == precision
+
+
+def test_sinks_stay_on_the_gpu_where_the_original_is_16_bit():
+    model = grouped(more=', "", "", "", "", sinks')
+    for value in (model.graph.input[0], model.graph.input[3], *model.graph.output):
+        value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    for tensor in model.graph.initializer:
+        tensor.CopyFrom(onnx.numpy_helper.from_array(np.float16(onnx.numpy_helper.to_array(tensor)), tensor.name))
+    assert precisions(convert(model))["a"] == "fp16"
+
+
+SPELLED = """<float half = {0.5}, float one = {1}, float c = {0.044715}, float s = {0.7978845608}, float three = {3}> {
+    h = MatMul(x, w)  p = Pow(h, three)  m = Mul(p, c)  i = Add(h, m)  j = Mul(i, s)  t = Tanh(j)  u = Add(t, one)
+    d = Mul(h, half)  a = Mul(d, u)"""
+GELUS = {
+    "fused": ("{ h = MatMul(x, w)  a = com.microsoft.FastGelu(h)", 17),
+    "standard": ('{ h = MatMul(x, w)  a = Gelu<approximate="tanh">(h)', 20),
+    "spelled out": (SPELLED, 17),
+}
+
+
+@pytest.mark.parametrize(("batch", "width", "bits"), [("B", 33, 32), ("2", 33, 16), ("B", 32, 16)])
+@pytest.mark.parametrize(
+    ("form", "target"), [*product(GELUS, ("cuda", "rocm")), ("standard", "onnx"), ("spelled out", "onnx")]
+)
+def test_a_tanh_gelu_is_16_bit_only_on_an_even_number_of_entries(form, batch, width, bits, target):
+    body, opset = GELUS[form]
+    text = f"g (float[{batch},16] x) => (float[{batch},16] y) {body}  y = MatMul(a, v) }}"
+    model = parse(text, opset, 9, w=(16, width), v=(width, 16))
+    result = convert(model, target=target)
+    assert [node.inputs[0].dtype.bitwidth for node in nodes_of(result, "FastGelu", "Gelu", "Tanh")] == [bits]
+    assert worst_error(model, result.model) < 5e-3
