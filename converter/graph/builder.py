@@ -140,6 +140,10 @@ class Builder:
             return self.add("Reshape", value, sizes)
         return self.add("Reshape", value, sizes, allowzero=1)
 
+    def barrier(self, value: ir.Value) -> ir.Value:
+        """A Reshape to the same shape. It launches nothing, and ONNX Runtime fuses nothing across it."""
+        return self.add("Reshape", value, self.add("Shape", value))
+
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return value if value.dtype == dtype else self.add("Cast", value, shape=value.shape, to=dtype)
 

@@ -237,7 +237,11 @@ def is_set(name: str) -> Form:
 def has_extreme_factor(node: "ir.Node") -> bool:
     """Whether its alpha or beta is no normal fp16 number."""
     factors = (abs(node.attributes.get_float(name, 1.0)) for name in ("alpha", "beta"))
-    return any(each and not 2.0**-14 <= each <= 65504 for each in factors)
+    return any(each and not is_normal_fp16(each) for each in factors)
+
+
+def is_normal_fp16(size: float) -> bool:
+    return 2.0**-14 <= size <= 65504
 
 
 def has_input(node: "ir.Node", index: int) -> bool:

@@ -239,7 +239,7 @@ TARGET = Target(
         ),
         AttentionForm("Attention", needs_alignment=True, raises_opset_to=23),
     ),
-    steps=("norm rows", "odd GELU", "constant work", "norm barrier", "cast order"),
+    steps=("norm rows", "odd GELU", "constant work", "factor barrier", "norm barrier", "cast order"),
     refuses={
         "ArgMax": is_set("select_last_index"),
         "ArgMin": is_set("select_last_index"),

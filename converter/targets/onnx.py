@@ -13,7 +13,7 @@ TARGET = Target(
     attention=(AttentionForm("Attention"),),
     oldest_runtime={"Attention": "1.23", "RotaryEmbedding": "1.23"},
     # The runtime may well be ONNX Runtime.
-    steps=("odd GELU", "one epsilon", "least epsilon", "norm barrier", "cast order"),
+    steps=("odd GELU", "one epsilon", "least epsilon", "factor barrier", "norm barrier", "cast order"),
     notices={
         "fp16": "At the sizes tried, the check allows for a runtime that adds up products, pools and Softmax in fp16.",
         "bf16": "The check takes it that the runtime adds up bf16 numbers in fp32.",

@@ -47,7 +47,7 @@ TARGET = Target(
             rounds_biased_scores=True,
         ),
     ),
-    steps=("norm rows", "odd GELU", "constant work", "norm barrier", "cast order"),
+    steps=("norm rows", "odd GELU", "constant work", "factor barrier", "norm barrier", "cast order"),
     refuses={"ArgMax": is_set("select_last_index"), "ArgMin": is_set("select_last_index")},
     skip_broadcasts=False,
 )

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import pytest
 
 from amp_convert.transforms.normalise import normalise
-from helpers import convert, in_fp32, on_every_card, parse, precisions, worst_error
+from helpers import convert, dry_run, in_fp32, on_every_card, parse, precisions, worst_error
 
 HEADS = "com.microsoft.MultiHeadAttention<num_heads=2"
 
@@ -123,3 +123,30 @@ def test_a_tanh_gelu_is_16_bit_only_on_an_even_number_of_entries(form, batch, wi
     result = convert(model, target=target)
     assert [node.inputs[0].dtype.bitwidth for node in nodes_of(result, "FastGelu", "Gelu", "Tanh")] == [bits]
     assert worst_error(model, result.model) < 5e-3
+
+
+def after_loading(model, folder):
+    """The ops that the CUDA provider has once it has made its own fusions."""
+    result = convert(model)
+    result.save(path := folder / "model.onnx")
+    assert not in_fp32(result) and worst_error(model, result.model) < 5e-3
+    return dry_run(path)[0]["ops"]
+
+
+@pytest.mark.dry_run
+@pytest.mark.parametrize(("width", "is_fused"), [(33, False), (32, True)])
+def test_the_runtime_fuses_a_gelu_of_short_constants_only_on_an_even_number_of_entries(width, is_fused, tmp_path):
+    text = """g (float[B,16] x) => (float[B,16] y) <float half = {0.5}, float one = {1}, float c = {0.0447}, float s = {0.798}>
+        { h = MatMul(x, w)  p = Mul(h, c)  q = Mul(p, h)  i = Add(q, one)  k = Mul(h, s)  j = Mul(k, i)  t = Tanh(j)
+        u = Add(t, one)  d = Mul(h, half)  a = Mul(d, u)  y = MatMul(a, v) }"""
+    assert ("com.microsoft.FastGelu" in after_loading(parse(text, w=(16, width), v=(width, 16)), tmp_path)) == is_fused
+
+
+@pytest.mark.dry_run
+@pytest.mark.parametrize("batch", ["B", "2"])
+@pytest.mark.parametrize(("first", "last", "is_joined"), [(255, 1024, False), (1 / 300, 100, False), (4, 8, True)])
+def test_the_runtime_joins_a_products_factors_only_where_fp16_holds_that(first, last, is_joined, batch, tmp_path):
+    text = f"""g (float[{batch},16,64] x) => (float[{batch},16,16] y) {{ h = MatMul(x, w)  r = Relu(h)  a = Div(r, first)
+        t = Transpose<perm=[0,2,1]>(a)  m = MatMul(a, t)  y = Div(m, last) }}"""
+    model = parse(text, w=normal(64, 64) * np.float32(first / 8), first=np.float32(first), last=np.float32(last))
+    assert after_loading(model, tmp_path).get("Div", 0) == (0 if is_joined else 2)

@@ -14,6 +14,7 @@ from .casts import CastOrder, NormBarrier, RecurrenceBarrier
 from .centred_norms import CentredNorms
 from .constant_work import ConstantWork
 from .conv_channels import ConvChannels
+from .factors import FactorBarrier
 from .gemm_rows import GemmRows
 from .norm_epsilons import DefaultEpsilon, OneEpsilon
 from .norm_rows import NormRows
@@ -34,7 +35,7 @@ class LowerComposites(Pattern):
 # In the order in which they run.
 STEPS = (
     *(NormRows, CentredNorms, DefaultEpsilon, OneEpsilon, RmsNormKernel, OddGelu, LowerComposites),
-    *(ConstantWork, GemmRows, ConvChannels, NormBarrier, CastOrder, Fp32Sums, RecurrenceBarrier),
+    *(ConstantWork, GemmRows, ConvChannels, FactorBarrier, NormBarrier, CastOrder, Fp32Sums, RecurrenceBarrier),
 )
 
 

@@ -15,7 +15,7 @@ class NormBarrier(Pattern):
     """Keep ONNX Runtime from swallowing a Cast when it fuses a decomposed fp32 norm.
 
     When a Cast up to fp32 feeds only such a norm, the runtime takes the Cast into its fused op. That op then has
-    16-bit data and an fp32 scale, and fails to load. A Reshape to the same shape, which launches nothing, stops it.
+    16-bit data and an fp32 scale, and fails to load.
     """
 
     kind, roots = "norm barrier", ("Cast",)
@@ -23,8 +23,7 @@ class NormBarrier(Pattern):
     def rewrite(self, node: ir.Node) -> ir.Value | None:
         if not _widens(node) or not _feeds_only_a_norm(node.outputs[0]):
             return None
-        wide = self.builder.copy(node, *node.inputs)
-        return self.builder.add("Reshape", wide, self.builder.add("Shape", wide))
+        return self.builder.barrier(self.builder.copy(node, *node.inputs))
 
 
 class CastOrder(Pattern):
@@ -44,9 +43,8 @@ class CastOrder(Pattern):
         order, products = attribute(earlier, "perm", ()), ("MatMul", FUSED_MATMUL)
         if len(order) <= 2 or not any(op(each) in products for each in node.outputs[0].consumers()):
             return None
-        if EXCLUDED.of(earlier):  # It must stay fp32, so a Reshape that launches nothing hides it from the runtime.
-            cast = self.builder.copy(node, *node.inputs)
-            return self.builder.add("Reshape", cast, self.builder.add("Shape", cast))
+        if EXCLUDED.of(earlier):  # It must stay fp32, so it is hidden from the runtime.
+            return self.builder.barrier(self.builder.copy(node, *node.inputs))
         return self.builder.add("Transpose", self.builder.copy(node, *earlier.inputs), perm=order)
 
 
