@@ -202,7 +202,7 @@ def cross(heads, depth, scale, value_depth=None):
 
 @pytest.mark.parametrize(
     ("heads", "depth", "scale", "rank"),
-    [(2, 64, 1 / 8, 3), (2, 64, 1, 4), (32, 64, 1 / 8, 3), (33, 64, 1 / 8, 4), (40, 25, 1 / 5, 3), (41, 25, 1 / 5, 4)],
+    [(2, 64, 1 / 8, 3), (2, 64, 1, 4), (32, 64, 1 / 8, 3), (33, 64, 1 / 8, 4), (2, 25, 1 / 5, 4)],
 )
 def test_keys_have_their_heads_first_where_a_kernel_would_drop_the_scale_or_read_no_bias(heads, depth, scale, rank):
     result, _ = fused(model := cross(heads, depth, scale), may_raise=False)
@@ -214,6 +214,8 @@ def test_keys_have_their_heads_first_where_a_kernel_would_drop_the_scale_or_read
 def test_wide_attention_with_another_head_size_for_v_stays_unfused():
     assert op_counts(fused(cross(4, 64, 1, 32), may_raise=False)[0])["MultiHeadAttention"] == 1
     assert "too wide" in reasons(fused(cross(40, 64, 1, 32), may_raise=False)[1])
+    assert op_counts(fused(cross(40, 25, 1, 24), may_raise=False)[0])["MultiHeadAttention"] == 1
+    assert "too wide" in reasons(fused(cross(41, 25, 1, 24), may_raise=False)[1])
 
 
 @pytest.mark.dry_run

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import pytest
 
 from amp_convert.transforms.normalise import normalise
-from helpers import convert, dry_run, in_fp32, on_every_card, parse, precisions, worst_error
+from helpers import convert, dry_run, in_fp32, on_every_card, parse, precisions, relative_error, run_plain, worst_error
 
 HEADS = "com.microsoft.MultiHeadAttention<num_heads=2"
 
@@ -150,3 +150,60 @@ def test_the_runtime_joins_a_products_factors_only_where_fp16_holds_that(first, 
         t = Transpose<perm=[0,2,1]>(a)  m = MatMul(a, t)  y = Div(m, last) }}"""
     model = parse(text, w=normal(64, 64) * np.float32(first / 8), first=np.float32(first), last=np.float32(last))
     assert after_loading(model, tmp_path).get("Div", 0) == (0 if is_joined else 2)
+
+
+@pytest.mark.dry_run
+@pytest.mark.parametrize(
+    "scaling",
+    ["a = Div(r, n)", "f = Clip(small, zero)  a = Mul(r, f)", "d = Div(r, n)  a = Add(d, tiny)"],
+    ids=["transposed twice", "a computed factor", "a sum that rounds to nothing"],
+)
+def test_a_products_factors_stay_apart_in_any_spelling(scaling, tmp_path):
+    text = f"""g (float[16,2,64] x) => (float[2,16,16] y) <float n = {{1e4}}, float small = {{1e-4}}, float zero = {{0}},
+        float tiny = {{1e-8}}> {{ h = MatMul(x, w)  r = Relu(h)  {scaling}
+        q = Transpose<perm=[1,0,2]>(a)  k = Transpose<perm=[1,2,0]>(a)  y = MatMul(q, k) }}"""
+    assert not after_loading(parse(text, w=normal(64, 64) * 200), tmp_path).keys().isdisjoint(("Div", "Mul"))
+
+
+@pytest.mark.dry_run
+@pytest.mark.parametrize(
+    ("gain", "factor", "step", "is_folded"),
+    [
+        (1e-3, 1e-4, "Identity", False),
+        (1e-3, 1e-4, "Relu", False),
+        (30, 2e3, "Identity", False),
+        (1, 0.5, "Identity", True),
+    ],
+)
+def test_the_runtime_folds_a_factor_into_a_convolution_only_if_it_fits(gain, factor, step, is_folded, tmp_path):
+    text = f"""g (float[B,8,8,8] x) => (float[B,8,8,8] y) {{ p = Conv(x, first)  r = Relu(p)  c = Conv(r, w)  f = {step}(factor)
+        a = Transpose<perm=[0,2,3,1]>(c)  u = Mul(a, f)  m = Transpose<perm=[0,3,1,2]>(u)  t = Relu(m)  y = Conv(t, v) }}"""
+    kernel = normal(8, 8, 1, 1) / 3
+    model = parse(text, first=kernel / gain, w=kernel * gain * 3, factor=np.full(8, factor, np.float32), v=kernel)
+    assert ("Mul" not in after_loading(model, tmp_path)) == is_folded
+
+
+@pytest.mark.dry_run
+@pytest.mark.parametrize("shape", [(), (64,)], ids=["by tensor", "by column"])
+@pytest.mark.parametrize(("zero", "is_fused"), [(np.uint8(117), False), (np.int8(5), False), (np.int8(0), True)])
+def test_quantised_weights_reach_the_kernel_that_rounds_their_offset_only_if_it_is_exact(
+    zero, is_fused, shape, tmp_path
+):
+    text = (
+        """g (float[B,768] x) => (float[B,64] y) { d = DequantizeLinear<axis=1>(q, scale, zero)  y = MatMul(x, d) }"""
+    )
+    numbers = np.random.default_rng(0).integers(0, 127, (768, 64)).astype(zero.dtype)
+    model = parse(text, 21, 10, q=numbers, scale=np.full(shape, 3e-4, np.float32), zero=np.full(shape, zero))
+    assert ("com.microsoft.MatMulNBits" in after_loading(model, tmp_path)) == is_fused
+
+
+def test_a_fed_mask_swallows_scores_that_come_from_a_layer_in_fp32_too():
+    """The runtime makes one kernel of the Add and the Softmax, which holds their sum in fp32."""
+    text = """g (float[B,16,64] x, float[B,16] mask) => (float[B,1,64] y) { h = MatMul(x, w)  t = Tanh(h)
+        s = MatMul(t, query)  u = Squeeze(s, last)  z = Add(u, mask)  p = Softmax(z)  e = Unsqueeze(p, one)  y = MatMul(e, h) }"""
+    model = parse(text, w=(64, 64), query=normal(64, 1) / 3, one=np.array([1]), last=np.array([2]))
+    feed = {"x": normal(2, 16, 64), "mask": np.float32(np.arange(16) >= [[9], [0]]) * np.float32(-1e9)}
+    result = convert(model).model
+    # The CPU provider computes all of it in fp32.
+    assert relative_error(run_plain(result, feed)["y"], run_plain(model, feed)["y"]) < 5e-3
+    assert worst_error(model, result, feed) < 5e-3

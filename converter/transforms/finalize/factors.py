@@ -1,49 +1,105 @@
-"""Keep ONNX Runtime from joining the factors around a MatMul where fp16 does not hold their product.
+"""Keep ONNX Runtime from folding constants into a layer where fp16 does not hold the result.
 
-When it loads a model, it multiplies them into one alpha, and its kernel rounds that to the type of the tensors.
+When it loads a model, it:
+
+1. multiplies the scalars around a MatMul into one alpha, which its kernel rounds;
+2. multiplies a Conv's weights by the factors after it;
+3. makes a MatMulNBits of a DequantizeLinear and its product. That kernel rounds scale x zero point, and all the weights
+   of a column share the error.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
+import numpy as np
 import onnx_ir as ir
 
-from ...graph.nodes import FLOAT16, affine, attribute, is_tensor, op, operands, scalar, sole_reader
+from ...analysis.flow import downstream
+from ...graph.nodes import FLOAT16, array, attribute, is_tensor, op, operand, operands, size, sole_reader, walk, weight
 from ...ops.layers import FUSED_MATMUL
 from ...targets.base import is_normal_fp16
 from ..driver import Pattern
+from ..fuse.base import uncast
+
+_MOVES = ("Dropout", "Identity", "Transpose")  # The runtime takes these out of the way.
+_ARITHMETIC = ("Add", "Div", "Mul", "Sub")
 
 
 class FactorBarrier(Pattern):
-    kind, roots = "factor barrier", ("MatMul", FUSED_MATMUL)
+    kind, roots = "factor barrier", ("Conv", "DequantizeLinear", "MatMul", FUSED_MATMUL)
+
+    def prepare(self) -> None:
+        self._computed: set[ir.Value] = set()  # From constants alone, and so at load.
+        for node in walk(self.editor.model.graph):
+            if node.inputs and all(map(self._is_constant, operands(node))):
+                self._computed.update(node.outputs)
+
+    def _is_constant(self, value: ir.Value) -> bool:
+        return value in self._computed or weight(value) is not None
 
     def rewrite(self, node: ir.Node) -> ir.Value | None:
         if not is_tensor(node.outputs[0], FLOAT16):
             return None
-        before = [list(_factors(each, ir.Value.producer, _data)) for each in operands(node)]
-        after = list(_factors(node.outputs[0], sole_reader, lambda reader: reader.outputs[0]))
+        if op(node) in ("MatMul", FUSED_MATMUL):
+            return self._product(node)
+        is_unsafe = self._spoils_weights(node) if op(node) == "Conv" else _has_rounded_offset(node)
+        return self._barrier(self.builder.copy(node, *node.inputs)) if is_unsafe else None
+
+    def _product(self, node: ir.Node) -> ir.Value | None:
+        first, second, after = (
+            [abs(each.item()) for each in self._factors(value, is_after=value is node.outputs[0], most=1) if each]
+            for value in (*operands(node), node.outputs[0])
+        )
+        sizes = [abs(attribute(node, "alpha", 1.0)) or 1, *first, *second, *after]
         # It may take in only some of them.
-        sizes = [abs(each) for each in (attribute(node, "alpha", 1.0), *before[0], *before[1], *after) if each]
-        least, most = (math.prod(pick(each, 1) for each in sizes) for pick in (min, max))
-        if is_normal_fp16(least) and is_normal_fp16(most):
+        if all(is_normal_fp16(math.prod(pick(each, 1) for each in sizes)) for pick in (min, max)):
             return None
-        builder = self.builder
-        inputs = (builder.barrier(each) if found else each for each, found in zip(operands(node), before, strict=True))
-        product = builder.copy(node, *inputs)
-        return builder.barrier(product) if after else product
+        pairs = zip(operands(node), (first, second), strict=True)
+        product = self.builder.copy(node, *(self._barrier(each) if found else each for each, found in pairs))
+        return self._barrier(product) if after else product
+
+    def _spoils_weights(self, conv: ir.Node) -> bool:
+        factors, kernel = list(self._factors(conv.outputs[0], is_after=True)), weight(uncast(operands(conv)[1]))
+        if not factors or kernel is None:
+            return False
+        peak = typical = 1.0
+        for index, each in enumerate((np.abs(kernel.numpy().astype(np.float64)), *map(np.abs, factors))):
+            peak, typical = peak * each.max(initial=0), typical * math.sqrt(np.mean(each**2))
+            if index and peak and not (is_normal_fp16(peak) and is_normal_fp16(typical)):
+                return True
+        return False
+
+    def _factors(self, value: ir.Value, *, is_after: bool, most: float = math.inf) -> Iterator[np.ndarray]:
+        """Those of at most so many entries, in a chain before or after the value. One computed at load is inf."""
+        while (node := sole_reader(value) if is_after else value.producer()) is not None:
+            data = operands(node)[0]
+            if op(node) in _ARITHMETIC:
+                data, constant = sorted(operands(node), key=self._is_constant)
+                if not self._is_constant(constant) or (size(constant) or 1) > most:
+                    return
+                if op(node) == "Div" and constant is not node.inputs[1]:
+                    return
+                numbers = array(uncast(constant))
+                if op(node) in ("Div", "Mul"):
+                    with np.errstate(divide="ignore"):
+                        power = 1 if op(node) == "Mul" else -1
+                        yield np.array(math.inf) if numbers is None else numbers.astype(np.float64) ** power
+            elif op(node) not in _MOVES:
+                return
+            value = node.outputs[0] if is_after else data
+
+    def _barrier(self, value: ir.Value) -> ir.Value:
+        """At fixed sizes, the runtime would merge a lone Reshape into a Transpose."""
+        flat = self.builder.add("Flatten", value, axis=int(value.shape != ()))
+        return self.builder.reshape_exactly(flat, self.builder.add("Shape", value))
 
 
-def _factors(
-    value: ir.Value, node_of: Callable[[ir.Value], ir.Node | None], beyond: Callable[[ir.Node], ir.Value]
-) -> Iterator[float]:
-    """Those of a chain of scalings and of the moves that the runtime takes out, in one direction."""
-    while (node := node_of(value)) is not None:
-        if op(node) in ("Div", "Mul") and (found := affine(node, scalar)) is not None:
-            yield found[1]
-        elif op(node) not in ("Dropout", "Identity", "Transpose"):
-            return
-        value = beyond(node)
-
-
-def _data(node: ir.Node) -> ir.Value:
-    return next((each for each in operands(node) if scalar(each) is None), operands(node)[0])
+def _has_rounded_offset(dequantise: ir.Node) -> bool:
+    """Whether it makes a product's weights, with a zero point that is no power of two once it is unsigned."""
+    zeros, result = weight(operand(dequantise, 2)), dequantise.outputs[0]
+    moved = (node.outputs[0] for node in downstream([result], lambda node: op(node) in _MOVES))
+    readers = {op(node) for value in (result, *moved) for node in value.consumers()}
+    if zeros is None or not zeros.dtype.is_integer() or readers.isdisjoint(("Gemm", "MatMul")):
+        return False
+    unsigned = zeros.numpy().astype(np.int64) - int(zeros.dtype.min)
+    return bool((unsigned & (unsigned - 1)).any())

@@ -18,7 +18,7 @@ from ....analysis.mask_bounds import KEY, ONE, QUERY, ZERO, Interval, Labels, Ma
 from ....analysis.roles import roles_of
 from ....analysis.shapes import Dim, Shapes
 from ....analysis.shapes.grids import Grids
-from ....graph.nodes import FLOAT, MASKING, array, op, operand, operands, scalar, walk, weight
+from ....graph.nodes import FLOAT, MASKING, array, op, operand, operands, readers, scalar, walk, weight
 from ....graph.notes import Note
 from ....ops import BIAS_INPUT, HEAVY, NORMS, RESHAPES
 from ....ops.attention import ATTENTION, MULTI_HEAD_ATTENTION, is_windowed
@@ -59,7 +59,7 @@ def note_fills(model: ir.Model) -> None:
     steps = dict(step for node in softmaxes for step in mask_steps(node))
     terms = [each for node, scores in steps.items() for each in float_sources(node) if each is not scores]
     biases = {node: bias for node in walk(model.graph) if (bias := _own_bias(node)) is not None}
-    _note_fed([*terms, *biases.values()], model)
+    _note_fed([*terms, *biases.values(), *filter(_is_added_to_scores, model.graph.inputs)], model)
     finder = FillFinder({node for node in steps if op(node) == "Where"})
     for softmax in softmaxes:
         if (fills := finder.of(operands(softmax)[0])).sizes:
@@ -110,6 +110,15 @@ def under_mixed_fills(model: ir.Model) -> list[ir.Node]:
         if not masks or any(may_empty(each, None, (QUERY, KEY), grids) for each in masks):
             found += [node, *upstream(node.inputs, lambda each: bool(finder.of(each.outputs[0]).sizes))]
     return found
+
+
+def _is_added_to_scores(value: ir.Value) -> bool:
+    """Whether it only goes onto the scores of a Softmax. Those need not come from an attention's product."""
+    carriers = downstream([value], lambda node: op(node) in (*RESHAPES, "Add", "Expand", "Slice", "Transpose"))
+    carried = {value, *(node.outputs[0] for node in carriers)}
+    ends = {op(node) for each in carried for node in readers(each) if node not in carriers}
+    others = (each for node in carriers if op(node) == "Add" for each in operands(node) if each not in carried)
+    return value.dtype == FLOAT and ends == {"Softmax"} and any(each.producer() is not None for each in others)
 
 
 def _note_fed(terms: list[ir.Value], model: ir.Model) -> None:
