@@ -83,6 +83,13 @@ def test_a_division_by_zero_in_the_padding_is_refused(divisor, is_refused):
         assert relative_error(found, run_plain(model, feed)["y"]) < 1e-6
 
 
+def test_a_norm_with_no_epsilon_on_zeroed_padding_is_refused():
+    text = """g (float[B, S, 8] x, int64[B, S] mask) => (float[B, 8] y) { k = Unsqueeze(mask, end) f = Cast<to=1>(k)
+        t = Mul(x, f) u = LayerNormalization<epsilon=0.0>(t, gain) z = Mul(u, f) y = ReduceSum<keepdims=0>(z, axis) }"""
+    with pytest.raises(InputError, match="LayerNormalization u may give NaN"):
+        Session(parse(text, end=np.array([2]), gain=(8,), **CONSTANTS), "cpu", buckets={"S": [8]})
+
+
 WEIGHINGS = {
     "w = Sqrt(d)": True,
     "w = Pow(d, half)": True,
@@ -90,6 +97,11 @@ WEIGHINGS = {
     "a = Add(d, half) w = Log(a)": True,
     "a = Add(d, half) w = Reciprocal(a)": True,
     "w = Exp(place)": True,
+    "k = Cast<to=9>(mask) a = Where(k, d, lowest) w = Mul(a, a)": True,
+    "k = Cast<to=9>(mask) a = Where(k, d, minus_inf) w = Sin(a)": True,
+    "k = Cast<to=9>(mask) a = Where(k, d, minus_inf) w = Sigmoid(a)": False,
+    "a = Neg(place) w = Exp(a)": False,
+    "a = Add(place, half) w = Reciprocal(a)": False,
     "a = Abs(d) w = Sqrt(a)": False,
     "a = Mul(d, d) b = Add(a, half) w = Log(b)": False,
     "a = Clip(d, half) w = Reciprocal(a)": False,
@@ -103,7 +115,8 @@ def test_a_weight_that_may_not_be_finite_in_the_padding_is_refused(weighing, is_
         size = Shape(mask) count = Gather(size, step) at = Range(zero, count, step) place = Cast<to=1>(at)
         f = Cast<to=1>(mask) n = ReduceSum(f, axis) d = Sub(n, place) {weighing}
         v = Mul(w, f) u = Unsqueeze(v, end) z = Mul(x, u) y = ReduceSum<keepdims=0>(z, axis) }}"""
-    model = parse(text, end=np.array([2]), step=np.array(1), half=np.float32(0.5), **CONSTANTS)
+    fills = {"lowest": np.finfo("f").min, "minus_inf": np.float32(-np.inf)}
+    model = parse(text, end=np.array([2]), step=np.array(1), half=np.float32(0.5), **fills, **CONSTANTS)
     feed = {"x": np.random.default_rng(0).standard_normal((2, 5, 8), np.float32), "mask": np.ones((2, 5), int)}
     with pytest.raises(InputError, match=r"\w+ w may give NaN") if is_refused else nullcontext():
         found = Session(model, "cpu", buckets={"S": [256]}).run(feed)["y"]

@@ -4,14 +4,28 @@ Padding that is a copy of a real entry is as finite as that. Where it is made fr
 may hold what no real entry does. There each op that is not finite everywhere must be shown to get no such number.
 """
 
+import math
 from enum import IntEnum
 
 import onnx_ir as ir
 
-from ...graph.nodes import BOOL, FLOAT, array, attribute, label, op, operand, operands, scalar, squared
-from ...ops import BIAS_INPUT, MOVEMENT
+from ...graph.nodes import (
+    BOOL,
+    FLOAT,
+    TYPE_NAMES,
+    array,
+    attribute,
+    label,
+    op,
+    operand,
+    operands,
+    scalar,
+    squared,
+    weight,
+)
+from ...ops import BIAS_INPUT, MOVEMENT, NORMS
 from ...ops.attention import ATTENTION
-from ..fills import FillFinder
+from ..fills import CARRIERS, FillFinder
 from ..flow import downstream
 from .entries import Entries
 
@@ -30,13 +44,14 @@ _DOMAINS = {
     "Reciprocal": (0, Sign.POSITIVE),
     "Sqrt": (0, Sign.NOT_NEGATIVE),
 }
-_NEVER_SURE = ("Acos", "Acosh", "Asin", "Atanh", "Cosh", "Exp", "ReduceLogSum", "ReduceProd", "Sinh")
+_NEVER_SURE = ("Acos", "Acosh", "Asin", "Atanh", "Cosh", "ReduceLogSum", "ReduceProd", "Sinh")
 _NOT_NEGATIVE = ("Abs", "Exp", "ReduceL1", "ReduceL2", "ReduceSumSquare", "Relu", "Sigmoid", "Softmax", "Softplus")
 _KEEP_SIGN = (MOVEMENT - {"Pad", "Trilu"}) | {
     *("Cast", "CumSum", "Div", "Min", "Mul", "Pow", "Reciprocal", "Sqrt"),
     *("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"),
 }
 _JOINING = ("Add", "Concat", "Div", "Max", "Min", "Mul", "Where")  # The others take their data from one input.
+_TAKE_FILLS = {*CARRIERS, *BIAS_INPUT, "Clip", "Exp", "HardSigmoid", "ReduceMax", "Relu", "Sigmoid", "Softmax", "Tanh"}
 _DEEPEST = 16  # Nodes.
 
 
@@ -53,7 +68,7 @@ class Nans:
             return
         if cause := self.read_by(node):
             self._causes[result] = cause
-        elif self._leaves_domain(node) or self._has_empty_row(node):
+        elif self._leaves_domain(node) or self._computes_with_fill(node) or self._has_empty_row(node):
             self._causes[result] = label(node)
 
     def read_by(self, node: ir.Node) -> str | None:
@@ -67,12 +82,30 @@ class Nans:
         if op(node) in _DOMAINS:
             index, least = _DOMAINS[op(node)]
             return self._is_unusual(value := operands(node)[index]) and self._sign(value) < least
-        if op(node) not in ("Pow", *_NEVER_SURE) or not any(map(self._is_unusual, operands(node))):
+        if not any(map(self._is_unusual, operands(node))):
             return False
-        if (power := scalar(operand(node, 1)) if op(node) == "Pow" else None) is None:
+        if op(node) == "Exp":
+            maker = operands(node)[0].producer()
+            is_negative = maker is not None and op(maker) == "Neg" and self._sign(operands(maker)[0])
+            return not is_negative and op(maker) not in ("Sigmoid", "Tanh")
+        if op(node) != "Pow":
+            return op(node) in _NEVER_SURE or (op(node) in NORMS and attribute(node, "epsilon") == 0)
+        if (power := scalar(operand(node, 1))) is None:
             return True
         least = Sign.POSITIVE if power < 0 else Sign.ANY if power.is_integer() else Sign.NOT_NEGATIVE
         return self._sign(operands(node)[0]) < least
+
+    def _computes_with_fill(self, node: ir.Node) -> bool:
+        """Whether it does more than carry or squash a mask's fill that is infinite, or whose square would be."""
+        is_product = op(node) == "Mul" and not any(map(weight, node.inputs))
+        if op(node) in _TAKE_FILLS and not is_product:
+            return False
+        for value in (each for each in operands(node) if self._is_unusual(each) and each.dtype in TYPE_NAMES):
+            fills, largest = self._fills.of(value), float((value.dtype or FLOAT).max)
+            is_harmless = is_product and squared(node) is None and not fills.has_infinite
+            if not is_harmless and max(fills.sizes, default=0) > math.sqrt(largest):
+                return True
+        return False
 
     def _sign(self, value: ir.Value, depth: int = 0) -> Sign:
         if (contents := array(value)) is not None:
@@ -81,6 +114,8 @@ class Nans:
             return Sign.NOT_NEGATIVE
         if (node := value.producer()) is None or depth > _DEEPEST:
             return Sign.ANY
+        if op(node) == "Range":
+            return min(self._sign(operands(node)[0], depth + 1), self._sign(operands(node)[2], depth + 1))
         if op(node) in _NOT_NEGATIVE or squared(node) is not None:
             return Sign.NOT_NEGATIVE
         if op(node) not in (*_KEEP_SIGN, "Add", "Clip", "Max"):
