@@ -17,6 +17,7 @@ from ..analysis.fills import CARRIERS, LEAST_FILL, SUMS
 from ..analysis.flow import downstream, float_sources, upstream
 from ..graph.nodes import FLOAT, MASKING, SHAPE_READERS, array, attribute, is_tensor, op, operands, scalar, walk, weight
 from ..ops import BIAS_INPUT, MOVEMENT
+from ..transforms.fuse.attention.empty_rows import fed_masks
 
 _HUGE = -MASKING
 # Half of fp16's range. bf16 has more, but attention kernels scale their bias before they take exponents.
@@ -128,8 +129,10 @@ def _flags(model: ir.Model, nodes: list[ir.Node]) -> set[ir.Value]:
 def _loads(
     model: ir.Model, nodes: list[ir.Node], joins: dict[ir.Value, bool], flags: Set[ir.Value]
 ) -> dict[ir.Value, float]:
-    """How many fills each tensor may hold, summed. An fp32 input that goes onto the scores may hold one."""
+    """How many fills each tensor may hold, summed. An fp32 input that goes onto an attention's may hold one."""
     fed = [value for value in model.graph.inputs if joins.get(value) and not _is_multiplied(value)]
+    attending = fed_masks(model) if fed else ()
+    fed = [value for value in fed if value in attending]
     loads = dict.fromkeys([*fed, *(each for each in model.graph.initializers.values() if _is_fill(each, flags))], 1.0)
     for node in nodes:
         carried = [loads[value] for value in operands(node) if value in loads]

@@ -207,3 +207,19 @@ def test_a_fed_mask_swallows_scores_that_come_from_a_layer_in_fp32_too():
     # The CPU provider computes all of it in fp32.
     assert relative_error(run_plain(result, feed)["y"], run_plain(model, feed)["y"]) < 5e-3
     assert worst_error(model, result, feed) < 5e-3
+
+
+@pytest.mark.parametrize("step", ["Identity(z)", "Div(z, two)"])
+def test_a_fed_bias_on_logits_keeps_its_digits(step):
+    text = f"""g (float[B,64] x, float[B,8] bias) => (float[B,8] y) <float two = {{2}}> {{
+        h = MatMul(x, w)  r = Relu(h)  s = MatMul(r, v)  z = Add(s, bias)  t = {step}  y = Softmax(t) }}"""
+    model, feed = parse(text, w=(64, 64), v=(64, 8)), {"x": normal(4, 64), "bias": normal(4, 8)}
+    feed["bias"] += np.float32([[0], [300], [1000], [-1e4]])
+    result = convert(model, check=True)
+    assert precisions(result)["s"] == "fp16" and worst_error(model, result.model, feed) < 5e-3
+
+
+def test_a_product_of_two_vectors_takes_a_barrier():
+    text = "g (float[256] x) => (float y) { h = MatMul(x, w)  r = Relu(h)  q = MatMul(r, h)  y = Mul(q, small) }"
+    model = parse(text, w=(256, 256), small=np.float32(1e-5))
+    assert worst_error(model, convert(model).model) < 5e-3

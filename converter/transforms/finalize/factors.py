@@ -15,13 +15,27 @@ import numpy as np
 import onnx_ir as ir
 
 from ...analysis.flow import downstream
-from ...graph.nodes import FLOAT16, array, attribute, is_tensor, op, operand, operands, size, sole_reader, walk, weight
+from ...graph.nodes import (
+    FLOAT16,
+    array,
+    attribute,
+    is_tensor,
+    op,
+    operand,
+    operands,
+    rank,
+    size,
+    sole_reader,
+    walk,
+    weight,
+)
 from ...ops.layers import FUSED_MATMUL
 from ...targets.base import is_normal_fp16
 from ..driver import Pattern
 from ..fuse.base import uncast
 
 _MOVES = ("Dropout", "Identity", "Transpose")  # The runtime takes these out of the way.
+_LEAST_WEIGHTS = 2.0**-16  # Subnormal weights of this size are rounded by 0.1%.
 _ARITHMETIC = ("Add", "Div", "Mul", "Sub")
 
 
@@ -65,7 +79,7 @@ class FactorBarrier(Pattern):
         peak = typical = 1.0
         for index, each in enumerate((np.abs(kernel.numpy().astype(np.float64)), *map(np.abs, factors))):
             peak, typical = peak * each.max(initial=0), typical * math.sqrt(np.mean(each**2))
-            if index and peak and not (is_normal_fp16(peak) and is_normal_fp16(typical)):
+            if index and peak and (typical < _LEAST_WEIGHTS or peak > float(FLOAT16.max)):
                 return True
         return False
 
@@ -90,7 +104,7 @@ class FactorBarrier(Pattern):
 
     def _barrier(self, value: ir.Value) -> ir.Value:
         """At fixed sizes, the runtime would merge a lone Reshape into a Transpose."""
-        flat = self.builder.add("Flatten", value, axis=int(value.shape != ()))
+        flat = self.builder.add("Flatten", value, axis=min(rank(value) or 0, 1))
         return self.builder.reshape_exactly(flat, self.builder.add("Shape", value))
 
 

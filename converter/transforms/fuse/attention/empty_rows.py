@@ -18,7 +18,7 @@ from ....analysis.mask_bounds import KEY, ONE, QUERY, ZERO, Interval, Labels, Ma
 from ....analysis.roles import roles_of
 from ....analysis.shapes import Dim, Shapes
 from ....analysis.shapes.grids import Grids
-from ....graph.nodes import FLOAT, MASKING, array, op, operand, operands, readers, scalar, walk, weight
+from ....graph.nodes import FLOAT, MASKING, array, op, operand, operands, scalar, walk, weight
 from ....graph.notes import Note
 from ....ops import BIAS_INPUT, HEAVY, NORMS, RESHAPES
 from ....ops.attention import ATTENTION, MULTI_HEAD_ATTENTION, is_windowed
@@ -57,9 +57,8 @@ def note_fills(model: ir.Model) -> None:
     """For the model in fp32."""
     softmaxes = [node for node in walk(model.graph) if op(node) == "Softmax"]
     steps = dict(step for node in softmaxes for step in mask_steps(node))
-    terms = [each for node, scores in steps.items() for each in float_sources(node) if each is not scores]
     biases = {node: bias for node in walk(model.graph) if (bias := _own_bias(node)) is not None}
-    _note_fed([*terms, *biases.values(), *filter(_is_added_to_scores, model.graph.inputs)], model)
+    _note_fed(model)
     finder = FillFinder({node for node in steps if op(node) == "Where"})
     for softmax in softmaxes:
         if (fills := finder.of(operands(softmax)[0])).sizes:
@@ -79,7 +78,7 @@ def note_fills(model: ir.Model) -> None:
 def beyond_guards(model: ir.Model) -> set[ir.Node]:
     """The model's own ops that finish their queries inside, where no guard reaches those of an empty row."""
     biases = {node: bias for node in walk(model.graph) if (bias := _bias(node)) and not _own_bias(node)}
-    _note_fed(list(biases.values()), model)
+    _note_fed(model)
     finder = FillFinder()
     if not (nodes := [node for node, bias in biases.items() if finder.of(bias).has_huge]):
         return set()
@@ -112,20 +111,19 @@ def under_mixed_fills(model: ir.Model) -> list[ir.Node]:
     return found
 
 
-def _is_added_to_scores(value: ir.Value) -> bool:
-    """Whether it only goes onto the scores of a Softmax. Those need not come from an attention's product."""
-    carriers = downstream([value], lambda node: op(node) in (*RESHAPES, "Add", "Expand", "Slice", "Transpose"))
-    carried = {value, *(node.outputs[0] for node in carriers)}
-    ends = {op(node) for each in carried for node in readers(each) if node not in carriers}
-    others = (each for node in carriers if op(node) == "Add" for each in operands(node) if each not in carried)
-    return value.dtype == FLOAT and ends == {"Softmax"} and any(each.producer() is not None for each in others)
-
-
-def _note_fed(terms: list[ir.Value], model: ir.Model) -> None:
+def fed_masks(model: ir.Model) -> set[ir.Value]:
+    """The inputs that go onto an attention's scores as they are. One that goes onto other logits is no mask."""
+    steps = dict(step for node in walk(model.graph) if op(node) == "Softmax" for step in mask_steps(node))
+    terms = [each for node, scores in steps.items() for each in float_sources(node) if each is not scores]
+    biases = (operand(node, BIAS_INPUT[op(node)]) for node in walk(model.graph) if op(node) in BIAS_INPUT)
+    terms += filter(None, biases)
     carriers = upstream(terms, lambda node: op(node) in CARRIERS - {"Mul"} or _is_scaling(node))
-    for value in (*terms, *(each for node in carriers for each in float_sources(node))):
-        if value.is_graph_input() and value.graph is model.graph:
-            FED.set(value, True)
+    return {*terms, *(each for node in carriers for each in float_sources(node))}.intersection(model.graph.inputs)
+
+
+def _note_fed(model: ir.Model) -> None:
+    for value in fed_masks(model):
+        FED.set(value, True)
 
 
 def grids_of(model: ir.Model) -> Grids:
