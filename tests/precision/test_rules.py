@@ -131,7 +131,7 @@ MASKS = {
     "masked fill": "f = Cast<to=1>(keep)  i = Sub(one, f)  b = Cast<to=9>(i)  m = Where(b, fill, i)  s = Add(h, m)",
     "filled": "z = Shape(h)  k = ConstantOfShape<value=float[1] {-3.4e38}>(z)  m = Trilu(k)  s = Add(h, m)",
     "compared": "b = Cast<to=9>(keep)  m = Where(b, zero, fill)  e = Equal(m, fill)  g = Where(e, m, zero)  s = Add(h, g)",
-    "fed": "s = Add(h, bias)",
+    "fed": "a = MatMul(h, x)  s = Add(a, bias)",  # On other logits than a product of activations, it stays fp32.
 }
 KEEP = np.int64([[0, 0, 0, 0], [1, 1, 0, 0], [0, 1, 1, 0], [1, 1, 1, 1]])
 
