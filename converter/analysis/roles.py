@@ -262,8 +262,8 @@ def _sides(comparison: ir.Node, number: float | None) -> Iterator[int]:
 def _media(value: ir.Value, name: str) -> Role | None:
     assert value.dtype is not None
     sizes = [dim if isinstance(dim, int) else None for dim in value.shape or ()]
-    near = [node for each in downstream([value], is_plain) for result in each.outputs for node in readers(result)]
-    ops = {*map(op, near), *map(op, readers(value))}
+    plain = (value, *(result for each in downstream([value], is_plain) for result in each.outputs))
+    ops = {op(node) for each in plain for node in readers(each)}
     kernels = (weight(operand(node, 1)) for node in readers(value) if op(node) == "Conv")
     reads_colours = any(each is not None and len(each.shape) == 4 and each.shape[1] == 3 for each in kernels)
     if len(sizes) in (3, 4) and "Conv" in ops and (value.dtype.is_floating_point() or value.dtype == ir.DataType.UINT8):
@@ -274,7 +274,6 @@ def _media(value: ir.Value, name: str) -> Role | None:
                 return Role("image", channel_axis=axis)
     is_long = [each is None or each >= 256 for each in sizes if each != 1 or len(sizes) < 3][-1:] == [True]
     is_one_signal = 0 < len(sizes) <= 2 or (len(sizes) == 3 and 1 in sizes[1:])
-    plain = (value, *(result for each in downstream([value], is_plain) for result in each.outputs))
     is_filtered = any(is_scanned(*use) for each in plain for use in each.uses())
     is_heard = is_filtered or not ops.isdisjoint(("Conv", "DFT", "STFT")) or re.search("wav|audio|speech|pcm", name)
     is_sound = value.dtype.is_floating_point() or value.dtype == ir.DataType.INT16

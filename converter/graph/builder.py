@@ -141,7 +141,7 @@ class Builder:
         return self.add("Reshape", value, sizes, allowzero=1)
 
     def barrier(self, value: ir.Value) -> ir.Value:
-        """A Reshape to the same shape. It launches nothing, and ONNX Runtime fuses nothing across it."""
+        """A Reshape to the same shape, which launches nothing and stops a fusion. A Transpose before may absorb it."""
         return self.add("Reshape", value, self.add("Shape", value))
 
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:

@@ -61,6 +61,8 @@ class Decoding:
                 mask = mask.numpy()
             mask = np.asarray(mask.cpu() if hasattr(mask, "cpu") else mask)
             real[:, -mask.shape[1] :] = mask != decoder.padding
+        if self._cache.drops_padding and (real[:, : past.shape[1]] != past).any():
+            raise InputError("a shared cache cannot change the mask of earlier tokens: convert with --cache low")
         results = self._cache.run(feed, real, on_gpu=on_gpu)
         self._real = real
         return results
@@ -89,6 +91,8 @@ def _shape(tensor: Any) -> tuple[int, ...]:
 
 class GrowingCache:
     """A cache that the model returns anew at each step, a little longer. It stays on the GPU in between."""
+
+    drops_padding = False
 
     def __init__(self, decoder: Decoder, device: Device, fit: Callable[[Feed], Feed], run: Callable[..., Feed]) -> None:
         """`fit` checks a feed, and `run` is the session's."""
@@ -124,6 +128,8 @@ class SharedBuffers:
     such step has the same shapes and addresses, and one CUDA graph serves them all.
     """
 
+    drops_padding = True
+
     def __init__(
         self,
         decoder: Decoder,
@@ -143,18 +149,14 @@ class SharedBuffers:
         self._buffers: Feed = {}
         self._is_spoilt = False  # Whether the buffers may hold a NaN, which could reach the next text.
         self._graphs: dict[object, Graph] = {}  # One at most, by the shapes of its inputs.
-        self._stored: np.ndarray | None = None  # Which of the tokens so far are in the buffers.
 
     def clear(self) -> None:
         """The buffers are simply written over."""
-        self._stored = None
 
     def run(self, feed: Feed, real: np.ndarray, *, on_gpu: bool) -> Feed:
         if on_gpu and not self._has_gpu:
             raise InputError(f"{self._device.provider.full_name} returns host arrays: leave out on_gpu")
         new = np.shape(feed[self._form.tokens])[1]
-        if self._stored is not None and (real[:, :-new] != self._stored).any():
-            raise InputError("a shared cache cannot change the mask of earlier tokens: convert with --cache low")
         derived, empty = self._derived(feed, real, new), self._decoder.empty(len(real))
         whole = self._interface.fit(feed | empty | derived)
         given = {name: each for name, each in whole.items() if name not in self._presents}
@@ -167,7 +169,6 @@ class SharedBuffers:
                 self._wipe(empty)
             device = self._device.number if on_gpu else None
             results = self._replayed(inputs, device) if new == 1 < real.shape[1] else self._plain(inputs, device)
-        self._stored = real
         if on_gpu:
             self._is_spoilt = True
             return {name: GpuTensor(each, self._device) for name, each in results.items()}

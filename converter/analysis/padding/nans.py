@@ -7,6 +7,7 @@ may hold what no real entry does. There each op that is not finite everywhere mu
 import math
 from enum import IntEnum
 
+import numpy as np
 import onnx_ir as ir
 
 from ...graph.nodes import (
@@ -25,7 +26,7 @@ from ...graph.nodes import (
 )
 from ...ops import BIAS_INPUT, MOVEMENT, NORMS
 from ...ops.attention import ATTENTION
-from ..fills import CARRIERS, FillFinder
+from ..fills import CARRIERS, FillFinder, floor_of
 from ..flow import downstream
 from .entries import Entries
 
@@ -34,6 +35,12 @@ class Sign(IntEnum):
     ANY = 0
     NOT_NEGATIVE = 1
     POSITIVE = 2
+
+    @classmethod
+    def of(cls, numbers: np.ndarray | float) -> "Sign":
+        if np.all(numbers > 0):
+            return cls.POSITIVE
+        return cls.NOT_NEGATIVE if np.all(numbers >= 0) else cls.ANY
 
 
 # By op: the input that must have a sign, and that sign.
@@ -109,7 +116,7 @@ class Nans:
 
     def _sign(self, value: ir.Value, depth: int = 0) -> Sign:
         if (contents := array(value)) is not None:
-            return Sign(int((contents >= 0).all()) + int((contents > 0).all()))
+            return Sign.of(contents)
         if value.dtype == BOOL or value in self._entries.contract.masks:
             return Sign.NOT_NEGATIVE
         if (node := value.producer()) is None or depth > _DEEPEST:
@@ -125,8 +132,7 @@ class Nans:
         if op(node) == "Max":
             return max(signs)
         if op(node) == "Clip":
-            floor = attribute(node, "min", scalar(operand(node, 1)))
-            return signs[0] if floor is None else max(signs[0], Sign(int(floor >= 0) + int(floor > 0)))
+            return max(signs[0], Sign.of(floor_of(node)[1]))
         if op(node) == "Add":
             return min(signs) and max(signs)
         may_give_zero = op(node) == "CumSum" or (op(node) == "Cast" and value.dtype != FLOAT)

@@ -84,7 +84,7 @@ class FactorBarrier(Pattern):
         return False
 
     def _factors(self, value: ir.Value, *, is_after: bool, most: float = math.inf) -> Iterator[np.ndarray]:
-        """Those of at most so many entries, in a chain before or after the value. One computed at load is inf."""
+        """Those of at most so many entries, in a chain before or after the value."""
         while (node := sole_reader(value) if is_after else value.producer()) is not None:
             data = operands(node)[0]
             if op(node) in _ARITHMETIC:
@@ -93,11 +93,8 @@ class FactorBarrier(Pattern):
                     return
                 if op(node) == "Div" and constant is not node.inputs[1]:
                     return
-                numbers = array(uncast(constant))
                 if op(node) in ("Div", "Mul"):
-                    with np.errstate(divide="ignore"):
-                        power = 1 if op(node) == "Mul" else -1
-                        yield np.array(math.inf) if numbers is None else numbers.astype(np.float64) ** power
+                    yield _factor(node, constant)
             elif op(node) not in _MOVES:
                 return
             value = node.outputs[0] if is_after else data
@@ -108,12 +105,21 @@ class FactorBarrier(Pattern):
         return self.builder.reshape_exactly(flat, self.builder.add("Shape", value))
 
 
+def _factor(node: ir.Node, constant: ir.Value) -> np.ndarray:
+    """What a Mul or a Div multiplies by. One that is computed at load counts as infinite."""
+    if (numbers := array(uncast(constant))) is None:
+        return np.array(math.inf)
+    with np.errstate(divide="ignore"):
+        return numbers.astype(np.float64) ** (1 if op(node) == "Mul" else -1)
+
+
 def _has_rounded_offset(dequantise: ir.Node) -> bool:
     """Whether it makes a product's weights, with a zero point that is no power of two once it is unsigned."""
     zeros, result = weight(operand(dequantise, 2)), dequantise.outputs[0]
+    if zeros is None or not zeros.dtype.is_integer():
+        return False
     moved = (node.outputs[0] for node in downstream([result], lambda node: op(node) in _MOVES))
-    readers = {op(node) for value in (result, *moved) for node in value.consumers()}
-    if zeros is None or not zeros.dtype.is_integer() or readers.isdisjoint(("Gemm", "MatMul")):
+    if not any(op(node) in ("Gemm", "MatMul") for value in (result, *moved) for node in value.consumers()):
         return False
     unsigned = zeros.numpy().astype(np.int64) - int(zeros.dtype.min)
     return bool((unsigned & (unsigned - 1)).any())

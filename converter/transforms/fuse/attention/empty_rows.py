@@ -78,6 +78,8 @@ def note_fills(model: ir.Model) -> None:
 def beyond_guards(model: ir.Model) -> set[ir.Node]:
     """The model's own ops that finish their queries inside, where no guard reaches those of an empty row."""
     biases = {node: bias for node in walk(model.graph) if (bias := _bias(node)) and not _own_bias(node)}
+    if not biases:
+        return set()
     _note_fed(model)
     finder = FillFinder()
     if not (nodes := [node for node, bias in biases.items() if finder.of(bias).has_huge]):

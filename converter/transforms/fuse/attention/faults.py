@@ -11,12 +11,12 @@ import onnx_ir as ir
 from ....analysis.attention import attention_site, is_causal
 from ....analysis.shapes import Dim, Shapes, divide, shapes_of
 from ....graph.nodes import attribute, op, operand, walk
-from ....ops import BIAS_INPUT, OFFSETS_INPUT
+from ....ops import BIAS_INPUT, CACHE_SLOTS, OFFSETS_INPUT
 from ....ops.attention import MULTI_HEAD_ATTENTION
 from ....targets import AttentionForm, Target
 from .alignment import FIRST_OPSET, MULTIPLE
 
-_PAST_KEYS = 6  # The input of a MultiHeadAttention.
+_PAST_KEYS = min(CACHE_SLOTS[MULTI_HEAD_ATTENTION])
 
 
 def faulty_attention(model: ir.Model, target: Target, *, fuses: bool) -> Iterator[tuple[ir.Node, str]]:
