@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from .edit import Editor
-from .nodes import BOOL, COMPARISONS, FLOAT, INT64, SHAPE_READERS, op, operands, producer, stands_for
+from .nodes import BOOL, COMPARISONS, FLOAT, INT64, SHAPE_READERS, op, operands, producer, rank, stands_for
 from .notes import ORIGINS
 
 # A number becomes a constant of the type of the tensor beside it, and a list becomes a vector of int64.
@@ -141,8 +141,12 @@ class Builder:
         return self.add("Reshape", value, sizes, allowzero=1)
 
     def barrier(self, value: ir.Value) -> ir.Value:
-        """A Reshape to the same shape, which launches nothing and stops a fusion. A Transpose before may absorb it."""
-        return self.add("Reshape", value, self.add("Shape", value))
+        """The same tensor, behind nodes that launch nothing and stop a runtime's fusions.
+
+        At fixed sizes, ONNX Runtime would merge a lone Reshape into a Transpose.
+        """
+        flat = self.add("Flatten", value, axis=min(rank(value) or 0, 1))
+        return self.reshape_exactly(flat, self.add("Shape", value))
 
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return value if value.dtype == dtype else self.add("Cast", value, shape=value.shape, to=dtype)

@@ -10,7 +10,7 @@ from ...targets import Target
 from ..driver import Pattern, apply_in_turn
 from ..normalise import denormalise
 from .attributes import ATTRIBUTE_STEPS
-from .casts import CastOrder, NormBarrier, RecurrenceBarrier
+from .casts import CastOrder, NormBarrier, RecurrenceBarrier, TransposeBarrier
 from .centred_norms import CentredNorms
 from .constant_work import ConstantWork
 from .conv_channels import ConvChannels
@@ -35,12 +35,14 @@ class LowerComposites(Pattern):
 # In the order in which they run.
 STEPS = (
     *(NormRows, CentredNorms, DefaultEpsilon, OneEpsilon, RmsNormKernel, OddGelu, LowerComposites),
-    *(ConstantWork, GemmRows, ConvChannels, FactorBarrier, NormBarrier, CastOrder, Fp32Sums, RecurrenceBarrier),
+    *(ConstantWork, GemmRows, ConvChannels, FactorBarrier, NormBarrier, CastOrder),
+    *(TransposeBarrier, Fp32Sums, RecurrenceBarrier),
 )
+_ALWAYS = (LowerComposites, TransposeBarrier)  # Any target's result may be run on the CPU provider.
 
 
 def finalize(model: ir.Model, target: Target) -> None:
-    apply_in_turn((each for each in STEPS if each is LowerComposites or each.kind in target.steps), model, target)
+    apply_in_turn((each for each in STEPS if each in _ALWAYS or each.kind in target.steps), model, target)
     for step in (step for kind, step in ATTRIBUTE_STEPS.items() if kind in target.steps):
         for node in walk(model.graph):
             step(node)

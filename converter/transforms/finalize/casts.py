@@ -2,7 +2,8 @@
 
 import onnx_ir as ir
 
-from ...graph.nodes import FLOAT, attribute, is_low, is_tensor, op, operands, walk
+from ...analysis.flow import downstream
+from ...graph.nodes import FLOAT, attribute, is_low, is_tensor, op, operands, size, walk
 from ...graph.notes import EXCLUDED
 from ...ops import MOVEMENT
 from ...ops.layers import FUSED_MATMUL
@@ -48,6 +49,29 @@ class CastOrder(Pattern):
         return self.builder.add("Transpose", self.builder.copy(node, *earlier.inputs), perm=order)
 
 
+class TransposeBarrier(Pattern):
+    """Hide a Transpose of the batch axis from a MatMul whose other operand has another rank, as a weight does.
+
+    No provider can fuse those two, but with a Cast between them it tries, as in `CastOrder`. The CPU provider puts its
+    own Cast there, and then crashes the process.
+    """
+
+    kind, roots = "transpose barrier", ("Transpose",)
+
+    def rewrite(self, node: ir.Node) -> ir.Value | None:
+        if not _moves_batch_inwards(node):
+            return None
+        path = [node.outputs[0], *(each.outputs[0] for each in downstream(node.outputs, _is_taken_out))]
+        products = (each for value in path for each in value.consumers() if op(each) in ("MatMul", FUSED_MATMUL))
+        if not any(map(is_low, path)) or all(map(self._has_equal_ranks, products)):
+            return None
+        return self.builder.barrier(self.builder.copy(node, *node.inputs))
+
+    def _has_equal_ranks(self, product: ir.Node) -> bool:
+        first, second = (self.shapes[each] for each in operands(product))
+        return first is not None and second is not None and len(first) == len(second)
+
+
 class RecurrenceBarrier(Pattern):
     """Keep TensorRT from moving a Cast into an fp32 recurrence.
 
@@ -69,6 +93,19 @@ class RecurrenceBarrier(Pattern):
         if not _widens(node) or node.outputs[0] not in self.stepped:
             return None
         return self.builder.add("Add", self.builder.copy(node, *node.inputs), 0)
+
+
+def _is_taken_out(node: ir.Node) -> bool:
+    """Whether the runtime may remove it from in front of a MatMul, or move it."""
+    is_factor = op(node) in ("Div", "Mul") and 1 in map(size, node.inputs)
+    return is_factor or op(node) in ("Cast", "Dropout", "Identity")
+
+
+def _moves_batch_inwards(transpose: ir.Node) -> bool:
+    """Whether the first axis becomes one of the last two, and the others keep their order."""
+    order = list(attribute(transpose, "perm", ()))
+    others = [axis for axis in order if axis]
+    return len(order) > 2 and 0 in order[-2:] and order[0] == 1 and others == sorted(others)
 
 
 def _widens(cast: ir.Node) -> bool:

@@ -23,7 +23,6 @@ from ...graph.nodes import (
     op,
     operand,
     operands,
-    rank,
     size,
     sole_reader,
     walk,
@@ -57,7 +56,7 @@ class FactorBarrier(Pattern):
         if op(node) in ("MatMul", FUSED_MATMUL):
             return self._product(node)
         is_unsafe = self._spoils_weights(node) if op(node) == "Conv" else _has_rounded_offset(node)
-        return self._barrier(self.builder.copy(node, *node.inputs)) if is_unsafe else None
+        return self.builder.barrier(self.builder.copy(node, *node.inputs)) if is_unsafe else None
 
     def _product(self, node: ir.Node) -> ir.Value | None:
         first, second, after = (
@@ -69,8 +68,8 @@ class FactorBarrier(Pattern):
         if all(is_normal_fp16(math.prod(pick(each, 1) for each in sizes)) for pick in (min, max)):
             return None
         pairs = zip(operands(node), (first, second), strict=True)
-        product = self.builder.copy(node, *(self._barrier(each) if found else each for each, found in pairs))
-        return self._barrier(product) if after else product
+        product = self.builder.copy(node, *(self.builder.barrier(each) if found else each for each, found in pairs))
+        return self.builder.barrier(product) if after else product
 
     def _spoils_weights(self, conv: ir.Node) -> bool:
         factors, kernel = list(self._factors(conv.outputs[0], is_after=True)), weight(uncast(operands(conv)[1]))
@@ -98,11 +97,6 @@ class FactorBarrier(Pattern):
             elif op(node) not in _MOVES:
                 return
             value = node.outputs[0] if is_after else data
-
-    def _barrier(self, value: ir.Value) -> ir.Value:
-        """At fixed sizes, the runtime would merge a lone Reshape into a Transpose."""
-        flat = self.builder.add("Flatten", value, axis=min(rank(value) or 0, 1))
-        return self.builder.reshape_exactly(flat, self.builder.add("Shape", value))
 
 
 def _factor(node: ir.Node, constant: ir.Value) -> np.ndarray:
