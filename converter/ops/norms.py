@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ..graph.builder import NearMiss
-from ..graph.nodes import INT32, INT64, TO_FIRST, TO_LAST
+from ..graph.nodes import FLOAT, INT32, INT64, TO_FIRST, TO_LAST
 from .activations import swish
 from .base import Decomposer, Decomposition, ShapeRule, define, last_size
 
@@ -48,8 +48,10 @@ def _embedding(g: Decomposer) -> list[ir.Value | None]:
         lengths = g.add("ReduceSum", g.cast(is_real, INT32), axes=[1], keepdims=0)
     if g.stores is None:
         return [_norm(g, "LayerNormalization", total, scale, shift), lengths, total]
-    # The kernel stores the mean and the mean square, and takes the variance from them.
-    mean, square = (g.stored(g.add("ReduceMean", each, axes=[-1])) for each in (total, g.add("Mul", total, total)))
+    # The kernel stores each term of the mean and of the mean square, and takes the variance from their sums.
+    shares = g.stored(g.add("Div", total, g.cast(g.size(words, 1), FLOAT)))
+    terms = shares, g.stored(g.add("Mul", shares, total))
+    mean, square = (g.stored(g.add("ReduceSum", each, axes=[-1])) for each in terms)
     variance = g.add("Add", g.stored(g.add("Sub", square, g.add("Mul", mean, mean))), g.rounded(g.setting("epsilon")))
     normed = g.add("Div", g.stored(g.add("Sub", total, mean)), g.stored(g.add("Sqrt", variance)))
     return [g.add("Add", g.add("Mul", normed, scale), shift), lengths, total]

@@ -166,6 +166,8 @@ CANONICALIZATIONS = (
     *("norm over any axes", "unit length", "guarded division", "Mish"),
     *("sum over its count", "root of squares", "norm's scale into a layer"),
 )
+# The last steps that keep the runtime's own rewrites, when it loads a model, from spoiling it.
+AGAINST_REWRITES = ("odd GELU", "kernel barrier", "factor barrier", "cast order")
 
 TARGET = Target(
     "cuda",
@@ -239,7 +241,7 @@ TARGET = Target(
         ),
         AttentionForm("Attention", needs_alignment=True, raises_opset_to=23),
     ),
-    steps=("norm rows", "odd GELU", "constant work", "factor barrier", "norm barrier", "cast order"),
+    steps=("norm rows", "constant work", *AGAINST_REWRITES),
     refuses={
         "ArgMax": is_set("select_last_index"),
         "ArgMin": is_set("select_last_index"),

@@ -1,7 +1,7 @@
 """ONNX Runtime's ROCm provider, as of 1.22, its last release."""
 
 from .base import AttentionForm, Provider, Target, is_set
-from .cuda import ARITHMETIC, CANONICALIZATIONS, HAZARDS
+from .cuda import AGAINST_REWRITES, ARITHMETIC, CANONICALIZATIONS, HAZARDS
 
 _UNREAD = ("com.microsoft.GroupQueryAttention", "com.microsoft.MultiHeadAttention")
 
@@ -47,7 +47,7 @@ TARGET = Target(
             rounds_biased_scores=True,
         ),
     ),
-    steps=("norm rows", "odd GELU", "constant work", "factor barrier", "norm barrier", "cast order"),
+    steps=("norm rows", "constant work", *AGAINST_REWRITES),
     refuses={"ArgMax": is_set("select_last_index"), "ArgMin": is_set("select_last_index")},
     skip_broadcasts=False,
 )

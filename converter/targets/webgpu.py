@@ -131,7 +131,6 @@ TARGET = Target(
         "constant work",
         "Gemm rows",
         "Conv channels",
-        "norm barrier",
         "cast order",
     ),
     notices={

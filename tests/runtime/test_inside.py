@@ -83,3 +83,16 @@ def test_a_form_that_only_a_gpu_has_is_not_blamed_on_the_sample():
     model = parse(f"g (float[1,3,2,3,8] x) => (float[1,3,16] y) {{ y = {MHA}>(x) }}")
     check = convert(model, check=True, force=True, data={"x": np.ones((1, 3, 2, 3, 8))}).check
     assert check.status == "unchecked" and "the original does not run on the CPU" in check.why
+
+
+@pytest.mark.parametrize(("spread", "is_right"), [(0.05, True), (0.002, False)])
+def test_an_embedding_norm_loses_the_squares_of_faint_tables(spread, is_right):
+    text = """g (int32[B,S] ids) => (float[B,S,16] y)
+        { n, count = com.microsoft.EmbedLayerNormalization(ids, "", words, places, "", gain, shift)  y = MatMul(n, w) }"""
+    rng = np.random.default_rng(0)
+    tables = {name: f32(rng.normal(0, spread, (32, 768))) for name in ("words", "places")}
+    model = parse(text, **tables, gain=np.ones(768, f32), shift=(768,), w=(768, 16))
+    feed = {"ids": rng.integers(0, 32, (2, 8), np.int32)}
+    unchecked, checked = (run_emulated(convert(model, check=each).model, feed)["y"] for each in (False, True))
+    expected = run_plain(model, feed)["y"]
+    assert (relative_error(unchecked, expected) < 1e-2) == is_right and relative_error(checked, expected) < 1e-2

@@ -144,3 +144,50 @@ def test_a_layer_on_a_transposed_batch_loads(sizes, between, excluded, target, t
     as_loaded(result, feed, tmp_path)
     on_cpu = onnxruntime.InferenceSession(result.SerializeToString(), providers=["CPUExecutionProvider"])
     assert relative_error(on_cpu.run(None, feed)[0], run_plain(model, feed)["y"]) < 2e-3
+
+
+@pytest.mark.parametrize(("order", "values", "turned"), [("qk", "x", 4), ("kq", "x", 32), ("qk", "e", 32)])
+def test_a_rotary_embedding_stays_outside_a_grouped_attention(order, values, turned, tmp_path):
+    """Inside, these would not run, swap Q and K, and project V from another tensor."""
+    rotary = f"com.microsoft.RotaryEmbedding<num_heads=2, rotary_embedding_dim={turned}>"
+    turns = "  ".join(f"{each} = MatMul(x, w{each})  {each}r = {rotary}({each}, places, cos, sin)" for each in order)
+    text = f"""g (float[B,S,64] x, int64[B,S] places, float[B,2,P,32] pk, float[B,2,P,32] pv, int32[B] last, int32 total)
+        => (float[B,S,64] y, float[B,2,T,32] nk, float[B,2,T,32] nv) {{ e = Tanh(x)  {turns}  v = MatMul({values}, wv)
+        y, nk, nv = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=2>(qr, kr, v, pk, pv, last, total) }}"""
+    angles = np.float32(np.arange(16)[:, None] * 0.5 ** np.arange(turned // 2))
+    model = parse(text, wq=(64, 64), wk=(64, 64), wv=(64, 64), cos=np.cos(angles), sin=np.sin(angles))
+    feed = {"x": np.random.default_rng(0).standard_normal((1, 8, 64), np.float32), "places": np.arange(8)[None]}
+    feed |= {"last": np.int32([7]), "total": np.array(8, np.int32)} | dict.fromkeys(
+        ("pk", "pv"), np.zeros((1, 2, 0, 32), "f")
+    )
+    loaded = as_loaded(convert(model).model, feed, tmp_path)
+    assert relative_error(run_emulated(loaded, feed)["y"], run_plain(model, feed)["y"]) < 5e-3
+
+
+def test_faint_embeddings_do_not_reach_the_kernel_that_sums_their_squares_in_16_bits(tmp_path):
+    text = """g (int64[B,S] ids, int64[B,S] kinds) => (float[B,S,16] y) <int64 zero = {0}, int64 one = {1}, int64[1] first = {0}>
+        { a = Gather(words, ids)  shape = Shape(ids)  length = Gather(shape, one)  r = Range(zero, length, one)
+        u = Unsqueeze(r, first)  e = Expand(u, shape)  b = Gather(places, e)  c = Gather(segments, kinds)  s = Add(a, b)
+        t = Add(s, c)  n = LayerNormalization<epsilon=1e-12>(t, gain, shift)  y = com.microsoft.Attention<num_heads=2>(n, w, bias) }"""
+    rng = np.random.default_rng(0)
+    tables = {name: np.float32(rng.normal(0, 0.002, (32, 768))) for name in ("words", "places", "segments")}
+    model = parse(text, **tables, gain=np.ones(768, "f"), shift=(768,), w=(768, 48), bias=(48,))
+    feed = {"ids": rng.integers(0, 32, (1, 8)), "kinds": np.zeros((1, 8), np.int64)}
+    loaded = as_loaded(convert(model, fuse=False).model, feed, tmp_path)
+    assert relative_error(run_emulated(loaded, feed)["y"], run_plain(model, feed)["y"]) < 5e-3
+
+
+def test_an_excluded_norm_passes_for_tensorrt_too(tmp_path):
+    body = f"{CENTRED}  #p = Pow(#c, two)  #v = ReduceMean<axes=[-1]>(#p)  #e = Add(#v, eps)  #r = Sqrt(#e)  #d = Div(#c, #r)"
+    text = f"""g (float[b,16] x) => (float[b,16] y) <float two = {{2}}, float eps = {{1e-5}}> {{ h = MatMul(x, w)
+        {body.replace("$", "h").replace("#", "")}  g = Mul(d, gain)  n = Add(g, gain)  y = MatMul(n, w) }}"""
+    model, feed = (
+        parse(text, w=(16, 16), gain=(16,)),
+        {"x": np.random.default_rng(0).standard_normal((3, 16), np.float32)},
+    )
+    for node in model.graph.node:
+        node.name = node.output[0]
+    result = convert(model, target="tensorrt", exclude=["d"], check=True).model
+    assert (
+        relative_error(run_emulated(as_loaded(result, feed, tmp_path), feed)["y"], run_plain(model, feed)["y"]) < 5e-3
+    )

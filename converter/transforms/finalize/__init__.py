@@ -16,6 +16,7 @@ from .constant_work import ConstantWork
 from .conv_channels import ConvChannels
 from .factors import FactorBarrier
 from .gemm_rows import GemmRows
+from .kernel_barriers import KernelBarrier
 from .norm_epsilons import DefaultEpsilon, OneEpsilon
 from .norm_rows import NormRows
 from .odd_gelu import OddGelu
@@ -34,11 +35,11 @@ class LowerComposites(Pattern):
 
 # In the order in which they run.
 STEPS = (
-    *(NormRows, CentredNorms, DefaultEpsilon, OneEpsilon, RmsNormKernel, OddGelu, LowerComposites),
+    *(NormRows, CentredNorms, DefaultEpsilon, OneEpsilon, RmsNormKernel, OddGelu, KernelBarrier, LowerComposites),
     *(ConstantWork, GemmRows, ConvChannels, FactorBarrier, NormBarrier, CastOrder),
     *(TransposeBarrier, Fp32Sums, RecurrenceBarrier),
 )
-_ALWAYS = (LowerComposites, TransposeBarrier)  # Any target's result may be run on the CPU provider.
+_ALWAYS = (LowerComposites, NormBarrier, TransposeBarrier)  # Any target's result may be run on the CPU provider.
 
 
 def finalize(model: ir.Model, target: Target) -> None:

@@ -152,7 +152,4 @@ def _new_tokens(call: Call, heads: Axis, views: list[list[View]]) -> tuple[list[
     else:
         chosen = [call.cheapest(whole(each), axes) for each, axes in zip(views, layouts, strict=True)]
         inputs = [arrange(view, axes, builder) for view, axes in zip(chosen, layouts, strict=True)]
-        if source(inputs[0], attention.last, ROTARY, STANDARD_ROTARY):
-            # The runtime would move that rotary embedding inside, and take its tables to be by position.
-            inputs[0] = builder.add("Reshape", inputs[0], [0, 0, -1])
     return inputs, chosen, [*(packed.nodes if packed else ()), *(node for view in chosen for node in view.nodes)]
