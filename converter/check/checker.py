@@ -78,11 +78,13 @@ class Checker:
         seen = list(map(probes.read, all_ran(results[: len(trials)])))
         # The model may well refuse a changed sample.
         beyond = (probes.read(each) if isinstance(each, dict) else {} for each in results[len(trials) :])
-        grown = [edges.grown(model, seen[index], next(beyond), change) for index, change in resized.items()]
+        pairs = [(seen[index], next(beyond), change) for index, change in resized.items()]
+        grown = [edges.grown(model, *each) for each in pairs]
+        faint = {name for each in pairs for name in edges.faint(model, *each)}
         loud = [(edges.loudest(leading[index], roles), seen[index], next(beyond)) for index in louder]
         limits = {str(each.name): float(dtype.max) for each in observable(model) if (dtype := STORED_AS.of(each))}
         usual = next((each.usual for each in resized.values()), "")
-        return edges.Edges(merged(seen), merged(grown), loud, edges.steepest(model), limits, usual)
+        return edges.Edges(merged(seen), merged(grown), loud, edges.steepest(model), limits, usual, faint)
 
     def with_more_samples(self) -> "Checker | None":
         """For a result whose error is near the tolerance, and so may pass it on other samples of the same kind."""

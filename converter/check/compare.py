@@ -101,7 +101,7 @@ def finds_nothing(result: Any, labels: np.ndarray | None, partition: Partition) 
     """Whether a whole map of probabilities, for one row of the batch, is too small for fp16."""
     if not isinstance(result, np.ndarray) or result.ndim < 2:
         return False
-    numbers = [number for number, part in enumerate(partition.parts) if part.is_probability and part.is_computed]
+    numbers = [number for number, part in enumerate(partition.parts) if part.may_find_nothing and part.is_computed]
     rows = (
         row if labels is None else row[labels[index] == number]
         for number in numbers
@@ -144,9 +144,9 @@ def _judge_part(pairs: Sequence[Pair], part: Part, tolerance: float, must_vary: 
         return Finding(max(_lost_kind(expected, actual), *(float(np.mean(a != b)) / FLIPS for a, b in flat)), silence)
     typical = rms(expected)
     # A sample in which nothing was found has probabilities too small to be judged among themselves.
-    scales = [typical if part.is_probability or each.size < _FEW else 0 for each, _ in flat]
+    scales = [typical if part.may_find_nothing or each.size < _FEW else 0 for each, _ in flat]
     worst = max(relative_error(*each, scale) for each, scale in zip(flat, scales, strict=True))
-    if part.is_probability and (peak := float(expected.max())) < _FAINT:
+    if part.may_find_nothing and (peak := float(expected.max())) < _FAINT:
         if peak < _SUBNORMAL or tolerance < worst < _GROSS:
             return Finding(min(worst, tolerance), f"holds probabilities of at most {peak:.1g}")
     elif (

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,8 +10,9 @@ import onnx_ir as ir
 
 from ..analysis.flow import float_sources, sources, upstream
 from ..analysis.roles import Role
-from ..graph.nodes import FLOAT, SHAPE_READERS, is_tensor, op, operands, size, walk, weight
+from ..graph.nodes import FLOAT, SHAPE_READERS, is_tensor, key, op, operands, opset_of, size, walk, weight
 from ..ops import MOVEMENT, NORMS
+from ..ops.terms import most_terms
 from ..precision.plan import Range, Ranges
 from ..runtime.cpu import Feed
 from ..samples.sizes import open_axes, symbol
@@ -23,6 +24,8 @@ _LISTED = 8
 _LARGE = 1 << 20  # A sample with more elements is halved, not doubled.
 # A sum grows at least with the root of its length. Less than this is chance.
 _LEAST_POWER = 0.4
+_PAIRS = 1.5  # A tensor whose size grows with a higher power has an entry for each pair of positions.
+_LEAST_SHARE = 2.0**-17  # fp16 rounds this by up to 0.4%.
 _SUMMING = (
     "CumSum",
     "Einsum",
@@ -143,6 +146,30 @@ def grown(model: ir.Model, before: Ranges, after: Ranges, change: Resized) -> di
     return found
 
 
+def faint(model: ir.Model, before: Ranges, after: Ranges, change: Resized) -> Iterator[str]:
+    """The shares of a sum over so many positions, at the usual sizes, that fp16 has few digits for them.
+
+    A Softmax over an image's pixels makes such. One between all pairs of positions is never run on so many.
+    """
+
+    def power(old: float, new: float) -> float:
+        return math.log(new / old) / math.log(change.ratio)
+
+    for node in (node for node in walk(model.graph) if op(node) in ("Div", "Softmax") and change.room > 1):
+        name = key(node)
+        if name not in before or name not in after or not (before[name].peak and after[name].peak):
+            continue
+        seen = before[name], after[name]
+        if power(*(math.prod(each.shape) for each in seen)) > _PAIRS:
+            continue
+        if op(node) == "Softmax":  # Some input leaves it flat, however it peaks on the samples.
+            old, new = (1 / (most_terms(node, [each.shape], opset_of(node, model)) or 1) for each in seen)
+        else:
+            old, new = (each.peak for each in seen)
+        if (fall := power(old, new)) <= -_LEAST_POWER and old * change.room ** max(fall, -1) < _LEAST_SHARE:
+            yield name
+
+
 @dataclass(frozen=True)
 class Edges:
     """Of a model in fp32, or of an emulation."""
@@ -159,6 +186,8 @@ class Edges:
     """The most that each tensor may hold that the model itself stores in 16 bits."""
     usual: str = ""
     """The usual sizes for this kind of input, in words."""
+    faint: Collection[str] = ()
+    """The tensors that are too small for fp16 at those sizes."""
 
     def largest_input(self, limits: Mapping[str, float]) -> float:
         """How large float inputs may be before one of these tensors passes its limit."""

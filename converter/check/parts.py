@@ -28,7 +28,7 @@ from ..graph.nodes import (
     walk,
     weight,
 )
-from ..ops import BIAS_INPUT, MOVEMENT, RANDOM
+from ..ops import BIAS_INPUT, MOVEMENT, RANDOM, RESHAPES
 
 _MOST_PARTS = 32
 _SQUASHING = ("HardSigmoid", "Sigmoid", "Softmax")
@@ -42,6 +42,12 @@ class Part(NamedTuple):
     """Whether floats were computed for it from the inputs. If not, rounding cannot hide in it, whatever it holds."""
     is_probability: bool = False
     tensor: str = ""
+    is_distribution: bool = False
+    """Whether its probabilities sum to 1. Small ones then say that there are many, and not that nothing was found."""
+
+    @property
+    def may_find_nothing(self) -> bool:
+        return self.is_probability and not self.is_distribution
 
 
 class Partition(NamedTuple):
@@ -84,7 +90,8 @@ class Parts:
         carriers = upstream([value], lambda node: op(node) in _KEEP_PROBABILITIES)
         makers = [each.producer() for each in (value, *(each for node in carriers for each in float_sources(node)))]
         ends = [op(node) for node in makers if node not in carriers]
-        return Part(value in self._computed, all(name in _SQUASHING for name in ends), str(value.name))
+        is_whole = ends == ["Softmax"] and all(op(node) in (*RESHAPES, "Cast", "Transpose") for node in carriers)
+        return Part(value in self._computed, all(name in _SQUASHING for name in ends), str(value.name), is_whole)
 
     def partition(self, output: ir.Value, editor: Editor) -> Partition:
         """Gives the model an output with the labels, if this one has several parts."""

@@ -7,16 +7,19 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from ..analysis.flow import downstream
 from ..graph.edit import in_chunks
-from ..graph.nodes import FLOAT, is_tensor, op, readers, walk
-from ..ops import DEQUANTISERS
+from ..graph.nodes import FLOAT, FLOAT16, is_tensor, key, op, operand, operands, readers, walk, weight
+from ..ops import DEQUANTISERS, LAYERS, MOVEMENT
 from ..ops.layers import GATHER_BLOCKS
-from .plan import Ranges
+from .plan import Ranges, Refusal
 
 # Up to this size a constant is taken to be written by hand, so that each of its entries matters.
 _FEW = 16
 # Samples understate real ranges.
 _HEADROOM = 2
+_CARRIERS = MOVEMENT | {"Cast", "Dropout", "Mul"}
+TOO_FAINT = Refusal("range", "its values are shares of a sum, and shrink too far with the sizes")
 
 
 class _Summary(NamedTuple):
@@ -130,3 +133,17 @@ def out_of_range(
             yield producer, f"its result {trouble}"
         for reader in readers(value):
             yield reader, f"its input {trouble}"
+
+
+def too_faint(model: ir.Model, names: Container[str], dtype: ir.DataType) -> list[ir.Node]:
+    """The nodes that make, carry and read these tensors, which fall below fp16's range as the sizes grow."""
+    makers = [node for node in walk(model.graph) if key(node) in names and dtype == FLOAT16]
+    carriers = [*makers, *downstream((node.outputs[0] for node in makers), lambda node: op(node) in _CARRIERS)]
+    return [*carriers, *(reader for node in carriers for value in node.outputs for reader in readers(value))]
+
+
+def is_bias(tensor: ir.TensorProtocol, node: ir.Node) -> bool:
+    """Whether the node adds it to a layer's or a norm's result. Training leaves one near 0 if a norm takes it out."""
+    if op(node) == "Add":
+        return any(op(value.producer()) in LAYERS for value in operands(node))
+    return op(node) in (*LAYERS, "InstanceNormalization", "LayerNormalization") and weight(operand(node, 2)) is tensor

@@ -40,7 +40,7 @@ from ..transforms.fuse.low_weights import matrices
 from ..transforms.widen import low_before
 from .cost import CASTS_COST_MORE, FEWER_CASTS, Payoff
 from .edges import move_casts, reads_low
-from .fit import ConstantFit, out_of_range
+from .fit import ConstantFit, is_bias, out_of_range
 from .long_sums import LONG_SUMS, before_outliers, long_sums, with_pooled_sums
 from .masks import find_masks
 from .plan import REPAIRED, Constraints, Decision, Plan, Refusal
@@ -287,8 +287,12 @@ class Planner:
         tensors = {str(value.name): value.const_value for value in values if value and value not in self.masks.limits}
         if op(node) == "ConstantOfShape" and node.outputs[0] not in self.masks.limits:
             tensors[key(node)] = attribute(node, "value")
-        found = ((name, self.constants.misfit(each, node)) for name, each in tensors.items() if each is not None)
-        return next(((name, why) for name, why in found if why), None)
+        for name, tensor in tensors.items():
+            why = None if tensor is None else self.constants.misfit(tensor, node)
+            # A bias may round to nothing. If the sum is as small, its range keeps it in fp32.
+            if tensor is not None and why and not (why == "too small" and is_bias(tensor, node)):
+                return name, why
+        return None
 
 
 def _has_floats(node: ir.Node) -> bool:

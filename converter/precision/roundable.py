@@ -33,6 +33,7 @@ from .rules import SMALL_TYPES, SUMS
 
 _LEAST_EPSILON = 2.0**-30  # The inverse of its root is half of fp16's largest number.
 _LONGEST_VECTOR = 1 << 13  # Its length overflows fp16 only if its entries are over 700 on average.
+_LONGEST_LOGIT = 16
 _LARGEST_EXACT = 256  # bf16 holds every integer up to it.
 
 
@@ -167,15 +168,20 @@ def _before_moves(value: ir.Value) -> ir.Value:
 
 
 def rounded_sums(model: ir.Model, wide_sums: Mapping[str, Container[str]]) -> set[ir.Node]:
-    """Sums that gain nothing from fp32: the kernel adds in fp32 (`wide_sums`), and the next layer rounds at once."""
+    """Sums that gain nothing from fp32: the kernel adds in fp32 (`wide_sums`), and the next layer rounds at once.
+
+    So does a short one that is only a gate's logit.
+    """
     rounding = leading_to_layers(model, MOVEMENT)
+    gates = {node for node in walk(model.graph) if op(node) == "Sigmoid"}
     sums = [node for node in walk(model.graph) if op(node) in wide_sums]
     # Linear attention's divisor may be spelled out as a Mul and a sum. It is then a layer like the others.
     divisors = {node for node in sums if is_dot_product(node) and _only_divides(node, COMPOSITE_DOMAIN)}
     factors = (producer(operands(node)[0]) for node in divisors)
     rounding |= {node for node in factors if is_read_only_by(node, divisors)}
     divisors |= {node for node in sums if _is_short_length(node) and _only_divides(node, COMPOSITE_DOMAIN, "")}
-    rounded = (node for node in sums if is_read_only_by(node, rounding) or node in divisors)
+    logits = {node for node in sums if is_read_only_by(node, gates) and (_count(node) or math.inf) <= _LONGEST_LOGIT}
+    rounded = (node for node in sums if is_read_only_by(node, rounding) or node in divisors or node in logits)
     return {node for node in rounded if _position(node) in wide_sums[op(node)]}
 
 

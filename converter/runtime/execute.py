@@ -11,6 +11,8 @@ from ..errors import CannotRunError, InputError, one_line
 _MISSING = re.compile(
     r"not implemented for CPU|Type 'tensor\(bfloat16\)' .* of operator \(\w*(Attention|Skip|Gelu|Rotary)"
 )
+# The place in the runtime's source and the condition that failed there, which come before the words for a user.
+_ASSERTION = re.compile(r"\S+\.(h|cc):\d+ .*? was false\. (?=\w)")
 _open: dict[str, Any] = {}
 
 
@@ -99,4 +101,5 @@ def _refusals(path: str, usual: type[CannotRunError]) -> Iterator[None]:
         require_distinct_domains(error)
         is_missing = type(error).__name__ == "NotImplemented" or _MISSING.search(one_line(error))
         kind = MissingKernelError if is_missing else usual
-        raise kind(one_line(error).replace(path, "the model")[:400]) from None
+        message = _ASSERTION.sub("", one_line(error)).replace(path, "the model")
+        raise kind(message[:400]) from None

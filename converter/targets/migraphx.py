@@ -29,7 +29,6 @@ TARGET = Target(
     legalizations=("NaN guard", "infinite triangle", "skipped axes", "missing op", "Einsum in pairs"),
     # The provider takes the fused attention ops, but MIGraphX then refuses their bias or ignores their causal flag.
     fusions=("tied weight", "attention", "bias and GELU", "padded matrix"),
-    steps=("cast order",),
     refuses={
         "ArgMax": is_set("select_last_index"),
         "ArgMin": is_set("select_last_index"),

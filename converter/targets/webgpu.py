@@ -131,7 +131,6 @@ TARGET = Target(
         "constant work",
         "Gemm rows",
         "Conv channels",
-        "cast order",
     ),
     notices={
         "fp16": "The browser needs WebGPU's shader-f16 feature.",

@@ -201,3 +201,26 @@ def test_a_bias_seen_to_hold_only_its_two_constants_does_not_widen_the_scores():
     model, feed = graph(body, inputs=", int64[4,4] n"), {"x": np.ones((4, 4)), "n": np.arange(16).reshape(4, 4)}
     assert precisions(convert(model, check=True, data=feed, io_dtype="low"))["y"] == "fp16"
     assert precisions(convert(model, io_dtype="low"))["y"] == "fp32"
+
+
+@pytest.mark.parametrize("body", ["y = Add(h, b)", "y = Gemm(h, w, b)", "y = LayerNormalization(h, g, b)"])
+def test_a_bias_that_training_left_near_zero_keeps_no_layer_in_fp32(body):
+    model = graph(
+        f"{body.replace('y =', 'a =')}  r = Relu(a)  y = MatMul(r, w)", b=np.full(4, 1e-7, np.float32), g=(4,)
+    )
+    result = convert(model)
+    assert not in_fp32(result) and worst_error(model, result.model) < 3e-3
+
+
+def test_a_tiny_bias_counts_where_the_layers_result_is_as_small():
+    body = "s = Mul(h, least)  t = MatMul(s, w)  a = Add(t, b)  r = Relu(a)  y = Mul(r, big)"
+    model = graph(body, b=np.full(4, 1e-7, np.float32), least=np.float32(1e-7))
+    assert worst_error(model, convert(model, check=True).model) < 3e-3
+
+
+@pytest.mark.parametrize(("terms", "is_low"), [(4, True), (64, False)])
+def test_a_short_sum_that_is_a_gates_logit_follows_its_input(terms, is_low):
+    body = "e = MatMul(h, v)  s = ReduceSum(e, last)  g = Sigmoid(s)  m = Mul(g, h)  y = MatMul(m, w)"
+    model = graph(body, v=(4, terms), last=np.int64([-1]))
+    result = convert(model)
+    assert ("s" not in in_fp32(result)) == is_low and worst_error(model, result.model) < 3e-3

@@ -146,6 +146,29 @@ def test_a_layer_on_a_transposed_batch_loads(sizes, between, excluded, target, t
     assert relative_error(on_cpu.run(None, feed)[0], run_plain(model, feed)["y"]) < 2e-3
 
 
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = Softplus(h)  t = Transpose<perm=[1,0,2]>(s)  r = Relu(t)  u = Transpose<perm=[0,2,1]>(r)  y = MatMul(v, u)",
+        "u = If(yes) <then_branch = a () => (float[?,?,16] t) { g = MatMul(h, w)  t = Transpose<perm=[1,0,2]>(g) },"
+        " else_branch = b () => (float[?,?,16] e) { e = Softplus(h) }>  y = MatMul(u, v)",
+    ],
+)
+def test_a_layer_loads_where_the_runtime_brings_a_transpose_to_it(body, dtype, tmp_path):
+    text = f"g (float[3,5,16] x) => (float[?,?,?] y) <bool yes = {{1}}> {{ h = MatMul(x, w)  {body} }}"
+    model, feed = parse(text, w=(16, 16), v=(16, 16)), {"x": np.ones((3, 5, 16), np.float32)}
+    model.graph.node[-1].name = "last"
+    for excluded in ([], ["last"]):
+        result = convert(model, dtype=dtype, exclude=excluded).model
+        assert (
+            relative_error(run_emulated(as_loaded(result, feed, tmp_path), feed)["y"], run_plain(model, feed)["y"])
+            < 2e-2
+        )
+        if dtype == "fp16":
+            onnxruntime.InferenceSession(result.SerializeToString(), providers=["CPUExecutionProvider"])
+
+
 @pytest.mark.parametrize(("order", "values", "turned"), [("qk", "x", 4), ("kq", "x", 32), ("qk", "e", 32)])
 def test_a_rotary_embedding_stays_outside_a_grouped_attention(order, values, turned, tmp_path):
     """Inside, these would not run, swap Q and K, and project V from another tensor."""

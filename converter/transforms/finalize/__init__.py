@@ -10,7 +10,7 @@ from ...targets import Target
 from ..driver import Pattern, apply_in_turn
 from ..normalise import denormalise
 from .attributes import ATTRIBUTE_STEPS
-from .casts import CastOrder, NormBarrier, RecurrenceBarrier, TransposeBarrier
+from .casts import NormBarrier, RecurrenceBarrier, TransposeBarrier
 from .centred_norms import CentredNorms
 from .constant_work import ConstantWork
 from .conv_channels import ConvChannels
@@ -36,7 +36,7 @@ class LowerComposites(Pattern):
 # In the order in which they run.
 STEPS = (
     *(NormRows, CentredNorms, DefaultEpsilon, OneEpsilon, RmsNormKernel, OddGelu, KernelBarrier, LowerComposites),
-    *(ConstantWork, GemmRows, ConvChannels, FactorBarrier, NormBarrier, CastOrder),
+    *(ConstantWork, GemmRows, ConvChannels, FactorBarrier, NormBarrier),
     *(TransposeBarrier, Fp32Sums, RecurrenceBarrier),
 )
 _ALWAYS = (LowerComposites, NormBarrier, TransposeBarrier)  # Any target's result may be run on the CPU provider.

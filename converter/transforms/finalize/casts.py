@@ -1,11 +1,12 @@
 """Casts that a runtime's own rewrites would move to where the model no longer loads."""
 
+from collections.abc import Iterator
+
 import onnx_ir as ir
 
-from ...analysis.flow import downstream
-from ...graph.nodes import FLOAT, attribute, is_low, is_tensor, op, operands, size, walk
-from ...graph.notes import EXCLUDED
-from ...ops import MOVEMENT
+from ...analysis.flow import downstream, is_plain, upstream
+from ...graph.nodes import FLOAT, attribute, is_low, is_tensor, op, operands, producer, size, sole_reader, walk
+from ...ops import MOVEMENT, RESHAPES
 from ...ops.layers import FUSED_MATMUL
 from ..driver import Pattern
 
@@ -27,43 +28,26 @@ class NormBarrier(Pattern):
         return self.builder.barrier(self.builder.copy(node, *node.inputs))
 
 
-class CastOrder(Pattern):
-    """Cast before a Transpose that feeds a MatMul.
-
-    ONNX Runtime swaps the two itself, to fuse the Transpose into the MatMul. If it then finds that it cannot, as when
-    the batch axis moves, it is left with a Cast that has no kernel, and the session fails to load.
-    """
-
-    kind, roots = "cast order", ("Cast",)
-
-    def rewrite(self, node: ir.Node) -> ir.Value | None:
-        earlier = operands(node)[0].producer()
-        if earlier is None or op(earlier) != "Transpose" or earlier.graph is not node.graph:
-            return None
-        # The runtime first merges Transposes, so the order that it will find is not known.
-        order, products = attribute(earlier, "perm", ()), ("MatMul", FUSED_MATMUL)
-        if len(order) <= 2 or not any(op(each) in products for each in node.outputs[0].consumers()):
-            return None
-        if EXCLUDED.of(earlier):  # It must stay fp32, so it is hidden from the runtime.
-            return self.builder.barrier(self.builder.copy(node, *node.inputs))
-        return self.builder.add("Transpose", self.builder.copy(node, *earlier.inputs), perm=order)
-
-
 class TransposeBarrier(Pattern):
-    """Hide a Transpose of the batch axis from a MatMul whose other operand has another rank, as a weight does.
+    """Hide a Transpose of the batch axis from a MatMul that cannot take it in.
 
-    No provider can fuse those two, but with a Cast between them it tries, as in `CastOrder`. The CPU provider puts its
-    own Cast there, and then crashes the process.
+    ONNX Runtime moves a Cast from between the two in order to fuse them. If it then finds that the MatMul's operands
+    differ in rank, it is left with a Cast that has no kernel, and fails to load or crashes. The CPU provider puts such
+    a Cast before every 16-bit MatMul.
     """
 
     kind, roots = "transpose barrier", ("Transpose",)
 
     def rewrite(self, node: ir.Node) -> ir.Value | None:
-        if not _moves_batch_inwards(node):
-            return None
         path = [node.outputs[0], *(each.outputs[0] for each in downstream(node.outputs, _is_taken_out))]
-        products = (each for value in path for each in value.consumers() if op(each) in ("MatMul", FUSED_MATMUL))
-        if not any(map(is_low, path)) or all(map(self._has_equal_ranks, products)):
+        products = [each for value in path for each in value.consumers() if op(each) in ("MatMul", FUSED_MATMUL)]
+        # The runtime inlines an If whose condition it can compute.
+        may_go_on = node.graph is not self.editor.model.graph and any(value.is_graph_output() for value in path)
+        if not (products or may_go_on) or not any(map(is_low, path)):
+            return None
+        if not any(map(_moves_batch_inwards, _merged_orders(node))):
+            return None
+        if not may_go_on and all(map(is_low, path)) and all(map(self._has_equal_ranks, products)):
             return None
         return self.builder.barrier(self.builder.copy(node, *node.inputs))
 
@@ -101,9 +85,21 @@ def _is_taken_out(node: ir.Node) -> bool:
     return is_factor or op(node) in ("Cast", "Dropout", "Identity")
 
 
-def _moves_batch_inwards(transpose: ir.Node) -> bool:
+def _merged_orders(transpose: ir.Node) -> Iterator[list[int]]:
+    """Its order of axes, and those that it gets if the runtime pushes an earlier Transpose down into it."""
+    yield (order := list(attribute(transpose, "perm", ())))
+
+    def lets_through(node: ir.Node) -> bool:
+        return is_plain(node) and op(node) not in ("Transpose", *RESHAPES) and sole_reader(node.outputs[0]) is not None
+
+    between = upstream(transpose.inputs, lets_through)
+    for value in (value for node in (transpose, *between) for value in operands(node)):
+        if op(value.producer()) == "Transpose" and len(earlier := attribute(producer(value), "perm", ())) == len(order):
+            yield [earlier[axis] for axis in order]
+
+
+def _moves_batch_inwards(order: list[int]) -> bool:
     """Whether the first axis becomes one of the last two, and the others keep their order."""
-    order = list(attribute(transpose, "perm", ()))
     others = [axis for axis in order if axis]
     return len(order) > 2 and 0 in order[-2:] and order[0] == 1 and others == sorted(others)
 

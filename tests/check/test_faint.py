@@ -1,0 +1,56 @@
+"""Values that are right on the samples, and too small for fp16 at the sizes that people use."""
+
+import numpy as np
+import pytest
+
+from amp_convert import convert_model, verify_model
+from helpers import convert, in_fp32, parse, worst_error
+
+SHARES = {
+    "softmax": "p = Softmax(f)",
+    "division": "g = Sigmoid(f)  t = ReduceSum(g, last)  p = Div(g, t)",
+}
+FRAME = {"image": np.random.default_rng(0).standard_normal((1, 3, 1080, 1920), np.float32) / 4}
+
+
+def heatmap(shares, end="y = Identity(p)", result="float[1,1,?]", size="H,W"):
+    text = f"""g (float[1,3,{size}] image) => ({result} y) <int64[3] flat = {{0, 0, -1}}, int64[1] last = {{-1}}> {{
+        c = Conv<pads=[1,1,1,1]>(image, w)  r = Relu(c)  h = Conv(r, v)  f = Reshape(h, flat)  {shares}  {end} }}"""
+    return parse(text, w=(8, 3, 3, 3), v=np.random.default_rng(0).standard_normal((1, 8, 1, 1), np.float32) / 8)
+
+
+@pytest.mark.parametrize("shares", SHARES)
+def test_shares_of_an_image_are_right_on_a_large_one(shares):
+    result = convert(model := heatmap(SHARES[shares]), check=True)
+    assert result.check.status == "passed" and result.summary()["heavy_ops"]["low"] == 2
+    assert worst_error(model, result.model, FRAME) < 2e-3
+
+
+@pytest.mark.parametrize("shares", SHARES)
+def test_the_product_that_pools_by_them_stays_fp32(shares, tmp_path):
+    end = "t2 = Transpose<perm=[0,2,1]>(p)  e = Reshape(r, flat)  y = MatMul(e, t2)"
+    result = convert(model := heatmap(SHARES[shares], end, "float[1,8,1]"), check=True)
+    assert "y" in in_fp32(result) and worst_error(model, result.model, FRAME) < 2e-3
+    result.save_plan(plan := tmp_path / "plan.json")
+    assert convert_model(model, plan=plan).model == result.model
+
+
+def test_they_stay_16_bit_at_a_small_fixed_size_and_in_bf16():
+    end = "t2 = Transpose<perm=[0,2,1]>(p)  e = Reshape(r, flat)  y = MatMul(e, t2)"
+    for size, dtype in (("64,64", "fp16"), ("H,W", "bf16")):
+        result = convert(heatmap(SHARES["softmax"], end, "float[1,8,1]", size), check=True, dtype=dtype)
+        assert "shrink" not in str(result)
+
+
+def test_attention_between_an_images_pixels_stays_16_bit():
+    end = """e = Reshape(r, flat)  q = Transpose<perm=[0,2,1]>(e)  s = MatMul(q, e)  a = Softmax(s)  o = MatMul(a, q)
+        y = Add(o, q)"""
+    assert not in_fp32(convert(heatmap("", end, "float[1,?,8]"), check=True)) & {"s", "a", "o"}
+
+
+def test_verify_fails_a_large_flat_heatmap_beside_small_ones():
+    model = heatmap(SHARES["softmax"])
+    result = convert(model).model  # With no check, nothing measures how it shrinks.
+    small = {"image": FRAME["image"][..., :32, :32]}
+    assert verify_model(model, result, data=[small]).status == "passed"
+    assert verify_model(model, result, data=[small, FRAME]).status == "failed"
