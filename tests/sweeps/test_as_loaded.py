@@ -151,6 +151,7 @@ def test_a_layer_on_a_transposed_batch_loads(sizes, between, excluded, target, t
     "body",
     [
         "s = Softplus(h)  t = Transpose<perm=[1,0,2]>(s)  r = Relu(t)  u = Transpose<perm=[0,2,1]>(r)  y = MatMul(v, u)",
+        "t = Transpose<perm=[1,0,2]>(h)  r = Relu(t)  u = Transpose<perm=[0,2,1]>(r)  y = MatMul(v, u)",
         "u = If(yes) <then_branch = a () => (float[?,?,16] t) { g = MatMul(h, w)  t = Transpose<perm=[1,0,2]>(g) },"
         " else_branch = b () => (float[?,?,16] e) { e = Softplus(h) }>  y = MatMul(u, v)",
     ],
@@ -158,8 +159,9 @@ def test_a_layer_on_a_transposed_batch_loads(sizes, between, excluded, target, t
 def test_a_layer_loads_where_the_runtime_brings_a_transpose_to_it(body, dtype, tmp_path):
     text = f"g (float[3,5,16] x) => (float[?,?,?] y) <bool yes = {{1}}> {{ h = MatMul(x, w)  {body} }}"
     model, feed = parse(text, w=(16, 16), v=(16, 16)), {"x": np.ones((3, 5, 16), np.float32)}
-    model.graph.node[-1].name = "last"
-    for excluded in ([], ["last"]):
+    for node in model.graph.node:
+        node.name = f"make_{node.output[0]}"
+    for excluded in ([], ["make_u"], ["make_y"]):
         result = convert(model, dtype=dtype, exclude=excluded).model
         assert (
             relative_error(run_emulated(as_loaded(result, feed, tmp_path), feed)["y"], run_plain(model, feed)["y"])

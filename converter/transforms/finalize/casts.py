@@ -5,12 +5,13 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from ...analysis.flow import downstream, is_plain, upstream
-from ...graph.nodes import FLOAT, attribute, is_low, is_tensor, op, operands, producer, size, sole_reader, walk
+from ...graph.nodes import FLOAT, attribute, is_low, is_tensor, op, operands, producer, size, walk
 from ...ops import MOVEMENT, RESHAPES
 from ...ops.layers import FUSED_MATMUL
 from ..driver import Pattern
 
 _RECURRENCES = ("GRU", "LSTM", "RNN", "Scan")
+_LAYOUT = ("Transpose", *RESHAPES)
 
 
 class NormBarrier(Pattern):
@@ -43,11 +44,10 @@ class TransposeBarrier(Pattern):
         products = [each for value in path for each in value.consumers() if op(each) in ("MatMul", FUSED_MATMUL)]
         # The runtime inlines an If whose condition it can compute.
         may_go_on = node.graph is not self.editor.model.graph and any(value.is_graph_output() for value in path)
-        if not (products or may_go_on) or not any(map(is_low, path)):
-            return None
-        if not any(map(_moves_batch_inwards, _merged_orders(node))):
-            return None
-        if not may_go_on and all(map(is_low, path)) and all(map(self._has_equal_ranks, products)):
+        if all(map(is_low, path)):
+            products = [each for each in products if not self._has_equal_ranks(each)]
+        is_in_reach = may_go_on or (products and any(map(is_low, path)))
+        if not is_in_reach or not any(map(_moves_batch_inwards, _merged_orders(node))):
             return None
         return self.builder.barrier(self.builder.copy(node, *node.inputs))
 
@@ -88,11 +88,7 @@ def _is_taken_out(node: ir.Node) -> bool:
 def _merged_orders(transpose: ir.Node) -> Iterator[list[int]]:
     """Its order of axes, and those that it gets if the runtime pushes an earlier Transpose down into it."""
     yield (order := list(attribute(transpose, "perm", ())))
-
-    def lets_through(node: ir.Node) -> bool:
-        return is_plain(node) and op(node) not in ("Transpose", *RESHAPES) and sole_reader(node.outputs[0]) is not None
-
-    between = upstream(transpose.inputs, lets_through)
+    between = upstream(transpose.inputs, lambda node: is_plain(node) and op(node) not in _LAYOUT, operands)
     for value in (value for node in (transpose, *between) for value in operands(node)):
         if op(value.producer()) == "Transpose" and len(earlier := attribute(producer(value), "perm", ())) == len(order):
             yield [earlier[axis] for axis in order]
