@@ -23,7 +23,7 @@ from ..samples.feeder import Feeder, Stepper, around
 from ..samples.generate import Generator, InputRanges, most_steps
 from ..samples.prose import prose_samples
 from ..samples.sample import ARRAYS, Sample, spread
-from ..samples.sizes import SIZES, SampleShapes, Sizes, affordable
+from ..samples.sizes import LAST_RESORTS, SIZES, SampleShapes, Sizes, affordable
 from ..samples.streams import long_stream
 from ..spelling import warn
 from .compare import Finding, Metric, finds_nothing, follows_padding, judge, real_tokens, with_other_padding
@@ -177,13 +177,13 @@ class Reference:
         """
         refusals, tried, accepted = [], [], list[tuple[Feed, Sizes]]()
         steps = self._generator.most_steps if self._iterates else 0
-        for sizes, other in SIZES:
+        for sizes, other in (*SIZES, *LAST_RESORTS):
             if sizes == SIZES[0][0] and steps:  # An error may build up along the axis that is stepped through.
                 other = other._replace(tokens=min(steps, sizes.steps), signal=min(steps, sizes.steps))
-            is_least = sizes.tokens == 1
+            is_last_resort = (sizes, other) in LAST_RESORTS
             sizes, other = self._affordable(sizes), self._affordable(other)
             outline, other_outline = (_outline(self._generator.samples(each, count=1)[0]) for each in (sizes, other))
-            if outline in tried or (accepted and is_least):
+            if outline in tried or (accepted and is_last_resort):
                 continue
             samples = self._samples(sizes)
             if other_outline != outline:
@@ -290,7 +290,7 @@ class Reference:
             self._keep_useful([each._replace(forced=forced) for each in self.trials if not each.forced][:4])
             failed.append(forced)
         if self.criteria.samples is not None and self._coverage.ways_in(self.expected):
-            for sizes in (each for pair in SIZES[:3] for each in pair):
+            for sizes in (each for pair in SIZES for each in pair):
                 try:
                     self._keep_useful([Trial(each) for each in self._generator.samples(self._affordable(sizes))])
                 except CannotRunError:  # Nothing can be made up for this model.

@@ -148,6 +148,12 @@ class Builder:
         flat = self.add("Flatten", value, axis=min(rank(value) or 0, 1))
         return self.reshape_exactly(flat, self.add("Shape", value))
 
+    def behind_barrier(self, node: ir.Node, *inputs: ir.Value) -> ir.Value:
+        """A one-output node again, perhaps with other inputs of the same shapes, and a barrier after it."""
+        result = self.copy(node, *(inputs or node.inputs))
+        result.shape = node.outputs[0].shape
+        return self.barrier(result)
+
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return value if value.dtype == dtype else self.add("Cast", value, shape=value.shape, to=dtype)
 

@@ -7,10 +7,22 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from ..analysis.flow import downstream
+from ..analysis.flow import downstream, upstream
 from ..graph.edit import in_chunks
-from ..graph.nodes import FLOAT, FLOAT16, is_tensor, key, op, operand, operands, readers, walk, weight
-from ..ops import DEQUANTISERS, LAYERS, MOVEMENT
+from ..graph.nodes import (
+    FLOAT,
+    FLOAT16,
+    attribute,
+    is_tensor,
+    key,
+    op,
+    operand,
+    operand_orders,
+    operands,
+    readers,
+    walk,
+)
+from ..ops import DEQUANTISERS, LAYERS, MOVEMENT, NORMS
 from ..ops.layers import GATHER_BLOCKS
 from .plan import Ranges, Refusal
 
@@ -19,6 +31,8 @@ _FEW = 16
 # Samples understate real ranges.
 _HEADROOM = 2
 _CARRIERS = MOVEMENT | {"Cast", "Dropout", "Mul"}
+_STEEP = ("Div", "Log", "LpNormalization", "Pow", "Reciprocal", "Sign", "Sqrt")
+_REAL_EPSILON = 1e-7  # A norm then magnifies the rounding of a subnormal number to 1e-4 at most.
 TOO_FAINT = Refusal("range", "its values are shares of a sum, and shrink too far with the sizes")
 
 
@@ -142,8 +156,24 @@ def too_faint(model: ir.Model, names: Container[str], dtype: ir.DataType) -> lis
     return [*carriers, *(reader for node in carriers for value in node.outputs for reader in readers(value))]
 
 
-def is_bias(tensor: ir.TensorProtocol, node: ir.Node) -> bool:
-    """Whether the node adds it to a layer's or a norm's result. Training leaves one near 0 if a norm takes it out."""
-    if op(node) == "Add":
-        return any(op(value.producer()) in LAYERS for value in operands(node))
-    return op(node) in (*LAYERS, "InstanceNormalization", "LayerNormalization") and weight(operand(node, 2)) is tensor
+def negligible_biases(model: ir.Model) -> set[tuple[ir.Node, str | None]]:
+    """The biases that may round to nothing, by reader and name. Training leaves one near 0 if it has no effect.
+
+    A row of zeros comes out as the bias alone. So one counts if it may reach a norm with no real epsilon, or a divisor.
+    """
+
+    def magnifies(node: ir.Node) -> bool:
+        return attribute(node, "epsilon", 1e-5) < _REAL_EPSILON if op(node) in NORMS else op(node) in _STEEP
+
+    def passes_on(node: ir.Node) -> bool:
+        return op(node) not in (*NORMS, "Sigmoid", "Softmax")
+
+    def biases(node: ir.Node) -> list[ir.Value | None]:
+        if op(node) == "Add":
+            return [bias for data, bias in operand_orders(node) if op(data.producer()) in LAYERS]
+        return [operand(node, 2)] if op(node) in (*LAYERS, *NORMS) else []
+
+    nodes = list(walk(model.graph))
+    ends = {operands(node)[op(node) == "Div"] for node in nodes if magnifies(node)}
+    ends.update(value for node in upstream(list(ends), passes_on) for value in operands(node))
+    return {(node, bias.name) for node in nodes if ends.isdisjoint(node.outputs) for bias in biases(node) if bias}

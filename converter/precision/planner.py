@@ -9,6 +9,7 @@ theirs. None of this depends on the order of the nodes.
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from enum import Enum, auto
+from functools import cached_property
 
 import onnx_ir as ir
 
@@ -40,7 +41,7 @@ from ..transforms.fuse.low_weights import matrices
 from ..transforms.widen import low_before
 from .cost import CASTS_COST_MORE, FEWER_CASTS, Payoff
 from .edges import move_casts, reads_low
-from .fit import ConstantFit, is_bias, out_of_range
+from .fit import ConstantFit, negligible_biases, out_of_range
 from .long_sums import LONG_SUMS, before_outliers, long_sums, with_pooled_sums
 from .masks import find_masks
 from .plan import REPAIRED, Constraints, Decision, Plan, Refusal
@@ -288,11 +289,15 @@ class Planner:
         if op(node) == "ConstantOfShape" and node.outputs[0] not in self.masks.limits:
             tensors[key(node)] = attribute(node, "value")
         for name, tensor in tensors.items():
-            why = None if tensor is None else self.constants.misfit(tensor, node)
-            # A bias may round to nothing. If the sum is as small, its range keeps it in fp32.
-            if tensor is not None and why and not (why == "too small" and is_bias(tensor, node)):
+            why = tensor is not None and self.constants.misfit(tensor, node)
+            # If the sum is as small as the bias, its range keeps it in fp32.
+            if why and not (why == "too small" and (node, name) in self._negligible_biases):
                 return name, why
         return None
+
+    @cached_property
+    def _negligible_biases(self) -> set[tuple[ir.Node, str | None]]:
+        return negligible_biases(self.model)
 
 
 def _has_floats(node: ir.Node) -> bool:

@@ -43,7 +43,11 @@ SIZES = (
     (Sizes(2, 32, 64, 64, 16000, 1000), Sizes(1, 21, 37, 160, 24037, 7)),
     (Sizes(1, 32, 16000, 224, 48000, 20), Sizes(2, 8, 128, 256, 512, 3)),
     (Sizes(1, 8, 3000, 256, 576, 5), Sizes(1, 16, 256, 512, 288, 2)),
+)
+# For a model that takes none of those. In the second pair, the first axis may be the items that a TopK picks from.
+LAST_RESORTS = (
     (Sizes(1, 1, 1, 1, 1, 1), Sizes(1, 2, 2, 2, 2, 1)),
+    (Sizes(128, 8, 16, 32, 512, 5), Sizes(1031, 4, 8, 16, 256, 2)),
 )
 
 

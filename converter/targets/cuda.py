@@ -26,7 +26,6 @@ _GRID_LIMIT = 65535  # Of a launch's second and third axes, on which these kerne
 _UNFUSED_CAUSAL = 8192  # The unfused kernel keeps a causal row in shared memory, which is full near 12,000 tokens.
 _FAST_HEAD_SIZES = range(8, 257, 8)
 _OFFSETS_LIMIT = 12287  # The TensorRT attention kernels keep an offset for each row in 48 KiB of shared memory.
-_LOUD_BIAS = 2.0**-4  # The rounding of a number near 1 is 0.2% of this.
 _CONTRIB = AttentionForm(
     "",
     longest_causal=_UNFUSED_CAUSAL,
@@ -69,20 +68,13 @@ def _sums_one_operand(node: "ir.Node") -> bool:
     return bool(arrow) and any(terms.count(each) == 1 and each not in result for each in filter(str.isalpha, terms))
 
 
-def _has_loud_bias(layer: "ir.Node") -> bool:
-    """Whether most of its channels are far from 0 when its input is silent."""
-    is_layer = layer.op_type in ("Conv", "ConvTranspose", "Gemm") and layer.attributes.get_float("beta", 1.0) == 1
-    terms = layer.inputs[2:] if is_layer else layer.inputs if layer.op_type == "Add" else ()
-    biases = (each.const_value for each in terms if each is not None and not each.is_graph_input())
-    return any(each is not None and (abs(each.numpy()) >= _LOUD_BIAS).mean() >= 0.5 for each in biases)
-
-
 def may_be_quiet(node: "ir.Node") -> bool:
-    """Its error is that of a number near 1. That is harmless after a norm or a bias, and where 1 is added after."""
+    """Its error is that of a number near 1. That is harmless after a norm, and where 1 is added to the result.
+
+    A large bias before it is not enough: a later norm takes the bias out, and magnifies the error on a dark image.
+    """
     maker = node.inputs[0] and node.inputs[0].producer()
     if maker and maker.op_type in ("GroupNormalization", "InstanceNormalization", "LayerNormalization"):
-        return False
-    if maker and _has_loud_bias(maker):
         return False
 
     def adds_one(reader: "ir.Node") -> bool:

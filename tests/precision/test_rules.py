@@ -212,6 +212,12 @@ def test_a_bias_that_training_left_near_zero_keeps_no_layer_in_fp32(body):
     assert not in_fp32(result) and worst_error(model, result.model) < 3e-3
 
 
+@pytest.mark.parametrize("norm", ["LayerNormalization<epsilon=1e-12>(r, g)", "LpNormalization(r)"])
+def test_a_tiny_bias_counts_where_a_norm_magnifies_it_in_a_row_of_zeros(norm):
+    model = graph(f"a = Add(h, b)  r = Abs(a)  y = {norm}", b=np.float32([1, 2, 5, 9]) * 1e-7, g=(4,))
+    assert worst_error(model, convert(model).model, {"x": np.zeros((4, 4), np.float32)}) < 3e-3
+
+
 def test_a_tiny_bias_counts_where_the_layers_result_is_as_small():
     body = "s = Mul(h, least)  t = MatMul(s, w)  a = Add(t, b)  r = Relu(a)  y = Mul(r, big)"
     model = graph(body, b=np.full(4, 1e-7, np.float32), least=np.float32(1e-7))

@@ -216,3 +216,10 @@ def test_sizes_are_cut_where_attention_among_pixels_would_be_large():
         s = MatMul(t, f)  a = Softmax(s)  y = MatMul(a, t) }"""
     result = convert(parse(text, k=(4, 3, 2, 2), flat=np.array([0, 4, -1])), check=True, target="onnx")
     assert result.check.status == "passed" and "h 32, 64;" in str(result)
+
+
+@pytest.mark.parametrize("count", [5, 1000])
+def test_the_first_axis_is_long_enough_for_a_topk_along_it(count):
+    text = """g (float[batch,16] query, float[items,16] table) => (float[batch,?] y, int64[batch,?] found)
+        { h = MatMul(query, w)  s = Gemm<transB=1>(h, table)  y, found = TopK(s, k) }"""
+    assert convert(parse(text, w=(16, 16), k=np.array([count])), check=True).check.status == "passed"

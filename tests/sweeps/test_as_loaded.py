@@ -152,12 +152,16 @@ def test_a_layer_on_a_transposed_batch_loads(sizes, between, excluded, target, t
     [
         "s = Softplus(h)  t = Transpose<perm=[1,0,2]>(s)  r = Relu(t)  u = Transpose<perm=[0,2,1]>(r)  y = MatMul(v, u)",
         "t = Transpose<perm=[1,0,2]>(h)  r = Relu(t)  u = Transpose<perm=[0,2,1]>(r)  y = MatMul(v, u)",
+        "s = Softplus(h)  a = Transpose<perm=[1,0,2]>(s)  b = Transpose<perm=[1,0,2]>(h)  u = Add(a, b)  y = MatMul(u, v)",
+        "a = Transpose<perm=[1,0,2]>(h)  u = Concat<axis=0>(a, a)  y = MatMul(u, v)",
+        "s = Softplus(h)  a = Unsqueeze(s, first)  t = Transpose<perm=[0,2,1,3]>(a)  u = ReduceMax<axes=[0], keepdims=0>(t)"
+        "  y = MatMul(u, v)",
         "u = If(yes) <then_branch = a () => (float[?,?,16] t) { g = MatMul(h, w)  t = Transpose<perm=[1,0,2]>(g) },"
         " else_branch = b () => (float[?,?,16] e) { e = Softplus(h) }>  y = MatMul(u, v)",
     ],
 )
 def test_a_layer_loads_where_the_runtime_brings_a_transpose_to_it(body, dtype, tmp_path):
-    text = f"g (float[3,5,16] x) => (float[?,?,?] y) <bool yes = {{1}}> {{ h = MatMul(x, w)  {body} }}"
+    text = f"g (float[3,5,16] x) => (float[?,?,?] y) <bool yes = {{1}}, int64[1] first = {{0}}> {{ h = MatMul(x, w)  {body} }}"
     model, feed = parse(text, w=(16, 16), v=(16, 16)), {"x": np.ones((3, 5, 16), np.float32)}
     for node in model.graph.node:
         node.name = f"make_{node.output[0]}"
@@ -216,3 +220,21 @@ def test_an_excluded_norm_passes_for_tensorrt_too(tmp_path):
     assert (
         relative_error(run_emulated(as_loaded(result, feed, tmp_path), feed)["y"], run_plain(model, feed)["y"]) < 5e-3
     )
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = Transpose<perm=[1,0,2]>(h)  u = MatMul(t, w)  y = Transpose<perm=[1,0,2]>(u)",
+        "m = ReduceMean<axes=[1,2]>(h)  c = Sub(h, m)  p = Mul(c, c)  v = ReduceMean<axes=[1,2]>(p)  e = Add(v, eps)"
+        "  r = Sqrt(e)  n = Div(c, r)  y = MatMul(n, w)",
+    ],
+)
+def test_an_empty_batch_runs_at_an_opset_whose_reshape_takes_0_for_a_copy(body):
+    model = parse(
+        f"g (float[b,s,16] x) => (float[b,s,16] y) <float eps = {{1e-5}}> {{ h = MatMul(x, w)  {body} }}",
+        13,
+        w=(16, 16),
+    )
+    session = onnxruntime.InferenceSession(convert(model).model.SerializeToString(), providers=["CPUExecutionProvider"])
+    assert session.run(None, {"x": np.zeros((0, 5, 16), np.float32)})[0].shape == (0, 5, 16)

@@ -172,15 +172,6 @@ def test_an_elu_whose_small_values_do_not_count_is_16_bit(nodes):
     assert not in_fp32(convert(between_layers(nodes, one=f32(1), g=(16,))))
 
 
-@pytest.mark.parametrize(("size", "is_low"), [(0.07, True), (0.01, False)])
-@pytest.mark.parametrize("nodes", ["b = Add(h, bias)  a = Elu(b)", "b = Gemm(h, u, bias)  a = Elu(b)"])
-def test_an_elu_is_16_bit_behind_a_bias_that_keeps_it_from_silence(nodes, size, is_low):
-    model = between_layers(nodes, bias=f32([size, -size] * 8), u=(16, 16))
-    result = convert(model)
-    assert ("a" not in in_fp32(result)) == is_low
-    assert worst_error(model, result.model, {"x": f32(RNG.normal(0, 2e-3, (8, 16)))}) < 4e-3
-
-
 @pytest.mark.parametrize("reduction", ["none", "add", "mul", "max"])
 @pytest.mark.parametrize(("op", "shape"), [("ScatterElements", (1, 16)), ("ScatterND", (1, 1))])
 def test_a_result_with_a_scatter_runs_on_the_cpu_provider(op, shape, reduction):

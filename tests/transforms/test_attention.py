@@ -6,7 +6,7 @@ import pytest
 
 from amp_convert import convert_model
 from graphs import SIZES, assert_same, attributes, feed, fused, ints, reasons, session
-from helpers import dry_run, op_counts, parse, relative_error, run_emulated
+from helpers import convert, dry_run, op_counts, parse, relative_error, run_emulated, worst_error
 
 f32 = np.float32
 PROJECTIONS = """
@@ -299,3 +299,11 @@ def test_any_layout(seed):
     result, fusions = fused(model, "onnx" if seed % 2 else "cuda")
     assert not op_counts(result)["Softmax"], reasons(fusions)
     assert_same(result, model, SIZES[:1])
+
+
+def test_attention_between_channels_of_a_dynamic_length_is_left_as_it_is():
+    text = """g (float[b,8,n] x) => (float[b,8,n] y) { a = Conv(x, w)  q = LpNormalization(a)  c = Conv(x, u)
+        k = LpNormalization(c)  v = Conv(x, r)  t = Transpose<perm=[0,2,1]>(k)  s = MatMul(q, t)  p = Softmax(s)
+        o = MatMul(p, v)  y = Conv(o, u) }"""
+    model = parse(text, w=(8, 8, 1), u=(8, 8, 1), r=(8, 8, 1))
+    assert worst_error(model, convert(model).model) < 5e-3

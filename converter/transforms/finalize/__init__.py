@@ -10,7 +10,7 @@ from ...targets import Target
 from ..driver import Pattern, apply_in_turn
 from ..normalise import denormalise
 from .attributes import ATTRIBUTE_STEPS
-from .casts import NormBarrier, RecurrenceBarrier, TransposeBarrier
+from .casts import NormBarrier, RecurrenceBarrier
 from .centred_norms import CentredNorms
 from .constant_work import ConstantWork
 from .conv_channels import ConvChannels
@@ -24,6 +24,7 @@ from .size_guards import guard_sizes
 from .size_names import separate_size_names
 from .skip_norms import RmsNormKernel
 from .sums import Fp32Sums
+from .transposed_batches import TransposeBarrier
 
 
 class LowerComposites(Pattern):

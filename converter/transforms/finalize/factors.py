@@ -56,7 +56,7 @@ class FactorBarrier(Pattern):
         if op(node) in ("MatMul", FUSED_MATMUL):
             return self._product(node)
         is_unsafe = self._spoils_weights(node) if op(node) == "Conv" else _has_rounded_offset(node)
-        return self.builder.barrier(self.builder.copy(node, *node.inputs)) if is_unsafe else None
+        return self.builder.behind_barrier(node) if is_unsafe else None
 
     def _product(self, node: ir.Node) -> ir.Value | None:
         first, second, after = (
@@ -68,8 +68,8 @@ class FactorBarrier(Pattern):
         if all(is_normal_fp16(math.prod(pick(each, 1) for each in sizes)) for pick in (min, max)):
             return None
         pairs = zip(operands(node), (first, second), strict=True)
-        product = self.builder.copy(node, *(self.builder.barrier(each) if found else each for each, found in pairs))
-        return self.builder.barrier(product) if after else product
+        inputs = [self.builder.barrier(each) if found else each for each, found in pairs]
+        return self.builder.behind_barrier(node, *inputs) if after else self.builder.copy(node, *inputs)
 
     def _spoils_weights(self, conv: ir.Node) -> bool:
         factors, kernel = list(self._factors(conv.outputs[0], is_after=True)), weight(uncast(operands(conv)[1]))

@@ -18,7 +18,7 @@ class KernelBarrier(Pattern):
     def rewrite(self, node: ir.Node) -> ir.Value | None:
         result = node.outputs[0]
         is_fused = _starts_an_embedding(result) if op(node) == "Gather" else _is_grouped_query(result)
-        return self.builder.barrier(self.builder.copy(node, *node.inputs)) if is_fused and is_low(result) else None
+        return self.builder.behind_barrier(node) if is_fused and is_low(result) else None
 
 
 def _is_grouped_query(value: ir.Value) -> bool:

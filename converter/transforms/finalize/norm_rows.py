@@ -102,7 +102,8 @@ class NormRows(Pattern):
     def _joined(self, first: list[int], rest: ir.Value) -> ir.Value:
         if (fixed := weight(rest)) is not None:
             return self.builder.constant([*first, *fixed.numpy()])
-        return self.builder.add("Concat", first, rest, axis=0)
+        # Without the Abs, the runtime makes -1 of a computed size, which says nothing beside an empty batch.
+        return self.builder.add("Abs", self.builder.add("Concat", first, rest, axis=0))
 
 
 def _fixed_sizes(norm: ir.Node, axes: int) -> list[int] | None:

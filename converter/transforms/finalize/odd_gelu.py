@@ -21,7 +21,7 @@ class OddGelu(Pattern):
         if any(divide(size, 2) is not None for size in self.shapes[node.inputs[0]] or ()):
             return None
         if op(node) == "Tanh":
-            return self.builder.barrier(self.builder.copy(node, *node.inputs))
+            return self.builder.behind_barrier(node)
         return self.builder.widened(node)
 
 

@@ -87,9 +87,9 @@ def packing(
 
 def _columns(present: Axis, wanted: Axis) -> np.ndarray | None:
     free = [factor for factor in present if factor.pick is None]
-    if set(free) != set(wanted):
-        return None
     sizes = [factor.size for factor in present if isinstance(factor.size, int)]
+    if set(free) != set(wanted) or len(sizes) < len(present):
+        return None
     numbers = np.arange(np.prod(sizes, dtype=int)).reshape(sizes)
     picked = numbers[tuple(slice(None) if factor.pick is None else factor.pick for factor in present)]
     return picked.transpose([free.index(factor) for factor in wanted]).ravel()
