@@ -26,6 +26,7 @@ from .overflow import Proof, prove_any
 from .probes import RangeProbes, merged, observable
 from .reference import Criteria
 from .runner import TrialRunner, runnable
+from .shares import faint_shares
 from .trace import TensorError, error_by_tensor, first_bad
 from .trials import Coverage, Trial
 from .verdict import Verdict
@@ -80,7 +81,7 @@ class Checker:
         beyond = (probes.read(each) if isinstance(each, dict) else {} for each in results[len(trials) :])
         pairs = [(seen[index], next(beyond), change) for index, change in resized.items()]
         grown = [edges.grown(model, *each) for each in pairs]
-        faint = {name for each in pairs for name in edges.faint(model, *each)}
+        faint = {name for each in pairs for name in faint_shares(model, *each)}
         loud = [(edges.loudest(leading[index], roles), seen[index], next(beyond)) for index in louder]
         limits = {str(each.name): float(dtype.max) for each in observable(model) if (dtype := STORED_AS.of(each))}
         usual = next((each.usual for each in resized.values()), "")

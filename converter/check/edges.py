@@ -10,9 +10,8 @@ import onnx_ir as ir
 
 from ..analysis.flow import float_sources, sources, upstream
 from ..analysis.roles import Role
-from ..graph.nodes import FLOAT, SHAPE_READERS, is_tensor, key, op, operands, opset_of, size, walk, weight
+from ..graph.nodes import FLOAT, SHAPE_READERS, is_tensor, op, operands, size, walk, weight
 from ..ops import MOVEMENT, NORMS
-from ..ops.terms import most_terms
 from ..precision.plan import Range, Ranges
 from ..runtime.cpu import Feed
 from ..samples.sizes import open_axes, symbol
@@ -24,11 +23,6 @@ _LISTED = 8
 _LARGE = 1 << 20  # A sample with more elements is halved, not doubled.
 # A sum grows at least with the root of its length. Less than this is chance.
 _LEAST_POWER = 0.4
-_SHARING = ("Div", "Exp", "Mul", "Pow", "Reciprocal", "Softmax")
-_MOST_ENTRIES = 1 << 30
-_LEAST_FALL = -0.7  # A share falls with the inverse of the positions.
-_PEAK_SHARES = 3  # The largest share is taken to be so many times the usual one.
-_LEAST_SHARE = 2.0**-17  # fp16 rounds this by up to 0.4%.
 _SUMMING = (
     "CumSum",
     "Einsum",
@@ -147,31 +141,6 @@ def grown(model: ir.Model, before: Ranges, after: Ranges, change: Resized) -> di
                     found[name] = before[name].times(change.room ** min(power, 2))._replace(is_grown=True)
                     growing.add(value)
     return found
-
-
-def faint(model: ir.Model, before: Ranges, after: Ranges, change: Resized) -> Iterator[str]:
-    """The shares of a sum over so many positions, at the usual sizes, that fp16 has few digits for them.
-
-    A Softmax over an image's pixels makes such, as does a mask times the inverse of its area.
-    """
-
-    def power(old: float, new: float) -> float:
-        return math.log(new / old) / math.log(change.ratio)
-
-    for node in (node for node in walk(model.graph) if op(node) in _SHARING and change.room > 1):
-        name = key(node)
-        if name not in before or name not in after or not (before[name].peak and after[name].peak):
-            continue
-        seen = before[name], after[name]
-        counts = [math.prod(each.shape) for each in seen]
-        # One with an entry for each pair of positions is out of memory long before a 4K image.
-        room = min(change.room, (_MOST_ENTRIES / counts[0]) ** (1 / max(power(*counts), 1)))
-        if op(node) == "Softmax":  # Some input leaves it flat, however it peaks on the samples.
-            old, new = (1 / (most_terms(node, [each.shape], opset_of(node, model)) or 1) for each in seen)
-        else:
-            old, new = (each.peak / _PEAK_SHARES for each in seen)
-        if (fall := power(old, new)) <= _LEAST_FALL and old * room ** max(fall, -2) < _LEAST_SHARE:
-            yield name
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 from ..check.checker import Checker
-from ..graph.nodes import key, stands_for
+from ..graph.nodes import key, origins, readers, stands_for
+from ..precision.plan import TOO_FAINT
+from .driver import variant
 from .job import Job
 from .margins import add_margin
 from .plan_file import StoredPlan, digest
@@ -15,8 +17,11 @@ def check(job: Job) -> None:
     if job.stored is not None:
         _check_replay(job, job.stored)
     elif job.checker is not None:
+        _hold_faint(job)
         job.verdict = job.checker.check(job.model)
         _settle(job, job.checker)
+        if job.verdict.status != "failed" and _hold_faint(job):  # A repair may have left an attention unfused.
+            return check(job)
         if job.verdict.errors and job.verdict.status != "failed":
             holds_for = (*job.verdict.holds_for, *job.edges.statements(_limits(job)))
             job.verdict = replace(job.verdict, holds_for=holds_for)
@@ -33,6 +38,24 @@ def _settle(job: Job, checker: Checker) -> None:
     if job.has_default_tolerance:
         add_margin(repair)
     repair.hold_unjudged()
+
+
+def _hold_faint(job: Job) -> bool:
+    """Keep in fp32 what would underflow at the usual sizes, and what reads it. Returns whether that changed the job.
+
+    CUDA's fused attention kernels never store their probabilities, so only the finished model shows what is left.
+    """
+    if job.options.dtype != "fp16" or job.options.lists_only or job.options.weights_only or not job.edges.faint:
+        return False
+    has_kernels = any(form.needs_alignment for form in job.target.attention)
+    fused = (each for each in job.fusions.outcomes if each.op.endswith("Attention") and not each.unfused)
+    inside = {name for each in fused if has_kernels for name in each.nodes}
+    makers = [node for node in job.planner.nodes if key(node) in job.edges.faint and inside.isdisjoint(origins(node))]
+    nodes = [*makers, *(reader for node in makers for value in node.outputs for reader in readers(value))]
+    if (constraints := job.constraints.holding(nodes, TOO_FAINT)).held.keys() == job.constraints.held.keys():
+        return False
+    job.adopt(variant(job, constraints=constraints))
+    return True
 
 
 def _limits(job: Job) -> dict[str, float]:

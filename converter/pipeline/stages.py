@@ -19,7 +19,6 @@ from ..ops.composites import STANDARD_SINCE
 from ..ops.layers import BLOCKS_SINCE, MATMUL_N_BITS
 from ..precision import selection
 from ..precision.cast import rewrite
-from ..precision.fit import TOO_FAINT, too_faint
 from ..precision.long_sums import with_pooled_sums
 from ..precision.planner import Planner
 from ..precision.quantised import is_weight_only
@@ -148,9 +147,7 @@ def observe_ranges(job: Job) -> None:
         job.edges = job.checker.calibrate(runnable, tensors)
     except CannotRunError as error:
         job.notices += (f"No range was observed, so nothing was rescaled: {error}.",)
-    faint = () if job.options.lists_only else too_faint(job.model, job.edges.faint, job.options.low)
-    held = dict.fromkeys((each.output for each in stands_for(*faint)), TOO_FAINT) | dict(job.constraints.held)
-    job.constraints = replace(job.constraints, ranges=merged([job.edges.ranges, job.edges.grown]), held=held)
+    job.constraints = replace(job.constraints, ranges=merged([job.edges.ranges, job.edges.grown]))
 
 
 def choose_scales(job: Job) -> None:

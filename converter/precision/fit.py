@@ -7,33 +7,19 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from ..analysis.flow import downstream, upstream
+from ..analysis.flow import upstream
 from ..graph.edit import in_chunks
-from ..graph.nodes import (
-    FLOAT,
-    FLOAT16,
-    attribute,
-    is_tensor,
-    key,
-    op,
-    operand,
-    operand_orders,
-    operands,
-    readers,
-    walk,
-)
-from ..ops import DEQUANTISERS, LAYERS, MOVEMENT, NORMS
+from ..graph.nodes import FLOAT, attribute, is_tensor, op, operand, operand_orders, operands, readers, walk
+from ..ops import DEQUANTISERS, LAYERS, NORMS
 from ..ops.layers import GATHER_BLOCKS
-from .plan import Ranges, Refusal
+from .plan import Ranges
 
 # Up to this size a constant is taken to be written by hand, so that each of its entries matters.
 _FEW = 16
 # Samples understate real ranges.
 _HEADROOM = 2
-_CARRIERS = MOVEMENT | {"Cast", "Dropout", "Mul"}
 _STEEP = ("Div", "Log", "LpNormalization", "Pow", "Reciprocal", "Sign", "Sqrt")
 _REAL_EPSILON = 1e-7  # A norm then magnifies the rounding of a subnormal number to 1e-4 at most.
-TOO_FAINT = Refusal("range", "its values are shares of a sum, and shrink too far with the sizes")
 
 
 class _Summary(NamedTuple):
@@ -147,13 +133,6 @@ def out_of_range(
             yield producer, f"its result {trouble}"
         for reader in readers(value):
             yield reader, f"its input {trouble}"
-
-
-def too_faint(model: ir.Model, names: Container[str], dtype: ir.DataType) -> list[ir.Node]:
-    """The nodes that make, carry and read these tensors, which fall below fp16's range as the sizes grow."""
-    makers = [node for node in walk(model.graph) if key(node) in names and dtype == FLOAT16]
-    carriers = [*makers, *downstream((node.outputs[0] for node in makers), lambda node: op(node) in _CARRIERS)]
-    return [*carriers, *(reader for node in carriers for value in node.outputs for reader in readers(value))]
 
 
 def negligible_biases(model: ir.Model) -> set[tuple[ir.Node, str | None]]:

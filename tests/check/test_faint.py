@@ -10,15 +10,24 @@ SHARES = {
     "softmax": "p = Softmax(f)",
     "division": "g = Sigmoid(f)  t = ReduceSum(g, last)  p = Div(g, t)",
     "inverse": "g = Sigmoid(f)  t = ReduceSum(g, last)  i = Reciprocal(t)  p = Mul(g, i)",
+    "epsilon": "g = Softmax(f)  p = Add(g, eps)",
+    "smoothed": "g = Softmax(f)  p = AveragePool<kernel_shape=[3], pads=[1,1]>(g)",
     "logarithm": "g = LogSoftmax(f)  p = Exp(g)",
 }
 FRAME = {"image": np.random.default_rng(0).standard_normal((1, 3, 1080, 1920), np.float32) / 4}
 
 
 def heatmap(shares, end="y = Identity(p)", result="float[1,1,?]", size="H,W"):
-    text = f"""g (float[1,3,{size}] image) => ({result} y) <int64[3] flat = {{0, 0, -1}}, int64[1] last = {{-1}}> {{
+    text = f"""g (float[1,3,{size}] image) => ({result} y) <int64[3] flat = {{0, 0, -1}}, int64[1] last = {{-1}},
+        float eps = {{1e-10}}> {{
         c = Conv<pads=[1,1,1,1]>(image, w)  r = Relu(c)  h = Conv(r, v)  f = Reshape(h, flat)  {shares}  {end} }}"""
-    return parse(text, w=(8, 3, 3, 3), v=np.random.default_rng(0).standard_normal((1, 8, 1, 1), np.float32) / 8)
+    return parse(
+        text,
+        w=(8, 3, 3, 3),
+        u=(8, 8),
+        queries=(1, 4, 8),
+        v=np.random.default_rng(0).standard_normal((1, 8, 1, 1), np.float32) / 8,
+    )
 
 
 @pytest.mark.parametrize("shares", SHARES)
@@ -48,6 +57,22 @@ def test_attention_between_an_images_pixels_stays_16_bit():
     end = """e = Reshape(r, flat)  q = Transpose<perm=[0,2,1]>(e)  s = MatMul(q, e)  a = Softmax(s)  o = MatMul(a, q)
         y = Add(o, q)"""
     assert not in_fp32(convert(heatmap("", end, "float[1,?,8]"), check=True)) & {"s", "a", "o"}
+
+
+def test_a_layer_is_16_bit_once_the_shares_are_scaled_back():
+    end = """n = Size(f)  a = Cast<to=1>(n)  m = Mul(p, a)  e = Reshape(r, flat)  g = Mul(e, m)
+        t2 = Transpose<perm=[0,2,1]>(g)  y = MatMul(t2, u)"""
+    model = heatmap(SHARES["softmax"], end, "float[1,?,8]")
+    result = convert(model, check=True)
+    assert "y" not in in_fp32(result) and worst_error(model, result.model, FRAME) < 5e-3
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_a_few_queries_on_all_pixels_are_16_bit_only_in_a_fused_kernel(fuse):
+    end = """e = Reshape(r, flat)  b = Transpose<perm=[0,2,1]>(e)  k = MatMul(b, u)  t = Transpose<perm=[0,2,1]>(k)
+        s = MatMul(queries, t)  a = Softmax(s)  y = MatMul(a, b)"""
+    result = convert(model := heatmap("", end, "float[1,4,8]"), check=True, fuse=fuse)
+    assert ("a" in in_fp32(result)) != fuse and worst_error(model, result.model, FRAME) < 5e-3
 
 
 def test_a_product_of_two_softmaxes_is_right_on_many_points():

@@ -156,13 +156,15 @@ def test_a_layer_on_a_transposed_batch_loads(sizes, between, excluded, target, t
         "a = Transpose<perm=[1,0,2]>(h)  u = Concat<axis=0>(a, a)  y = MatMul(u, v)",
         "s = Softplus(h)  a = Unsqueeze(s, first)  t = Transpose<perm=[0,2,1,3]>(a)  u = ReduceMax<axes=[0], keepdims=0>(t)"
         "  y = MatMul(u, v)",
+        "t = Transpose<perm=[1,0,2]>(x)  r = Reshape(t, rows)  u = Reshape(r, whole)  g = MatMul(u, v)  y = Add(g, u)",
         "u = If(yes) <then_branch = a () => (float[?,?,16] t) { g = MatMul(h, w)  t = Transpose<perm=[1,0,2]>(g) },"
         " else_branch = b () => (float[?,?,16] e) { e = Softplus(h) }>  y = MatMul(u, v)",
     ],
 )
 def test_a_layer_loads_where_the_runtime_brings_a_transpose_to_it(body, dtype, tmp_path):
     text = f"g (float[3,5,16] x) => (float[?,?,?] y) <bool yes = {{1}}, int64[1] first = {{0}}> {{ h = MatMul(x, w)  {body} }}"
-    model, feed = parse(text, w=(16, 16), v=(16, 16)), {"x": np.ones((3, 5, 16), np.float32)}
+    sizes = dict(rows=np.array([-1, 16]), whole=np.array([5, 3, 16]))
+    model, feed = parse(text, w=(16, 16), v=(16, 16), **sizes), {"x": np.ones((3, 5, 16), np.float32)}
     for node in model.graph.node:
         node.name = f"make_{node.output[0]}"
     for excluded in ([], ["make_u"], ["make_y"]):

@@ -10,8 +10,9 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from ...analysis.flow import downstream, is_plain, sources
+from ...analysis.flow import downstream, is_plain, sources, upstream
 from ...graph.nodes import SHAPE_READERS, attribute, bodies, is_low, op, operands, walk
+from ...ops import RESHAPES
 from ...ops.layers import FUSED_MATMUL
 from ..driver import Pattern
 
@@ -54,6 +55,10 @@ class TransposeBarrier(Pattern):
 def _lets_through(node: ir.Node) -> bool:
     if op(node) != "Reshape":
         return is_plain(node) and op(node) not in (*SHAPE_READERS, "Flatten")
-    # At fixed sizes, one that only moves axes of size 1 is taken for a Transpose.
-    before, after = (value.shape for value in (operands(node)[0], node.outputs[0]))
-    return before is not None and after is not None and sorted(map(str, before)) == sorted(map(str, after))
+    # At fixed sizes, a run of Reshapes is merged, and taken for a Transpose if it only moves axes of size 1.
+    result = node.outputs[0]
+    if result.shape is None:
+        return False
+    run = upstream([result], lambda each: op(each) in RESHAPES, lambda each: operands(each)[:1])
+    sizes = (sorted(map(str, operands(each)[0].shape or ())) for each in run)
+    return sorted(map(str, result.shape)) in sizes or any(op(each) == "Reshape" for each in result.consumers())
