@@ -113,6 +113,16 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("worker", places, indirect=True)
 
 
+@pytest.fixture(autouse=True)
+def same_random_numbers(request):
+    """A module's `RNG` gives a test the same numbers, whichever tests its worker ran before."""
+    generator = getattr(getattr(request.module, "RNG", None), "bit_generator", None)
+    state = generator and generator.state
+    yield
+    if generator:
+        generator.state = state
+
+
 @pytest.fixture(scope="session")
 def workers():
     started = {}

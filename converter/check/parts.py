@@ -33,6 +33,7 @@ from ..ops import BIAS_INPUT, MOVEMENT, RANDOM, RESHAPES
 _MOST_PARTS = 32
 _SQUASHING = ("HardSigmoid", "Sigmoid", "Softmax")
 _KEEP_PROBABILITIES = MOVEMENT | {"Cast", "If", "MaxPool", "Mul", "ReduceMax", "ReduceMean", "Resize", "TopK"}
+_KEEP_DISTRIBUTIONS = frozenset({*RESHAPES, "Cast", "ReduceMean", "Transpose"})
 # These make zeros of their own, which would pass for the first part.
 _MOVES = MOVEMENT - {"Pad", "Trilu", "Where"}
 
@@ -90,7 +91,7 @@ class Parts:
         carriers = upstream([value], lambda node: op(node) in _KEEP_PROBABILITIES)
         makers = [each.producer() for each in (value, *(each for node in carriers for each in float_sources(node)))]
         ends = [op(node) for node in makers if node not in carriers]
-        is_whole = ends == ["Softmax"] and all(op(node) in (*RESHAPES, "Cast", "Transpose") for node in carriers)
+        is_whole = ends == ["Softmax"] and _KEEP_DISTRIBUTIONS.issuperset(map(op, carriers))
         return Part(value in self._computed, all(name in _SQUASHING for name in ends), str(value.name), is_whole)
 
     def partition(self, output: ir.Value, editor: Editor) -> Partition:

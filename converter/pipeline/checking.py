@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from ..check.checker import Checker
 from ..graph.nodes import key, origins, readers, stands_for
-from ..precision.plan import TOO_FAINT
-from .driver import variant
+from ..precision.plan import READS_FAINT, TOO_FAINT
+from . import stages
+from .driver import BUILD, run
 from .job import Job
 from .margins import add_margin
 from .plan_file import StoredPlan, digest
@@ -51,10 +52,12 @@ def _hold_faint(job: Job) -> bool:
     fused = (each for each in job.fusions.outcomes if each.op.endswith("Attention") and not each.unfused)
     inside = {name for each in fused if has_kernels for name in each.nodes}
     makers = [node for node in job.planner.nodes if key(node) in job.edges.faint and inside.isdisjoint(origins(node))]
-    nodes = [*makers, *(reader for node in makers for value in node.outputs for reader in readers(value))]
-    if (constraints := job.constraints.holding(nodes, TOO_FAINT)).held.keys() == job.constraints.held.keys():
+    takers = [reader for node in makers for value in node.outputs for reader in readers(value)]
+    constraints = job.constraints.holding(makers, TOO_FAINT).holding(takers, READS_FAINT)
+    if constraints.held.keys() == job.constraints.held.keys():
         return False
-    job.adopt(variant(job, constraints=constraints))
+    job.constraints, job.model = constraints, job.prepared
+    run(job, (stages.study, stages.decide, *BUILD), "again: ")  # The study settles the outputs' types.
     return True
 
 

@@ -88,6 +88,7 @@ class Plan:
 REPAIRED = Refusal("repair", "in 16 bits the model missed its tolerance")
 NEAR_MISS = Refusal("repair", "in 16 bits the model came so near its tolerance that other inputs may miss it")
 TOO_FAINT = Refusal("shares", "its values are shares of a sum, and shrink too far with the sizes")
+READS_FAINT = Refusal("shares", "it reads shares of a sum, which shrink too far with the sizes")
 UNJUDGED = Refusal("unjudged", "no sample judged it")
 PAST_BOUND = Refusal("bound", "the weights allow an overflow here, and no sample was run")
 

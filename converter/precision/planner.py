@@ -44,7 +44,7 @@ from .edges import move_casts, reads_low
 from .fit import ConstantFit, negligible_biases, out_of_range
 from .long_sums import LONG_SUMS, before_outliers, long_sums, with_pooled_sums
 from .masks import find_masks
-from .plan import REPAIRED, Constraints, Decision, Plan, Refusal
+from .plan import REPAIRED, TOO_FAINT, Constraints, Decision, Plan, Refusal
 from .quantised import READS_QUANTISED, dequantises_weight
 from .rescale import scaled_ranges
 from .roundable import roundable_values, rounded_sums, small_integers
@@ -99,7 +99,9 @@ class Planner:
             self.soft |= roundable_values(model, ranges) | seen
             self.exact |= small_integers(model, ranges) | seen
         self.caches = caches_of(model)
-        self.low_io = low_interface(model, options, self.caches, self._guarded())
+        shares = {name for name, why in constraints.held.items() if why == TOO_FAINT}
+        faint = {node for node in self.nodes if shares and any(each.output in shares for each in stands_for(node))}
+        self.low_io = low_interface(model, options, self.caches, self._guarded(), faint)
         self.low_io |= low_before(model, options.low)
         self.payoff = Payoff(model, constraints.ranges, options.lists.chosen, self.low_io)
 

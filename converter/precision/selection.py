@@ -71,8 +71,13 @@ def matching(pattern: str, names: set[str]) -> list[str]:
     raise InputError(f"No node matches {pattern!r}. {hint}")
 
 
-def low_interface(model: ir.Model, options: Options, caches: Caches, guarded: Container[ir.Node]) -> set[ir.Value]:
-    """`guarded` are the nodes that a safety rule protects. What the user names is 16-bit in spite of them."""
+def low_interface(
+    model: ir.Model, options: Options, caches: Caches, guarded: Container[ir.Node], faint: Container[ir.Node]
+) -> set[ir.Value]:
+    """`guarded` are the nodes that a safety rule protects, and `faint` those whose results would underflow.
+
+    What the user names is 16-bit in spite of them.
+    """
     floats = float_interface(model)
     values = {value for pattern in options.low_io for value in named(pattern, floats)}
     if options.cache != "keep":
@@ -80,6 +85,7 @@ def low_interface(model: ir.Model, options: Options, caches: Caches, guarded: Co
     if options.io_dtype == "low":
         losses = [node.outputs[0] for node in walk(model.graph) if op(node) in options.lists.loss_outputs]
         kept = {*losses, *(value for node in downstream(losses) for value in node.outputs)}
+        kept.update(value for value in model.graph.outputs if value.producer() in faint)
         owners = Owners(model)
         for value in model.graph.inputs:
             if any(node in guarded for each in owners.copies(value) for node in readers(each)):

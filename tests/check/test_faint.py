@@ -46,6 +46,20 @@ def test_the_product_that_pools_by_them_stays_fp32(shares, tmp_path):
     assert convert_model(model, plan=plan).model == result.model
 
 
+def test_an_output_of_them_stays_fp32_where_the_others_are_16_bit(tmp_path):
+    end = "t2 = Transpose<perm=[0,2,1]>(p)  e = Reshape(r, flat)  y = MatMul(e, t2)"
+    model = heatmap(SHARES["softmax"], end, "float[1,1,?] p, float[1,8,1]")
+    result = convert(model, check=True, io_dtype="low")
+    assert [each.type.tensor_type.elem_type for each in result.model.graph.output] == [1, 10]
+    result.save_plan(plan := tmp_path / "plan.json")
+    assert convert_model(model, plan=plan).model == result.model
+
+
+def test_their_mean_over_heads_is_evidence_however_small():
+    model = heatmap("e = Reshape(r, flat)  p = Softmax(e)", "y = ReduceMean<axes=[1]>(p)")
+    assert convert(model, check=True, data=[FRAME]).check.status == "passed"
+
+
 def test_they_stay_16_bit_at_a_small_fixed_size_and_in_bf16():
     end = "t2 = Transpose<perm=[0,2,1]>(p)  e = Reshape(r, flat)  y = MatMul(e, t2)"
     for size, dtype in (("64,64", "fp16"), ("H,W", "bf16")):
