@@ -72,6 +72,10 @@ class Resized:
     usual: str
     """Those sizes, in words."""
 
+    def power(self, before: float, after: float) -> float:
+        """Of the size, with which a quantity changes that has these values on the sample and on this feed."""
+        return math.log(after / before) / math.log(self.ratio)
+
 
 def resized(feed: Feed, roles: Mapping[ir.Value, Role]) -> Resized | None:
     """The same contents repeated along each open axis, so that nothing differs but the size."""
@@ -136,7 +140,7 @@ def grown(model: ir.Model, before: Ranges, after: Ranges, change: Resized) -> di
                 if value.dtype is None or value.dtype.is_floating_point():
                     growing.add(value)
             elif before[name].peak and after[name].peak:
-                power = math.log(after[name].peak / before[name].peak) / math.log(change.ratio)
+                power = change.power(before[name].peak, after[name].peak)
                 if power >= _LEAST_POWER:
                     found[name] = before[name].times(change.room ** min(power, 2))._replace(is_grown=True)
                     growing.add(value)

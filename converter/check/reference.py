@@ -178,12 +178,13 @@ class Reference:
         refusals, tried, accepted = [], [], list[tuple[Feed, Sizes]]()
         steps = self._generator.most_steps if self._iterates else 0
         for sizes, other in (*SIZES, *LAST_RESORTS):
+            if accepted and (sizes, other) in LAST_RESORTS:
+                break
             if sizes == SIZES[0][0] and steps:  # An error may build up along the axis that is stepped through.
                 other = other._replace(tokens=min(steps, sizes.steps), signal=min(steps, sizes.steps))
-            is_last_resort = (sizes, other) in LAST_RESORTS
             sizes, other = self._affordable(sizes), self._affordable(other)
             outline, other_outline = (_outline(self._generator.samples(each, count=1)[0]) for each in (sizes, other))
-            if outline in tried or (accepted and is_last_resort):
+            if outline in tried:
                 continue
             samples = self._samples(sizes)
             if other_outline != outline:

@@ -45,17 +45,13 @@ def faint_shares(model: ir.Model, before: Ranges, after: Ranges, change: Resized
 
 def _trend(node: ir.Node, seen: tuple[Range, Range], change: Resized, opset: int) -> tuple[bool, bool]:
     """Whether its result shrinks with the size, and whether it is too small at the usual sizes."""
-
-    def power(old: float, new: float) -> float:
-        return math.log(new / old) / math.log(change.ratio)
-
     if not all(each.peak for each in seen):
         return False, False
     if op(node) == "Softmax":  # Some input leaves it flat, however it peaks on the samples.
         old, new = (1 / (most_terms(node, [each.shape], opset) or 1) for each in seen)
     else:
         old, new = (each.peak / _PEAK_SHARES for each in seen)
-    fall, counts = power(old, new), [math.prod(each.shape) for each in seen]
+    fall, counts = change.power(old, new), [math.prod(each.shape) for each in seen]
     # One with an entry for each pair of positions is out of memory long before a 4K image.
-    room = min(change.room, (_MOST_ENTRIES / counts[0]) ** (1 / max(power(*counts), 1)))
+    room = min(change.room, (_MOST_ENTRIES / counts[0]) ** (1 / max(change.power(*counts), 1)))
     return fall <= _SHRINKS, fall <= _IS_EXTRAPOLATED and old * max(room, 1) ** max(fall, -2) < _LEAST_SHARE

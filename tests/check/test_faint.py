@@ -34,7 +34,8 @@ def heatmap(shares, end="y = Identity(p)", result="float[1,1,?]", size="H,W"):
 def test_shares_of_an_image_are_right_on_a_large_one(shares):
     result = convert(model := heatmap(SHARES[shares]), check=True)
     assert result.check.status == "passed" and result.summary()["heavy_ops"]["low"] == 2
-    assert worst_error(model, result.model, FRAME) < 5e-3
+    # The LogSoftmax stays 16-bit, and rounds logarithms near -14 by up to 0.004.
+    assert worst_error(model, result.model, FRAME) < (4e-3 if shares == "logarithm" else 2e-3)
 
 
 @pytest.mark.parametrize("shares", SHARES)
