@@ -96,6 +96,8 @@ def _mixed_first_axes(model: ir.Model) -> set[str]:
         elif op(node) == "Scan":
             axis = (attribute(node, "scan_input_axes") or [0])[-1]
             along += (shapes[node.inputs[-1]] or ())[axis:][:1]
+        elif op(node) in ("LogSoftmax", "Softmax"):
+            along += dims[attribute(node, "axis", -1) :][:1]
         elif op(node) == "MatMul" or (op(node) == "Gemm" and attribute(node, "transA", 0)):
             along += dims[-1:] if op(node) == "MatMul" else dims[:1]
         elif (

@@ -79,12 +79,15 @@ class Checker:
         seen = list(map(probes.read, all_ran(results[: len(trials)])))
         # The model may well refuse a changed sample.
         beyond = (probes.read(each) if isinstance(each, dict) else {} for each in results[len(trials) :])
-        pairs = [(seen[index], next(beyond), change) for index, change in resized.items()]
+        pairs = [
+            (seen[index], after, change.settled(seen[index], after))
+            for (index, change), after in zip(resized.items(), beyond, strict=False)
+        ]
         grown = [edges.grown(model, *each) for each in pairs]
         faint = {name for each in pairs for name in faint_shares(model, *each)}
         loud = [(edges.loudest(leading[index], roles), seen[index], next(beyond)) for index in louder]
         limits = {str(each.name): float(dtype.max) for each in observable(model) if (dtype := STORED_AS.of(each))}
-        usual = next((each.usual for each in resized.values()), "")
+        usual = next((change.usual for *_, change in pairs), "")
         return edges.Edges(merged(seen), merged(grown), loud, edges.steepest(model), limits, usual, faint)
 
     def with_more_samples(self) -> "Checker | None":

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -19,6 +19,7 @@ from ..samples.sizes import open_axes, symbol
 LOUDER = 4
 # The sizes that people use.
 _WIDTH, _PIXELS, _LENGTH, _SOUND = 3840, 3840 * 2160, 32768, 300 * 16000
+_MOST_ENTRIES = 1 << 30  # A GPU has room for no larger tensor.
 _LISTED = 8
 _LARGE = 1 << 20  # A sample with more elements is halved, not doubled.
 # A sum grows at least with the root of its length. Less than this is chance.
@@ -67,14 +68,34 @@ class Resized:
     feed: Feed
     ratio: float
     """Of the largest input's extent, to the sample's."""
-    room: float
-    """How many times the sample's extent the usual sizes are."""
+    extent: int
+    """The sample's."""
+    most: int
+    """The extent at the usual sizes."""
     usual: str
-    """Those sizes, in words."""
+    """Those sizes, in words. Empty for a list of items, such as points or documents, which has no usual length."""
+
+    @property
+    def room(self) -> float:
+        return self.most / self.extent
 
     def power(self, before: float, after: float) -> float:
         """Of the size, with which a quantity changes that has these values on the sample and on this feed."""
         return math.log(after / before) / math.log(self.ratio)
+
+    def room_for(self, before: Range, after: Range) -> float:
+        """How many times the sample's extent it takes for this tensor to fill the memory."""
+        counts = [max(math.prod(each.shape), 1) for each in (before, after)]
+        power = self.power(*counts)
+        return float((_MOST_ENTRIES / counts[0]) ** (1 / max(power, 1))) if power > 0 else math.inf
+
+    def settled(self, before: Ranges, after: Ranges) -> "Resized":
+        """A list of items is as long as the memory allows, which is short if each pair of them has an entry."""
+        if self.usual:
+            return self
+        room = min((self.room_for(before[name], after[name]) for name in after if name in before), default=0)
+        most = int(min(max(room * self.extent, _LENGTH), self.most))
+        return replace(self, most=most, usual=f"a length of {_rounded_down(most):,.0f}")
 
 
 def resized(feed: Feed, roles: Mapping[ir.Value, Role]) -> Resized | None:
@@ -98,7 +119,7 @@ def resized(feed: Feed, roles: Mapping[ir.Value, Role]) -> Resized | None:
         )
     has_tokens = any(roles[value].kind in ("ids", "cache") for value in extents)
     usual, words = _usual_extent(roles[main], len(axes[main]), has_tokens=has_tokens)
-    return Resized(changed, factor ** len(axes[main]), usual / extents[main], words)
+    return Resized(changed, factor ** len(axes[main]), extents[main], usual, words)
 
 
 def _usual_extent(role: Role, axes: int, *, has_tokens: bool) -> tuple[int, str]:
@@ -108,7 +129,7 @@ def _usual_extent(role: Role, axes: int, *, has_tokens: bool) -> tuple[int, str]
     if role.kind == "image":
         return (_WIDTH, f"images of {_WIDTH} pixels along their open axis") if axes == 1 else (_PIXELS, "4K images")
     if axes == 1:
-        return _LENGTH, "32k tokens" if has_tokens else "a length of 32k"
+        return (_LENGTH, "32k tokens") if has_tokens else (_PIXELS, "")
     return _PIXELS, "8 million positions along the open axes"
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 import onnx_ir as ir
@@ -23,7 +24,7 @@ from ..samples.feeder import Feeder, Stepper, around
 from ..samples.generate import Generator, InputRanges, most_steps
 from ..samples.prose import prose_samples
 from ..samples.sample import ARRAYS, Sample, spread
-from ..samples.sizes import LAST_RESORTS, SIZES, SampleShapes, Sizes, affordable
+from ..samples.sizes import SIZES, SampleShapes, Sizes, affordable, last_resorts
 from ..samples.streams import long_stream
 from ..spelling import warn
 from .compare import Finding, Metric, finds_nothing, follows_padding, judge, real_tokens, with_other_padding
@@ -177,8 +178,8 @@ class Reference:
         """
         refusals, tried, accepted = [], [], list[tuple[Feed, Sizes]]()
         steps = self._generator.most_steps if self._iterates else 0
-        for sizes, other in (*SIZES, *LAST_RESORTS):
-            if accepted and (sizes, other) in LAST_RESORTS:
+        for sizes, other in chain(SIZES, last_resorts(self.original, self.roles, self._generator.shapes)):
+            if accepted and (sizes, other) not in SIZES:
                 break
             if sizes == SIZES[0][0] and steps:  # An error may build up along the axis that is stepped through.
                 other = other._replace(tokens=min(steps, sizes.steps), signal=min(steps, sizes.steps))

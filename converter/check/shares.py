@@ -4,8 +4,6 @@ A Softmax over an image's pixels makes such, as does a mask times the inverse of
 shrink from a sample to the same sample at another size.
 """
 
-import math
-
 import onnx_ir as ir
 
 from ..analysis.flow import sources
@@ -19,7 +17,6 @@ _SHARING = ("Div", "Exp", "Mul", "Pow", "Reciprocal", "Softmax")
 _CARRYING = (MOVEMENT - {"Concat"}) | {"Cast"}
 # As powers of the size. A share of one axis of an image has -0.5, and one of all its pixels -1.
 _SHRINKS, _IS_EXTRAPOLATED = -0.4, -0.7
-_MOST_ENTRIES = 1 << 30
 _PEAK_SHARES = 3  # The largest share is taken to be so many times the typical one.
 _LEAST_SHARE = 2.0**-17  # fp16 rounds this by up to 0.4%.
 
@@ -51,7 +48,6 @@ def _trend(node: ir.Node, seen: tuple[Range, Range], change: Resized, opset: int
         old, new = (1 / (most_terms(node, [each.shape], opset) or 1) for each in seen)
     else:
         old, new = (each.peak / _PEAK_SHARES for each in seen)
-    fall, counts = change.power(old, new), [math.prod(each.shape) for each in seen]
     # One with an entry for each pair of positions is out of memory long before a 4K image.
-    room = min(change.room, (_MOST_ENTRIES / counts[0]) ** (1 / max(change.power(*counts), 1)))
+    fall, room = change.power(old, new), min(change.room, change.room_for(*seen))
     return fall <= _SHRINKS, fall <= _IS_EXTRAPOLATED and old * max(room, 1) ** max(fall, -2) < _LEAST_SHARE

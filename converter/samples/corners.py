@@ -15,7 +15,7 @@ from ..analysis.indices import SCATTERS
 from ..analysis.roles import Role
 from ..analysis.tables import extreme_keys
 from ..analysis.windows import windows_of
-from ..graph.nodes import op, rank, reduced_axes
+from ..graph.nodes import FLOAT, is_tensor, op, rank, reduced_axes
 from ..runtime.cpu import Feed
 from ..runtime.traits import weight_bytes
 from .generate import Generator, with_keys
@@ -46,7 +46,7 @@ class Corners:
     """The inputs whose contents must stay."""
 
     def of_contents(self) -> list[Case]:
-        return [self._each_key(), self._unknown_key(), self._integers(), self._masks()]
+        return [self._each_key(), self._unknown_key(), self._integers(), self._masks(), self._zero_rows()]
 
     def of_sizes(self, tried: Sequence[Feed]) -> list[Case]:
         return [
@@ -154,6 +154,15 @@ class Corners:
         else:
             yield [sample(2), sample(2, has_empty_row=True)]
 
+    def _zero_rows(self) -> Case:
+        """A short sequence of features is padded with zeros. The layers then give their biases alone."""
+        names, changes = self._inputs(lambda value, role: role.kind == "other" and is_tensor(value, FLOAT)), {}
+        for value, role in self.generator.roles.items():
+            if (name := str(value.name)) in names and not role.is_gate and (axes := open_axes(value, role)):
+                changes[name] = _zero_padded(self.usual[name], axes[0])
+        if changes:
+            yield [self._with(changes)]
+
     def _padded_sound(self) -> Case:
         """In a batch, a short recording is mostly padding: zeros, which no microphone gives."""
         names, free, sizes = self._inputs(lambda _, role: role.kind == "audio"), self._axes(self.usual), {}
@@ -162,10 +171,7 @@ class Corners:
                 if axis and axis in free:
                     sizes[axis] = max(free[axis], _PADDED_SOUND) if place in open_axes(value, role) else 1
         for feed in [*(self._resized(sizes) if sizes else ()), self.usual] if names else ():
-            sounds = {name: feed[name].copy() for name in names}
-            for sound in sounds.values():
-                along = np.moveaxis(sound, int(np.argmax(sound.shape)), 0)
-                along[len(along) // 4 :] = 0
+            sounds = {name: _zero_padded(feed[name], int(np.argmax(feed[name].shape))) for name in names}
             yield [self._with(sounds, feed)]
 
     def _axes(self, feed: Feed) -> dict[Axis, int]:
@@ -258,6 +264,13 @@ def _axes_of(value: ir.Value) -> list[Axis | None]:
 def _some(shape: tuple[int, ...], count: int, rng: np.random.Generator) -> np.ndarray:
     """True at this many random places of each row."""
     return rng.random(shape).argsort(-1) < count
+
+
+def _zero_padded(contents: np.ndarray, axis: int) -> np.ndarray:
+    """A copy with zeros past the first quarter of the axis."""
+    padded = contents.copy()
+    np.moveaxis(padded, axis, 0)[contents.shape[axis] // 4 :] = 0
+    return padded
 
 
 def _is_pairs(indices: np.ndarray) -> bool:

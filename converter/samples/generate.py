@@ -18,7 +18,7 @@ from ..runtime.cpu import Feed
 from ..runtime.traits import weight_bytes
 from . import signals
 from .features import Spread
-from .sizes import SIZES, SampleShapes, Sizes, check_shapes, choose_dims, open_axes, unknown_name
+from .sizes import SIZES, SampleShapes, Sizes, check_shapes, choose_dims, open_axes, require_room, unknown_name
 
 InputRanges = Mapping[str, tuple[float, float]]
 
@@ -74,6 +74,8 @@ class Generator:
             if value.shape is None and value.name not in self.shapes:
                 raise CannotRunError(f"input {value.name!r} has no declared shape; give one with --shape")
         dims, past = choose_dims(self.roles, self.shapes, sizes)
+        for value, shape in dims.items():
+            require_room(value, shape)
         lengths = (
             shape[next(iter(open_axes(value, self.roles[value])), 1)]
             for value, shape in dims.items()

@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -44,11 +44,9 @@ SIZES = (
     (Sizes(1, 32, 16000, 224, 48000, 20), Sizes(2, 8, 128, 256, 512, 3)),
     (Sizes(1, 8, 3000, 256, 576, 5), Sizes(1, 16, 256, 512, 288, 2)),
 )
-# For a model that takes none of those. In the second pair, the first axis may be the items that a TopK picks from.
-LAST_RESORTS = (
-    (Sizes(1, 1, 1, 1, 1, 1), Sizes(1, 2, 2, 2, 2, 1)),
-    (Sizes(128, 8, 16, 32, 512, 5), Sizes(1031, 4, 8, 16, 256, 2)),
-)
+_ONES = (Sizes(1, 1, 1, 1, 1, 1), Sizes(1, 2, 2, 2, 2, 1))
+# The first axis may be the items that a TopK picks from.
+_MANY_ROWS = (Sizes(128, 8, 16, 32, 512, 5), Sizes(1031, 4, 8, 16, 256, 2))
 
 
 def unknown_name(flag: str, name: str, what: str, known: Sequence[str]) -> InputError:
@@ -128,7 +126,6 @@ def choose_dims(
                 size = dim
             shape.append(known.setdefault(name, size) if name else size)
         dims[value] = given.get(value, shape)
-        _require_room(value, dims[value])
         if role.kind == "cache" and not past and len(shape) > 2:
             past = dims[value][-2]
         if role.kind in ("ids", "other") and not new and len(shape) > 1:
@@ -149,6 +146,15 @@ def affordable(model: ir.Model, roles: Mapping[ir.Value, Role], shapes: SampleSh
     return sizes
 
 
+def last_resorts(
+    model: ir.Model, roles: Mapping[ir.Value, Role], shapes: SampleShapes
+) -> Iterator[tuple[Sizes, Sizes]]:
+    """For a model that takes none of the usual sizes."""
+    yield _ONES
+    if all(largest_tensor(model, choose_dims(roles, shapes, each)[0]) <= _MOST_ELEMENTS for each in _MANY_ROWS):
+        yield _MANY_ROWS
+
+
 def largest_tensor(model: ir.Model, dims: Mapping[ir.Value, Sequence[int]]) -> int:
     """Of the inputs, and what is made from them at a size that follows from theirs."""
     model, by_name = model.clone(), {value.name: shape for value, shape in dims.items()}
@@ -160,7 +166,7 @@ def largest_tensor(model: ir.Model, dims: Mapping[ir.Value, Sequence[int]]) -> i
     return max((size for each in found if isinstance(size := product(each), int)), default=0)
 
 
-def _require_room(value: ir.Value, dims: Sequence[int]) -> None:
+def require_room(value: ir.Value, dims: Sequence[int]) -> None:
     count = math.prod(max(size, 1) for size in dims)
     if count > _ALWAYS_FITS and count * (value.dtype or ir.DataType.FLOAT).numpy().itemsize > available_memory():
         raise InputError(

@@ -105,3 +105,37 @@ def test_verify_fails_a_large_flat_heatmap_beside_small_ones():
     small = {"image": FRAME["image"][..., :32, :32]}
     assert verify_model(model, result, data=[small]).status == "passed"
     assert verify_model(model, result, data=[small, FRAME]).status == "failed"
+
+
+ITEMS = np.random.default_rng(0).standard_normal((1_000_000, 8), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "result", "body"),
+    [
+        ("float[n,8] x", "float[1,8]", "h = MatMul(x, w)  r = Relu(h)  y = ReduceSum(r, first)"),
+        ("float[1,n,8] x", "float[1,1,8]", "h = MatMul(x, w)  r = Relu(h)  y = ReduceSum(r, second)"),
+        ("float[n,8] x", "float[n,8]", "h = MatMul(x, w)  t = Tanh(h)  y = Softmax<axis=0>(t)"),
+        ("float[n,8] x", "float[8,n]", "h = Gemm<transB=1>(w, x)  t = Tanh(h)  y = Softmax(t)"),
+    ],
+)
+def test_sums_and_shares_of_a_million_items_are_right(inputs, result, body):
+    text = f"g ({inputs}) => ({result} y) <int64[1] first = {{0}}, int64[1] second = {{1}}> {{ {body} }}"
+    result = convert(model := parse(text, w=(8, 8)), check=True)
+    assert "h" not in in_fp32(result)
+    assert worst_error(model, result.model, {"x": ITEMS[None] if "1,n" in inputs else ITEMS}) < 2e-3
+
+
+def test_items_that_attend_to_each_other_cannot_be_that_many():
+    text = """g (float[1,n,8] x) => (float[1,n,8] y) { q = MatMul(x, w)  k = Transpose<perm=[0,2,1]>(x)
+        s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, x) }"""
+    assert not in_fp32(convert(parse(text, w=(8, 8)), check=True, fuse=False))
+
+
+def test_rows_of_zeros_through_tiny_biases_into_a_unit_length_are_right():
+    text = """g (float[b,t,16] x) => (float[b,t,16] y) { h = MatMul(x, w)  a = Add(h, bias)  r = Relu(a)
+        g = MatMul(r, w)  o = Add(g, bias)  y = LpNormalization(o) }"""
+    rng = np.random.default_rng(0)
+    model = parse(text, w=(16, 16), bias=rng.standard_normal(16, np.float32) * 1e-7)
+    feed = {"x": np.pad(rng.standard_normal((2, 10, 16), np.float32), [(0, 0), (0, 10), (0, 0)])}
+    assert worst_error(model, convert(model, check=True).model, feed) < 1e-2

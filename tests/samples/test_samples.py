@@ -6,9 +6,11 @@ import onnx
 import pytest
 
 from amp_convert import InputError, ToleranceError
+from amp_convert.analysis.roles import roles_of
 from amp_convert.files.load import load
 from amp_convert.samples.generate import generate_samples
 from amp_convert.samples.given import read_samples
+from amp_convert.samples.sizes import last_resorts
 from amp_convert.transforms.normalise import normalise
 from helpers import convert, parse
 
@@ -216,6 +218,11 @@ def test_sizes_are_cut_where_attention_among_pixels_would_be_large():
         s = MatMul(t, f)  a = Softmax(s)  y = MatMul(a, t) }"""
     result = convert(parse(text, k=(4, 3, 2, 2), flat=np.array([0, 4, -1])), check=True, target="onnx")
     assert result.check.status == "passed" and "h 32, 64;" in str(result)
+
+
+def test_large_rows_are_not_tried_by_the_thousand():
+    model = load(parse("g (float[items,3,1024,1024] x) => (float[items,3,1024,1024] y) { y = Relu(x) }"))
+    assert max(each.batch for pair in last_resorts(model, roles_of(model), {}) for each in pair) == 1
 
 
 @pytest.mark.parametrize("count", [5, 1000])
