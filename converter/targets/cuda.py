@@ -228,6 +228,7 @@ TARGET = Target(
         "sibling layers",
         "gated feed-forward",
         "4-bit weights",
+        "8-bit weights",
         "padded matrix",
         "inverse root",
         "sizes on the device",

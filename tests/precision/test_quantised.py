@@ -118,6 +118,24 @@ def test_the_runtime_still_makes_its_own_fusion(tmp_path):
         assert each["ops"]["com.microsoft.MatMulNBits"] == 1 and not each["cpu_float"]
 
 
+def bytes_in_blocks(dtype):
+    text = "g (float[B,128] x) => (float[B,64] y) { w = DequantizeLinear<axis=0, block_size=32>(q, s, z)  y = MatMul(x, w) }"
+    numbers, zeros = (RNG.integers(0, 256, (rows, 64)).astype(dtype) for rows in (128, 4))
+    return parse(text, 21, 10, q=numbers, z=zeros, s=(1 + RNG.random((4, 64), "f")) / 1000)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_bytes_in_blocks_become_one_product(dtype):
+    result = convert(model := bytes_in_blocks(dtype))
+    assert op_counts(result.model) == {"MatMulNBits": 1, "Cast": 2} and worst_error(model, result.model) < 3e-3
+
+
+@pytest.mark.dry_run
+def test_unfused_they_are_left_to_the_runtimes_fusion_without_which_cuda_cannot_run_them(tmp_path):
+    found = loads_on_cuda({"bytes": convert(bytes_in_blocks(np.uint8), fuse=False).model}, tmp_path)["bytes"]
+    assert found["ops"] == {"com.microsoft.MatMulNBits": 1, "Cast": 2}
+
+
 @pytest.mark.parametrize("builds", [False, pytest.param(True, marks=pytest.mark.tensorrt)])
 def test_for_tensorrt_packed_weights_become_standard_blocks(builds):
     text = """g (float[B,128] x) => (float[B,64] y) {

@@ -112,6 +112,8 @@ def _has_rounded_offset(dequantise: ir.Node) -> bool:
     zeros, result = weight(operand(dequantise, 2)), dequantise.outputs[0]
     if zeros is None or not zeros.dtype.is_integer():
         return False
+    if attribute(dequantise, "block_size", 0) and zeros.dtype.bitwidth != 4:  # CUDA runs it only as a MatMulNBits.
+        return False
     moved = (node.outputs[0] for node in downstream([result], lambda node: op(node) in _MOVES))
     if not any(op(node) in ("Gemm", "MatMul") for value in (result, *moved) for node in value.consumers()):
         return False

@@ -1,7 +1,9 @@
-"""A product with 4-bit weights that are quantised in blocks, as MatMulNBits, which never writes them out in full.
+"""A product with weights that are quantised in blocks, as MatMulNBits, which never writes them out in full.
 
 ONNX Runtime makes this fusion itself for some products only, and a Cast in front of one can cost it that.
 """
+
+import math
 
 import numpy as np
 import onnx_ir as ir
@@ -11,7 +13,6 @@ from ...ops.layers import MATMUL_N_BITS
 from ..driver import NearMiss, Rewrite
 from .base import Fusion, Phase, source
 
-_OFFSETS = {ir.DataType.INT4: 8, ir.DataType.UINT4: 0}  # The op takes unsigned numbers.
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 16, 128  # With a larger one, the kernel for one row fails.
 _UINT8 = ir.DataType.UINT8
 
@@ -19,6 +20,7 @@ _UINT8 = ir.DataType.UINT8
 class PackedWeights(Fusion):
     kind, roots = "4-bit weights", ("MatMul",)
     phase = Phase.FIRST
+    types = (ir.DataType.INT4, ir.DataType.UINT4)
 
     def rewrite(self, node: ir.Node) -> Rewrite | None:
         dequantise = source(node.inputs[1], node, "DequantizeLinear")
@@ -26,9 +28,10 @@ class PackedWeights(Fusion):
             return None
         (matrix, scales, *zeros), block = operands(dequantise), attribute(dequantise, "block_size", 0)
         tensor = weight(matrix)
-        if tensor is None or tensor.dtype not in _OFFSETS or len(tensor.shape) != 2:
+        if tensor is None or tensor.dtype not in self.types or len(tensor.shape) != 2:
             return None
-        (depth, width), offset = tensor.shape.numpy(), _OFFSETS[tensor.dtype]
+        (depth, width), bits = tensor.shape.numpy(), tensor.dtype.bitwidth
+        offset = -int(tensor.dtype.min)  # The op takes unsigned numbers.
         if (
             block < _SMALLEST_BLOCK
             or block.bit_count() != 1
@@ -41,11 +44,13 @@ class PackedWeights(Fusion):
             raise NearMiss("its weight would be stored twice")
         parts, block = max(block // _LARGEST_BLOCK, 1), min(block, _LARGEST_BLOCK)
         derive, name, blocks = self.editor.derive, f"{matrix.name}_packed", depth // block
-        shape, zeros_shape = [width, blocks, block // 2], [width * ((blocks + 1) // 2)]
+        shape, zeros_shape = [width, blocks, block * bits // 8], [width * math.ceil(blocks * bits / 8)]
 
         def packed(numbers: np.ndarray) -> np.ndarray:
             """Each column as a row of bytes, with the earlier of two numbers in the low half."""
-            rows = (numbers.astype(np.int8) + offset).astype(np.uint8).T
+            rows = (numbers.astype(np.int16) + offset).astype(np.uint8).T
+            if bits == 8:
+                return rows
             rows = np.pad(rows, ((0, 0), (0, rows.shape[1] % 2)))
             return rows[:, ::2] | rows[:, 1::2] << 4
 
@@ -59,6 +64,10 @@ class PackedWeights(Fusion):
         ]
         if zeros:
             inputs.append(derive(packed_zeros, zeros, f"{name}_zeros", shape=zeros_shape, dtype=_UINT8))
-        elif not offset:  # Left out, they would be 8.
+        elif not offset:  # Left out, they would be in the middle.
             inputs.append(self.editor.constant(np.zeros(zeros_shape, np.uint8), f"{name}_zeros"))
-        return self.as_one_op([dequantise, node], MATMUL_N_BITS, *inputs, K=depth, N=width, bits=4, block_size=block)
+        return self.as_one_op([dequantise, node], MATMUL_N_BITS, *inputs, K=depth, N=width, bits=bits, block_size=block)
+
+
+class PackedBytes(PackedWeights):
+    kind, types = "8-bit weights", (ir.DataType.INT8, _UINT8)
