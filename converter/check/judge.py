@@ -49,6 +49,10 @@ class Judge:
             for name, each in findings.items()
             if each.silence
         ]
+        silent += [
+            f"output {each.name!r} is a distance, which may be far smaller and more sensitive on real inputs; {give}"
+            for each in reference.distances
+        ]
         chaos = f"is chaotic, past the tolerance in fp32 too; {give} on which it is not, or a metric of your own"
         missing = (*(silent or reference.doubts), *(f"output {name!r} {chaos}" for name in chaotic), *gaps)
         trials, has_failed = [reference.trials[index] for index in only] or reference.trials, len(missed) > len(chaotic)
@@ -90,7 +94,9 @@ class Judge:
             judged = {tensor for name, each in findings.items() if name not in chaotic for tensor in each.judged}
         ends = (value for node in walk(graph) for value in node.outputs if value.name in judged)
         vouched_for, live = (upstream(each, lambda _: True, sources) for each in (ends, graph.outputs))
-        return tuple(each.output for each in stands_for(*(node for node in live if node not in vouched_for)))
+        doubted = upstream(self._reference.distances, lambda _: True, sources)
+        nodes = (node for node in live if node not in vouched_for or node in doubted)
+        return tuple(each.output for each in stands_for(*nodes))
 
     def _findings(self, actual: Sequence[Feed], only: Sequence[int], *, pinned: bool) -> dict[str, Finding]:
         findings = self._reference.judge(actual, only)

@@ -2,9 +2,11 @@
 
 From sm80 a GPU rounds the operands of an fp32 product to 11 bits (TF32), so the original flips its near ties too.
 Whether one tie flips is chance, so before a result is called worse, the original is also given one and two bits less.
+Where ties are so rare that one of those runs flips none, it gets several more draws.
 """
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 
@@ -23,6 +25,7 @@ from .runner import TrialRunner, runnable
 from .verdict import Verdict
 
 _WORSE = 1.5  # Two draws of the same noise differ by about this factor.
+_DRAWS = 16
 _FP32_BITS, _TF32_BITS, _BF16_BITS = 24, 11, 8
 
 
@@ -41,23 +44,33 @@ class Noise:
         if not misses:
             return verdict
         finest, worse = _BF16_BITS if uses(model, ir.DataType.BFLOAT16) else _TF32_BITS, misses
-        for bits in (finest, finest - 1, finest - 2):
-            name, noise = max(worse, key=worse.__getitem__), self._of_original(bits)
+        for bits, noise in self._noises(finest, misses, own.tolerance):
+            name = max(worse, key=worse.__getitem__)
             if not (worse := {each: error for each, error in worse.items() if error > _WORSE * noise.get(each, 0)}):
                 text = f"a noise like the original's: {_compared(name, misses[name], noise[name], bits)}"
                 return replace(verdict, holds_for=(*verdict.holds_for, text))
         name = max(worse, key=worse.__getitem__)
-        return replace(own, why=_compared(name, misses[name], self._of_original(finest).get(name, 0), finest))
+        return replace(own, why=_compared(name, misses[name], self._of_original(finest, 0).get(name, 0), finest))
 
-    def _with_rounded_products(self, bits: int) -> dict[str, float]:
-        model = self._runner.reference.original.clone()
+    def _noises(self, finest: int, names: Iterable[str], tolerance: float) -> Iterator[tuple[int, dict[str, float]]]:
+        are_rare = False
+        for bits in (finest, finest - 1, finest - 2):
+            yield bits, (noise := self._of_original(bits, 0))
+            are_rare |= any(noise.get(name, math.inf) <= tolerance for name in names)
+        for draw in range(1, _DRAWS) if are_rare else ():
+            yield bits, self._of_original(bits, draw)
+
+    def _with_rounded_products(self, bits: int, draw: int) -> dict[str, float]:
+        """Each draw rounds at another scale, and so makes other errors."""
+        model, scale = self._runner.reference.original.clone(), 2 ** (draw / _DRAWS)
         builder = Builder(Editor(model))
         for node in [node for node in walk(model.graph) if op(node) in HEAVY]:
             for index, value in enumerate(node.inputs[:2]):
                 if is_tensor(value, FLOAT):  # Veltkamp's splitting, which keeps fp32's range.
                     add = builder.at(node).add
-                    large = add("Mul", value, 2.0 ** (_FP32_BITS - bits) + 1)
-                    node.replace_input_with(index, add("Sub", large, add("Sub", large, value)))
+                    scaled = add("Mul", value, scale)
+                    large = add("Mul", scaled, 2.0 ** (_FP32_BITS - bits) + 1)
+                    node.replace_input_with(index, add("Div", add("Sub", large, add("Sub", large, scaled)), scale))
         try:
             return self._distances(model)
         except CannotRunError:  # That leaves a miss a miss.

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..analysis.decoder import decoder_of
+from ..analysis.distances import distance_outputs
 from ..analysis.roles import roles_of
 from ..errors import CannotRunError, InputError
 from ..graph.edit import Editor
@@ -343,6 +344,11 @@ class Reference:
                 doubt = f"output {name!r} finds nothing in some generated samples, unlike in real ones"
                 doubts.append(f"{doubt}; give {self.criteria.more_data}")
         return doubts
+
+    @cached_property
+    def distances(self) -> list[ir.Value]:
+        """The outputs that only real inputs can judge."""
+        return [] if self.criteria.has_data else distance_outputs(self.original)
 
     def gaps(self, only: Sequence[int]) -> list[str]:
         """What these trials do not reach."""

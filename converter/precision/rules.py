@@ -15,13 +15,14 @@ from ..graph.nodes import (
     op,
     operand,
     operands,
+    rank,
     readers,
     scalar,
     size,
     walk,
     weight,
 )
-from ..ops import HEAVY, MOVEMENT
+from ..ops import HEAVY, MOVEMENT, NORMS
 from ..transforms.canonicalize.snake import is_snake
 from ..transforms.fuse.attention.empty_rows import under_mixed_fills
 
@@ -65,6 +66,7 @@ _SPECTRUM_OPS = MOVEMENT | {
     *("Neg", "Pow", "ReduceMean", "ReduceSum", "STFT", "Scan", "ScatterElements", "Sqrt", "Sub", "Sum", *_MAGNITUDES),
     "LpNormalization",
 }
+_MOST_FEATURES = 128
 _LARGE_BIAS = 128
 _BIAS_LEVELS = 8  # A mask has one or two large values. A bias has a slope.
 _LARGEST_BIAS_TABLE = 1 << 26
@@ -189,6 +191,32 @@ def large_integers(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
                 yield node, "reads integers that may be too large for 16 bits"
 
 
+def unscaled_features(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
+    """With a norm behind its first layer, a model works on features of any size, such as incomes, and shows none.
+
+    A layer that widens a few features is little work, and the Cast only moves behind it.
+    """
+
+    def keeps_size(node: ir.Node) -> bool:
+        return op(node) in ("Gelu", "LeakyRelu", "Relu") or (op(node) == "Add" and any(map(weight, node.inputs)))
+
+    tables = [each for each in model.graph.inputs if is_tensor(each, FLOAT) and rank(each) == 2 and not weight(each)]
+    moved = [value for node in downstream(tables, lambda node: op(node) in MOVEMENT) for value in node.outputs]
+    for layer in dict.fromkeys(node for value in (*tables, *moved) for node in readers(value) if _widens(node)):
+        between = downstream(layer.outputs, keeps_size)
+        norms = [each for node in (layer, *between) for each in readers(node.outputs[0]) if op(each) in NORMS]
+        for node in (layer, *between, *norms) if norms else ():
+            yield node, "reads features that may be of any size, since a norm follows"
+
+
+def _widens(node: ir.Node) -> bool:
+    matrix = weight(node.inputs[1]) if op(node) in ("Gemm", "MatMul") else None
+    if matrix is None or len(matrix.shape) != 2:
+        return False
+    features, width = matrix.shape.numpy()[:: -1 if attribute(node, "transB", 0) else 1]
+    return 2 * features <= min(width, 2 * _MOST_FEATURES)
+
+
 def is_square(node: ir.Node) -> bool:
     return op(node) == "Pow" or (op(node) == "Mul" and node.inputs[0] is node.inputs[1])
 
@@ -283,13 +311,13 @@ def convergence(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
 RANGE_RULES: tuple[Rule, ...] = (sums, epsilons)
 
 
-# Where two rules name a node, the first gives its reason.
 def mixed_fills(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
     for node in under_mixed_fills(model):
         yield node, "applies masks of unequal fills, which 16 bits cannot tell apart in a row that keeps no key"
 
 
+# Where two rules name a node, the first gives its reason.
 RULES: tuple[Rule, ...] = (
     *(log_of_probabilities, angles, coordinates, indices, large_integers, spectra, stored_biases, mixed_fills),
-    *(*RANGE_RULES, lengths, convergence),
+    *(*RANGE_RULES, unscaled_features, lengths, convergence),
 )

@@ -3,11 +3,11 @@
 The start of the graph, up to its first activation, is an affine map. It is measured by running it, so that a scaler
 may be spelled in any way, or be folded into a layer. The features are those that it maps to about a standard normal.
 A guard, which clips a feature or fills in a missing one, is taken to leave the usual values alone. Weights that add
-up to about 0 cancel a level that the features share, as in a row of prices.
+up to about 0 cancel a level that the features share, as in a row of prices. So do ratios of its entries.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from ..analysis.flow import downstream
+from ..analysis.flow import Owners, downstream
 from ..analysis.roles import Role
 from ..graph.edit import sweep
 from ..graph.nodes import COMPARISONS, FLOAT, array, attribute, is_tensor, op, operand, operands, readers, weight
@@ -46,6 +46,9 @@ class Spread(NamedTuple):
     deviation: np.ndarray
 
 
+_PRICES = Spread(np.array(100.0), np.array(1.0))
+
+
 def raw_features(model: ir.Model, roles: Mapping[ir.Value, Role], feed: Feed, runner: Runner) -> dict[str, Spread]:
     """Empty if the graph expects about a standard normal. `feed` gives the shapes, and the other inputs."""
     inputs = [
@@ -59,7 +62,13 @@ def raw_features(model: ir.Model, roles: Mapping[ir.Value, Role], feed: Feed, ru
         may_scale = any(_may_scale(node) for node in nodes if op(node) not in _GUARDS)
         if may_scale and (found := _solve(model, inputs, nodes, feed, runner)):
             return found
-    return {}
+    owners = Owners(model)
+    return {str(value.name): _PRICES for value in roles if _is_wide(value) and _takes_ratios(owners.copies(value))}
+
+
+def _takes_ratios(copies: Collection[ir.Value]) -> bool:
+    divisions = (node for value in copies for node in readers(value) if op(node) == "Div")
+    return any(all(each in copies for each in node.inputs) for node in divisions)
 
 
 def _is_wide(value: ir.Value) -> bool:
@@ -204,7 +213,9 @@ def _all_together(measure: _Measure, limits: np.ndarray, runs: int, has_layer: b
     deviation = np.where(is_alive, np.sqrt(shares) / np.maximum(norms, 1e-30), 1)
     # One number that is added to all of a layer's results comes from no scaler.
     is_far = np.abs(offset).max() > _FAR and (not has_layer or np.ptp(offset) > 0 or slopes.shape[1] == 1)
-    is_unlike = _are_unlike(deviation[is_alive])
+    # Small weights suggest large features only beside biases of the usual size.
+    is_large = deviation[is_alive].max() > _UNLIKE and (not has_layer or np.abs(offset).max() > 1 / _FAR)
+    is_unlike = is_large or _are_unlike(deviation[is_alive])
     if has_layer and not is_far and not is_unlike:
         mean = np.clip(_shared_level(slopes) * np.median(deviation[is_alive]), *limits)
         return Spread(mean, deviation[groups]) if _shared_level(slopes) else None
@@ -234,7 +245,7 @@ def _one_by_one(measure: _Measure, features: int) -> Spread | None:
     offset, slope, source = offset[is_clear], slope[is_clear], source[is_clear]
     mean, deviation = np.zeros(features), np.ones(features)
     mean[source], deviation[source] = -offset / slope, 1 / np.abs(slope)
-    is_raw = np.abs(offset).max(initial=0) > _FAR or _are_unlike(deviation) or np.abs(mean).max() > _UNLIKE
+    is_raw = np.abs(offset).max(initial=0) > _FAR or _are_unlike(deviation) or np.abs([mean, deviation]).max() > _UNLIKE
     return Spread(mean, deviation) if is_raw else None
 
 

@@ -78,6 +78,15 @@ def test_near_ties_do_not_count_and_wrong_weights_do(kind):
     assert verify_model(model, changed(result.model, "a", np.negative)).status == "failed"
 
 
+def test_a_flipped_tie_on_one_sample_fails_nothing():
+    text = """g (float[2000,16] x) => (float[20,1,16] y) { h = MatMul(x, a)  s = Tanh(h)  t = MatMul(s, b)
+        best, rows = TopK<axis=0>(t, k)  y = Gather(x, rows) }"""
+    result = convert(model := parse(text, a=(16, 16), b=(16, 1), k=np.array([20]))).model
+    feeds = ({"x": np.random.default_rng(seed).standard_normal((2000, 16), f32)} for seed in range(50))
+    flipped = [feed for feed in feeds if worst_error(model, result, feed) > 1e-2]
+    assert len(flipped) > 10 and {verify_model(model, result, data=[each]).status for each in flipped} == {"passed"}
+
+
 def test_the_error_with_its_own_decisions_is_set_beside_the_originals_noise():
     output, body = DECIDING["quantising"]
     model = parse(f"g (float[8,64,16] x) => ({output}) {{ h = MatMul(x, a)  {body} }}", a=(16, 16), step=f32(0.3))

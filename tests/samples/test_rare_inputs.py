@@ -256,3 +256,22 @@ def test_a_running_sum_is_right_after_many_steps(total):
             state = run({"x": x, "state": state})["next"]
         states.append(state)
     assert relative_error(*states) < 1e-2
+
+
+@pytest.mark.parametrize(("first", "scale"), [("n = LayerNormalization(a, gain)", 1), ("n = Relu(a)", 2e-5)])
+def test_incomes_pass_a_first_layer_with_a_norm_behind_it_or_folded_in(first, scale):
+    rng = np.random.default_rng(0)
+    text = f"g (float[B,6] x) => (float[B,8] y) {{ a = Gemm(x, w, bias)  {first}  h = MatMul(n, v)  y = MatMul(h, u) }}"
+    matrix = rng.standard_normal((6, 64), np.float32) * scale / 3
+    model = parse(text, w=matrix, bias=(64,), gain=(64,), v=(64, 64), u=(64, 8))
+    result, feed = convert(model, check=True), {"x": np.float32(rng.lognormal(10.8, 0.7, (100, 6)))}
+    assert result.summary()["heavy_ops"]["low"] == 2 and worst_error(model, result.model, feed) < 2e-3
+
+
+def test_ratios_of_an_inputs_entries_are_tried_on_prices():
+    text = """g (float[B,T] x) => (float[B,8,?] y) <int64[1] first = {0}, int64[1] second = {1}, int64[1] last = {-1},
+        int64[1] end = {9223372036854775807}> { later = Slice(x, second, end, second)  earlier = Slice(x, first, last, second)
+        ratio = Div(later, earlier)  r = Log(ratio)  u = Unsqueeze(r, second)  y = Conv(u, w) }"""
+    model, rng = parse(text, w=(8, 1, 3)), np.random.default_rng(0)
+    result, feed = convert(model, check=True), {"x": np.float32(9e4 + 100 * rng.standard_normal((2, 50)).cumsum(1))}
+    assert result.check.status == "passed" and worst_error(model, result.model, feed) < 2e-3

@@ -1,0 +1,58 @@
+"""An anomaly score is large on generated samples, and cancels to nearly nothing on real ones."""
+
+import numpy as np
+import pytest
+
+from amp_convert import ToleranceError
+from helpers import convert, in_fp32, parse
+
+BASIS = np.linalg.qr(np.random.default_rng(0).standard_normal((32, 4)))[0].astype(np.float32)
+WEIGHTS = {
+    "down": BASIS,
+    "up": BASIS.T,
+    "other": (32, 32),
+    "centre": (32,),
+    "centres": (5, 1, 32),
+    "two": np.float32(2),
+}
+SCORES = {
+    "reconstruction": "d = Sub(r, x)  s = Pow(d, two)  y = ReduceMean<axes=[-1]>(s)",
+    "centre": "d = Sub(centre, r)  y = ReduceL2<axes=[-1]>(d)",
+    "second network": "t = MatMul(x, other)  d = Sub(r, t)  s = Mul(d, d)  m = ReduceMax<axes=[-1]>(s)  y = Sqrt(m)",
+}
+
+
+def scorer(body, inputs="", outputs="float[B,1] y"):
+    return parse(
+        f"g (float[B,32] x{inputs}) => ({outputs}) {{ h = MatMul(x, down)  r = MatMul(h, up)  {body} }}", **WEIGHTS
+    )
+
+
+@pytest.mark.parametrize("outputs", ["float[B,1] y", "float[B,1] y, float[B,32] r"])
+@pytest.mark.parametrize("kind", SCORES)
+def test_generated_samples_do_not_judge_it(kind, outputs):
+    with pytest.raises(ToleranceError, match=r"'y' is a distance.*give data="):
+        convert(scorer(SCORES[kind], outputs=outputs), check=True)
+
+
+def test_real_samples_do():
+    rng, model = np.random.default_rng(1), scorer(SCORES["reconstruction"])
+    clean, noise = rng.standard_normal((64, 4)) @ BASIS.T * 3, rng.standard_normal((64, 32))
+    result = convert(model, check=True, data=[{"x": clean + noise / 10}])
+    assert result.check.status == "passed" and not in_fp32(result) & {"h", "r"}
+    with pytest.raises(ToleranceError, match="is off by"):
+        convert(model, check=True, data=[{"x": clean + noise / 1000}])
+
+
+@pytest.mark.parametrize(
+    ("body", "inputs", "outputs"),
+    [
+        ("d = Sub(r, centres)  y = ReduceL2<axes=[-1]>(d)", "", "float[5,B,1] y"),
+        ("d = Sub(r, target)  y = ReduceL2<axes=[-1]>(d)", ", float[B,32] target", "float[B,1] y"),
+        ("m = ReduceMean<axes=[-1]>(r)  d = Sub(r, m)  y = ReduceL2<axes=[-1]>(d)", "", "float[B,1] y"),
+        ("d = Sub(r, x)  a = Abs(d)  y = MatMul(a, other)", "", "float[B,32] y"),
+    ],
+    ids=["many centres", "another input", "a deviation", "features"],
+)
+def test_other_distances_need_no_data(body, inputs, outputs):
+    assert convert(scorer(body, inputs, outputs), check=True).check.status == "passed"
