@@ -9,19 +9,24 @@ from itertools import permutations
 import onnx_ir as ir
 
 from ..graph.nodes import op, operands, readers, scalar, size, walk, weight
-from ..ops import HEAVY, RESHAPES
-from .flow import downstream, is_plain, upstream
+from ..ops import HEAVY, MOVEMENT
+from .flow import Test, downstream, float_sources, is_plain, learned, upstream
 from .shapes import shapes_of
 
-_MAGNITUDES = ("Abs", "ReduceL1", "ReduceL2", "ReduceSumSquare")
+_MAGNITUDES = ("Abs", "Pow", "ReduceL1", "ReduceL2", "ReduceSumSquare")
+_PRODUCTS = ("Einsum", "Gemm", "MatMul", "Mul")
 _INSENSITIVE = ("ArgMin", "Exp", "LogSoftmax", "Softmax")  # To the relative error of a distance near 0.
 
 
 def distance_outputs(model: ir.Model) -> list[ir.Value]:
-    gaps = [node for node in walk(model.graph) if op(node) == "Sub" and _only_size_counts(node.outputs[0])]
-    trained = (gap for gap in gaps for a, b in permutations(operands(gap)) if _is_trained(gap, a, b, model))
-    after = downstream((node.outputs[0] for node in trained), _carries)
-    return [value for value in model.graph.outputs if value.producer() in after]
+    """One that is summed with other learned terms, as in a likelihood, is a small part of that sum."""
+    nodes, features = list(walk(model.graph)), learned(model)
+    distances = {*_lengths_of_gaps(nodes, model), *filter(_is_cosine_distance, nodes)}
+    for node in nodes if distances else ():
+        makers = {each for value in float_sources(node) if (each := value.producer()) in features}
+        if makers and makers <= distances and _carries(node):
+            distances.add(node)
+    return [value for value in model.graph.outputs if value.producer() in distances]
 
 
 def _carries(node: ir.Node) -> bool:
@@ -30,36 +35,64 @@ def _carries(node: ir.Node) -> bool:
     return is_blur or (is_plain(node) and op(node) not in _INSENSITIVE)
 
 
-def _only_size_counts(gap: ir.Value) -> bool:
-    def takes_size(node: ir.Node) -> bool:
-        if op(node) in RESHAPES:
-            return _only_size_counts(node.outputs[0])
-        if op(node) == "Add" and any(map(scalar, node.inputs)):  # torch's pairwise_distance adds an epsilon.
-            return _only_size_counts(node.outputs[0])
-        if op(node) == "Pow":
-            return scalar(node.inputs[1]) == 2
-        return op(node) in _MAGNITUDES or (op(node) == "Mul" and node.inputs[0] is node.inputs[1])
-
-    return bool(readers(gap)) and all(map(takes_size, readers(gap)))
+def _lengths_of_gaps(nodes: list[ir.Node], model: ir.Model) -> list[ir.Node]:
+    found = [node for node in nodes if op(node) == "Sub" and op(operands(node)[1].producer()) != "ReduceMean"]
+    reads = [value for node in _lengths(found, _keeps_gap) for value in operands(node)]
+    measured = {*reads, *(value for node in upstream(reads, _keeps_gap) for value in operands(node))}
+    found = [node for node in found if node.outputs[0] in measured]
+    # Under a covariance, a centre is the mean of features that no training has drawn to it.
+    centred = [node for node in found if _has_centre(node, model)]
+    from_centres = _lengths(centred, lambda node: is_plain(node) and _keeps_gap(node))
+    return [*from_centres, *_lengths(list(filter(_has_target, found)), _keeps_gap)]
 
 
-def _is_trained(gap: ir.Node, result: ir.Value, target: ir.Value, model: ir.Model) -> bool:
-    """Whether layers make the result, and its target is one stored centre, or is made from the same inputs.
+def _keeps_gap(node: ir.Node) -> bool:
+    """It may be moved, weighted, or given an epsilon, as by torch's `pairwise_distance`."""
+    is_weighted = op(node) in (*_PRODUCTS, "Div") and any(map(weight, node.inputs))
+    return is_weighted or op(node) in MOVEMENT or (op(node) == "Add" and any(map(scalar, node.inputs)))
 
-    Distances to many centres, or between two inputs, are mostly large.
-    """
-    (own_layers, own_inputs), (layers, inputs) = _origins(result), _origins(target)
-    if own_layers <= layers or not own_inputs:
+
+def _lengths(subtractions: list[ir.Node], through: Test) -> list[ir.Node]:
+    kept = downstream((node.outputs[0] for node in subtractions), through)
+    gaps = dict.fromkeys(value for node in (*subtractions, *kept) for value in node.outputs)
+    return [
+        node
+        for gap in gaps
+        for node in readers(gap)
+        if op(node) in _MAGNITUDES or (op(node) in _PRODUCTS and all(each in gaps for each in node.inputs))
+    ]
+
+
+def _is_cosine_distance(node: ir.Node) -> bool:
+    if op(node) != "Sub" or scalar(node.inputs[0]) != 1:
         return False
-    if inputs:
-        return inputs == own_inputs
-    shapes = shapes_of(model)
-    return size(target) != 1 and shapes[result] == shapes[gap.outputs[0]]
+    steps = upstream(node.inputs[1:], lambda each: op(each) in (*MOVEMENT, "Div", "ReduceMean", "ReduceSum"))
+    products = (operands(each)[0].producer() for each in steps if op(each) == "ReduceSum")
+    return any(each is not None and op(each) == "Mul" and _has_target(each) for each in products)
 
 
-def _origins(value: ir.Value) -> tuple[set[ir.Node], set[ir.Value]]:
-    """The layers and the graph's inputs that it comes from."""
-    nodes = upstream([value], lambda _: True, operands)
+def _has_target(node: ir.Node) -> bool:
+    """Whether layers make one operand, and the other is their own input or another network's result for it.
+
+    Distances between two inputs, or between two heads of one network, are mostly large.
+    """
+    for (layers, inputs), (other_layers, other_inputs) in permutations(map(_origins, operands(node))):
+        if layers and inputs and inputs == other_inputs and (other_layers < layers or layers.isdisjoint(other_layers)):
+            return True
+    return False
+
+
+def _has_centre(sub: ir.Node, model: ir.Model) -> bool:
+    """Whether layers make one operand, and the other is one stored point. Most of many centres are far away."""
+    for result, centre in permutations(operands(sub)):
+        if (size(centre) or 0) > 1 and not _origins(centre)[1] and all(_origins(result)):
+            return shapes_of(model)[result] == shapes_of(model)[sub.outputs[0]]
+    return False
+
+
+def _origins(value: ir.Value) -> tuple[set[ir.Value], set[ir.Value]]:
+    """The layers that it comes from, each by its weights, and the graph's inputs. A code that is picked has neither."""
+    nodes = upstream([value], lambda node: op(node) != "ArgMin", operands)
     read = {value, *(each for node in nodes for each in operands(node))}
     fed = {each for each in read if each.is_graph_input() and weight(each) is None}
-    return {node for node in nodes if op(node) in HEAVY}, fed
+    return {operands(node)[:2][-1] for node in nodes if op(node) in HEAVY}, fed

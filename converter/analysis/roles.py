@@ -16,7 +16,7 @@ from .cache import cached
 from .caches import caches_of
 from .flow import Owners, downstream, is_plain, is_scanned, upstream
 from .indices import SCATTERS, Bound, bounds_of, is_segment
-from .shapes import Dim, shapes_of
+from .shapes import Dim, Shapes
 from .shapes.dims import symbol
 from .tables import Keys, id_shift, keys_of
 
@@ -88,7 +88,7 @@ def roles_of(model: ir.Model) -> Mapping[ir.Value, Role]:
 
 def _mixed_first_axes(model: ir.Model) -> set[str]:
     """The inputs along whose first axis some node sums or steps."""
-    shapes, along = shapes_of(model), list[Dim]()
+    shapes, along = Shapes(model, trusts_names=True), list[Dim]()
     for node in shapes.nodes():
         dims, result = shapes[operand(node, 0)] or (), shapes[node.outputs[0]]
         if op(node) in RECURRENT:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ..analysis.flow import float_sources, sources, upstream
 from ..analysis.roles import Role
-from ..graph.nodes import FLOAT, SHAPE_READERS, is_tensor, op, operands, size, walk, weight
+from ..graph.nodes import FLOAT, SHAPE_READERS, is_tensor, op, operands, rank, size, walk, weight
 from ..ops import MOVEMENT, NORMS
 from ..precision.plan import Range, Ranges
 from ..runtime.cpu import Feed
@@ -117,7 +117,7 @@ def resized(feed: Feed, roles: Mapping[ir.Value, Role]) -> Resized | None:
         changed[str(value.name)] = (
             (contents * factor).astype(contents.dtype) if roles[value].kind == "lengths" else contents
         )
-    has_tokens = any(roles[value].kind in ("ids", "cache") for value in extents)
+    has_tokens = any(roles[value].kind in ("ids", "cache") and rank(value) != 1 for value in extents)
     usual, words = _usual_extent(roles[main], len(axes[main]), has_tokens=has_tokens)
     return Resized(changed, factor ** len(axes[main]), extents[main], usual, words)
 

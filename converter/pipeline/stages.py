@@ -32,10 +32,12 @@ from ..transforms import legalize as legalization
 from ..transforms import normalise as normalisation
 from ..transforms import opset
 from ..transforms import simplify as simplifications
-from ..transforms.driver import Instance, NearMiss
+from ..transforms.driver import Instance, NearMiss, apply_in_turn
+from ..transforms.finalize.norm_rows import NormRows
 from ..transforms.finalize.shared_weights import share_weights
 from ..transforms.fuse.activation import hard_swish_gate
 from ..transforms.fuse.attention.alignment import FIRST_OPSET
+from ..transforms.fuse.attention.empty_rows import UNGUARDED_PADDING
 from ..transforms.fuse.attention.kernels import ANY_SIZE
 from ..transforms.fuse.attention.row_guards import guard_softmaxes
 from ..transforms.legalize import decompose as decomposition
@@ -207,6 +209,8 @@ def _fuse(job: Job, model: ir.Model, *, share: bool) -> None:
     if later and may_raise and "Softmax" in map(op, walk(model.graph)):
         made = fusions.fuse(trial := model.clone(), target, job.options.low, left_out, share=share)
         needed = max((later.get(each.op, 0) for each in made.outcomes), default=0)
+        if needed and "InstanceNormalization" in map(op, walk(trial.graph)):  # It has no kernel there, but may go.
+            apply_in_turn([NormRows], trial, target)
         opset.raise_if_possible(trial, target.kernels, [needed])
         if trial.opset_imports[""] >= needed:
             job.model, job.fusions = trial, made
@@ -218,7 +222,7 @@ def _fuse(job: Job, model: ir.Model, *, share: bool) -> None:
 
 def _is_allowed(kind: str, left_out: Container[Instance]) -> bool:
     """A pattern's kind stays, so that each of its matches is reported as left out."""
-    return kind != ANY_SIZE or Instance(kind) not in left_out
+    return kind not in (ANY_SIZE, UNGUARDED_PADDING) or Instance(kind) not in left_out
 
 
 def finalize(job: Job) -> None:

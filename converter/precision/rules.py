@@ -22,7 +22,7 @@ from ..graph.nodes import (
     walk,
     weight,
 )
-from ..ops import HEAVY, MOVEMENT, NORMS
+from ..ops import ELEMENTWISE, HEAVY, LAYERS, MOVEMENT, NORMS
 from ..transforms.canonicalize.snake import is_snake
 from ..transforms.fuse.attention.empty_rows import under_mixed_fills
 
@@ -194,18 +194,22 @@ def large_integers(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
 def unscaled_features(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
     """With a norm behind its first layer, a model works on features of any size, such as incomes, and shows none.
 
-    A layer that widens a few features is little work, and the Cast only moves behind it.
+    Only for a layer that widens a few features, and is less work than the rest. The Cast then moves behind it.
     """
 
-    def keeps_size(node: ir.Node) -> bool:
-        return op(node) in ("Gelu", "LeakyRelu", "Relu") or (op(node) == "Add" and any(map(weight, node.inputs)))
+    def activates(node: ir.Node) -> bool:
+        is_gate = op(node) == "Mul" and "Sigmoid" in (op(each.producer()) for each in operands(node))
+        has_weights = op(node) in ("Add", "PRelu") and any(map(weight, node.inputs))
+        return is_gate or has_weights or op(node) in ELEMENTWISE
 
-    tables = [each for each in model.graph.inputs if is_tensor(each, FLOAT) and rank(each) == 2 and not weight(each)]
-    moved = [value for node in downstream(tables, lambda node: op(node) in MOVEMENT) for value in node.outputs]
-    for layer in dict.fromkeys(node for value in (*tables, *moved) for node in readers(value) if _widens(node)):
-        between = downstream(layer.outputs, keeps_size)
-        norms = [each for node in (layer, *between) for each in readers(node.outputs[0]) if op(each) in NORMS]
-        for node in (layer, *between, *norms) if norms else ():
+    rows = [each for each in model.graph.inputs if is_tensor(each, FLOAT) and rank(each) in (2, 3) and not weight(each)]
+    moved = [value for node in downstream(rows, lambda node: op(node) in MOVEMENT) for value in node.outputs]
+    layers = {node: each.size for node in walk(model.graph) if op(node) in LAYERS and (each := weight(node.inputs[1]))}
+    for layer in dict.fromkeys(node for value in (*rows, *moved) for node in readers(value) if _widens(node)):
+        between = downstream(layer.outputs, activates)
+        ends = (each for node in (layer, *between) for each in readers(node.outputs[0]))
+        norms = [node for node in ends if op(node) in (*NORMS, "BatchNormalization")]
+        for node in (layer, *between, *norms) if norms and 2 * layers[layer] <= sum(layers.values()) else ():
             yield node, "reads features that may be of any size, since a norm follows"
 
 
@@ -214,7 +218,7 @@ def _widens(node: ir.Node) -> bool:
     if matrix is None or len(matrix.shape) != 2:
         return False
     features, width = matrix.shape.numpy()[:: -1 if attribute(node, "transB", 0) else 1]
-    return 2 * features <= min(width, 2 * _MOST_FEATURES)
+    return features < width and features <= _MOST_FEATURES
 
 
 def is_square(node: ir.Node) -> bool:

@@ -210,6 +210,7 @@ TARGET = Target(
         "narrow mask",
         "attention",
         "attention at any size",
+        "unguarded padding",
         "sliding window",
         "head order",
         "residual and norm",

@@ -26,6 +26,7 @@ TARGET = Target(
         "flattened Gemm",
         "tied weight",
         "attention",
+        "unguarded padding",
         "residual and norm",
         "bias and GELU",
         "SiLU",

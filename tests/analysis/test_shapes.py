@@ -250,3 +250,13 @@ def test_a_repeat_of_constant_counts_has_a_size():
     )
     normalise(model)
     assert Shapes(model)[model.graph.outputs[0]] == (2, 5)
+
+
+@pytest.mark.parametrize(("start", "is_known"), [(0, True), (0.5, True), (1.5, False)])
+@pytest.mark.parametrize("length", ["N", "7"])
+def test_a_range_of_floats_up_to_a_size_is_that_long(start, is_known, length):
+    text = f"""g (float[{length}] x) => (float[?] y) {{ size = Shape(x)  count = Squeeze(size)  end = Cast<to=1>(count)
+        y = Range(start, end, step) }}"""
+    normalise(model := ir.from_proto(parse(text, start=np.float32(start), step=np.float32(1))))
+    shapes = Shapes(model)
+    assert (shapes[model.graph.outputs[0]] == shapes[model.graph.inputs[0]]) == is_known

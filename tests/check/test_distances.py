@@ -11,12 +11,19 @@ WEIGHTS = {
     "down": BASIS,
     "up": BASIS.T,
     "other": (32, 32),
+    "third": (32, 32),
     "centre": (32,),
     "centres": (5, 1, 32),
     "two": np.float32(2),
+    "one": np.float32(1),
+    "last": np.array([-1]),
 }
 SCORES = {
     "reconstruction": "d = Sub(r, x)  s = Pow(d, two)  y = ReduceMean<axes=[-1]>(s)",
+    "scaled": "d = Sub(r, x)  e = Sub(r, x)  a = Div(d, centre)  s = Mul(a, e)  y = ReduceMean<axes=[-1]>(s)",
+    "covariance": "d = Sub(r, x)  a = MatMul(d, other)  s = Mul(a, d)  y = ReduceMean<axes=[-1]>(s)",
+    "cosine": """a = LpNormalization(r)  b = LpNormalization(x)  m = Mul(a, b)  c = ReduceSum(m, last)
+        y = Sub(one, c)""",
     "centre": "d = Sub(centre, r)  y = ReduceL2<axes=[-1]>(d)",
     "second network": "t = MatMul(x, other)  d = Sub(r, t)  s = Mul(d, d)  m = ReduceMax<axes=[-1]>(s)  y = Sqrt(m)",
 }
@@ -51,8 +58,11 @@ def test_real_samples_do():
         ("d = Sub(r, target)  y = ReduceL2<axes=[-1]>(d)", ", float[B,32] target", "float[B,1] y"),
         ("m = ReduceMean<axes=[-1]>(r)  d = Sub(r, m)  y = ReduceL2<axes=[-1]>(d)", "", "float[B,1] y"),
         ("d = Sub(r, x)  a = Abs(d)  y = MatMul(a, other)", "", "float[B,32] y"),
+        ("d = Sub(r, centre)  a = MatMul(d, other)  s = Mul(a, d)  y = ReduceSum(s, last)", "", "float[B,1] y"),
+        ("d = Sub(r, x)  a = Abs(d)  g = Sigmoid(a)  y = Mul(g, r)", "", "float[B,32] y"),
+        ("a = MatMul(r, other)  b = MatMul(r, third)  d = Sub(a, b)  y = Abs(d)", "", "float[B,32] y"),
     ],
-    ids=["many centres", "another input", "a deviation", "features"],
+    ids=["many centres", "another input", "a deviation", "features", "a mean", "a gate", "two heads"],
 )
 def test_other_distances_need_no_data(body, inputs, outputs):
     assert convert(scorer(body, inputs, outputs), check=True).check.status == "passed"

@@ -126,6 +126,13 @@ def test_sums_and_shares_of_a_million_items_are_right(inputs, result, body):
     assert worst_error(model, result.model, {"x": ITEMS[None] if "1,n" in inputs else ITEMS}) < 2e-3
 
 
+def test_a_sum_over_the_ids_and_places_of_a_million_atoms_is_right():
+    text = """g (int64[n] ids, float[n,8] x) => (float[1,8] y) <int64[1] first = {0}> { e = Gather(table, ids)
+        h = MatMul(x, w)  a = Add(e, h)  r = Relu(a)  s = ReduceSum(r, first)  y = MatMul(s, w) }"""
+    result = convert(model := parse(text, w=(8, 8), table=(20, 8)), check=True)
+    assert worst_error(model, result.model, {"ids": np.arange(len(ITEMS)) % 20, "x": ITEMS}) < 2e-3
+
+
 def test_items_that_attend_to_each_other_cannot_be_that_many():
     text = """g (float[1,n,8] x) => (float[1,n,8] y) { q = MatMul(x, w)  k = Transpose<perm=[0,2,1]>(x)
         s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, x) }"""

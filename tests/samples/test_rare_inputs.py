@@ -258,7 +258,14 @@ def test_a_running_sum_is_right_after_many_steps(total):
     assert relative_error(*states) < 1e-2
 
 
-@pytest.mark.parametrize(("first", "scale"), [("n = LayerNormalization(a, gain)", 1), ("n = Relu(a)", 2e-5)])
+@pytest.mark.parametrize(
+    ("first", "scale"),
+    [
+        ("n = LayerNormalization(a, gain)", 1),
+        ("s = Sigmoid(a)  m = Mul(a, s)  n = LayerNormalization(m, gain)", 1),
+        ("n = Relu(a)", 2e-5),
+    ],
+)
 def test_incomes_pass_a_first_layer_with_a_norm_behind_it_or_folded_in(first, scale):
     rng = np.random.default_rng(0)
     text = f"g (float[B,6] x) => (float[B,8] y) {{ a = Gemm(x, w, bias)  {first}  h = MatMul(n, v)  y = MatMul(h, u) }}"

@@ -157,6 +157,26 @@ def test_batch_norm_goes_into_the_layer_before_it(shapes, layer, weights):
     assert len(ops) == 1 and worst_error(model, exact) < 1e-6
 
 
+@pytest.mark.parametrize("bias", ["h = Identity(p)", "h = Add(p, bias)"])
+@pytest.mark.parametrize(
+    ("move", "back", "is_folded"),
+    [
+        ("t = Flatten<axis=2>(h)", "size = Shape(h)  y = Reshape(n, size)", True),
+        ("t = Reshape(h, rows)", "size = Shape(p)  y = Reshape(n, size)", True),
+        ("t = Transpose<perm=[0,2,1]>(h)", "y = Transpose<perm=[0,2,1]>(n)", True),
+        ("t = Transpose<perm=[1,0,2]>(h)", "y = Transpose<perm=[1,0,2]>(n)", False),
+    ],
+)
+def test_batch_norm_goes_into_a_layer_on_tokens(bias, move, back, is_folded):
+    text = f"""g (float[4,T,5] x) => (float[4,T,4] y) {{ p = MatMul(x, w)  {bias}  {move}
+        n = BatchNormalization(t, g, b, mean, variance)  {back} }}"""
+    model = parse(text, w=(5, 4), bias=(4,), rows=np.array([-1, 4]), **STATISTICS)
+    result = convert(model).model
+    counts = op_counts(result)
+    assert counts["MatMul"] + counts["Gemm"] == 1 and is_folded == (not counts["BatchNormalization"] + counts["Mul"])
+    assert worst_error(model, result) < 3e-3
+
+
 def test_a_lone_batch_norm_folds_its_parameters_or_stays_fp32():
     text = "g (float[1,4,2,2] x) => (float[1,4,2,2] y) { h = Conv(x, w)  r = Relu(h)  y = BatchNormalization(r, g, b, mean, variance) }"
     model = parse(text, w=(4, 4, 1, 1), **STATISTICS)

@@ -220,6 +220,26 @@ def test_so_does_one_that_slices_its_mask_as_exports_do():
     assert (counts["Attention"], counts["HardSigmoid"], counts["MatMul"]) == (1, 0, 1)
 
 
+def test_one_whose_tokens_mix_with_their_neighbours_too_is_guarded_and_stays_fused():
+    mixing = """e = Gather(table, ids)  t = Transpose<perm=[0,2,1]>(e)  c = Conv<pads=[1,1]>(t, kernel)
+        x = Transpose<perm=[0,2,1]>(c)  keep = Unsqueeze(mask, middle)"""
+    text = f"g (int64[B,T] ids, int64[B,T] mask) => (float[B,T,16] y) {CONSTANTS} {{ {mixing}  {layer(MASKING['product'])} }}"
+    table = np.random.default_rng(0).standard_normal((30, 16), f32)
+    result = convert(model := parse(text, fill=f32(LEAST), table=table, kernel=(16, 16, 3), **WEIGHTS), check=True)
+    assert is_fused(result.model) and worst_row(model, result.model, TEXTS) < 2e-2
+
+
+def test_an_instance_norm_that_goes_anyway_does_not_hold_the_opset_back():
+    text = f"""g (float[B,T,16] sound, float[B,K,16] context, bool[B,1,1,K] keep) => (float[B,T,16] y) {CONSTANTS} {{
+        t = Transpose<perm=[0,2,1]>(sound)  c = Conv(t, kernel)  normal = InstanceNormalization(c, ones, ones)
+        x = Transpose<perm=[0,2,1]>(normal)  {layer(MASKING["product"], "context")} }}"""
+    model = parse(text, fill=f32(LEAST), kernel=(16, 16, 1), ones=np.ones(16, f32), **WEIGHTS)
+    result = convert(model).model
+    assert op_counts(result)["Attention"] == 1 and not op_counts(result)["InstanceNormalization"]
+    feed = with_empty_rows("cross")
+    assert worst_row(model, result, {"sound": feed.pop("x"), **feed}) < 2e-2
+
+
 @pytest.mark.parametrize(("target", "last_step"), [("cuda", "Add"), ("onnx", "Where")])
 def test_unfused_it_is_guarded_only_where_that_is_free(target, last_step):
     nodes = convert(text_encoder("float[B,T,16] y"), target=target, fuse=False).model.graph.node

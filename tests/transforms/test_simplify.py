@@ -180,6 +180,8 @@ COMPUTED = {
     "LoRA": "d = MatMul(a, b)  w = Add(v, d)",
     "standardised": """r = Reshape(v, rows)  n, n1, n2 = BatchNormalization<training_mode=1>(r, g, c, mean, var)
         w = Reshape(n, square)""",
+    "by its own statistics": """r = Reshape(v, rows)  m = ReduceMean<axes=[0,2], keepdims=0>(r)  s = Mul(r, r)
+        d = ReduceMean<axes=[0,2], keepdims=0>(s)  n = BatchNormalization(r, g, c, m, d)  w = Reshape(n, square)""",
 }
 PARTS = dict(
     v=(80, 80), g=(80,), c=(80,), mean=(80,), var=(80,), a=(80, 2), b=(2, 80), rows=ints(1, 80, 80), square=ints(80, 80)
@@ -200,3 +202,16 @@ def test_a_weight_that_is_computed_from_stored_ones_is_stored(name):
 def test_a_computed_weight_that_would_grow_the_file_is_not(body):
     model = parse(f"g (float[B,80] x) => (float[B,80] y) {{ {body} }}", **PARTS)
     assert op_counts(simplified(model)) == op_counts(model)
+
+
+@pytest.mark.parametrize(("other", "count"), [("Identity", 0), ("Neg", 2)])
+def test_ifs_that_only_pick_a_shape_go_once_their_conditions_are_known(other, count):
+    def squeeze(x, y):
+        return f"""{x}_size = Shape({x})  {x}_last = Gather({x}_size, last)  {x}_is = Equal({x}_last, i1)
+            {y} = If({x}_is) <then_branch = a () => (float[] {y}_a) {{ {y}_a = Squeeze({x}, last) }},
+                else_branch = b () => (float[] {y}_b) {{ {y}_b = {other}({x}) }}>"""
+
+    text = f"g (float[B,4,1] x) => (float[B,4] y) {{ {squeeze('x', 'h')}  {squeeze('h', 'k')}  y = Relu(k) }}"
+    result = simplified(model := parse(text, **NUMBERS))
+    assert op_counts(result)["If"] == count
+    assert_same(result, model)

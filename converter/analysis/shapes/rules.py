@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ...graph.guards import is_size_guard
-from ...graph.nodes import attribute, operand
+from ...graph.nodes import attribute, op, operand, operands
 from .contents import Cuts, constant_slice
 from .dims import Dim, Dims, divide, is_size, product, unknowns
 from .images import resized, windowed
@@ -15,6 +15,7 @@ from .known import Known
 
 Result = Sequence[Dim | None] | None
 END = (1 << 31) - 1  # Exporters write "to the end" as the largest int32 or int64.
+_EXACT_FLOATS = 1 << 23
 
 # fmt: off
 SAME_SHAPE = frozenset({
@@ -157,7 +158,21 @@ def _tile(shapes: Known, node: ir.Node, data: Dims, _: Dims) -> Result:
     return [None if count is None else dim * count for dim, count in zip(data, repeats, strict=True)]
 
 
+def _float_range(shapes: Known, node: ir.Node) -> Dim | None:
+    """Its length, if it counts by ones from 0, or from the middle of the first step."""
+    start, limit, step = map(shapes.contents, node.inputs)
+    if start is None or step is None or start.item() not in (0, 0.5) or step.item() != 1:
+        return None
+    if limit is not None:
+        return int(limit.item()) if 0 <= limit.item() < _EXACT_FLOATS and not limit.item() % 1 else None
+    cast = operands(node)[1].producer()
+    count = (shapes.elements(cast.inputs[0]) or [None])[0] if cast is not None and op(cast) == "Cast" else None
+    return count if count is not None and is_size(count) else None
+
+
 def _range(shapes: Known, node: ir.Node, *_: Dims) -> Result:
+    if node.outputs[0].dtype == ir.DataType.FLOAT:
+        return [_float_range(shapes, node)]
     start, limit, step = ((shapes.elements(value) or [None])[0] for value in node.inputs)
     if start is None or limit is None or not step:
         return [None]

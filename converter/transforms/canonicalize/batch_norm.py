@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from ...graph.nodes import FLOAT, array, attribute, is_tensor, op, operands, producer
+from ...graph.nodes import FLOAT, array, attribute, is_tensor, op, operands, producer, rank, sole_reader
 from ...graph.notes import PARAMETERS_FOLDED
 from ..driver import Rewrite
-from .base import Canonicalization
+from .base import Canonicalization, made_from
 from .layer import layer_behind
 
 # The least that every vendor's library accepts.
@@ -31,13 +31,32 @@ class BatchNormIntoLayer(Canonicalization):
     kind, roots, phase = "BatchNorm into a layer", ("BatchNormalization",), 2
 
     def rewrite(self, node: ir.Node) -> Rewrite | None:
-        layer = layer_behind(operands(node)[0], node)
-        if layer is None or op(layer.node) == "MatMul" or (line := scale_and_shift(node)) is None:
+        x = operands(node)[0]
+        move = x.producer() if _brings_features_second(x) and sole_reader(x) is node else None
+        layer = layer_behind(operands(move)[0], move) if move else layer_behind(x, node)
+        if layer is None or (op(layer.node) == "MatMul") != bool(move) or (line := scale_and_shift(node)) is None:
             return None
         scale, shift = line
+        if move and (len(scale) != layer.widths[1] or move.graph is not node.graph):
+            return None
         bias = layer.offsets() * scale + shift
         result = layer.rebuilt(self.builder, operands(layer.node)[0], scale, bias, of_result=True)
-        return self.folded([*layer.nodes, node], node, result, layer.nodes)
+        if move is None:
+            return self.folded([*layer.nodes, node], node, result, layer.nodes)
+        if op(producer(result)) == "Add":
+            made_from([layer.node, node], operands(producer(result))[0])
+        rewrite = self.folded([*layer.nodes, node], node, result, layer.nodes)
+        moved = made_from([move], self.builder.copy(move, result, *move.inputs[1:]))
+        return rewrite._replace(results={node.outputs[0]: moved}, alike=[*rewrite.alike, (x, moved)])
+
+
+def _brings_features_second(x: ir.Value) -> bool:
+    """Whether its axis 1 was the last one of a MatMul's tokens, if it is as long."""
+    node = x.producer()
+    if node is not None and op(node) == "Transpose":
+        order = attribute(node, "perm", ())
+        return len(order) > 2 and order[1] == len(order) - 1
+    return op(node) in ("Flatten", "Reshape") and rank(x) == 2
 
 
 class BatchNormStatistics(Canonicalization):

@@ -9,6 +9,7 @@ from ...graph.edit import Editor, sweep
 from ...graph.guards import is_size_guard
 from ...graph.nodes import op, operands, walk
 from ...ops import LAYERS, RECURRENT
+from .branches import inline_known_branches
 from .constants import ConstantPool
 from .index_grids import gather_in_place
 from .redundancy import Duplicates, passed_through, resized_fill, softmax_in_place
@@ -18,10 +19,19 @@ from .weights import computed_weight, resized_table
 __all__ = ["simplify"]
 
 WIDEST = 256  # onnx-ir copies all of a node's inputs to change one, so a wider node keeps those that it has.
+_MOST_ROUNDS = 4  # One If may be known only once another is gone.
 
 
 def simplify(model: ir.Model, *, trusts_names: bool = False, spares_cpu: bool = False) -> None:
     """Simplify a normalised model in place. The values that remain keep their names."""
+    for _ in range(_MOST_ROUNDS):
+        _one_round(model, trusts_names=trusts_names, spares_cpu=spares_cpu)
+        if not inline_known_branches(model):
+            break
+        sweep(model)
+
+
+def _one_round(model: ir.Model, *, trusts_names: bool, spares_cpu: bool) -> None:
     editor = Editor(model)
     shapes = Shapes(model, trusts_names=trusts_names) if trusts_names or spares_cpu else assuming_shapes(model)
     builder, grids = ShapeBuilder(editor, shapes), Grids(shapes)

@@ -24,6 +24,7 @@ from .constants import TINY, ConstantPool
 _ARITHMETIC = ("Add", "Div", "MatMul", "Mul", "Neg", "Pow", "Reciprocal", "Sqrt", "Sub")
 _KNOWN = {*_ARITHMETIC, *RESHAPES, "Concat", "ReduceL2", "ReduceMean", "ReduceSum", "Transpose"}
 _MOST_NODES = 32
+_TRAINING_MODE_SINCE = 14  # Before that, the evaluator takes a momentum to mean training.
 # With these, each axis is interpolated by itself, and runtimes agree on how.
 _PLAIN = {
     "mode": ("cubic", "linear"),
@@ -44,7 +45,7 @@ def computed_weight(value: ir.Value, shapes: Shapes, pool: ConstantPool) -> ir.V
     ):
         return None
     steps = count()
-    nodes = upstream([value], lambda node: next(steps) < _MOST_NODES and _is_known(node), operands)
+    nodes = upstream([value], lambda node: next(steps) < _MOST_NODES and _is_known(node, pool.editor.opset), operands)
     stored = list(dict.fromkeys(each for node in nodes for each in operands(node) if each.producer() not in nodes))
     tensors = list(filter(None, map(weight, stored)))
     if not nodes or len(tensors) < len(stored):
@@ -70,8 +71,8 @@ def computed_weight(value: ir.Value, shapes: Shapes, pool: ConstantPool) -> ir.V
     return pool.editor.derive(compute, stored, f"{name}_computed", shape=sizes, dtype=FLOAT)
 
 
-def _is_known(node: ir.Node) -> bool:
-    is_standardising = op(node) == "BatchNormalization" and attribute(node, "training_mode", 0)
+def _is_known(node: ir.Node, opset: int) -> bool:
+    is_standardising = op(node) == "BatchNormalization" and opset >= _TRAINING_MODE_SINCE
     return not PINNED.of(node) and bool(op(node) in _KNOWN or is_standardising or _is_forward_slice(node))
 
 

@@ -26,6 +26,8 @@ from ...driver import NearMiss
 from ..layout import extent, leaves
 from .match import Attention, Mask, mask_steps
 
+# As a kind of fusion: that those rows are let be. Where a model's tokens mix in other ways too, the check sees them.
+UNGUARDED_PADDING = "unguarded padding"
 _LARGEST_TABLE = 1 << 24
 
 
@@ -172,7 +174,8 @@ def _inputs_of(nodes: dict[ir.Node, None]) -> list[ir.Value]:
 
 
 class EmptyRowFinder:
-    def __init__(self, grids: Grids) -> None:
+    def __init__(self, grids: Grids, *, guards_padding: bool = False) -> None:
+        self._guards_padding = guards_padding
         self._grids, self._model, self._fills = grids, grids.shapes.model, FillFinder()
         self._is_shown: dict[Dim, bool] = {}
 
@@ -209,7 +212,7 @@ class EmptyRowFinder:
 
     def is_unseen_padding(self, q: ir.Value, k: ir.Value, length: Dim, masks: list[tuple[Mask, Labels]]) -> bool:
         """Whether only a sequence that is all padding has empty rows, and no output shows them."""
-        if self._padding_mask is None:
+        if self._guards_padding or self._padding_mask is None:
             return False
         flags, padding = self._padding_mask
         copies = downstream([flags], lambda node: op(node) in (*RESHAPES, "Cast", "Slice"))
