@@ -4,11 +4,12 @@ Training drives such a distance towards 0 on real inputs. The subtraction then m
 factor that no generated sample shows: to such a model, each of those is an anomaly.
 """
 
+from collections.abc import Iterator
 from itertools import permutations
 
 import onnx_ir as ir
 
-from ..graph.nodes import op, operands, readers, scalar, size, walk, weight
+from ..graph.nodes import bodies, op, operands, readers, scalar, size, walk, weight
 from ..ops import HEAVY, MOVEMENT
 from .flow import Test, downstream, float_sources, is_plain, learned, upstream
 from .shapes import shapes_of
@@ -22,11 +23,18 @@ def distance_outputs(model: ir.Model) -> list[ir.Value]:
     """One that is summed with other learned terms, as in a likelihood, is a small part of that sum."""
     nodes, features = list(walk(model.graph)), learned(model)
     distances = {*_lengths_of_gaps(nodes, model), *filter(_is_cosine_distance, nodes)}
-    for node in nodes if distances else ():
-        makers = {each for value in float_sources(node) if (each := value.producer()) in features}
-        if makers and makers <= distances and _carries(node):
+    for node in _bodies_first(model.graph) if distances else ():
+        makers = {each for value in float_sources(node) if (each := value.producer()) in features or each in distances}
+        if makers and (makers <= distances or (op(node) == "If" and makers & distances)) and _carries(node):
             distances.add(node)
     return [value for value in model.graph.outputs if value.producer() in distances]
+
+
+def _bodies_first(graph: ir.Graph) -> Iterator[ir.Node]:
+    for node in graph:
+        for body in bodies(node):
+            yield from _bodies_first(body)
+        yield node
 
 
 def _carries(node: ir.Node) -> bool:
@@ -59,7 +67,8 @@ def _lengths(subtractions: list[ir.Node], through: Test) -> list[ir.Node]:
         node
         for gap in gaps
         for node in readers(gap)
-        if op(node) in _MAGNITUDES or (op(node) in _PRODUCTS and all(each in gaps for each in node.inputs))
+        if (op(node) in _MAGNITUDES and gap is node.inputs[0])
+        or (op(node) in _PRODUCTS and sum(each in gaps for each in node.inputs) > 1)
     ]
 
 

@@ -24,6 +24,9 @@ SCORES = {
     "covariance": "d = Sub(r, x)  a = MatMul(d, other)  s = Mul(a, d)  y = ReduceMean<axes=[-1]>(s)",
     "cosine": """a = LpNormalization(r)  b = LpNormalization(x)  m = Mul(a, b)  c = ReduceSum(m, last)
         y = Sub(one, c)""",
+    "in a branch": """d = Sub(r, x)  top = ReduceMax<keepdims=0>(x)  is_large = Greater(top, one)
+        y = If(is_large) <then_branch = a () => (float[B,1] ya) { ya = ReduceL2<axes=[-1]>(d) },
+            else_branch = b () => (float[B,1] yb) { yb = ReduceL1<axes=[-1]>(d) }>""",
     "centre": "d = Sub(centre, r)  y = ReduceL2<axes=[-1]>(d)",
     "second network": "t = MatMul(x, other)  d = Sub(r, t)  s = Mul(d, d)  m = ReduceMax<axes=[-1]>(s)  y = Sqrt(m)",
 }

@@ -131,9 +131,10 @@ def test_bytes_in_blocks_become_one_product(dtype):
 
 
 @pytest.mark.dry_run
-def test_unfused_they_are_left_to_the_runtimes_fusion_without_which_cuda_cannot_run_them(tmp_path):
-    found = loads_on_cuda({"bytes": convert(bytes_in_blocks(np.uint8), fuse=False).model}, tmp_path)["bytes"]
-    assert found["ops"] == {"com.microsoft.MatMulNBits": 1, "Cast": 2}
+def test_unfused_they_are_plain_weights_once_loaded(tmp_path):
+    result = convert(model := bytes_in_blocks(np.uint8), fuse=False).model
+    assert loads_on_cuda({"bytes": result}, tmp_path)["bytes"]["ops"] == {"MatMul": 1, "Cast": 2}
+    assert worst_error(model, result) < 2e-3
 
 
 @pytest.mark.parametrize("builds", [False, pytest.param(True, marks=pytest.mark.tensorrt)])

@@ -159,7 +159,10 @@ def _tile(shapes: Known, node: ir.Node, data: Dims, _: Dims) -> Result:
 
 
 def _float_range(shapes: Known, node: ir.Node) -> Dim | None:
-    """Its length, if it counts by ones from 0, or from the middle of the first step."""
+    """Its length, if it counts by ones from 0, or from the middle of the first step.
+
+    A dynamic count is taken to be one that a float holds: past that, the range's own entries repeat.
+    """
     start, limit, step = map(shapes.contents, node.inputs)
     if start is None or step is None or start.item() not in (0, 0.5) or step.item() != 1:
         return None

@@ -16,6 +16,7 @@ import onnx_ir as ir
 
 from ...analysis.flow import downstream
 from ...graph.nodes import (
+    FLOAT,
     FLOAT16,
     array,
     attribute,
@@ -35,6 +36,7 @@ from ..fuse.base import uncast
 
 _MOVES = ("Dropout", "Identity", "Transpose")  # The runtime takes these out of the way.
 _LEAST_WEIGHTS = 2.0**-16  # Subnormal weights of this size are rounded by 0.1%.
+_BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 _ARITHMETIC = ("Add", "Div", "Mul", "Sub")
 
 
@@ -56,7 +58,17 @@ class FactorBarrier(Pattern):
         if op(node) in ("MatMul", FUSED_MATMUL):
             return self._product(node)
         is_unsafe = self._spoils_weights(node) if op(node) == "Conv" else _has_rounded_offset(node)
-        return self.builder.behind_barrier(node) if is_unsafe else None
+        return (self._spelled_out(node) or self.builder.behind_barrier(node)) if is_unsafe else None
+
+    def _spelled_out(self, node: ir.Node) -> ir.Value | None:
+        """For bytes in blocks, which CUDA's own DequantizeLinear does not take."""
+        if not (block := attribute(node, "block_size", 0)) or not is_tensor(node.inputs[0], *_BYTES):
+            return None
+        (numbers, scales, zeros), builder, axis = operands(node), self.builder, attribute(node, "axis", 1)
+        rows = builder.add("Div", builder.add("Range", 0, builder.size(numbers, axis), 1), block)
+        offsets, steps = (builder.add("Gather", builder.cast(each, FLOAT), rows, axis=axis) for each in (zeros, scales))
+        weights = builder.add("Mul", builder.add("Sub", builder.cast(numbers, FLOAT), offsets), steps)
+        return builder.cast(weights, FLOAT16)
 
     def _product(self, node: ir.Node) -> ir.Value | None:
         first, second, after = (
@@ -111,8 +123,6 @@ def _has_rounded_offset(dequantise: ir.Node) -> bool:
     """Whether it makes a product's weights, with a zero point that is no power of two once it is unsigned."""
     zeros, result = weight(operand(dequantise, 2)), dequantise.outputs[0]
     if zeros is None or not zeros.dtype.is_integer():
-        return False
-    if attribute(dequantise, "block_size", 0) and zeros.dtype.bitwidth != 4:  # CUDA runs it only as a MatMulNBits.
         return False
     moved = (node.outputs[0] for node in downstream([result], lambda node: op(node) in _MOVES))
     if not any(op(node) in ("Gemm", "MatMul") for value in (result, *moved) for node in value.consumers()):

@@ -8,8 +8,13 @@ from ...ops import MOVEMENT
 
 
 def inline_known_branches(model: ir.Model) -> bool:
-    """Returns whether it found one. A branch that computes stays, since the check may enter it by force."""
-    found = [node for node in walk(model.graph) if _is_decided(node)]
+    """Returns whether it found one. It finds none if some If computes.
+
+    That one must stay, since the check may enter its dead branch by force. And once a rank is known that another If
+    hid, such a branch may no longer load.
+    """
+    choices = [node for node in walk(model.graph) if op(node) == "If"]
+    found = list(filter(_is_decided, choices)) if all(map(_only_moves, choices)) else []
     for node in found:
         assert node.graph is not None
         branch = attribute(node, "then_branch" if scalar(node.inputs[0]) else "else_branch")
@@ -22,8 +27,10 @@ def inline_known_branches(model: ir.Model) -> bool:
     return bool(found)
 
 
-def _is_decided(node: ir.Node) -> bool:
-    if op(node) != "If" or scalar(node.inputs[0]) is None or PINNED.of(node):
-        return False
-    only_moves = all(op(each) in MOVEMENT and not body.initializers for body in bodies(node) for each in body)
-    return only_moves and not any(value.is_graph_output() for value in node.outputs)
+def _only_moves(choice: ir.Node) -> bool:
+    return all(op(node) in MOVEMENT and not body.initializers for body in bodies(choice) for node in body)
+
+
+def _is_decided(choice: ir.Node) -> bool:
+    is_returned = any(value.is_graph_output() for value in choice.outputs)
+    return scalar(choice.inputs[0]) is not None and not PINNED.of(choice) and not is_returned
