@@ -40,7 +40,8 @@ def _bodies_first(graph: ir.Graph) -> Iterator[ir.Node]:
 def _carries(node: ir.Node) -> bool:
     """A Conv of one channel may blur a map of distances."""
     is_blur = op(node) == "Conv" and (kernel := weight(node.inputs[1])) is not None and kernel.shape[:2] == (1, 1)
-    return is_blur or (is_plain(node) and op(node) not in _INSENSITIVE)
+    is_complement = op(node) == "Exp" and "Sub" in map(op, readers(node.outputs[0]))  # As in 1 - exp(-distance).
+    return is_blur or is_complement or (is_plain(node) and op(node) not in _INSENSITIVE)
 
 
 def _lengths_of_gaps(nodes: list[ir.Node], model: ir.Model) -> list[ir.Node]:
@@ -56,7 +57,7 @@ def _lengths_of_gaps(nodes: list[ir.Node], model: ir.Model) -> list[ir.Node]:
 
 def _keeps_gap(node: ir.Node) -> bool:
     """It may be moved, weighted, or given an epsilon, as by torch's `pairwise_distance`."""
-    is_weighted = op(node) in (*_PRODUCTS, "Div") and any(map(weight, node.inputs))
+    is_weighted = op(node) == "Div" or (op(node) in _PRODUCTS and any(map(weight, node.inputs)))
     return is_weighted or op(node) in MOVEMENT or (op(node) == "Add" and any(map(scalar, node.inputs)))
 
 

@@ -22,7 +22,7 @@ from ..graph.nodes import (
     walk,
     weight,
 )
-from ..ops import ELEMENTWISE, HEAVY, LAYERS, MOVEMENT, NORMS
+from ..ops import ELEMENTWISE, HEAVY, MOVEMENT, NORMS
 from ..transforms.canonicalize.snake import is_snake
 from ..transforms.fuse.attention.empty_rows import under_mixed_fills
 
@@ -194,31 +194,32 @@ def large_integers(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
 def unscaled_features(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
     """With a norm behind its first layer, a model works on features of any size, such as incomes, and shows none.
 
-    Only for a layer that widens a few features, and is less work than the rest. The Cast then moves behind it.
+    Only for a few features, and not for a model's only layer. The Cast then moves behind the norm.
     """
 
     def activates(node: ir.Node) -> bool:
         is_gate = op(node) == "Mul" and "Sigmoid" in (op(each.producer()) for each in operands(node))
         has_weights = op(node) in ("Add", "PRelu") and any(map(weight, node.inputs))
-        return is_gate or has_weights or op(node) in ELEMENTWISE
+        return is_gate or has_weights or op(node) in (*ELEMENTWISE, "Reshape")
 
     rows = [each for each in model.graph.inputs if is_tensor(each, FLOAT) and rank(each) in (2, 3) and not weight(each)]
     moved = [value for node in downstream(rows, lambda node: op(node) in MOVEMENT) for value in node.outputs]
-    layers = {node: each.size for node in walk(model.graph) if op(node) in LAYERS and (each := weight(node.inputs[1]))}
-    for layer in dict.fromkeys(node for value in (*rows, *moved) for node in readers(value) if _widens(node)):
+    has_more_layers = sum(op(node) in HEAVY for node in walk(model.graph)) > 1
+    for layer in dict.fromkeys(node for value in (*rows, *moved) for node in readers(value) if _embeds(node)):
         between = downstream(layer.outputs, activates)
         ends = (each for node in (layer, *between) for each in readers(node.outputs[0]))
         norms = [node for node in ends if op(node) in (*NORMS, "BatchNormalization")]
-        for node in (layer, *between, *norms) if norms and 2 * layers[layer] <= sum(layers.values()) else ():
+        for node in (layer, *between, *norms) if norms and has_more_layers else ():
             yield node, "reads features that may be of any size, since a norm follows"
 
 
-def _widens(node: ir.Node) -> bool:
+def _embeds(node: ir.Node) -> bool:
+    """A layer that keeps its width reads hidden states."""
     matrix = weight(node.inputs[1]) if op(node) in ("Gemm", "MatMul") else None
     if matrix is None or len(matrix.shape) != 2:
         return False
     features, width = matrix.shape.numpy()[:: -1 if attribute(node, "transB", 0) else 1]
-    return features < width and features <= _MOST_FEATURES
+    return features != width and features <= _MOST_FEATURES
 
 
 def is_square(node: ir.Node) -> bool:
@@ -312,7 +313,7 @@ def convergence(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
 
 
 # These guard the range of a computation. The others guard its digits, and so those of an input that it reads too.
-RANGE_RULES: tuple[Rule, ...] = (sums, epsilons)
+RANGE_RULES: tuple[Rule, ...] = (sums, epsilons, unscaled_features)
 
 
 def mixed_fills(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
@@ -323,5 +324,5 @@ def mixed_fills(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
 # Where two rules name a node, the first gives its reason.
 RULES: tuple[Rule, ...] = (
     *(log_of_probabilities, angles, coordinates, indices, large_integers, spectra, stored_biases, mixed_fills),
-    *(*RANGE_RULES, unscaled_features, lengths, convergence),
+    *(*RANGE_RULES, lengths, convergence),
 )

@@ -27,6 +27,8 @@ SCORES = {
     "in a branch": """d = Sub(r, x)  top = ReduceMax<keepdims=0>(x)  is_large = Greater(top, one)
         y = If(is_large) <then_branch = a () => (float[B,1] ya) { ya = ReduceL2<axes=[-1]>(d) },
             else_branch = b () => (float[B,1] yb) { yb = ReduceL1<axes=[-1]>(d) }>""",
+    "relative": "d = Sub(r, x)  a = Abs(x)  b = Add(a, one)  q = Div(d, b)  y = ReduceL2<axes=[-1]>(q)",
+    "squashed": "d = Sub(r, x)  s = ReduceL2<axes=[-1]>(d)  n = Neg(s)  e = Exp(n)  y = Sub(one, e)",
     "centre": "d = Sub(centre, r)  y = ReduceL2<axes=[-1]>(d)",
     "second network": "t = MatMul(x, other)  d = Sub(r, t)  s = Mul(d, d)  m = ReduceMax<axes=[-1]>(s)  y = Sqrt(m)",
 }

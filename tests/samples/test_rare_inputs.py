@@ -275,6 +275,15 @@ def test_incomes_pass_a_first_layer_with_a_norm_behind_it_or_folded_in(first, sc
     assert result.summary()["heavy_ops"]["low"] == 2 and worst_error(model, result.model, feed) < 2e-3
 
 
+@pytest.mark.parametrize(("features", "width"), [(6, 64), (30, 16)])
+def test_incomes_pass_a_shallow_model_with_a_norm(features, width):
+    text = f"g (float[B,{features}] x) => (float[B,3] y) {{ h = MatMul(x, w)  r = Relu(h)  n = LayerNormalization(r, gain)  y = MatMul(n, v) }}"
+    model = parse(text, w=(features, width), gain=(width,), v=(width, 3))
+    feed = {"x": np.float32(np.random.default_rng(0).lognormal(10.8, 0.7, (100, features)))}
+    result = convert(model, check=True)
+    assert worst_error(model, result.model, feed) < 2e-3 and "use_tf32" not in str(result)
+
+
 def test_ratios_of_an_inputs_entries_are_tried_on_prices():
     text = """g (float[B,T] x) => (float[B,8,?] y) <int64[1] first = {0}, int64[1] second = {1}, int64[1] last = {-1},
         int64[1] end = {9223372036854775807}> { later = Slice(x, second, end, second)  earlier = Slice(x, first, last, second)
