@@ -214,12 +214,12 @@ def unscaled_features(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
 
 
 def _embeds(node: ir.Node) -> bool:
-    """A layer that keeps its width reads hidden states."""
+    """A layer that keeps its width reads hidden states. One that narrows a sequence reads frames of a spectrum."""
     matrix = weight(node.inputs[1]) if op(node) in ("Gemm", "MatMul") else None
     if matrix is None or len(matrix.shape) != 2:
         return False
     features, width = matrix.shape.numpy()[:: -1 if attribute(node, "transB", 0) else 1]
-    return features != width and features <= _MOST_FEATURES
+    return features <= _MOST_FEATURES and (features < width or (features > width and rank(node.inputs[0]) == 2))
 
 
 def is_square(node: ir.Node) -> bool:
