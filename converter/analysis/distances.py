@@ -4,12 +4,11 @@ Training drives such a distance towards 0 on real inputs. The subtraction then m
 factor that no generated sample shows: to such a model, each of those is an anomaly.
 """
 
-from collections.abc import Iterator
 from itertools import permutations
 
 import onnx_ir as ir
 
-from ..graph.nodes import bodies, op, operands, readers, scalar, size, walk, weight
+from ..graph.nodes import op, operands, readers, scalar, size, walk, weight
 from ..ops import HEAVY, MOVEMENT
 from .flow import Test, downstream, float_sources, is_plain, learned, upstream
 from .shapes import shapes_of
@@ -21,20 +20,16 @@ _INSENSITIVE = ("ArgMin", "Exp", "LogSoftmax", "Softmax")  # To the relative err
 
 def distance_outputs(model: ir.Model) -> list[ir.Value]:
     """One that is summed with other learned terms, as in a likelihood, is a small part of that sum."""
-    nodes, features = list(walk(model.graph)), learned(model)
+    nodes = list(walk(model.graph))
     distances = {*_lengths_of_gaps(nodes, model), *filter(_is_cosine_distance, nodes)}
-    for node in _bodies_first(model.graph) if distances else ():
+    if not distances:
+        return []
+    features = learned(model)
+    for node in nodes:
         makers = {each for value in float_sources(node) if (each := value.producer()) in features or each in distances}
         if makers and (makers <= distances or (op(node) == "If" and makers & distances)) and _carries(node):
             distances.add(node)
     return [value for value in model.graph.outputs if value.producer() in distances]
-
-
-def _bodies_first(graph: ir.Graph) -> Iterator[ir.Node]:
-    for node in graph:
-        for body in bodies(node):
-            yield from _bodies_first(body)
-        yield node
 
 
 def _carries(node: ir.Node) -> bool:

@@ -162,8 +162,10 @@ def test_each_attention_of_a_dynamo_export_is_fused_and_right_at_any_length(name
     output = converted(path := fetched(name)).output
     lengths = (401, 8000, 16001) if name == "wav2vec2" else (1, 7, 64, 193, 515)
     feeds = {size: {key: np.tile(each[:2], 5)[:, :size] for key, each in sample(name).items()} for size in lengths}
-    for run in (run for each in on_every_card([output], feeds, tmp_path) for run in each["runs"]):
-        assert run["attention"] in ({"memory-efficient": 3}, {"flash": 3}) and not run["attention_plans"]
+    for card in on_every_card([output], feeds, tmp_path):
+        kernel = "flash" if name == "wav2vec2" and card["sm"] >= 80 else "memory-efficient"  # Flash takes no mask.
+        for run in card["runs"]:
+            assert run["attention"] == {kernel: 3} and not run["attention_plans"]
     for feed in feeds.values():
         ((key, expected),) = run_plain(path, feed).items()
         rows = feed["attention_mask"] == 1 if "attention_mask" in feed else slice(None)

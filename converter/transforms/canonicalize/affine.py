@@ -13,7 +13,6 @@ from ...graph.nodes import (
     attributes,
     op,
     operands,
-    producer,
     rank,
     readers,
     sole_reader,
@@ -68,13 +67,8 @@ class AffineAfterLayer(_Affine):
             return None  # It is the bias.
         if op(node) in ("Div", "Mul") and np.ptp(scale) == 0 and _feeds_attention(node):
             return None  # Its kernel takes the scale for nothing, and some kernels take only the usual one.
-        nodes = [*layer.nodes, node]
-        self.require_safe(nodes, layer, scale, shift)
-        bias = layer.offsets() * scale + shift
-        result = layer.rebuilt(self.builder, operands(layer.node)[0], scale, bias, of_result=True)
-        if op(producer(result)) == "Add":  # The product holds the scale, so what holds for the scale holds for it.
-            made_from([layer.node, node], operands(producer(result))[0])
-        rewrite = self.folded(nodes, node, result, layer.nodes)
+        self.require_safe([*layer.nodes, node], layer, scale, shift)
+        rewrite = self.folded_into(layer, node, scale, shift)
         self._left[layer.kernel] += 1
         return rewrite
 

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Container, Sequence
 from typing import ClassVar
 
+import numpy as np
 import onnx_ir as ir
 
-from ...graph.nodes import label, op, producer, readers, stands_for
+from ...graph.nodes import label, op, operands, producer, readers, stands_for
 from ...graph.notes import EXCLUDED, ORIGINS, PINNED
 from ...ops import LAYERS
 from ..driver import Context, NearMiss, Pattern, Rewrite
+from .layer import Layer
 
 Guarded = Callable[[], Container[ir.Node]]  # Gives the nodes that a safety rule keeps in fp32.
 
@@ -36,6 +38,14 @@ class Canonicalization(Pattern):
                 raise NearMiss(f"the plan scales {inner.name}")
         shapes = [(node.outputs[0], result) for node in alike]
         return Rewrite({last.outputs[0]: made_from(nodes, result)}, producer(result).op_type, nodes, shapes)
+
+    def folded_into(self, layer: Layer, last: ir.Node, scale: np.ndarray, shift: np.ndarray) -> Rewrite:
+        """The layer with the scale and the shift that `last` gives each channel of its result."""
+        bias = layer.offsets() * scale + shift
+        result = layer.rebuilt(self.builder, operands(layer.node)[0], scale, bias, of_result=True)
+        if op(producer(result)) == "Add":  # The product holds the scale, so what holds for the scale holds for it.
+            made_from([layer.node, last], operands(producer(result))[0])
+        return self.folded([*layer.nodes, last], last, result, layer.nodes)
 
 
 def made_from(nodes: Sequence[ir.Node], value: ir.Value) -> ir.Value:

@@ -39,14 +39,10 @@ class BatchNormIntoLayer(Canonicalization):
         scale, shift = line
         if move and (len(scale) != layer.widths[1] or move.graph is not node.graph):
             return None
-        bias = layer.offsets() * scale + shift
-        result = layer.rebuilt(self.builder, operands(layer.node)[0], scale, bias, of_result=True)
+        rewrite = self.folded_into(layer, node, scale, shift)
         if move is None:
-            return self.folded([*layer.nodes, node], node, result, layer.nodes)
-        if op(producer(result)) == "Add":
-            made_from([layer.node, node], operands(producer(result))[0])
-        rewrite = self.folded([*layer.nodes, node], node, result, layer.nodes)
-        moved = made_from([move], self.builder.copy(move, result, *move.inputs[1:]))
+            return rewrite
+        moved = made_from([move], self.builder.copy(move, rewrite.results[node.outputs[0]], *move.inputs[1:]))
         return rewrite._replace(results={node.outputs[0]: moved}, alike=[*rewrite.alike, (x, moved)])
 
 

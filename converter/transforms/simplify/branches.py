@@ -28,7 +28,7 @@ def inline_known_branches(model: ir.Model) -> bool:
 
 
 def _only_moves(choice: ir.Node) -> bool:
-    return all(op(node) in MOVEMENT and not body.initializers for body in bodies(choice) for node in body)
+    return all(op(node) in MOVEMENT for body in bodies(choice) for node in body)
 
 
 def _is_decided(choice: ir.Node) -> bool:

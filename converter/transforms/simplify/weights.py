@@ -73,7 +73,7 @@ def computed_weight(value: ir.Value, shapes: Shapes, pool: ConstantPool) -> ir.V
 
 def _is_known(node: ir.Node, opset: int) -> bool:
     is_standardising = op(node) == "BatchNormalization" and opset >= _TRAINING_MODE_SINCE
-    return not PINNED.of(node) and bool(op(node) in _KNOWN or is_standardising or _is_forward_slice(node))
+    return not PINNED.of(node) and (op(node) in _KNOWN or is_standardising or _is_forward_slice(node))
 
 
 def _is_forward_slice(node: ir.Node) -> bool:
