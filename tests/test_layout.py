@@ -10,6 +10,7 @@ from packaging.version import Version
 
 from amp_convert.targets import TARGETS
 from amp_convert.transforms.finalize import ATTRIBUTE_STEPS, STEPS
+from amp_convert.transforms.finalize.gate_sizes import GATE_SIZES
 from amp_convert.transforms.fuse import FUSIONS
 from amp_convert.transforms.fuse.attention import CALLS
 from amp_convert.transforms.fuse.attention.empty_rows import UNGUARDED_PADDING
@@ -91,7 +92,7 @@ def test_a_target_names_only_what_exists(name):
     assert target.name == target.kernels.name == name
     assert set(target.fusions) <= {ANY_SIZE, UNGUARDED_PADDING, *(pattern.kind for pattern in FUSIONS)}
     assert set(target.legalizations) <= set(LEGALIZATIONS)
-    assert set(target.steps) <= {*ATTRIBUTE_STEPS, *(each.kind for each in STEPS)}
+    assert set(target.steps) <= {GATE_SIZES, *ATTRIBUTE_STEPS, *(each.kind for each in STEPS)}
     assert {form.op for form in target.attention} <= set(CALLS)
 
 

@@ -14,8 +14,9 @@ from .shapes import Dim, Shapes
 FLOOR = -32768.0
 # For a key that is not the row's at all. It is below any real key's bias, so a fully masked row gives it no weight.
 ABSENT = 1.5 * FLOOR
-# ONNX Runtime's standard Attention takes an fp32 bias this low for -inf, and gives zeros for a row that has no other.
-HIDING = -1e30
+# Only the lowest float is below it. ONNX Runtime's standard Attention takes that for -inf, and gives zeros for a row
+# that has no other bias. CUDA's kernel does so from -1e30 on, but neither the CPU's nor the standard does.
+HIDING = -3.4028232635611926e38
 
 
 class AttentionSite(NamedTuple):

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from ..errors import CannotRunError
 from ..files.save import Scratch
-from ..graph.nodes import FLOAT, is_tensor, op, walk
+from ..graph.nodes import FLOAT, attribute, is_tensor, op, walk
 from ..ops import RANDOM
 from . import execute
 from .memory import pieces
@@ -27,9 +27,10 @@ LONG = 3600.0  # Seconds for what is sure to end.
 class WorkerSession(Worker):
     """A model file that is open in the worker for one `with` block, where a kernel's crash does not end the caller."""
 
-    def __init__(self, path: Path, libraries: tuple[str, ...]) -> None:
+    def __init__(self, path: Path, libraries: tuple[str, ...], threads: int = 0) -> None:
+        """With no number of threads, the runtime chooses."""
         import_runtime()
-        self._path, self._libraries, self._was_loaded = str(path), libraries, False
+        self._path, self._libraries, self._threads, self._was_loaded = str(path), libraries, threads, False
 
     def __exit__(self, *_: object) -> None:
         with suppress(CannotRunError):  # So that it holds no weights while it waits.
@@ -42,7 +43,7 @@ class WorkerSession(Worker):
         return self._was_loaded and self.is_alive
 
     def load(self, *, optimise: bool = False) -> None:
-        self.call(execute.load, self._path, optimise, self._libraries, seconds=LONG)
+        self.call(execute.load, self._path, optimise, self._libraries, self._threads, seconds=LONG)
         self._was_loaded = True
 
     def run(self, feed: Feed, seconds: float = LONG) -> Feed:
@@ -80,7 +81,7 @@ class Runner:
         """
         states: list[Feed | CannotRunError] = [dict(feed) for feed in feeds]
         for piece in pieces(model):
-            with WorkerSession(self.scratch.write(piece), self.libraries) as session:
+            with WorkerSession(self.scratch.write(piece), self.libraries, int(_has_race(piece))) as session:
                 self._advance(states, piece, session, dict(enumerate(lead_ins)) if piece is model else {})
         names = [str(value.name) for value in model.graph.outputs]
         return [{name: each[name] for name in names} if isinstance(each, dict) else each for each in states]
@@ -120,6 +121,11 @@ class Runner:
             except CannotRunError as error:
                 states[index] = error
             self.slowest = max(self.slowest, time.monotonic() - start)
+
+
+def _has_race(model: ir.Model) -> bool:
+    """The threads of the CPU's ScatterND lose some of the updates to one index."""
+    return any(op(node) == "ScatterND" and attribute(node, "reduction", "none") != "none" for node in walk(model.graph))
 
 
 def all_ran(results: Sequence[Feed | CannotRunError]) -> list[Feed]:

@@ -34,12 +34,12 @@ class LeadIn(NamedTuple):
     steps: int
 
 
-def load(path: str, optimise: bool = False, libraries: Sequence[str] = ()) -> None:
+def load(path: str, optimise: bool = False, libraries: Sequence[str] = (), threads: int = 0) -> None:
     """With `optimise`, it gets the rewrites that the runtime makes for every provider."""
     import onnxruntime as runtime
 
     options, levels = runtime.SessionOptions(), runtime.GraphOptimizationLevel
-    options.log_severity_level = 4
+    options.log_severity_level, options.intra_op_num_threads = 4, threads
     options.graph_optimization_level = levels.ORT_ENABLE_BASIC if optimise else levels.ORT_DISABLE_ALL
     # In the graph's own order a probe runs right after its tensor is made, and the tensor can be freed.
     options.execution_order = runtime.ExecutionOrder.PRIORITY_BASED

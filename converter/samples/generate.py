@@ -224,6 +224,8 @@ def _pixel_range(value: ir.Value, number: int) -> tuple[float, float]:
     for node in downstream([value], is_plain):
         constants = [array(each, limit=4) for each in node.inputs[1:]] if op(node) in ("Div", "Mul", "Sub") else []
         sizes = [float(np.abs(each).max()) for each in constants if each is not None and each.size]
+        if op(node) == "Mul" and any(50 <= size <= 256 for size in sizes):  # It brings them up to bytes.
+            break
         if any(50 <= (1 / size if op(node) == "Mul" else size) <= 256 for size in sizes if size):
             return 0, 255
     return (0, 255) if value.dtype == ir.DataType.UINT8 else ((-2.1, 2.6), (0, 1), (-1, 1), (0, 1))[number % 4]

@@ -63,6 +63,8 @@ class AttentionForm:
     """Whether the bias may have a batch of one, or one head."""
     rounds_biased_scores: bool = False
     """Whether it may add the bias in 16 bits, where a mild fill rounds the scores away."""
+    zeroes_empty_rows: bool = False
+    """Whether all its kernels give zeros for a row whose bias is -inf throughout."""
     needs_alignment: bool = False
     """Whether its fused kernels need heads, and with a bias keys, in multiples of 8."""
     aligns_rows: bool = False

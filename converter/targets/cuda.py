@@ -231,6 +231,7 @@ TARGET = Target(
         "4-bit weights",
         "8-bit weights",
         "padded matrix",
+        "bias into its matrix",
         "inverse root",
         "sizes on the device",
     ),
@@ -244,9 +245,9 @@ TARGET = Target(
             # The TensorRT cross-attention kernel has a scale of its own, and no test of the head size's alignment.
             flat_reads_scale=False,
         ),
-        AttentionForm("Attention", needs_alignment=True, raises_opset_to=23),
+        AttentionForm("Attention", needs_alignment=True, raises_opset_to=23, zeroes_empty_rows=True),
     ),
-    steps=("norm rows", "constant work", *AGAINST_REWRITES),
+    steps=("norm rows", "constant work", "gate sizes", *AGAINST_REWRITES),
     refuses={
         "ArgMax": is_set("select_last_index"),
         "ArgMin": is_set("select_last_index"),

@@ -31,6 +31,8 @@ class Rewrite(NamedTuple):
     """An old value that a Shape must not keep alive, and an earlier new one of that shape."""
     unfused: str = ""
     """Why the op that was made will run as several kernels all the same, on some card."""
+    shifted: Sequence[ir.Value] = ()
+    """Those that now hold other numbers. They are renamed, since the check compares tensors of one name."""
 
 
 class Instance(NamedTuple):
@@ -161,6 +163,8 @@ def _attempt(pattern: Pattern, root: ir.Node, left_out: Container[Instance]) -> 
             old.replace_all_uses_with(new)
         pattern.context.replaced(old, new)
         pattern.replaced(old, new)
+    for value in rewrite.shifted:
+        value.name = pattern.editor.name(f"{value.name}_shifted")
     for old, new in rewrite.alike:
         for reader in (each for each in old.consumers() if op(each) in SHAPE_READERS):
             reader.replace_input_with(0, new)

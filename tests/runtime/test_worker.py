@@ -12,6 +12,9 @@ import psutil
 import pytest
 
 from amp_convert import InputError, convert_model, verify_model
+from amp_convert.files.load import load
+from amp_convert.files.save import Scratch
+from amp_convert.runtime.cpu import Runner
 from amp_convert.runtime.worker import CrashError, TimeLimitError, Worker
 from helpers import CASES, convert, parse
 
@@ -105,3 +108,14 @@ def test_a_signal_ends_the_command_and_its_worker(number, word, tmp_path):
         assert [each for each in lines if each] == [f"amp-convert: {word}; no unfinished file was left"]
         assert process.returncode == 128 + number and not list(scratch.glob("amp-convert*"))
     assert sorted(each.name for each in tmp_path.iterdir()) == ["model.onnx", "scratch"]
+
+
+def test_no_update_of_a_scatter_is_lost_to_another_thread():
+    model = parse(
+        """g (float[4,64] x, int64[N,1] at, float[N,64] updates) => (float[4,64] y)
+        { y = ScatterND<reduction="add">(x, at, updates) }"""
+    )
+    feed = {"x": np.zeros((4, 64), "f"), "at": np.zeros((100_000, 1), np.int64), "updates": np.ones((100_000, 64), "f")}
+    with Scratch() as scratch:
+        results = Runner(scratch).run(load(model), [feed] * 8)
+    assert all((each["y"][0] == 100_000).all() for each in results)

@@ -59,14 +59,12 @@ def launched(run, feed):
 
 
 def with_offsets(kind, path):
-    """Saves a model whose attention has offsets, and returns a request. With no bias, that takes a fixed length."""
+    """Saves a model whose attention has offsets, and returns a request. With no bias, it must keep its opset."""
     model, feed = encoder(), batch()
     if kind != "padded":
         model = attention(PLAIN if kind == "unmasked" else CAUSAL)
-        for value in (*model.graph.input, *model.graph.output):
-            value.type.tensor_type.shape.dim[1].dim_value = 13
         feed = {"x": np.zeros((3, 13, 32), np.float32), "mask": np.ones((3, 13), np.int64)}
-    convert_model(model, check=False).save(path)
+    convert_model(model, check=False, opset=None if kind == "padded" else 17).save(path)
     return feed
 
 

@@ -127,7 +127,7 @@ def test_axes_without_names():
 def test_keys_that_are_returned_are_not_computed_twice():
     model = attention(PLAIN, outputs=", float[B,4,8,S] k")
     result, _ = fused(model)
-    assert op_counts(result)["Attention"] == 1 and op_counts(result)["MatMul"] == 3
+    assert op_counts(result)["Attention"] == 1 and op_counts(result)["MatMul"] == 1
     assert_same(result, model)
 
 

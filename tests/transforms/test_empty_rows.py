@@ -7,7 +7,7 @@ import pytest
 from amp_convert.files.load import load
 from amp_convert.transforms.normalise import normalised_copy
 from amp_convert.transforms.pack import pack
-from helpers import ROOT, convert, on_every_card, op_counts, parse, run_emulated, run_plain
+from helpers import ROOT, convert, on_every_card, op_counts, parse, relative_error, run_emulated, run_plain
 
 f32 = np.float32
 LEAST = np.finfo(f32).min
@@ -268,7 +268,7 @@ def test_the_tiny_classifier_is_right_on_a_sequence_that_is_all_padding(form):
 
 
 @pytest.mark.parametrize(("past", "heads"), [(0, 2), (3, 2), (4, 2), (3, 1)])
-def test_a_left_padded_decoder_gets_its_zeros_from_the_padded_keys(past, heads):
+def test_a_left_padded_decoder_gets_its_zeros_from_the_op(past, heads):
     keys = """k2 = Transpose<perm=[0,2,1,3]>(k1)  all_k = Concat<axis=2>(past_k, k2)  k = Transpose<perm=[0,1,3,2]>(all_k)
         v2 = Transpose<perm=[0,2,1,3]>(v1)  v = Concat<axis=2>(past_v, v2)"""
     depth = 16 // heads
@@ -283,6 +283,14 @@ def test_a_left_padded_decoder_gets_its_zeros_from_the_padded_keys(past, heads):
     feed["keep"] = (at <= at[past:, None]) & (at >= np.array([0, past + 2, past + 5]).reshape(3, 1, 1, 1))
     assert is_fused(result) and op_counts(result)["HardSigmoid"] == 0
     assert worst_row(model, result, feed | {"x": rng.standard_normal((3, 5, 16), f32)}) < 1e-2
+
+
+def test_so_does_a_self_attention_with_no_cache_and_on_the_cpu_too():
+    case = ("graph", "zeroed", -np.inf)
+    result, feed = convert(model := attention(*case)).model, with_empty_rows(*case)
+    assert is_fused(result) and not {"HardSigmoid", "Mul"} & {*op_counts(result)}
+    assert worst_row(model, result, feed) < 1e-2
+    assert relative_error(run_plain(result, feed)["y"], run_plain(model, feed)["y"]) < 1e-2
 
 
 @pytest.mark.parametrize("fill", [LEAST, -np.inf])
@@ -318,7 +326,7 @@ OWN_MASKS = {
     [
         (masking, fill)
         for masking in OWN_MASKS
-        for fill in (-np.inf, LEAST, -1e9)
+        for fill in (-np.inf, LEAST, -3.4e38, -1e9)
         if (masking, fill) != ("product", -np.inf)
     ],
 )
@@ -332,7 +340,7 @@ def test_every_row_of_a_models_own_attention_op_is_the_originals(masking, fill, 
     assert result.plan.low_heavy_ops >= 5
     assert worst_row(model, result.model, with_empty_rows("graph", masking, fill)) < 2e-2
     assert (
-        fill == -1e9
+        fill > LEAST
         or masking not in ("choice", "product")
         or "HardSigmoid" not in op_counts(result.model)
         or form == "tensorrt"

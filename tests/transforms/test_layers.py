@@ -5,7 +5,7 @@ import pytest
 
 from amp_convert import convert_model
 from graphs import assert_same, attributes, fused, ints, reasons
-from helpers import op_counts, parse
+from helpers import convert, dry_run, op_counts, parse, worst_error
 
 f32 = np.float32
 
@@ -169,3 +169,76 @@ def test_a_tied_matrix_is_padded_and_stored_once():
     assert [each.kind for each in fusions] == ["padded matrix"] and attributes(result, "Concat")["axis"] == 1
     assert result.ByteSize() < 1.01 * model.ByteSize()
     assert_same(result, model)
+
+
+SIBLINGS = """a0 = MatMul(h, wa)  a = Add(a0, ba)  b = MatMul(h, wb)  c0 = MatMul(h, wc)  c = Add(bc, c0)
+    joined = Concat<axis=-1>(c, b)  y = Mul(a, joined)"""
+SHIFT, SCALE = np.linspace(-0.3, 0.2, 32, dtype=f32), np.linspace(0.5, 1.5, 32, dtype=f32)
+NORMED = "h = LayerNormalization(x, scale, shift)"
+
+
+def layers(body, outputs="", **changed):
+    weights = {"wa": (32, 32), "wb": (32, 8), "wc": (32, 24), "ba": (32,), "bc": (24,), "scale": SCALE, "shift": SHIFT}
+    text = f"g(float[B,S,32] raw) => (float[B,S,32] y {outputs}) {{ x = MatMul(raw, first)  {body} }}"
+    return parse(text, first=(32, 32), grid=ints(0, -1, 32), **weights | changed)
+
+
+def test_three_layers_on_one_tensor_are_one_product_with_one_bias():
+    result, _ = fused(model := layers(f"h = Tanh(x)  {SIBLINGS}"))
+    assert [op_counts(result)[each] for each in ("MatMul", "Add", "Split")] == [2, 1, 1]
+    assert_same(result, model)
+
+
+LAYER = "p = MatMul(h, wa)  y = Add(p, ba)"
+AFTER_NORM = {
+    "one layer": f"{NORMED}  {LAYER}",
+    "siblings": f"{NORMED}  {SIBLINGS}",
+    "no shift": f"h = LayerNormalization(x, scale)  {LAYER}",
+    "a residual before": f"t = Tanh(x)  sum = Add(x, t)  h = LayerNormalization(sum, scale, shift)  {LAYER}",
+    "moved rows": """n = LayerNormalization(x, scale, shift)  h = Transpose<perm=[1,0,2]>(n)  p = MatMul(h, wa)
+        z = Add(p, ba)  y = Transpose<perm=[1,0,2]>(z)""",
+    "a residual and a norm behind": f"""{NORMED}  p = MatMul(h, wa)  z = Add(p, ba)  t = Tanh(z)  sum = Add(h, t)
+        y = LayerNormalization(sum, scale, shift)""",
+}
+
+
+@pytest.mark.parametrize("form", AFTER_NORM)
+def test_a_layer_behind_a_layer_norm_has_its_bias_in_its_matrix(form):
+    result, _ = fused(model := layers(AFTER_NORM[form]))
+    assert not op_counts(result)["Add"]
+    assert_same(result, model)
+    low = convert(model).model
+    assert not op_counts(low)["Add"] and worst_error(model, low) < 1.5e-3
+    # The check compares tensors by name, and this one now holds other numbers.
+    assert "h" not in {name for node in low.graph.node for name in node.output}
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        layers(f"{NORMED}  {LAYER}", ", float[B,S,32] h"),
+        layers(f"{NORMED}  p = MatMul(h, wa)  z = Add(p, ba)  y = Mul(z, h)"),
+        layers(AFTER_NORM["a residual and a norm behind"], ", float[B,S,32] sum"),
+        layers(f"h = LayerNormalization<axis=1>(x, scale, shift)  {LAYER}"),
+        layers(f"n = LayerNormalization(x, scale, shift)  r = Relu(n)  h = Reshape(r, grid)  {LAYER}"),
+        layers(f"{NORMED}  {LAYER}", scale=SCALE * (SHIFT < 0)),
+        layers(f"{NORMED}  {LAYER}", shift=SHIFT * 100),
+        layers(f"{NORMED}  {LAYER}", ba=np.full(32, 50, f32)),
+    ],
+    ids=["output", "gate", "sum", "two axes", "activation", "scale of 0", "large shift", "large bias"],
+)
+def test_the_bias_stays_where_the_change_would_show(model):
+    result, _ = fused(model)
+    assert op_counts(result)["Add"] == 1
+    assert_same(result, model)
+
+
+@pytest.mark.dry_run
+def test_the_runtime_gates_in_one_kernel_where_it_cannot_infer_the_sizes(tmp_path):
+    gated = """h = Concat<axis=1>(x, x)  a = MatMul(h, wa)  s = Sigmoid(a)  silu = Mul(a, s)  b = MatMul(h, wb)
+        z = Mul(silu, b)  y = MatMul(z, wc)"""
+    model = layers(gated, wb=(32, 32), wc=(32, 32))
+    model.graph.output[0].type.tensor_type.shape.dim[1].dim_param = "T"
+    convert(model).save(tmp_path / "gated.onnx")
+    (found,) = dry_run(tmp_path / "gated.onnx")
+    assert found["ops"]["com.microsoft.SwiGLU"] == 1

@@ -454,7 +454,11 @@ SNAKE = "a = Mul(g, h)  s = Sin(a)  p = Pow(s, two)  i = Reciprocal(g)  q = Mul(
 
 @pytest.mark.parametrize(
     "body",
-    [SNAKE, "f = Exp(b)  a = Mul(h, f)  s = Sin(a)  p = Mul(s, s)  e = Add(f, least)  q = Div(p, e)  t = Add(q, h)"],
+    [
+        SNAKE,
+        "f = Exp(b)  a = Mul(h, f)  s = Sin(a)  p = Mul(s, s)  e = Add(f, least)  q = Div(p, e)  t = Add(q, h)",
+        "f = Mul(two, g)  a = Mul(f, h)  c = Cos(a)  p = Sub(one, c)  q = Div(p, f)  t = Add(h, q)",
+    ],
 )
 def test_snake_is_16_bit(body):
     model = between_layers(body)
@@ -582,3 +586,39 @@ def test_an_input_that_was_seen_to_fit_does_not_widen_a_residual_stream_with_no_
     feed = {"x": standard_feed(model)["x"] * f32(peak)}
     result = convert(model, check=True, data=feed)
     assert in_fp32(result).isdisjoint({"r", "y"}) == is_low and worst_error(model, result.model, feed) < 2e-3
+
+
+PALE = {
+    "instance norm": "h = Conv(x, w, bw)  t = InstanceNormalization(h, gamma, beta)",
+    "reflected edges": 'p = Pad<mode="reflect">(x, edges)  h = Conv(p, w, bw)  t = InstanceNormalization(h, gamma, beta)',
+    "a group for each channel": """h = Conv(x, w, bw)  s = Shape(h)  r = Reshape(h, flat)
+        n = InstanceNormalization(r, ones, zeros)  t = Reshape(n, s)""",
+    "spelled out": """h = Conv(x, w, bw)  m = ReduceMean<axes=[2,3]>(h)  d = Sub(h, m)  q = Mul(d, d)
+        var = ReduceMean<axes=[2,3]>(q)  e = Add(var, eps)  root = Sqrt(e)  t = Div(d, root)""",
+}
+
+
+def stem(body):
+    text = f"g (float[B,3,H,W] x) => (float[B,20,Y,X] y) {{ {body}  y = Conv(t, v) }}"
+    weights = WEIGHTS | {"w": (20, 3, 1, 1), "ten": np.ones(10, f32)}
+    return parse(text, edges=ints(0, 0, 1, 1, 0, 0, 1, 1), pairs=ints(0, 10, -1), **weights)
+
+
+@pytest.mark.parametrize("form", PALE)
+def test_an_instance_norm_does_not_magnify_the_rounding_of_a_pale_image(form):
+    result = convert(model := stem(PALE[form]))
+    pale = 0.9 + 0.01 * np.random.default_rng(0).random((2, 3, 12, 9), f32)
+    assert result.plan.low_heavy_ops == 2 and worst_error(model, result.model, {"x": pale}) < 2e-3
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "h = Conv<pads=[1,1,1,1]>(x, w, bw)  t = InstanceNormalization(h, gamma, beta)",
+        "h = Conv(x, w, bw)  n = InstanceNormalization(h, gamma, beta)  t = Add(n, h)",
+        "h = Conv(x, w, bw)  s = Shape(h)  r = Reshape(h, pairs)  n = InstanceNormalization(r, ten, ten)  t = Reshape(n, s)",
+    ],
+    ids=["zeros around", "residual", "groups of two"],
+)
+def test_the_image_keeps_its_mean_where_the_norm_would_not_take_it_out(body):
+    assert "Sub" not in exactly_folded(stem(body))

@@ -12,20 +12,21 @@ from ..driver import Context, apply
 from .affine import AffineAfterLayer, AffineBeforeLayer, NormScaleIntoLayer
 from .base import Guarded
 from .batch_norm import BatchNormIntoLayer, BatchNormStatistics
+from .centred_image import CentredImage
 from .divisor import GuardedDivision
 from .gelu import Gelu
 from .hard_sigmoid import HardSigmoid
 from .mish import Mish
 from .norm import AnyNorm, Norm
 from .reductions import RootOfSquares, SumOverCount
-from .snake import SnakeSquare
+from .snake import SnakeCosine, SnakeSquare
 from .unit_length import UnitLength
 
 # Of two in one phase that match a node, the earlier has it.
 PATTERNS = (
-    *(SumOverCount, UnitLength, AnyNorm, Norm, Gelu, Mish, SnakeSquare, HardSigmoid),
+    *(SumOverCount, UnitLength, AnyNorm, Norm, Gelu, Mish, SnakeSquare, SnakeCosine, HardSigmoid),
     *(AffineAfterLayer, BatchNormIntoLayer, BatchNormStatistics, AffineBeforeLayer, NormScaleIntoLayer),
-    *(RootOfSquares, GuardedDivision),
+    *(RootOfSquares, GuardedDivision, CentredImage),
 )
 
 

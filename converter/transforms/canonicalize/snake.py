@@ -3,6 +3,8 @@
 Rounding the angle moves the result by at most `|a * b * x|` times the rounding error, and x itself is in the sum.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import onnx_ir as ir
 
@@ -15,6 +17,7 @@ from ...graph.nodes import (
     other_operand,
     producer,
     rank,
+    scalar_beside,
     sole_reader,
     squared,
 )
@@ -37,25 +40,50 @@ class SnakeSquare(Canonicalization):
         return self.folded([node], node, self.builder.add("Mul", sine, sine))
 
 
+class SnakeCosine(Canonicalization):
+    """`1 - cos(t)` as `2 * sin(t / 2) ** 2`, which loses no small angle."""
+
+    kind, roots = "Snake", ("Cos",)
+
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
+        drop, add = sole_reader(node.outputs[0]), self.builder.add
+        if drop is None or op(drop) != "Sub" or scalar_beside(operands(drop)[0], node.outputs[0]) != 1:
+            return None
+        if (snake := _snake(operands(node)[0], drop.outputs[0], gain=2)) is None:
+            return None
+        halved, height = (self.editor.constant(np.asarray(each, np.float32), "snake") for each in snake[2:])
+        last = producer(snake.term)
+        sine = add("Sin", add("Mul", snake.x, halved))
+        return self.folded([*dict.fromkeys([node, drop, last])], last, add("Mul", add("Mul", sine, sine), height))
+
+
+class _Snake(NamedTuple):
+    x: ir.Value
+    term: ir.Value
+    """What is added to x."""
+    frequency: np.ndarray
+    height: np.ndarray
+
+
 def is_snake(sine: ir.Node) -> bool:
     """Whether the node is the Sin of a Snake, and of nothing else."""
-    if op(sine) != "Sin" or not is_tensor(sine.outputs[0], FLOAT):
-        return False
-    square = sole_reader(sine.outputs[0])
+    square = sole_reader(sine.outputs[0]) if op(sine) == "Sin" else None
     if square is None or squared(square) is not sine.outputs[0] or (op(square) == "Pow" and rank(square.inputs[1])):
         return False
-    wave, height = square.outputs[0], np.ones(())
-    total = sole_reader(wave)
+    return _snake(operands(sine)[0], square.outputs[0]) is not None
+
+
+def _snake(angle: ir.Value, wave: ir.Value, gain: int = 1) -> _Snake | None:
+    """For a wave of `gain * sin(angle / gain) ** 2`."""
+    height, frequency, total = np.ones(()), np.ones(()), sole_reader(wave)
     if total is not None and op(total) in ("Div", "Mul") and (scaled := affine(total)):
         wave, height = total.outputs[0], scaled[1]
         total = sole_reader(wave)
-    if total is None or op(total) != "Add":
-        return False
-    x, angle, frequency = other_operand(total, wave), operands(sine)[0], np.ones(())
+    if total is None or op(total) != "Add" or not is_tensor(wave, FLOAT):
+        return None
+    x = other_operand(total, wave)
     if angle is not x and op(angle.producer()) in ("Div", "Mul") and (scaled := affine(angle.producer())):
         angle, frequency, _ = scaled
-    if angle is not x:
-        return False
-    if frequency.shape != height.shape:
-        frequency = np.abs(frequency).max()
-    return bool((np.abs(frequency * height) <= _STEEPEST).all() and (np.abs(height) <= _HIGHEST).all())
+    steepness = np.abs(height) * (np.abs(frequency) if frequency.shape == height.shape else np.abs(frequency).max())
+    is_safe = angle is x and (steepness <= _STEEPEST).all() and (np.abs(height) * gain <= _HIGHEST).all()
+    return _Snake(x, wave, frequency / gain, height * gain) if is_safe else None

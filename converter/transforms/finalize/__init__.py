@@ -15,6 +15,7 @@ from .centred_norms import CentredNorms
 from .constant_work import ConstantWork
 from .conv_channels import ConvChannels
 from .factors import FactorBarrier
+from .gate_sizes import GATE_SIZES, name_gate_sizes
 from .gemm_rows import GemmRows
 from .kernel_barriers import KernelBarrier
 from .norm_epsilons import DefaultEpsilon, OneEpsilon
@@ -49,6 +50,8 @@ def finalize(model: ir.Model, target: Target) -> None:
         for node in walk(model.graph):
             step(node)
     separate_size_names(model)
+    if GATE_SIZES in target.steps:
+        name_gate_sizes(model)
     guard_sizes(model)
     denormalise(model)
     TARGET.set(model, target.name)  # The emulation reads it.

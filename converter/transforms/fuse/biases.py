@@ -122,4 +122,5 @@ class CancelledBias(Fusion):
         if not is_over_pixels and op(norm) != "InstanceNormalization":
             return None
         self.builder.require_type([node])
-        return Rewrite({result: self.builder.copy(node, *node.inputs[:2])}, op(node), [node])
+        bare = self.builder.copy(node, *node.inputs[:2])
+        return Rewrite({result: bare}, op(node), [node], shifted=[bare])

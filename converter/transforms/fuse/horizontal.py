@@ -1,17 +1,17 @@
-"""Many small layers on one tensor, as one product and a Split: a UNet's time embeddings, or the keys of its text."""
+"""Layers on one tensor, as one product and a Split: Q, K and V, or a UNet's time embeddings."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from ...analysis.shapes import divide
-from ...graph.nodes import attribute, op, operands, producer, readers, weight
+from ...graph.nodes import attribute, op, operands, producer, weight
 from ..driver import Rewrite
-from .base import Fusion, Phase
+from .base import Fusion, Phase, with_bias
 
-# The Split is one more pass over the results. It pays on a matrix of few rows, or where it stands for many launches.
-_FEWEST = {"Gemm": 4, "MatMul": 6}
+_FEWEST = {"Gemm": 4, "MatMul": 3}  # The Split is a launch too, and one more pass over the results.
 _MOST = 32  # The outputs that Split's kernel takes as arguments. For more, it copies their addresses to the GPU.
 _ALIGNED = 8
 
@@ -29,16 +29,14 @@ class HorizontalFusion(Fusion):
         self._by_first = {nodes[0]: nodes for nodes in groups if len(nodes) >= _FEWEST[op(nodes[0])]}
 
     def _is_plain(self, node: ir.Node) -> bool:
-        """A product with a matrix of its own, and no bias."""
+        """A product with a matrix of its own."""
         if op(node) not in self.roots or len(operands(node)) != 2 or node.outputs[0].dtype != self.builder.dtype:
             return False
         matrix, dims = weight(node.inputs[1]), self.shapes[node.outputs[0]]
         if matrix is None or len(matrix.shape) != 2 or not dims or divide(dims[-1], _ALIGNED) is None:
             return False
         is_scaled = attribute(node, "transA") or attribute(node, "alpha", 1) != 1
-        # The runtime makes one Gemm of a MatMul and the Add of its bias.
-        has_bias = any(op(each) == "Add" and any(map(weight, each.inputs)) for each in readers(node.outputs[0]))
-        return not (is_scaled or has_bias) and self.builder.readers.is_private(operands(node)[1])
+        return not is_scaled and self.builder.readers.is_private(operands(node)[1])
 
     def rewrite(self, first: ir.Node) -> Rewrite | None:
         builder, layers = self.builder, self._by_first.get(first)
@@ -56,8 +54,16 @@ class HorizontalFusion(Fusion):
             return np.concatenate([array.T if each else array for array, each in zip(arrays, turned, strict=True)], 1)
 
         matrix = builder.editor.derive(joined, matrices, f"{matrices[0].name}_joined", shape=[sizes[0][0], sum(widths)])
-        rows = builder.dims(first.outputs[0])[:-1]
-        whole = builder.fused("MatMul", [data, matrix], (*rows, sum(widths)), layers)
-        part = builder.fused("Split", [whole], None, layers, axis=len(rows), split=widths, outputs=len(layers))
-        results = {node.outputs[0]: new for node, new in zip(layers, producer(part).outputs, strict=True)}
-        return Rewrite(results, "MatMul", layers)
+        dims = (*builder.dims(first.outputs[0])[:-1], sum(widths))
+        whole = builder.fused("MatMul", [data, matrix], dims, layers)
+        ends, biases = zip(*(with_bias(node.outputs[0], builder) for node in layers), strict=True)
+        adders = [producer(end) for end, bias in zip(ends, biases, strict=True) if bias is not None]
+        if adders:
+            whole = builder.fused("Add", [whole, self._joined_bias(biases, widths)], dims, adders)
+        part = builder.fused("Split", [whole], None, layers, axis=len(dims) - 1, split=widths, outputs=len(layers))
+        return Rewrite(dict(zip(ends, producer(part).outputs, strict=True)), "MatMul", [*layers, *adders])
+
+    def _joined_bias(self, biases: Sequence[ir.Value | None], widths: Sequence[int]) -> ir.Value:
+        zeros = (self.builder.constant([0] * width, self.builder.dtype) for width in widths)
+        parts = [bias or zero for bias, zero in zip(biases, zeros, strict=True)]
+        return self.editor.derive(lambda *arrays: np.concatenate(arrays), parts, "bias_joined", shape=[sum(widths)])

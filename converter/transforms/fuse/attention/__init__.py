@@ -26,7 +26,6 @@ from .own_op import match_own_op
 
 CALLS = {PACKED_ATTENTION: Packed, MULTI_HEAD_ATTENTION: Separate, ATTENTION: Standard}
 _PROJECTION = (*PRODUCTS, *RESHAPES, "Add", "Cast", "Div", "Gather", "Gemm", "Mul", "Slice", "Split", "Transpose")
-_SHORT = 512
 LARGEST = 1024  # The kernels give a thread to each head, or to each element of one.
 
 
@@ -93,8 +92,9 @@ class AttentionFusion(Fusion):
         # One thread goes through the offsets in each layer, which takes too long for a batch of an image's windows.
         if isinstance(batch, Symbolic) and batch.unknown not in builder.shapes.input_axes:
             return False
-        # Offsets rule out the flash kernel, which takes no bias, and is the faster one on a long sequence.
-        return isinstance(call, Packed) and (call.has_bias or (isinstance(rows, int) and rows <= _SHORT))
+        # The standard op takes the flash kernel where there is no bias, and needs no guard to zero a row.
+        needs_zeros = call.empty_rows is not None and call.empty_rows.are_only_zeroed
+        return isinstance(call, Packed) and call.has_bias and not needs_zeros
 
 
 def _require_low_source(value: ir.Value, near: ir.Node, builder: FusionBuilder) -> None:

@@ -3,9 +3,6 @@
 That kernel reads the bias in rows of 8. So the tokens are padded once, where they enter the layers, and cut off where
 they leave. A padded token is a copy of the last one, so it brings no value that the model would not have had; the bias
 gives it no weight as a key. Keys that come from a cache can only be padded in each layer.
-
-Their values may be padded with zeros. That gives a row of -inf the zeros that the original makes of it, at no cost: the
-bias makes the padded keys a sink, far below the kept ones and far above the masked ones.
 """
 
 from collections import defaultdict
@@ -13,18 +10,16 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from ....analysis.attention import FLOOR, AttentionSite
-from ....analysis.shapes import Dim, Dims, ShapeBuilder, Shapes, divide
+from ....analysis.attention import AttentionSite
+from ....analysis.shapes import Dim, Dims, ShapeBuilder, divide
 from ....analysis.token_region import Seed, TokenRegion
-from ....graph.nodes import attribute, op, operands, producer
-from ....ops import RESHAPES
+from ....graph.nodes import op, operands, producer
 from ....targets import AttentionForm
 from ..base import FusionBuilder
-from .empty_rows import ADDED_KEY, EMPTY_ROWS
+from .empty_rows import ADDED_KEY
 
 MULTIPLE = 8
 FIRST_OPSET = 11  # From here on, Pad takes sizes that are computed.
-_SINK = FLOOR / 2
 # Four to an octave, so that at most a fifth of a long sequence is padding. With more than 100 of them, ONNX
 # Runtime would work the size out on the GPU and copy it back.
 BUCKETS = (8, 16, 24, *(steps << shift for shift in range(3, 27) for steps in (4, 5, 6, 7)))
@@ -33,36 +28,18 @@ BUCKETS = (8, 16, 24, *(steps << shift for shift in range(3, 27) for steps in (4
 class Need:
     """Which of an attention's two lengths must be padded."""
 
-    def __init__(self, site: AttentionSite, form: AttentionForm, shapes: Shapes, *, in_buckets: bool) -> None:
+    def __init__(self, site: AttentionSite, form: AttentionForm, *, in_buckets: bool) -> None:
         self.site, self.in_buckets = site, in_buckets
         has_bias = site.bias is not None or (in_buckets and is_dynamic(site.keys))  # Padded keys need one.
         rows = (has_bias and form.aligns_rows) or (in_buckets and is_dynamic(site.rows))
         self.keys = has_bias and self._is_short(site.keys)
         self.rows = (rows or (self.keys and site.rows == site.keys)) and self._is_short(site.rows)
-        self.zero_padded = _sink_values(site, shapes) if self.keys and site.rows != site.keys else set()
-
-    @property
-    def has_sink(self) -> bool:
-        """Whether its padded keys take the weight of a row that keeps no key."""
-        return bool(self.zero_padded)
 
     def _is_short(self, length: Dim) -> bool:
         return divide(length, MULTIPLE) is None or (self.in_buckets and is_dynamic(length))
 
     def lengths(self) -> list[Dim]:
         return [length for length, is_needed in ((self.site.rows, self.rows), (self.site.keys, self.keys)) if is_needed]
-
-
-def _sink_values(site: AttentionSite, shapes: Shapes) -> set[ir.Value]:
-    """V in each shape since it came from a cache, if the only fill is -inf that ends as zeros."""
-    empty, values = EMPTY_ROWS.of(site.node), operands(site.node)[2:3]
-    if empty is None or not empty.are_zeroed or len(empty.fills.sizes) > 1:
-        return set()
-    while op(values[-1].producer()) in RESHAPES:
-        values.append(operands(producer(values[-1]))[0])
-    maker, dims = values[-1].producer(), shapes[values[-1]]
-    is_cache = maker is not None and op(maker) == "Concat" and dims and dims[attribute(maker, "axis")] == site.keys
-    return set(values) if is_cache else set()
 
 
 def is_dynamic(*sizes: Dim) -> bool:
@@ -74,20 +51,16 @@ class _Padding:
 
     def __init__(self, length: Dim, builder: FusionBuilder, needs: Sequence[Need]) -> None:
         self.length = length
-        self._zeroed = {each for need in needs for each in need.zero_padded}
         self.padded: Dim
         if isinstance(length, int):
             self.extra, self.padded = builder.constant([-length % MULTIPLE]), length + -length % MULTIPLE
             return
         size = builder.vector([length])
-        least = builder.add("Add", size, [1]) if self._zeroed else size
         if any(need.in_buckets for need in needs):  # A bucket that is too small is 2^40 away.
-            gaps = builder.add("Sub", BUCKETS, least)
+            gaps = builder.add("Sub", BUCKETS, size)
             self.extra = builder.add("ReduceMin", builder.add("Mod", gaps, [1 << 40]))
         else:
-            self.extra = builder.add("Mod", builder.add("Neg", least), [MULTIPLE])
-        if self._zeroed:
-            self.extra = builder.add("Add", self.extra, [1])
+            self.extra = builder.add("Mod", builder.add("Neg", size), [MULTIPLE])
         self.padded = builder.size_in(builder.add("Add", size, self.extra))
 
     def resized(self, dims: Dims, axis: int) -> Dims:
@@ -96,7 +69,7 @@ class _Padding:
     def enter(self, value: ir.Value, axis: int, builder: ShapeBuilder) -> ir.Value:
         dims = builder.shapes[value] or ()
         if (outer := divide(dims[axis], self.length) or 1) == 1:
-            return self.pad(value, axis, builder, 0 if value in self._zeroed else None)
+            return self.pad(value, axis, builder)
         apart = builder.reshape(value, (*dims[:axis], outer, self.length, *dims[axis + 1 :]))
         return builder.reshape(self.pad(apart, axis + 1, builder), self.resized(dims, axis))
 
@@ -155,7 +128,7 @@ def _seed(need: Need, length: Dim) -> Seed | None:
 
 def _padded_bias(need: Need, rows: _Padding | None, keys: _Padding | None, builder: FusionBuilder) -> ir.Value:
     """One that was spread over the rows or the keys is padded before that, while it is small."""
-    site, fill = need.site, _SINK if need.has_sink else ADDED_KEY.of(need.site.node)
+    site, fill = need.site, ADDED_KEY.of(need.site.node)
     builder, bias = builder.at(site.node), site.bias
     if bias is None:
         bias = builder.constant([[[[0.0]]]], builder.dtype)

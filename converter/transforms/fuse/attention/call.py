@@ -52,9 +52,14 @@ class Call:
         return bool(self._masks)
 
     @property
-    def _zeroes_empty_rows(self) -> bool:
-        """Whether the model has this op already, and leaves its rows of -inf to it."""
+    def _is_own_op(self) -> bool:
         return op(self.attention.last) == self.form.op
+
+    @property
+    def _zeroes_empty_rows(self) -> bool:
+        """Whether the rows of -inf are left to the op."""
+        rows = self.empty_rows
+        return self._is_own_op or (self.form.zeroes_empty_rows and rows is not None and rows.are_only_zeroed)
 
     def fits(self) -> bool:
         """Whether the op can express this attention. If not, the target's next one is tried."""
@@ -162,9 +167,7 @@ class Call:
         result = self.builder.fused(self.form.op, inputs, dims, covers, **attributes)
         if self._zeroes_empty_rows:
             ADDED_KEY.set(producer(result), -math.inf)
-            EMPTY_ROWS.set(producer(result), EMPTY_ROWS.of(self.attention.last))
-        else:
-            EMPTY_ROWS.set(producer(result), self.empty_rows)
+        EMPTY_ROWS.set(producer(result), EMPTY_ROWS.of(self.attention.last) if self._is_own_op else self.empty_rows)
         return result
 
     def placed(self, result: ir.Value, axes: list[Axis], covers: Sequence[ir.Node]) -> Rewrite:

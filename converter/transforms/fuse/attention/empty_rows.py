@@ -39,6 +39,11 @@ class EmptyRows(NamedTuple):
     """Whether it turns the NaN of a row of -inf into zeros."""
 
     @property
+    def are_only_zeroed(self) -> bool:
+        """Whether -inf is the only fill, and ends as zeros."""
+        return self.are_zeroed and self.fills.sizes == {math.inf}
+
+    @property
     def have_levels(self) -> bool:
         """Whether it matters how deeply each key is masked."""
         fills = self.fills
@@ -50,7 +55,7 @@ class EmptyRows(NamedTuple):
 
 # On each masked Softmax, from before its fills were cut. Later also on a fused op whose rows are to be guarded.
 EMPTY_ROWS: Note[EmptyRows | None] = Note("empty_rows", None)
-# On an attention op: the bias of a key that is added to it. The model's own standard op gives zeros for a row of -inf,
+# On an attention op: the bias of a key that is added to it. It is -inf where the op is to give zeros for a row of -inf,
 # which a key with any other bias would spoil.
 ADDED_KEY: Note[float] = Note("added_key", ABSENT)
 

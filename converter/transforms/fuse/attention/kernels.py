@@ -38,8 +38,8 @@ def suit_kernels(builder: FusionBuilder) -> list[ir.Value]:
         takes_offsets = avoids_plans and can_take_offsets(form, builder) and _is_self_attention(site)
         if takes_offsets:
             with_offsets.append(site)
-        needs[node.graph].append(Need(site, form, builder.shapes, in_buckets=avoids_plans and not takes_offsets))
-    guard_fused(builder, but={need.site.node for each in needs.values() for need in each if need.has_sink})
+        needs[node.graph].append(Need(site, form, in_buckets=avoids_plans and not takes_offsets))
+    guard_fused(builder)
     for graph, each in needs.items():
         builder.shapes.unknowns.enter(graph)
         extras += align(each, builder)

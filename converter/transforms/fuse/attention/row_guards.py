@@ -6,13 +6,13 @@ are held in 16 bits. So the fills are taken apart from all else that is summed b
 1. Where a fill swallows, it takes the place of the sum. A fused op adds its scores inside, so there the row's query
    is multiplied by zero.
 2. Mild fills have the row's largest taken from them before they are added.
-3. Where the original turns a row of -inf into zeros, a fused op's result is multiplied by zero.
+3. Where the original turns a row of -inf into zeros, a fused op's result is multiplied by zero, unless the op
+   does that itself.
 
 All that is done with the fills is done once, for the layers that share them.
 """
 
 import math
-from collections.abc import Container
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -221,13 +221,13 @@ def _axes_of_a_row(softmax: ir.Node, scores: ir.Value, builder: FusionBuilder) -
     return count if (count == 1 or builder.opset < 13) and dims[-count:] == own[-count:] else 0
 
 
-def guard_fused(builder: FusionBuilder, but: Container[ir.Node] = ()) -> None:
+def guard_fused(builder: FusionBuilder) -> None:
     """The attention ops that are noted, each of them once."""
     finder = FillFinder()
     for node in list(builder.shapes.nodes()):
         if op(node) in BIAS_INPUT and (rows := EMPTY_ROWS.of(node)) is not None:
             EMPTY_ROWS.set(node, None)
-            if node not in but and node.outputs[0].dtype == builder.dtype:
+            if node.outputs[0].dtype == builder.dtype:
                 builder.shapes.unknowns.enter(node.graph)
                 _guard_fused(node, RowGuard(rows, finder, builder.at(node)))
 
@@ -244,8 +244,11 @@ def _guard_fused(node: ir.Node, guard: RowGuard) -> None:
     shifts |= rows.fills.has_mild and not guard.finder.of(whole).is_pure
     if not (shifts or rows.fills.has_huge or rows.are_zeroed):
         return
+    zeroes_rows = ADDED_KEY.of(node) == -math.inf
     if rows.are_zeroed:
-        guard.keep_infinities(whole, HIDING if ADDED_KEY.of(node) == -math.inf else _LOWEST)
+        guard.keep_infinities(whole, HIDING if zeroes_rows else _LOWEST)
+    if zeroes_rows and rows.are_only_zeroed:
+        return
     bias = operands(producer(whole))[0] if op(whole.producer()) == "Expand" else whole
     is_floored = op(bias.producer()) == "Max" and floor_of(producer(bias))[1] == FLOOR and rows.have_levels
     parts = guard.levelled(guard.parts(floor_of(producer(bias))[0] if is_floored else bias))

@@ -1,0 +1,59 @@
+"""An image's mean, taken out before the convolution whose instance norm would take it out afterwards.
+
+On a pale or foggy image the mean dwarfs the contrast. The norm would magnify the rounding of the one to the size of
+the other. Padding with zeros brings a contrast of its own, so only a convolution with none needs this.
+"""
+
+import onnx_ir as ir
+
+from ...analysis.flow import downstream, is_plain
+from ...graph.nodes import FLOAT, attribute, is_tensor, op, operands, rank, sole_reader
+from ...graph.notes import PINNED
+from ..driver import Rewrite
+from .base import Canonicalization
+
+_CHANNELS = (1, 2, 3, 4)  # An input with more holds features, which vary as much as they are large.
+
+
+class CentredImage(Canonicalization):
+    kind, roots, phase = "centred image", ("Conv",), 6
+
+    def prepare(self) -> None:
+        def keeps_flat(node: ir.Node) -> bool:
+            return is_plain(node) and (op(node) != "Pad" or attribute(node, "mode", "constant") != "constant")
+
+        inputs = [each for each in self.editor.model.graph.inputs if (rank(each) or 0) > 2]
+        self._images = {*inputs, *(node.outputs[0] for node in downstream(inputs, keeps_flat))}
+
+    def rewrite(self, layer: ir.Node) -> Rewrite | None:
+        (image, kernel, *_), count = operands(layer), rank(layer.inputs[1]) or 0
+        if image not in self._images or count < 4 or not is_tensor(image, FLOAT) or _pads(layer) or PINNED.of(layer):
+            return None
+        features = self._normalised(layer.outputs[0])
+        is_picture = (self.shapes[image] or (0, 0))[1] in _CHANNELS
+        if not (features and is_picture) or any(each.name in self.scaled for each in features):
+            return None
+        add = self.builder.add
+        centred = add("Sub", image, add("ReduceMean", image, axes=list(range(2, count))), shape=image.shape)
+        bare = self.builder.copy(layer, centred, kernel)
+        return Rewrite({features[0]: bare}, shifted=[bare, *features[1:]])
+
+    def _normalised(self, value: ir.Value) -> list[ir.Value]:
+        """The value and any reshaped form of it, if nothing but an instance norm reads them."""
+        found, dims = [value], self.shapes[value]
+        while dims and (node := sole_reader(found[-1])) is not None and node.inputs[0] is found[-1]:
+            own = self.shapes[node.outputs[0]] or ()
+            if own[:2] != dims[:2] or len(node.outputs) > 1:
+                break
+            is_over_pixels = op(node) == "LayerNormalization" and attribute(node, "axis", -1) % len(own) == 2
+            has_group_each = op(node) == "GroupNormalization" and attribute(node, "num_groups") == dims[1]
+            if is_over_pixels or has_group_each or op(node) == "InstanceNormalization":
+                return found
+            if op(node) != "Reshape":
+                break
+            found.append(node.outputs[0])
+        return []
+
+
+def _pads(layer: ir.Node) -> bool:
+    return any(attribute(layer, "pads", ())) or attribute(layer, "auto_pad", "").startswith("SAME")
