@@ -201,6 +201,15 @@ class GraphCache:
             with self._counting:
                 self._pinned |= {shapes} & self._graphs.keys()
 
+    def prepare(self, inputs: Values) -> None:
+        """Capture a graph now for shapes that are likely to come, if there is room. Busier shapes may evict it."""
+
+        def has_room() -> bool:
+            return len(self._graphs) < self._capacity and self._make_room()
+
+        with self._capturing:
+            self._try_capture(shapes_of(inputs), inputs, has_room)
+
     def close(self) -> None:
         """Release the graphs now. Left to their threads, that could spoil another session's capture."""
         with self._capturing, GPU.alone(), self._counting:

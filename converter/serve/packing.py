@@ -1,5 +1,6 @@
 """Running a padded batch on its real tokens alone, where that is right and pays. See `transforms/pack`."""
 
+import math
 import threading
 import weakref
 from bisect import bisect_left, insort
@@ -23,7 +24,7 @@ from ..runtime.distance import all_finite
 from ..runtime.settings import Settings
 from ..targets import Provider
 from ..transforms.normalise import normalised_copy
-from ..transforms.pack import Packed, pack
+from ..transforms.pack import INDICES, Packed, pack
 from .buckets import named_axes
 from .cuda_graphs import MostGraphs, Values, shapes_of
 from .dispatch import Dispatcher
@@ -96,6 +97,13 @@ def _width(longest: int) -> int:
     return max(_NARROWEST, 1 << (longest - 1).bit_length())
 
 
+def _small_layouts(longest: int) -> list[tuple[int, int]]:
+    """The rows and the width of each, for texts up to this length. Tokens that fit a narrower row need only one."""
+    widths = {_width(length + 1) for length in range(max(min(longest, _LAST_DOUBLED), _STEP))}
+    most = {width: LAUNCH_BOUND // width if width >= _STEP else 1 for width in widths}
+    return sorted(((rows + 1, width) for width, count in most.items() for rows in range(count)), key=math.prod)
+
+
 def _best_fit(lengths: list[int], width: int) -> tuple[list[int], int]:
     """From the longest on, each text goes where least room is left.
 
@@ -128,7 +136,7 @@ class Packing:
         self._parts: tuple[Part, Part] | None = None
         """The layers and the head."""
         self._captures = False
-        """Whether calls capture CUDA graphs of the layers, which other batches can then replay."""
+        """Whether the layers have or will get CUDA graphs, which batches of other shapes can replay too."""
         if may_zero:
             self.open()
 
@@ -177,9 +185,25 @@ class Packing:
 
         paths = scratch.write(form.layers), scratch.write(form.head)
         layers, head = opened(paths[0], self._cuda_graphs), opened(paths[1], 0)
-        has_batch_shape = any(each in self._inputs or form.indices.get(each) == "slots" for each in layers.inputs)
-        self._captures = not has_batch_shape and layers.model.graphs is not None and self._cuda_graphs is not None
+        self._captures = self._cuda_graphs is not None and self._shares_graphs(form, layers)
         return layers, head
+
+    def _shares_graphs(self, form: Packed, layers: Part) -> bool:
+        has_batch_shape = any(each in self._inputs or form.indices.get(each) == "slots" for each in layers.inputs)
+        return layers.model.graphs is not None and not has_batch_shape
+
+    def capture_small_layouts(self, feed: Feed) -> None:
+        """A CUDA graph for each layout that would wait for its launches. Its tokens are copies of the feed's first."""
+        form, parts = self._form, self._parts
+        if form is None or parts is None or self._is_off or not self._shares_graphs(form, layers := parts[0]):
+            return
+        if isinstance(self._cuda_graphs, int) or feed.keys() != self._inputs or not feed[form.mask].size:
+            return
+        assert layers.model.graphs is not None
+        for shape in _small_layouts(form.longest or _LAST_DOUBLED):
+            indices = {name: np.zeros(shape, dtype.numpy()) for name, dtype in INDICES.items()}
+            layers.model.graphs.prepare({name: _packed(name, form, feed, indices) for name in layers.inputs})
+        self._captures = self._captures or not layers.model.graphs.failure
 
     def run(self, feed: Feed, names: Sequence[str], *, pins: bool = False) -> Feed | None:
         """None if the call must run as it is. With `pins`, its CUDA graph is captured for good."""
@@ -215,18 +239,10 @@ class Packing:
     def _run(
         form: Packed, layers: Part, head: Part, feed: Feed, indices: Feed, names: Sequence[str], *, pins: bool
     ) -> Feed:
-        def given(name: str) -> np.ndarray:
-            if name in form.indices:
-                return indices[form.indices[name]]
-            if name not in form.inputs:
-                return feed[name]
-            padded = feed[form.inputs[name]]
-            return padded.reshape(-1, *padded.shape[2:]).take(indices["tokens"], 0)
-
         def carried(tokens: Values) -> dict[str, Any]:
             return {name: tokens[each] for name, each in form.carried.items()}
 
-        packed, rest = ({name: given(name) for name in part.inputs} for part in (layers, head))
+        packed, rest = ({name: _packed(name, form, feed, indices) for name in part.inputs} for part in (layers, head))
         if layers.model.loaded.device.provider.takes_gpu_tensors:
             results = layers.model.run_into(packed, lambda tokens: head.model.run_within(rest | carried(tokens), names))
         else:
@@ -251,6 +267,16 @@ class Packing:
 
     def _has_sizes_as_named(self, feed: Feed) -> bool:
         return all(len({feed[name].shape[axis] for name, axis in places}) == 1 for places in self._places.values())
+
+
+def _packed(name: str, form: Packed, feed: Feed, indices: Feed) -> np.ndarray:
+    """An input of the layers or the head."""
+    if name in form.indices:
+        return indices[form.indices[name]]
+    if name not in form.inputs:
+        return feed[name]
+    padded = feed[form.inputs[name]]
+    return padded.reshape(-1, *padded.shape[2:]).take(indices["tokens"], 0)
 
 
 def _may_have_padding(feed: Feed) -> bool:

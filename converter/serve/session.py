@@ -161,6 +161,8 @@ class Session:
     def warm_up(self, feed: Mapping[str, Any] | None = None) -> None:
         """Run each combination of buckets once, and capture its CUDA graph for good.
 
+        A model whose padding is skipped also gets graphs for all small batches, whatever their lengths.
+
         Meanwhile, other threads of the process must not use CUDA except through a `Session`.
 
         Args:
@@ -189,6 +191,8 @@ class Session:
             if not (self._packing and self._packing.run(each, self._model.interface.select(None), pins=True)):
                 self.run(each)
                 self._model.pin(each)
+        if self._packing and not self._padding:
+            self._packing.capture_small_layouts(feed)
         if (graphs := self._model.graphs) and graphs.failure:
             warn(f"the warm-up could not capture a CUDA graph, so calls run the ordinary way: {graphs.failure}")
 

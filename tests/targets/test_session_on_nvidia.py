@@ -114,3 +114,17 @@ def test_small_calls_are_packed_until_their_shape_is_a_steady_one(monkeypatch):
     session.warm_up(other)
     assert not is_packed(session, other, monkeypatch)[0] and is_packed(session, batch(), monkeypatch)[0]
     assert not is_packed(Session(model, "cuda", skip_padding=True), small, monkeypatch)[0]  # It would get no graph.
+
+
+@pytest.mark.parametrize(("options", "are_replayed"), [({}, True), ({"cuda_graphs": 1}, False)], ids=str)
+def test_after_a_warm_up_small_batches_of_any_lengths_are_replayed(options, are_replayed, monkeypatch):
+    monkeypatch.setattr(np, "isfinite", lambda array: np.ones(array.shape, bool))  # The stand-ins compute nothing.
+    monkeypatch.setattr(cuda_graphs, "_is_same_result", lambda *_: True)
+    session = Session(convert_model(encoder(head="mean"), check=False), "cuda", **options)
+    session.warm_up()
+    clear_events()
+    sizes = [(1, 3), (1, 40), (2, 17), (3, 33), (4, 64)]
+    for rows, length in sizes:
+        session.run({name: each[:rows, :length] for name, each in batch().items()})
+    kinds = [line.split()[0] for line in events()]
+    assert "capture" not in kinds and kinds.count("replay") == len(sizes) * are_replayed
