@@ -302,6 +302,7 @@ def test_padding_beyond_a_sliding_window_is_the_originals(fill):
     x = np.random.default_rng(0).standard_normal((2, 200, 16), f32)
     feed = {"x": x, "keep": np.arange(200) < np.array([200, 30]).reshape(2, 1, 1, 1)}
     assert op_counts(result)["Min"] > 0 and worst_row(model, result, feed) < 2e-2  # It runs in blocks.
+    assert "HardSigmoid" not in op_counts(result)
 
 
 @pytest.mark.dry_run

@@ -12,7 +12,7 @@ from ..driver import Rewrite
 from .base import Fusion, Phase, with_bias
 
 _FEWEST = {"Gemm": 4, "MatMul": 3}  # The Split is a launch too, and one more pass over the results.
-_MOST = 32  # The outputs that Split's kernel takes as arguments. For more, it copies their addresses to the GPU.
+_MOST = 32  # The equal outputs that Split's kernel takes as arguments. For more, it copies their addresses to the GPU.
 _ALIGNED = 8
 
 

@@ -18,7 +18,7 @@ from ...ops.norms import SKIP_LAYER_NORM
 from ..driver import NearMiss, Rewrite
 from .base import Fusion, Linear, Phase, is_vector, linear, with_bias
 
-# Within these, the bias is rounded about as much as the product beside it.
+# Within these, the bias is usually rounded about as much as the product beside it.
 _MOST_SHIFT = 2  # The root mean square of `shift / scale`.
 _MOST_BIAS = 2  # That of the bias, over that of the product.
 _LEAST_SCALE = 2.0**-10

@@ -87,6 +87,7 @@ class SlidingWindow(Fusion):
         inputs.append(builder.reshape(bias, (batch, 1, blocks.rows, blocks.keys)))
         width = builder.dims(node.outputs[0])[2]
         result = builder.fused(ATTENTION, inputs, (batch, blocks.rows, width), [node], **attributes(node))
+        ADDED_KEY.set(producer(result), ADDED_KEY.of(node))
         EMPTY_ROWS.set(producer(result), empty if empty and empty.are_zeroed else None)
         rows = (site.batch, blocks.number * blocks.rows)
         result = builder.reshape(result, (*rows, width))
