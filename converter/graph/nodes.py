@@ -129,8 +129,8 @@ def is_low(value: ir.Value | None) -> bool:
     return is_tensor(value, *LOW_TYPES.values())
 
 
-def is_transpose(node: ir.Node, order: list[int]) -> bool:
-    return op(node) == "Transpose" and list(attribute(node, "perm", ())) == order
+def is_transpose(node: ir.Node | None, order: list[int]) -> bool:
+    return node is not None and op(node) == "Transpose" and list(attribute(node, "perm", ())) == order
 
 
 def weight(value: ir.Value | None) -> ir.TensorProtocol | None:

@@ -161,7 +161,10 @@ class Decomposer(Builder):
         """Like `stored`, for a node that stays. If the value overflows, the node's first input turns to NaN."""
         rounded = self.stored(value, f"{self.node.outputs[0].name} ({what} inside)")
         STORED_AS.set(rounded, self.stores)
-        zero_or_nan = self.add("ReduceSum", self.add("Sub", rounded, rounded), keepdims=0)
+        # A NaN is no overflow: the original may have it too, in rows of its own.
+        is_infinite = self.add("Greater", self.add("Abs", rounded), float(FLOAT.max))
+        count = self.add("ReduceSum", self.cast(is_infinite, FLOAT), keepdims=0)
+        zero_or_nan = self.add("Sqrt", self.add("Neg", count))
         self.node.replace_input_with(0, self.add("Add", self.node.inputs[0], zero_or_nan))
         return rounded
 

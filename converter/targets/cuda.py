@@ -213,6 +213,7 @@ TARGET = Target(
         "unguarded padding",
         "sliding window",
         "head order",
+        "row order",
         "residual and norm",
         "bias and gated GELU",
         "bias and GELU",

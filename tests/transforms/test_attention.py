@@ -307,3 +307,12 @@ def test_attention_between_channels_of_a_dynamic_length_is_left_as_it_is():
         o = MatMul(p, v)  y = Conv(o, u) }"""
     model = parse(text, w=(8, 8, 1), u=(8, 8, 1), r=(8, 8, 1))
     assert worst_error(model, convert(model).model) < 5e-3
+
+
+def test_a_nan_in_one_text_does_not_reach_the_others_in_the_emulation():
+    model = attention(MASKS["mildly causal"])
+    result, x = convert(model).model, np.random.default_rng(0).standard_normal((2, 8, 32), f32)
+    x[1, 3] = np.nan
+    found = run_emulated(result, {"x": x, "mask": np.ones((2, 8), np.int64)})["y"]
+    assert any(node.domain and node.op_type == "Attention" for node in result.graph.node)
+    assert np.isnan(found).any((1, 2)).tolist() == [False, True]

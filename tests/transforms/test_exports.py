@@ -108,5 +108,25 @@ def test_torch_multihead_attention(dynamo, tmp_path):
     inputs = {"x": (torch.randn(2, 7, 32), axes), "mask": (torch.ones(2, 7, dtype=torch.long), axes)}
     model = export(TorchAttention(), inputs, dynamo, tmp_path)
     result, _ = fused(model)
-    assert op_counts(result)["Attention"] == 2
+    assert op_counts(result)["Attention"] == 2 and not op_counts(result)["Transpose"]
+    assert_same(result, model)
+
+
+class TorchDecoder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.TransformerDecoderLayer(32, 4, 48, batch_first=True)
+        for each in self.parameters():
+            each.data += 0.1 * torch.randn(each.shape)  # Its biases start as zeros.
+
+    def forward(self, *tensors):
+        return self.layer(*tensors)
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_torch_cross_attention_keeps_its_batch_first(dynamo, tmp_path):
+    axes = [{0: "B", 1: length} if dynamo else {0: "B"} for length in "ST"]
+    inputs = {"x": (torch.randn(2, 7, 32), axes[0]), "memory": (torch.randn(2, 5, 32), axes[1])}
+    result, _ = fused(model := export(TorchDecoder(), inputs, dynamo, tmp_path))
+    assert op_counts(result)["Attention"] == 2 and not op_counts(result)["Transpose"]
     assert_same(result, model)

@@ -5,7 +5,7 @@ import pytest
 
 from amp_convert import convert_model
 from graphs import assert_same, attributes, fused, ints, reasons
-from helpers import convert, dry_run, op_counts, parse, worst_error
+from helpers import convert, dry_run, op_counts, parse, run_emulated, run_plain, worst_error
 
 f32 = np.float32
 
@@ -189,6 +189,14 @@ def test_three_layers_on_one_tensor_are_one_product_with_one_bias():
     assert_same(result, model)
 
 
+def test_both_biases_of_a_parallel_residual_go_into_the_norm():
+    body = """t = Tanh(x)  a0 = MatMul(t, wa)  a = Add(a0, ba)  r = Relu(x)  b0 = MatMul(r, wb)  b = Add(bc, b0)
+        both = Add(a, b)  sum = Add(both, x)  y = LayerNormalization(sum, scale, shift)"""
+    result, _ = fused(model := layers(body, wb=(32, 32), bc=(32,)))
+    assert (op_counts(result)["SkipLayerNormalization"], op_counts(result)["Add"]) == (1, 1)
+    assert_same(result, model)
+
+
 LAYER = "p = MatMul(h, wa)  y = Add(p, ba)"
 AFTER_NORM = {
     "one layer": f"{NORMED}  {LAYER}",
@@ -242,3 +250,27 @@ def test_the_runtime_gates_in_one_kernel_where_it_cannot_infer_the_sizes(tmp_pat
     convert(model).save(tmp_path / "gated.onnx")
     (found,) = dry_run(tmp_path / "gated.onnx")
     assert found["ops"]["com.microsoft.SwiGLU"] == 1
+
+
+def language_model(offset, is_tied):
+    """All its tokens' vectors share `offset`, which the norm's shift meets."""
+    rng = np.random.default_rng(0)
+    table = rng.standard_normal((1000, 32), f32) / 2 + f32(offset)
+    head = "head = Transpose<perm=[1,0]>(table)" if is_tied else ""
+    text = f"""g (int64[B,S] ids) => (float[B,S,1000] logits) {{ e = Gather(table, ids)  n = LayerNormalization(e, scale)
+        x = MatMul(n, first)  h = LayerNormalization(x, scale, shift)  {head}  logits = MatMul(h, head) }}"""
+    weights = {} if is_tied else {"head": table.T.copy()}
+    return parse(text, table=table, first=(32, 32), scale=np.ones(32, f32), shift=np.full(32, 4, f32), **weights)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_logits_around_a_thousand_keep_their_differences(is_tied):
+    result = convert(model := language_model(8, is_tied), check=True)
+    ids = {"ids": np.arange(64).reshape(2, 32)}
+    expected, actual = run_plain(model, ids)["logits"], run_emulated(result.model, ids)["logits"]
+    assert result.plan.low_heavy_ops == 2 and expected.mean() > 1000
+    assert (actual - expected).std(-1).max() < 0.08  # Rounding them would give 0.14 or more.
+
+
+def test_small_logits_are_left_as_they_are():
+    assert not op_counts(convert(language_model(0.1, is_tied=False)).model)["ReduceSum"]

@@ -13,6 +13,7 @@ from .affine import AffineAfterLayer, AffineBeforeLayer, NormScaleIntoLayer
 from .base import Guarded
 from .batch_norm import BatchNormIntoLayer, BatchNormStatistics
 from .centred_image import CentredImage
+from .centred_logits import CentredLogits
 from .divisor import GuardedDivision
 from .gelu import Gelu
 from .hard_sigmoid import HardSigmoid
@@ -26,7 +27,7 @@ from .unit_length import UnitLength
 PATTERNS = (
     *(SumOverCount, UnitLength, AnyNorm, Norm, Gelu, Mish, SnakeSquare, SnakeCosine, HardSigmoid),
     *(AffineAfterLayer, BatchNormIntoLayer, BatchNormStatistics, AffineBeforeLayer, NormScaleIntoLayer),
-    *(RootOfSquares, GuardedDivision, CentredImage),
+    *(RootOfSquares, GuardedDivision, CentredImage, CentredLogits),
 )
 
 

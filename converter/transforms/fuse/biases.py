@@ -86,12 +86,26 @@ class BiasAdd(Fusion):
 
 
 class SharedBias(Fusion):
-    """Two convolutions whose results are added need one bias between them."""
+    """Two layers whose results are added need one bias between them, as beside a ResNet's or GPT-NeoX's residual."""
 
     kind, roots, is_reported = "shared bias", ("Add",), False
     phase = Phase.FIRST
 
     def rewrite(self, node: ir.Node) -> Rewrite | None:
+        return self._of_convolutions(node) or self._of_products(node)
+
+    def _of_products(self, node: ir.Node) -> Rewrite | None:
+        builder, dims, sides = self.builder, self.shapes[node.outputs[0]], operands(node)
+        if not dims or any(self.shapes[each] != dims for each in sides) or node.outputs[0].dtype != builder.dtype:
+            return None
+        parts = [biased(each, node, builder) for each in sides]
+        if any(op(each.maker) != "Add" for each in parts):
+            return None
+        covers = [*filter(None, (each.maker for each in parts)), node]
+        total = builder.fused("Add", [each.bare(builder) for each in parts], dims, [node])
+        return Rewrite({node.outputs[0]: builder.fused("Add", [total, total_bias(parts, builder)], dims, covers)})
+
+    def _of_convolutions(self, node: ir.Node) -> Rewrite | None:
         sides = (source(each, node, "Conv") for each in operands(node) if self.builder.readers.only(each) is node)
         layers = [each for each in sides if each is not None and weight(operand(each, 2))]
         forms = {(rank(each.inputs[1]), self.shapes[each.inputs[2]]) for each in layers}

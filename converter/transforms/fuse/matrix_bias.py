@@ -25,15 +25,14 @@ _LEAST_SCALE = 2.0**-10
 
 
 class BiasIntoMatrix(Fusion):
-    kind, roots, is_reported = "bias into its matrix", ("LayerNormalization", SKIP_LAYER_NORM), False
+    kind, roots = "bias into its matrix", ("LayerNormalization", SKIP_LAYER_NORM)
     phase = Phase.LAST
 
     def rewrite(self, norm: ir.Node) -> Rewrite | None:
         builder, place = self.builder, 3 if op(norm) == SKIP_LAYER_NORM else 2  # That of the shift.
         rows, layers = self._readers(norm.outputs[0])
-        if not any(each.bias for each in layers):
+        if not any(each.bias for each in layers) or rows[0].dtype != builder.dtype:
             return None
-        builder.require_type([norm, *(node for each in layers for node in each.nodes)])
         dims, parameters = builder.dims(rows[0]), [*filter(None, norm.inputs[place - 1 : place + 1])]
         if attribute(norm, "axis", -1) not in (-1, len(dims) - 1):
             return None
@@ -50,7 +49,8 @@ class BiasIntoMatrix(Fusion):
             last, sources = layer.nodes[-1], [*filter(None, [layer.matrix, layer.bias])]
             inputs = [layer.data, self.editor.derive(biased, sources, f"{layer.matrix.name}_biased")]
             results[last.outputs[0]] = builder.at(last).fused("MatMul", inputs, None, layer.nodes)
-        return Rewrite(results, shifted=[results[rows[0]], *rows[1:]])
+        covers = [node for layer in layers for node in layer.nodes]
+        return Rewrite(results, "MatMul", covers, shifted=[results[rows[0]], *rows[1:]])
 
     def _norm_with(self, norm: ir.Node, inputs: Sequence[ir.Value | None]) -> dict[ir.Value, ir.Value]:
         """A copy on other inputs: its result for each of the norm's."""

@@ -57,7 +57,8 @@ def _one_round(model: ir.Model, *, trusts_names: bool, spares_cpu: bool) -> None
             or resized_fill(node, builder)
             or gather_in_place(node, grids, builder)
         )
-        for old, new in zip(node.outputs, [better] if better else duplicates.earlier(node), strict=False):
+        results = [better] if better else constants.fold_parts(node) or duplicates.earlier(node)
+        for old, new in zip(node.outputs, results, strict=False):
             for reader, index in old.uses():
                 if len(reader.inputs) <= WIDEST:
                     reader.replace_input_with(index, new)

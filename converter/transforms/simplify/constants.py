@@ -1,16 +1,22 @@
 """Small constants: computed ahead of time, and stored once."""
 
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
 
 import numpy as np
 import onnx_ir as ir
 
 from ...analysis.flow import Readers
 from ...analysis.shapes import Shapes
+from ...analysis.shapes.known import static_sizes
+from ...analysis.shapes.rules import slice_bounds
 from ...graph.edit import Editor
 from ...graph.nodes import array, attribute, op, operands, weight
 
 TINY = 16  # So few elements take no more room than the node that makes them.
+_CUTS = ("Slice", "Split")
 
 
 class ConstantPool:
@@ -56,6 +62,39 @@ class ConstantPool:
             return None
         shape, name = [tensor.shape.numpy()[axis] for axis in order], f"{source.name}_transposed"
         return self.editor.derive(lambda data: data.transpose(order), [source], name, shape=shape)
+
+    def fold_parts(self, node: ir.Node) -> list[ir.Value]:
+        """A weight that is only read in parts is stored in parts, as the projections of an attention are."""
+        if op(node) not in _CUTS or (tensor := weight(source := operands(node)[0])) is None:
+            return []
+        cuts = self.readers.few(source) or []
+        if not tensor.dtype.is_floating_point() or not cuts or any(op(each) not in _CUTS for each in cuts):
+            return []
+        parts = (value for each in cuts for value in each.outputs)
+        sizes = {value: list(static_sizes(self.shapes[value], tensor.size) or ()) for value in parts}
+        if not all(sizes.values()) or sum(map(math.prod, sizes.values())) > tensor.size:
+            return []
+        if op(node) == "Split":
+            axis = attribute(node, "axis", 0)
+            ends = accumulate((sizes[value][axis] for value in node.outputs), initial=0)
+            bounds = [[(axis, start, end, 1)] for start, end in pairwise(ends)]
+        else:
+            bounds = [slice_bounds(self.shapes, node) or []]
+        if not all(each and all(isinstance(n, int) for bound in each for n in bound) for each in bounds):
+            return []
+        if any(step < 0 for *_, step in bounds[0]):  # Going backwards, numpy does not clamp a start as the runtimes do.
+            return []
+        return [
+            self.editor.derive(partial(_cut, each), [source], f"{value.name}_folded", shape=sizes[value])
+            for value, each in zip(node.outputs, bounds, strict=True)
+        ]
+
+
+def _cut(bounds: Sequence[tuple[int, int, int, int]], contents: np.ndarray) -> np.ndarray:
+    places = [slice(None)] * contents.ndim
+    for axis, *ends in bounds:
+        places[axis] = slice(*ends)
+    return contents[tuple(places)]
 
 
 def _is_from_vector(node: ir.Node, contents: np.ndarray) -> bool:

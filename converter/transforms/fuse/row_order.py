@@ -1,0 +1,42 @@
+"""A layer between two Transposes of its rows, computed in the order that it is read in, so that both go.
+
+`nn.MultiheadAttention` has the tokens before the batch, and both its callers and the fused attention have them behind.
+"""
+
+import onnx_ir as ir
+
+from ...graph.nodes import operands
+from ..driver import Rewrite
+from .attention.projections import packing
+from .base import Fusion, Phase
+from .layout import View, arrange, extent, fresh_axes, in_order, leaves, trace_back, whole
+
+
+class RowOrder(Fusion):
+    kind, roots, is_reported = "row order", ("Transpose",), False
+    phase = Phase.AFTER_ATTENTION
+
+    def rewrite(self, node: ir.Node) -> Rewrite | None:
+        builder, result = self.builder, node.outputs[0]
+        if (dims := self.shapes[result]) is None or result.dtype != builder.dtype:
+            return None
+        views = trace_back(View(result, axes := fresh_axes(dims)), node, self.shapes)
+        end, rows = views[-1], leaves(*views[-1].axes[:-1])
+        count = sum(not set(leaves(axis)).isdisjoint(rows) for axis in axes)  # The axes of rows come first.
+        wanted = axes[:count]
+        if leaves(*wanted) == rows or set(leaves(*wanted)) != set(rows):
+            return None
+        found = packing([end], [leaves(*axes[count:])], node, builder)
+        if found is None or not builder.readers.is_private(found.layers[0].matrix):
+            return None
+        # Where K and V are parts of one product, each takes its own columns.
+        is_part = len(whole(views)) < len(views)
+        inner = [each.value for each in whole(views)[1:]] + ([] if is_part else operands(found.nodes[-1]))
+        if not all(builder.readers.only(each) for each in inner if each.producer() in (*end.nodes, *found.nodes)):
+            return None
+        layout, sources = [*wanted, found.source.axes[-1]], whole(trace_back(found.source, node, self.shapes))
+        if (data := in_order(sources, layout)) is None and not is_part:
+            return None
+        product = found.product(arrange(data or found.source, layout, builder), builder)
+        builder.declare(product, (*map(extent, wanted), len(found.columns[0])))
+        return Rewrite({result: builder.reshape(product, dims)})
