@@ -114,7 +114,10 @@ def _other_type(job: Job, options: Options) -> Iterator[str]:
         if job.has_default_tolerance:
             trial.criteria = replace(job.criteria, tolerance=DEFAULT_TOLERANCE[options.dtype])
             trial.start_checker()
-        check(trial)
+        if job.verdict.status == "failed" or trial.checker is None:
+            check(trial)
+        else:  # The result is good as it is, so advice is not worth a repair.
+            trial.verdict = trial.checker.check(trial.model)
     except InputError:  # The model cannot have the opset that this type needs.
         return
     least = min(job.plan.low_heavy_ops, 1) if job.verdict.status == "failed" else job.plan.low_heavy_ops + 1
