@@ -44,6 +44,10 @@ def measure_of(output: ir.Value) -> Measure | None:
     return Measure("top1" if is_scores else "cosine")
 
 
+def is_linear(output: ir.Value) -> bool:
+    return op(_maker(output)) in _LINEAR
+
+
 def _maker(value: ir.Value) -> ir.Node | None:
     """The last node that does more than move it, or add or multiply by a constant."""
     while (node := value.producer()) is not None:

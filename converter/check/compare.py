@@ -15,6 +15,7 @@ from ..analysis.roles import Role
 from ..graph.nodes import MASKING
 from ..runtime.cpu import Feed
 from ..runtime.distance import relative_error, rms
+from ..transforms.canonicalize.centred_logits import FEWEST_TOKENS
 from .parts import Part, Partition
 
 Metric = Callable[[Mapping[str, Any], Mapping[str, Any]], float]
@@ -34,6 +35,8 @@ _LISTED = 32
 _FAINT, _SUBNORMAL = 1e-2, 2.0**-14
 # A result is cut into this many stretches, of at least as many numbers each.
 _STRETCHES = 64
+# A language model's probabilities may be off by this many times the tolerance. GPT-2's are by 2% from rounding alone.
+_PROBABILITIES = 10
 
 
 class Finding(NamedTuple):
@@ -76,6 +79,8 @@ def judge(
         for pair in map(Pair, wanted, found):
             counted, fill_error = _counted(pair, tokens, partition.is_mask)
             worst = max(worst, fill_error)
+            if partition.is_logits and (off := _probability_error(pair, counted) / _PROBABILITIES) > tolerance / 2:
+                worst = max(worst, off)
             for number, pairs in enumerate(by_part):
                 pairs.append(pair._replace(counted=counted if label is None else counted & (label == number)))
     with np.errstate(all="ignore"):
@@ -129,6 +134,17 @@ def _counted(pair: Pair, real: np.ndarray | None, is_mask: bool) -> tuple[np.nda
     if not is_mask and not (counted & ~fills).any():
         return counted, 0.0
     return counted & ~fills, relative_error(expected[fills & ~excused], actual[fills & ~excused])
+
+
+def _probability_error(pair: Pair, counted: np.ndarray) -> float:
+    """About the relative error of the likely tokens' probabilities. A term that all logits share would hide it."""
+    if pair.expected.ndim < 2 or pair.expected.shape[-1] < FEWEST_TOKENS or not (rows := counted.all(-1)).any():
+        return 0.0
+    expected = pair.expected[rows]
+    weights, off = np.exp(expected - expected.max(-1, keepdims=True)), pair.actual[rows] - expected
+    weights /= weights.sum(-1, keepdims=True)
+    off -= np.einsum("ij,ij->i", weights, off)[:, None]
+    return math.sqrt(np.einsum("ij,ij,ij->", weights, off, off) / len(off))
 
 
 def _judge_part(pairs: Sequence[Pair], part: Part, tolerance: float, must_vary: bool) -> Finding:

@@ -59,6 +59,8 @@ class Partition(NamedTuple):
     """With several parts: the output that gives each entry's part."""
     is_mask: bool = False
     """Whether its fills only go into a Softmax besides, so that they need only stay hugely negative."""
+    is_logits: bool = False
+    """Whether a model of tokens makes it by a linear layer. With enough columns, those are its vocabulary."""
 
 
 class Parts:

@@ -23,6 +23,8 @@ AROUND_FP32 = {
     "stored_alibi_table": 2,
     "streaming_gate_near_one": 1,
 }
+# Their image is centred before its instance norm, which would magnify the rounding of a pale one.
+CENTRED = {"instance_norm_batch_blank_image": 2, "instance_norm_batch_wide_spread": 2}
 # The original copies a size from the host, which counts as no launch but rules out CUDA graphs. Two launches replace it.
 COPIES_A_SIZE = {"product_over_dynamic_axis": 2}
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from conversions import converted
-from targets.conflicts import AROUND_FP32, CONFLICTS, COPIES_A_SIZE, fewest_inner_casts, float_ends
+from targets.conflicts import AROUND_FP32, CENTRED, CONFLICTS, COPIES_A_SIZE, fewest_inner_casts, float_ends
 
 from helpers import CASES, REAL, case_feed, dry_run, fetched, standard_feed
 
@@ -18,6 +18,7 @@ UNRUNNABLE = ("string_input_large_lookup",)
 # The cases that miss, and by how many launches. One that no longer does must be taken out.
 MISSES = {
     **AROUND_FP32,
+    **CENTRED,
     # Padding the keys for the fused attention, and guarding its empty rows, take more launches than that kernel saves.
     "cross_attention_no_kept_key": 1,
     "cross_attention_odd_key_count": 7,

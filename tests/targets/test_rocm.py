@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from targets.conflicts import AROUND_FP32, CONFLICTS, COPIES_A_SIZE, fewest_inner_casts
+from targets.conflicts import AROUND_FP32, CENTRED, CONFLICTS, COPIES_A_SIZE, fewest_inner_casts
 from targets.rocm_support import compared
 
 from amp_convert import convert_model
@@ -21,7 +21,7 @@ FAILING = {"optional_typed_value"}
 UNFUSED = {"attention_raw_scores_overflow": 4}
 # The guard of their empty rows takes two nodes.
 GUARDED = dict.fromkeys(("cross_attention_no_kept_key", "cross_attention_odd_key_count", "mask_fully_masked_row"), 2)
-MISSES = AROUND_FP32 | CONFLICTS | UNFUSED | GUARDED
+MISSES = AROUND_FP32 | CENTRED | CONFLICTS | UNFUSED | GUARDED
 # One node of several launches becomes two: the Einsum's own two products, and a LayerNorm with its scale's Expand.
 SPLIT_NODES = {"einsum_three_operands_overflow": 1, "nhwc_group_norm_copies": 1}
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from amp_convert import convert_model
+from amp_convert import convert_model, verify_model
 from graphs import assert_same, attributes, fused, ints, reasons
 from helpers import convert, dry_run, op_counts, parse, run_emulated, run_plain, worst_error
 
@@ -270,6 +270,22 @@ def test_logits_around_a_thousand_keep_their_differences(is_tied):
     expected, actual = run_plain(model, ids)["logits"], run_emulated(result.model, ids)["logits"]
     assert result.plan.low_heavy_ops == 2 and expected.mean() > 1000
     assert (actual - expected).std(-1).max() < 0.08  # Rounding them would give 0.14 or more.
+
+
+def test_the_check_sees_the_differences_that_a_blanket_conversion_loses():
+    model = language_model(8, is_tied=False)
+    verdict = verify_model(model, convert(model, lists_only=True).model)
+    assert verdict.status == "failed" and verdict.error < 0.1
+
+
+@pytest.mark.parametrize("end", ["y = LogSoftmax(z)", "y = Div(z, heat)"])
+def test_the_large_logits_of_a_gemm_keep_their_differences(end):
+    text = f"""g (float[B,32] x) => (float[B,1000] y) {{ t = MatMul(x, first)  h = LayerNormalization(t, scale, shift)
+        z = Gemm<transB=1>(h, head, bias)  {end} }}"""
+    head = np.random.default_rng(0).standard_normal((1000, 32), f32) / 2 + 8
+    model = parse(text, first=(32, 32), scale=SCALE, shift=SHIFT + 4, head=head, bias=(1000,), heat=f32(0.9))
+    x = {"x": np.random.default_rng(1).standard_normal((64, 32), f32)}
+    assert (run_emulated(convert(model).model, x)["y"] - run_plain(model, x)["y"]).std(-1).max() < 0.08
 
 
 def test_small_logits_are_left_as_they_are():

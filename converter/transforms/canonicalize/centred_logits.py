@@ -8,38 +8,44 @@ import numpy as np
 import onnx_ir as ir
 
 from ...analysis.flow import downstream
-from ...graph.nodes import FLOAT, array, is_tensor, is_transpose, op, operands, producer, rank, weight
+from ...graph.nodes import FLOAT, array, attribute, is_tensor, is_transpose, op, operands, producer, rank, weight
 from ...ops import RESHAPES
 from ..driver import Rewrite
-from .base import Canonicalization, made_from
+from .base import Canonicalization
 
-_FEWEST_TOKENS = 1000
+FEWEST_TOKENS = 1000  # Of a vocabulary.
 _COARSE = 512  # From here on, fp16 numbers are half a unit apart.
 _KEEP_ROWS = (*RESHAPES, "Gather", "Slice")
+_READERS = (*_KEEP_ROWS, "ArgMax", "Cast", "LogSoftmax", "Softmax", "TopK")
 
 
 class CentredLogits(Canonicalization):
-    kind, roots, phase = "centred logits", ("MatMul",), 6
+    kind, roots, phase = "centred logits", ("Gemm", "MatMul"), 6
 
     def rewrite(self, node: ir.Node) -> Rewrite | None:
-        (x, matrix), add = operands(node), self.builder.add
+        (x, matrix, *bias), add = operands(node), self.builder.add
         is_tied = is_transpose(matrix.producer(), [1, 0])
         stored = operands(producer(matrix))[0] if is_tied else matrix
         if (tensor := weight(stored)) is None or rank(stored) != 2 or not is_tensor(stored, FLOAT):
             return None
-        tokens = 0 if is_tied else 1  # The axis.
-        if tensor.shape.numpy()[tokens] < _FEWEST_TOKENS or not _is_returned(node):
+        if attribute(node, "transA") or attribute(node, "alpha", 1) != 1:
+            return None
+        tokens = int(is_tied == bool(attribute(node, "transB")))  # Their axis, as it is stored.
+        if tensor.shape.numpy()[tokens] < FEWEST_TOKENS or not _is_returned(node):
             return None
         if (norm := _norm_before(x)) is None:
             return None
         mean = tensor.numpy().mean(tokens, dtype=np.float64).astype(np.float32)
         if _most(norm, mean) < _COARSE:
             return None
+
+        def less_mean(contents: np.ndarray) -> np.ndarray:
+            centred = contents - np.expand_dims(mean, tokens)
+            return centred.T if is_tied else centred
+
         shape = tensor.shape.numpy()[:: -1 if is_tied else 1]
-        centred = self.editor.derive(
-            lambda each: (each.T if is_tied else each) - mean[:, None], [stored], f"{stored.name}_centred", shape=shape
-        )
-        differences = made_from([node], add("MatMul", x, centred, shape=node.outputs[0].shape))
+        centred = self.editor.derive(less_mean, [stored], f"{stored.name}_centred", shape=shape)
+        differences = self.builder.copy(node, x, centred, *bias)
         # The rule for sums keeps this in fp32, and the Add with it.
         shared = add("ReduceSum", add("Mul", x, self.editor.constant(mean, "mean_token"), shape=x.shape), axes=[-1])
         return self.folded([node], node, add("Add", differences, shared))
@@ -47,9 +53,10 @@ class CentredLogits(Canonicalization):
 
 def _is_returned(layer: ir.Node) -> bool:
     def keeps_logits(node: ir.Node) -> bool:
-        return op(node) in (*_KEEP_ROWS, "Cast") or (op(node) == "Add" and any(map(weight, node.inputs)))
+        return op(node) in _READERS or (op(node) in ("Add", "Div", "Mul") and any(map(weight, node.inputs)))
 
-    return any(node.outputs[0].is_graph_output() for node in (layer, *downstream(layer.outputs, keeps_logits)))
+    nodes = (layer, *downstream(layer.outputs, keeps_logits))
+    return any(value.is_graph_output() for node in nodes for value in node.outputs)
 
 
 def _norm_before(value: ir.Value) -> ir.Node | None:
