@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ..graph.nodes import attribute, op, operands, rank, weight
+from ..graph.nodes import FLOAT, attribute, is_tensor, op, operands, rank, weight
 from ..ops import MOVEMENT
 from .compare import real_rows
 
@@ -45,7 +45,7 @@ def measure_of(output: ir.Value) -> Measure | None:
 
 
 def is_linear(output: ir.Value) -> bool:
-    return op(_maker(output)) in _LINEAR
+    return is_tensor(output, FLOAT) and op(_maker(output)) in _LINEAR
 
 
 def _maker(value: ir.Value) -> ir.Node | None:

@@ -12,9 +12,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ..analysis.roles import Role
+from ..graph.edit import rms
 from ..graph.nodes import MASKING
 from ..runtime.cpu import Feed
-from ..runtime.distance import relative_error, rms
+from ..runtime.distance import relative_error
 from ..transforms.canonicalize.centred_logits import FEWEST_TOKENS
 from .parts import Part, Partition
 

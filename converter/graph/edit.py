@@ -1,5 +1,6 @@
 """Changing a model: unique names, lazy weights, and replacing results. `Builder` adds the nodes."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -112,6 +113,11 @@ def in_chunks(work: Callable[[slice], T], size: int) -> list[T]:
         return list(map(work, chunks))
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
         return list(pool.map(work, chunks))
+
+
+def rms(contents: np.ndarray) -> float:
+    flat = contents.astype(np.float64, copy=False).reshape(-1)
+    return math.sqrt(float(np.einsum("i,i", flat, flat)) / max(flat.size, 1))
 
 
 def as_type(contents: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -1,18 +1,14 @@
 """How far apart two arrays are. The check and the CUDA graphs both measure it this way."""
 
-import math
 import sys
 from collections.abc import Iterable
 
 import numpy as np
 
+from ..graph.edit import rms
+
 NUDGE = 1 + 2.0**-20  # About 500 times less than fp16 rounds.
 CHAOS = 1e-3  # A model is chaotic only if it magnifies the nudge a thousand times, however tight the tolerance.
-
-
-def rms(contents: np.ndarray) -> float:
-    flat = contents.astype(np.float64, copy=False).reshape(-1)
-    return math.sqrt(float(np.einsum("i,i", flat, flat)) / max(flat.size, 1))
 
 
 def relative_error(expected: np.ndarray, actual: np.ndarray, least_scale: float = 0.0) -> float:

@@ -12,8 +12,8 @@ from helpers import all_nodes, fetched, on_every_card, relative_error, run_emula
 
 # The heavy ops and the layers; and by the form of the cache, the launches of a step as in docs/benchmarks.md.
 DECODERS = {
-    "qwen2_past": (20, 2, {"keep": 72, "low": 64, "shared": 52}),
-    "smollm2_past": (272, 30, {"keep": 742, "low": 622, "shared": 358}),
+    "qwen2_past": (20, 2, {"keep": 66, "low": 58, "shared": 52}),
+    "smollm2_past": (272, 30, {"keep": 712, "low": 592, "shared": 358}),
 }
 
 pytestmark = pytest.mark.real

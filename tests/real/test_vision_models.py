@@ -21,12 +21,12 @@ class Expected(NamedTuple):
 
 DIFFUSION = ("Conv", "InstanceNormalization")
 EXPECTED = {
-    "unet": Expected(196, 8, DIFFUSION),
-    "unet_dynamo": Expected(197, 8, DIFFUSION),
+    "unet": Expected(192, 8, DIFFUSION),
+    "unet_dynamo": Expected(193, 8, DIFFUSION),
     "vae_decoder": Expected(63, 1, DIFFUSION),
     "layout": Expected(340, 0, ("Clip", "Div")),
     "ocr_detector": Expected(231, 0, ("Clip", "Div", "BatchNormalization")),
-    "detr": Expected(506, 18, ("Softmax",)),
+    "detr": Expected(466, 18, ("Softmax",)),
 }
 pytestmark = [pytest.mark.real, pytest.mark.xdist_group("vision models")]
 

@@ -232,13 +232,20 @@ def test_a_layer_behind_a_layer_norm_has_its_bias_in_its_matrix(form):
         layers(f"{NORMED}  {LAYER}", scale=SCALE * (SHIFT < 0)),
         layers(f"{NORMED}  {LAYER}", shift=SHIFT * 100),
         layers(f"{NORMED}  {LAYER}", ba=np.full(32, 50, f32)),
+        layers(f"{NORMED}  {LAYER}  count = Size(p)", ", int64 count"),
     ],
-    ids=["output", "gate", "sum", "two axes", "activation", "scale of 0", "large shift", "large bias"],
+    ids=["output", "gate", "sum", "two axes", "activation", "scale of 0", "large shift", "large bias", "size"],
 )
 def test_the_bias_stays_where_the_change_would_show(model):
     result, _ = fused(model)
     assert op_counts(result)["Add"] == 1
     assert_same(result, model)
+
+
+def test_nor_does_it_go_where_the_matrix_would_overflow():
+    scale, bias = np.where(np.arange(32), f32(100), f32(0.001)), np.where(np.arange(32), f32(0), f32(800))
+    model = layers(f"{NORMED}  {LAYER}", scale=scale, ba=bias, shift=np.zeros(32, f32))
+    assert worst_error(model, convert(model).model) < 2e-3
 
 
 @pytest.mark.dry_run
@@ -286,6 +293,13 @@ def test_the_large_logits_of_a_gemm_keep_their_differences(end):
     model = parse(text, first=(32, 32), scale=SCALE, shift=SHIFT + 4, head=head, bias=(1000,), heat=f32(0.9))
     x = {"x": np.random.default_rng(1).standard_normal((64, 32), f32)}
     assert (run_emulated(convert(model).model, x)["y"] - run_plain(model, x)["y"]).std(-1).max() < 0.08
+
+
+def test_integers_from_a_wide_layer_are_no_logits():
+    text = (
+        "g (int64[B,S] ids) => (int32[B,S,1000] y) { e = Gather(table, ids)  z = MatMul(e, head)  y = Cast<to=6>(z) }"
+    )
+    assert "y" in convert(parse(text, table=(50, 32), head=(32, 1000)), check=True, force=True).check.errors
 
 
 def test_small_logits_are_left_as_they_are():

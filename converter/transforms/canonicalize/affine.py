@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...analysis.flow import Readers, downstream
+from ...graph.edit import rms
 from ...graph.nodes import (
     affine,
     array,
@@ -48,8 +49,8 @@ class _Affine(Canonicalization):
             raise NearMiss("its scale or shift is large")
         if (scale != 1).any() and len(self._readers.few(layer.kernel) or ()) != 1 + self._left[layer.kernel]:
             raise NearMiss("its weights would be stored twice")
-        typical = _rms(scale)
-        if typical < _SMALL_SCALE and typical * _rms(layer.tensor.numpy()) < _SMALLEST_NORMAL:
+        typical = rms(scale)
+        if typical < _SMALL_SCALE and typical * rms(layer.tensor.numpy()) < _SMALLEST_NORMAL:
             raise NearMiss("the scaled weights would lose digits in 16 bits")
 
 
@@ -146,10 +147,6 @@ def _only_for(reader: ir.Node, *ops: str) -> ir.Node | None:
     node = (x := operands(reader)[0]).producer()
     is_found = node is not None and op(node) in ops and node.graph is reader.graph
     return node if is_found and sole_reader(x) is reader else None
-
-
-def _rms(numbers: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(np.square(numbers))))
 
 
 def _variable(node: ir.Node) -> ir.Value | None:

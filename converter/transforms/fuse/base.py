@@ -198,7 +198,7 @@ def split_bias(value: ir.Value, near: ir.Node, builder: FusionBuilder) -> tuple[
 
 def with_bias(product: ir.Value, builder: FusionBuilder) -> tuple[ir.Value, ir.Value | None]:
     """The sum and the bias, if the product is read only to add a stored one. If not, the product itself."""
-    adder = builder.readers.only(product)
+    adder = builder.readers.only(product) if builder.readers.is_private(product) else None
     parts = None if adder is None else split_bias(adder.outputs[0], adder, builder)
     if adder is None or parts is None or parts[0] is not product or weight(parts[1]) is None:
         return product, None

@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from ...graph.edit import rms
 from ...graph.nodes import attribute, attributes, op, operands, producer, weight
 from ...ops import RESHAPES
 from ...ops.norms import SKIP_LAYER_NORM
@@ -43,9 +44,10 @@ class BiasIntoMatrix(Fusion):
         shift = _moved(scale, old_shift).astype(builder.dtype.numpy())
         stored = self.editor.constant(shift, f"{rows[0].name}_shift")
         results = self._norm_with(norm, [*norm.inputs[:place], stored, *norm.inputs[place + 1 :]])
-        biased = partial(_with_bias, shift - old_shift, 1 / scale / np.sum(shift / scale))
+        reader = 1 / scale / np.sum(shift / scale)
+        biased = partial(_with_bias, shift - old_shift, reader)
         for layer in layers:
-            _require_small_bias(layer, scale)
+            _require_small_bias(layer, scale, builder.dtype.max / 2 / np.abs(reader).max())
             last, sources = layer.nodes[-1], [*filter(None, [layer.matrix, layer.bias])]
             inputs = [layer.data, self.editor.derive(biased, sources, f"{layer.matrix.name}_biased")]
             results[last.outputs[0]] = builder.at(last).fused("MatMul", inputs, None, layer.nodes)
@@ -103,24 +105,20 @@ def _contents(value: ir.Value) -> np.ndarray:
     return value.const_value.numpy().astype(np.float64)
 
 
-def _root_mean_square(values: np.ndarray) -> float:
-    return math.sqrt(np.mean(np.square(values)))
-
-
 def _moved(scale: np.ndarray, shift: np.ndarray) -> np.ndarray:
     """The shift plus the number that brings `sum(shift / scale)` to the length of a normalised row."""
     with np.errstate(all="ignore"):
         moved = shift + (math.sqrt(len(scale)) - np.sum(shift / scale)) / np.sum(1 / scale)
-        if not (np.abs(scale).min() >= _LEAST_SCALE and _root_mean_square(moved / scale) <= _MOST_SHIFT):
+        if not (np.abs(scale).min() >= _LEAST_SCALE and rms(moved / scale) <= _MOST_SHIFT):
             raise NearMiss("the norm's scale is too small beside its shift")
     return moved
 
 
-def _require_small_bias(layer: Linear, scale: np.ndarray) -> None:
+def _require_small_bias(layer: Linear, scale: np.ndarray, most: float) -> None:
     """Its error is the same for all columns of a row, so a product of two such rows would add it up."""
     if layer.bias is not None:
-        squares = np.square(scale) @ np.square(_contents(layer.matrix))
-        if not _root_mean_square(_contents(layer.bias)) <= _MOST_BIAS * math.sqrt(squares.mean()):
+        bias, squares = _contents(layer.bias), np.square(scale) @ np.square(_contents(layer.matrix))
+        if not (rms(bias) <= _MOST_BIAS * math.sqrt(squares.mean()) and np.abs(bias).max() <= most):
             raise NearMiss("the bias is large beside the product")
 
 

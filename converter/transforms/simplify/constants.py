@@ -74,6 +74,8 @@ class ConstantPool:
         sizes = {value: list(static_sizes(self.shapes[value], tensor.size) or ()) for value in parts}
         if not all(sizes.values()) or sum(map(math.prod, sizes.values())) > tensor.size:
             return []
+        if any(value.is_graph_output() for value in sizes):
+            return []
         if op(node) == "Split":
             axis = attribute(node, "axis", 0)
             ends = accumulate((sizes[value][axis] for value in node.outputs), initial=0)
