@@ -36,8 +36,9 @@ _LISTED = 32
 _FAINT, _SUBNORMAL = 1e-2, 2.0**-14
 # A result is cut into this many stretches, of at least as many numbers each.
 _STRETCHES = 64
-# A language model's probabilities may be off by this many times the tolerance. GPT-2's are by 2% from rounding alone.
-_PROBABILITIES = 10
+# A language model's probabilities may be off by this many times the tolerance, and always by the second number.
+# GPT-2's are off by 2% from rounding its logits alone.
+_PROBABILITIES, _HARMLESS = 10, 0.05
 
 
 class Finding(NamedTuple):
@@ -80,7 +81,8 @@ def judge(
         for pair in map(Pair, wanted, found):
             counted, fill_error = _counted(pair, tokens, partition.is_mask)
             worst = max(worst, fill_error)
-            if partition.is_logits and (off := _probability_error(pair, counted) / _PROBABILITIES) > tolerance / 2:
+            off = _probability_error(pair, counted) / _PROBABILITIES if partition.is_logits else 0.0
+            if off > max(tolerance / 2, _HARMLESS / _PROBABILITIES):
                 worst = max(worst, off)
             for number, pairs in enumerate(by_part):
                 pairs.append(pair._replace(counted=counted if label is None else counted & (label == number)))

@@ -285,6 +285,11 @@ def test_the_check_sees_the_differences_that_a_blanket_conversion_loses():
     assert verdict.status == "failed" and verdict.error < 0.1
 
 
+def test_a_tight_tolerance_does_not_tighten_the_bound_on_probabilities():
+    model = language_model(1, is_tied=False)  # Its logits are near 128, which rounds its probabilities by 2%.
+    assert verify_model(model, convert(model).model, tolerance=1e-3).status == "passed"
+
+
 @pytest.mark.parametrize("end", ["y = LogSoftmax(z)", "y = Div(z, heat)"])
 def test_the_large_logits_of_a_gemm_keep_their_differences(end):
     text = f"""g (float[B,32] x) => (float[B,1000] y) {{ t = MatMul(x, first)  h = LayerNormalization(t, scale, shift)
