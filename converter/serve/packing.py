@@ -99,9 +99,12 @@ def _width(longest: int) -> int:
 
 def _small_layouts(longest: int) -> list[tuple[int, int]]:
     """The rows and the width of each, for texts up to this length. Tokens that fit a narrower row need only one."""
-    widths = {_width(length + 1) for length in range(max(min(longest, _LAST_DOUBLED), _STEP))}
-    most = {width: LAUNCH_BOUND // width if width >= _STEP else 1 for width in widths}
-    return sorted(((rows + 1, width) for width, count in most.items() for rows in range(count)), key=math.prod)
+    layouts, width = list[tuple[int, int]](), _NARROWEST
+    while width <= _width(max(min(longest, _LAST_DOUBLED), _STEP)):
+        most_rows = LAUNCH_BOUND // width if width >= _STEP else 1
+        layouts += [(rows, width) for rows in range(1, most_rows + 1)]
+        width *= 2
+    return sorted(layouts, key=math.prod)
 
 
 def _best_fit(lengths: list[int], width: int) -> tuple[list[int], int]:

@@ -291,3 +291,9 @@ def test_ratios_of_an_inputs_entries_are_tried_on_prices():
     model, rng = parse(text, w=(8, 1, 3)), np.random.default_rng(0)
     result, feed = convert(model, check=True), {"x": np.float32(9e4 + 100 * rng.standard_normal((2, 50)).cumsum(1))}
     assert result.check.status == "passed" and worst_error(model, result.model, feed) < 2e-3
+
+
+def test_an_image_that_the_graph_brings_up_to_bytes_is_not_sampled_as_bytes():
+    text = """g (float[B,3,H,W] image) => (float[B,8,H,W] y) <float top = {255}, float mean = {120}> {
+        bytes = Mul(image, top)  centred = Sub(bytes, mean)  y = Conv(centred, w) }"""
+    assert convert(parse(text, w=(8, 3, 1, 1)), check=True).plan.low_heavy_ops == 1

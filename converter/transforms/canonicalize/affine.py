@@ -23,7 +23,7 @@ from ...ops import MOVEMENT
 from ..driver import NearMiss, Rewrite
 from .base import Canonicalization, made_from
 from .batch_norm import scale_and_shift
-from .layer import Layer, layer_at, layer_behind, per_channel
+from .layer import Layer, is_padded, layer_at, layer_behind, per_channel
 
 _ARITHMETIC = ("Add", "Div", "Mul", "Sub")
 _BATCH_NORM = "BatchNormalization"
@@ -168,8 +168,7 @@ def _line(node: ir.Node, x: ir.Value, channels: int, trailing: int) -> tuple[np.
 
 def _takes_shift(node: ir.Node) -> bool:
     """Padding is not shifted, and a MatMul has no bias."""
-    is_padded = any(attribute(node, "pads", ())) or attribute(node, "auto_pad", "").startswith("SAME")
-    return op(node) != "MatMul" and not is_padded
+    return op(node) != "MatMul" and not is_padded(node)
 
 
 def _is_activation(node: ir.Node | None) -> bool:

@@ -11,6 +11,7 @@ from ...graph.nodes import FLOAT, attribute, is_tensor, op, operands, rank, sole
 from ...graph.notes import PINNED
 from ..driver import Rewrite
 from .base import Canonicalization
+from .layer import is_padded
 
 _CHANNELS = (1, 2, 3, 4)  # An input with more holds features, which vary as much as they are large.
 
@@ -27,7 +28,9 @@ class CentredImage(Canonicalization):
 
     def rewrite(self, layer: ir.Node) -> Rewrite | None:
         (image, kernel, *_), count = operands(layer), rank(layer.inputs[1]) or 0
-        if image not in self._images or count < 4 or not is_tensor(image, FLOAT) or _pads(layer) or PINNED.of(layer):
+        if image not in self._images or count < 4 or not is_tensor(image, FLOAT):
+            return None
+        if is_padded(layer) or PINNED.of(layer):
             return None
         features = self._normalised(layer.outputs[0])
         is_picture = (self.shapes[image] or (0, 0))[1] in _CHANNELS
@@ -53,7 +56,3 @@ class CentredImage(Canonicalization):
                 break
             found.append(node.outputs[0])
         return []
-
-
-def _pads(layer: ir.Node) -> bool:
-    return any(attribute(layer, "pads", ())) or attribute(layer, "auto_pad", "").startswith("SAME")

@@ -92,6 +92,10 @@ class Layer:
         return result if inside == biases else builder.add("Add", result, *biases)
 
 
+def is_padded(node: ir.Node) -> bool:
+    return any(attribute(node, "pads", ())) or attribute(node, "auto_pad", "").startswith("SAME")
+
+
 def layer_at(node: ir.Node | None) -> Layer | None:
     if node is None or op(node) not in LAYERS or not is_tensor(node.outputs[0], FLOAT):
         return None

@@ -45,7 +45,7 @@ class BiasIntoMatrix(Fusion):
         stored = self.editor.constant(shift, f"{rows[0].name}_shift")
         results = self._norm_with(norm, [*norm.inputs[:place], stored, *norm.inputs[place + 1 :]])
         reader = 1 / scale / np.sum(shift / scale)
-        biased = partial(_with_bias, shift - old_shift, reader)
+        biased = partial(_biased_matrix, shift - old_shift, reader)
         for layer in layers:
             _require_small_bias(layer, scale, builder.dtype.max / 2 / np.abs(reader).max())
             last, sources = layer.nodes[-1], [*filter(None, [layer.matrix, layer.bias])]
@@ -65,9 +65,9 @@ class BiasIntoMatrix(Fusion):
 
     def _readers(self, result: ir.Value) -> tuple[list[ir.Value], list[Linear]]:
         """The tensors that hold the norm's rows, and the layers on them: none, if a reader would see the change."""
-        rows, layers, few = [result], list[Linear](), self.builder.readers
+        rows, layers = [result], list[Linear]()
         for value in rows:
-            if (nodes := few.few(value)) is None:
+            if (nodes := self.builder.readers.few(value)) is None:
                 return rows, []
             for node in nodes:
                 if self._keeps_rows(node, value):
@@ -122,7 +122,7 @@ def _require_small_bias(layer: Linear, scale: np.ndarray, most: float) -> None:
             raise NearMiss("the bias is large beside the product")
 
 
-def _with_bias(added: np.ndarray, reader: np.ndarray, matrix: np.ndarray, *bias: np.ndarray) -> np.ndarray:
+def _biased_matrix(added: np.ndarray, reader: np.ndarray, matrix: np.ndarray, *bias: np.ndarray) -> np.ndarray:
     """`added` is in each row too, and a row times `reader` is 1."""
     wide = matrix.astype(np.float32)
     constant = sum(each.astype(np.float32) for each in bias) - added.astype(np.float32) @ wide
