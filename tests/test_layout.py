@@ -13,7 +13,6 @@ from amp_convert.transforms.finalize import ATTRIBUTE_STEPS, STEPS
 from amp_convert.transforms.finalize.gate_sizes import GATE_SIZES
 from amp_convert.transforms.fuse import FUSIONS
 from amp_convert.transforms.fuse.attention import CALLS
-from amp_convert.transforms.fuse.attention.empty_rows import UNGUARDED_PADDING
 from amp_convert.transforms.fuse.attention.kernels import ANY_SIZE
 from amp_convert.transforms.legalize import LEGALIZATIONS
 from helpers import ROOT
@@ -90,7 +89,7 @@ def test_nothing_compares_a_targets_name():
 def test_a_target_names_only_what_exists(name):
     target = TARGETS[name]
     assert target.name == target.kernels.name == name
-    assert set(target.fusions) <= {ANY_SIZE, UNGUARDED_PADDING, *(pattern.kind for pattern in FUSIONS)}
+    assert set(target.fusions) <= {ANY_SIZE, *(pattern.kind for pattern in FUSIONS)}
     assert set(target.legalizations) <= set(LEGALIZATIONS)
     assert set(target.steps) <= {GATE_SIZES, *ATTRIBUTE_STEPS, *(each.kind for each in STEPS)}
     assert {form.op for form in target.attention} <= set(CALLS)

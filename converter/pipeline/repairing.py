@@ -16,7 +16,6 @@ from ..precision.plan import REPAIRED, UNJUDGED, Constraints, Plan, Refusal
 from ..precision.weights_only import elements_read
 from ..transforms.driver import Instance
 from ..transforms.fuse import kinds
-from ..transforms.fuse.attention.empty_rows import UNGUARDED_PADDING
 from ..transforms.fuse.low_weights import LowWeights
 from .driver import variant
 from .job import Job
@@ -69,8 +68,6 @@ class Repair:
             kept = replace(job.constraints, left_out=job.constraints.left_out | {LATER_OPSET})
             job.adopt(self.attempt(kept))
             return self._mend_miss()
-        if (guarded := self._with_guarded_padding()) is not None:
-            return job.adopt(guarded)
         unfused = self.attempt(job.constraints, fuse=False) if job.fusions.outcomes else job
         if unfused.verdict.is_broken:
             return
@@ -84,14 +81,6 @@ class Repair:
                 return job.adopt(stored) if stored else self._give_up(miss, cause)
             fused = self.attempt(repaired)
         job.adopt(fused if fused.verdict.status != "failed" else self._with_fewer_fusions(fused))
-
-    def _with_guarded_padding(self) -> Job | None:
-        """If that passes. The check judges a text's padding too where other layers mix it into the real tokens."""
-        has_mask = any(role.is_proven for role in self.checker.reference.roles.values())
-        if not has_mask or not any(each.op.endswith("Attention") for each in self.job.fusions.outcomes):
-            return None
-        trial = self._without(self.job, [Instance(UNGUARDED_PADDING)])
-        return trial if trial.verdict.status != "failed" else None
 
     def _with_only_weights_low(self) -> Job | None:
         """With all arithmetic in fp32, if the target stores the weights of such nodes in 16 bits and that passes."""

@@ -37,7 +37,6 @@ from ..transforms.finalize.norm_rows import NormRows
 from ..transforms.finalize.shared_weights import share_weights
 from ..transforms.fuse.activation import hard_swish_gate
 from ..transforms.fuse.attention.alignment import FIRST_OPSET
-from ..transforms.fuse.attention.empty_rows import UNGUARDED_PADDING
 from ..transforms.fuse.attention.kernels import ANY_SIZE
 from ..transforms.fuse.attention.row_guards import guard_softmaxes
 from ..transforms.legalize import decompose as decomposition
@@ -222,7 +221,7 @@ def _fuse(job: Job, model: ir.Model, *, share: bool) -> None:
 
 def _is_allowed(kind: str, left_out: Container[Instance]) -> bool:
     """A pattern's kind stays, so that each of its matches is reported as left out."""
-    return kind not in (ANY_SIZE, UNGUARDED_PADDING) or Instance(kind) not in left_out
+    return kind != ANY_SIZE or Instance(kind) not in left_out
 
 
 def finalize(job: Job) -> None:

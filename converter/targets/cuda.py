@@ -210,7 +210,6 @@ TARGET = Target(
         "narrow mask",
         "attention",
         "attention at any size",
-        "unguarded padding",
         "sliding window",
         "head order",
         "row order",

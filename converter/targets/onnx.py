@@ -9,7 +9,7 @@ TARGET = Target(
     arithmetic=ASSUMED_ARITHMETIC | SUMS | STEPWISE,
     hazards=HAZARDS | NARROW_INTEGERS,
     legalizations=("Einsum in pairs", "lowest mask"),
-    fusions=("rotary embedding", "tied weight", "attention", "unguarded padding", "16-bit weights"),
+    fusions=("rotary embedding", "tied weight", "attention", "16-bit weights"),
     attention=(AttentionForm("Attention"),),
     oldest_runtime={"Attention": "1.23", "RotaryEmbedding": "1.23"},
     # The runtime may well be ONNX Runtime.

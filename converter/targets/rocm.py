@@ -26,7 +26,6 @@ TARGET = Target(
         "flattened Gemm",
         "tied weight",
         "attention",
-        "unguarded padding",
         "residual and norm",
         "bias and GELU",
         "SiLU",

@@ -34,12 +34,12 @@ class Most(NamedTuple):
 
 MOST = {
     "resnet50": Most(173, 177, 2, 1.6e-3),
-    "bert": Most(137, 324, 3, 1.6e-3),
+    "bert": Most(132, 324, 3, 1.6e-3),
     "vit": Most(120, 286, 3, 1.2e-3),
     "dinov2": Most(130, None, 3, 3.8e-3),
     "gpt2": Most(131, 299, 3, 9e-4),
-    "minilm": Most(77, 154, 3, 1.4e-3),
-    "t5": Most(177, None, 8, 1.2e-3),
+    "minilm": Most(81, 154, 3, 1.4e-3),
+    "t5": Most(188, None, 8, 1.2e-3),
     "smollm2": Most(500, None, 7, 4e-3),
 }
 # "The weather is nice today." and "No, I don't think so.", as Piper numbers their phonemes.

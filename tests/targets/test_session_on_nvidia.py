@@ -60,7 +60,7 @@ def launched(run, feed):
 
 def with_offsets(kind, path):
     """Saves a model whose attention has offsets, and returns a request. With no bias, it must keep its opset."""
-    model, feed = encoder(), batch()
+    model, feed = encoder(bias="arithmetic"), batch()
     if kind != "padded":
         model = attention(PLAIN if kind == "unmasked" else CAUSAL)
         feed = {"x": np.zeros((3, 13, 32), np.float32), "mask": np.ones((3, 13), np.int64)}

@@ -194,11 +194,12 @@ def test_a_huge_fill_takes_the_place_of_an_unfused_layers_scores():
     assert (choice.op_type, choice.input[1]) == ("Where", "s")
 
 
+UNSQUEEZED = "keep = Unsqueeze(mask, middle)"
 SLICED = """size = Shape(ids)  rows = Gather(size, origin)  cut = Slice(mask, origin, rows, origin)  length = Gather(size, last)
     target = Concat<axis=0>(rows, ones, length)  keep = Reshape(cut, target)"""
 
 
-def text_encoder(output, head="", fill=LEAST, keep="keep = Unsqueeze(mask, middle)"):
+def text_encoder(output, head="", fill=LEAST, keep=UNSQUEEZED):
     text = f"""g (int64[B,T] ids, int64[B,T] mask) => ({output}) {CONSTANTS} {{
         x = Gather(table, ids)  {keep}  {layer(MASKING["product"])}  {head} }}"""
     table = np.random.default_rng(0).standard_normal((30, 16), f32)
@@ -206,27 +207,23 @@ def text_encoder(output, head="", fill=LEAST, keep="keep = Unsqueeze(mask, middl
 
 
 TEXTS = {"ids": np.arange(27).reshape(3, 9), "mask": (np.arange(9) < np.array([[9], [4], [0]])).astype(np.int64)}
-POOLED = "u = Unsqueeze(mask, last)  w = Cast<to=1>(u)  kept = Mul(y, w)  z = ReduceMean<axes=[1], keepdims=0>(kept)"
 
 
-@pytest.mark.parametrize(("output", "head"), [("float[B,T,16] y", ""), ("float[B,16] z", POOLED)])
-def test_a_text_encoder_that_hides_its_padding_keeps_the_packed_op(output, head):
-    counts = op_counts(convert(text_encoder(output, head)).model)
-    assert (counts["Attention"], counts["HardSigmoid"], counts["MatMul"]) == (1, 0, 1)
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("fill", [LEAST, -1e4])
+def test_a_text_that_is_all_padding_gives_the_originals_rows(fill, form):
+    result = convert(model := text_encoder("float[B,T,16] y", fill=fill), **FORMS[form]).model
+    assert (form != "cuda" or is_fused(result)) and worst_row(model, result, TEXTS) < 1e-2
 
 
-def test_so_does_one_that_slices_its_mask_as_exports_do():
-    counts = op_counts(convert(text_encoder("float[B,T,16] y", keep=SLICED)).model)
-    assert (counts["Attention"], counts["HardSigmoid"], counts["MatMul"]) == (1, 0, 1)
-
-
-def test_one_whose_tokens_mix_with_their_neighbours_too_is_guarded_and_stays_fused():
-    mixing = """e = Gather(table, ids)  t = Transpose<perm=[0,2,1]>(e)  c = Conv<pads=[1,1]>(t, kernel)
-        x = Transpose<perm=[0,2,1]>(c)  keep = Unsqueeze(mask, middle)"""
-    text = f"g (int64[B,T] ids, int64[B,T] mask) => (float[B,T,16] y) {CONSTANTS} {{ {mixing}  {layer(MASKING['product'])} }}"
-    table = np.random.default_rng(0).standard_normal((30, 16), f32)
-    result = convert(model := parse(text, fill=f32(LEAST), table=table, kernel=(16, 16, 3), **WEIGHTS), check=True)
-    assert is_fused(result.model) and worst_row(model, result.model, TEXTS) < 2e-2
+@pytest.mark.parametrize(
+    ("output", "head", "keep"),
+    [("float[B,T,16] y", "", SLICED), ("float[B,16] z", "z = Gather<axis=1>(y, i0)", UNSQUEEZED)],
+    ids=["sliced mask", "first token"],
+)
+def test_so_it_does_in_the_forms_that_exports_have(output, head, keep):
+    result = convert(model := text_encoder(output, head, keep=keep)).model
+    assert is_fused(result) and worst_row(model, result, TEXTS) < 1e-2
 
 
 def test_an_instance_norm_that_goes_anyway_does_not_hold_the_opset_back():
@@ -238,19 +235,6 @@ def test_an_instance_norm_that_goes_anyway_does_not_hold_the_opset_back():
     assert op_counts(result)["Attention"] == 1 and not op_counts(result)["InstanceNormalization"]
     feed = with_empty_rows("cross")
     assert worst_row(model, result, {"sound": feed.pop("x"), **feed}) < 2e-2
-
-
-@pytest.mark.parametrize(("target", "last_step"), [("cuda", "Add"), ("onnx", "Where")])
-def test_unfused_it_is_guarded_only_where_that_is_free(target, last_step):
-    nodes = convert(text_encoder("float[B,T,16] y"), target=target, fuse=False).model.graph.node
-    makers = {node.output[0]: node for node in nodes}
-    assert makers[makers["p"].input[0]].op_type == last_step
-
-
-@pytest.mark.parametrize("head", ["z = Gather<axis=1>(y, i0)", "z = ReduceMean<axes=[1], keepdims=0>(y)"])
-def test_a_text_encoder_that_shows_its_padding_is_guarded_with_no_check(head):
-    result = convert(model := text_encoder("float[B,16] z", head)).model
-    assert is_fused(result) and worst_row(model, result, TEXTS) < 1e-2
 
 
 @pytest.mark.parametrize(("dtype", "fill"), [("fp16", LEAST), ("bf16", LEAST), ("fp16", -1e4), ("bf16", -1e4)])

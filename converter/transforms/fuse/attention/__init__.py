@@ -18,7 +18,7 @@ from . import narrow_masks, sliding_window  # noqa: F401 (each registers its fus
 from .alignment import is_dynamic
 from .bias import has_window
 from .call import Call
-from .empty_rows import UNGUARDED_PADDING, EmptyRowFinder, EmptyRows
+from .empty_rows import EmptyRowFinder, EmptyRows
 from .kernels import ANY_SIZE, can_take_offsets
 from .match import PRODUCTS, Attention, feeds_product, match_attention
 from .ops import Packed, Separate, Standard
@@ -37,7 +37,7 @@ class AttentionFusion(Fusion):
         super().__init__(context)
         builder = self.builder
         self._grids = Grids(builder.shapes)
-        self._empty_rows = EmptyRowFinder(self._grids, guards_padding=UNGUARDED_PADDING not in builder.target.fusions)
+        self._empty_rows = EmptyRowFinder(self._grids)
         self._forms = [form for form in builder.target.attention if builder.has(form.op, form.raises_opset_to)]
 
     def visit(self, node: ir.Node) -> None:

@@ -1,33 +1,25 @@
-"""Which attentions can have a row that keeps no key. `analysis/fills.py` says what the original gives for one.
-
-One kind of row is let be: in a text encoder, those of a sequence that is all padding, where no output shows them other
-than as padding tokens. No tokenizer makes such a sequence, and guarding it would cost launches in each layer.
-"""
+"""Which attentions can have a row that keeps no key. `analysis/fills.py` says what the original gives for one."""
 
 import math
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from ....analysis.attention import ABSENT, HIDING, is_causal
+from ....analysis.attention import ABSENT, HIDING
 from ....analysis.fills import CARRIERS, FED, MILD_LIMIT, SWALLOWING, FillFinder, Fills
-from ....analysis.flow import downstream, float_sources, sources, upstream
+from ....analysis.flow import float_sources, upstream
 from ....analysis.mask_bounds import KEY, ONE, QUERY, ZERO, Interval, Labels, MaskBounds
-from ....analysis.roles import roles_of
-from ....analysis.shapes import Dim, Shapes
+from ....analysis.shapes import Shapes
 from ....analysis.shapes.grids import Grids
 from ....graph.nodes import FLOAT, MASKING, array, op, operand, operands, scalar, walk, weight
 from ....graph.notes import Note
-from ....ops import BIAS_INPUT, HEAVY, NORMS, RESHAPES
+from ....ops import BIAS_INPUT
 from ....ops.attention import ATTENTION, MULTI_HEAD_ATTENTION, is_windowed
 from ...driver import NearMiss
-from ..layout import extent, leaves
+from ..layout import leaves
 from .match import Attention, Mask, mask_steps
 
-# As a kind of fusion: that those rows are let be. Where a model's tokens mix in other ways too, the check sees them.
-UNGUARDED_PADDING = "unguarded padding"
 _LARGEST_TABLE = 1 << 24
 
 
@@ -91,15 +83,8 @@ def beyond_guards(model: ir.Model) -> set[ir.Node]:
     finder = FillFinder()
     if not (nodes := [node for node, bias in biases.items() if finder.of(bias).has_huge]):
         return set()
-    padding = EmptyRowFinder(grids := grids_of(model))
-
-    def is_unseen(node: ir.Node) -> bool:
-        q, k = operands(node)[0], operands(node)[op(node) == MULTI_HEAD_ATTENTION]
-        if is_causal(node) or len(dims := grids.shapes[q] or ()) < 2:
-            return False
-        return padding.is_unseen_padding(q, k, dims[1], [(Mask(biases[node], []), (QUERY, KEY))])
-
-    return {node for node in nodes if may_empty(biases[node], None, (QUERY, KEY), grids) and not is_unseen(node)}
+    grids = grids_of(model)
+    return {node for node in nodes if may_empty(biases[node], None, (QUERY, KEY), grids)}
 
 
 def under_mixed_fills(model: ir.Model) -> list[ir.Node]:
@@ -179,21 +164,18 @@ def _inputs_of(nodes: dict[ir.Node, None]) -> list[ir.Value]:
 
 
 class EmptyRowFinder:
-    def __init__(self, grids: Grids, *, guards_padding: bool = False) -> None:
-        self._guards_padding = guards_padding
-        self._grids, self._model, self._fills = grids, grids.shapes.model, FillFinder()
-        self._is_shown: dict[Dim, bool] = {}
+    def __init__(self, grids: Grids) -> None:
+        self._grids, self._fills = grids, FillFinder()
 
     def of(self, attention: Attention) -> EmptyRows | None:
-        """None if no row that matters can be empty."""
+        """None if no row can be empty."""
         if (rows := next(filter(None, map(EMPTY_ROWS.of, attention.core.nodes)), None)) is None:
             return None
         names = {tuple(leaves(attention.rows)): QUERY, tuple(leaves(attention.core.keys)): KEY}
         labels = [tuple(names.get(tuple(leaves(axis))) for axis in mask.axes) for mask in attention.core.masks]
         masks = [each for each in zip(attention.core.masks, labels, strict=True) if self._size(each[0])]
         emptying = [mask for mask, own in masks if may_empty(mask.value, mask.keeps, own, self._grids)]
-        q, k = attention.q[-1].value, attention.k[-1].value
-        if not emptying or self.is_unseen_padding(q, k, extent(attention.rows), masks):
+        if not emptying:
             return None
         if not rows.fills.has_mild:
             return rows
@@ -206,63 +188,3 @@ class EmptyRowFinder:
     def _size(self, mask: Mask) -> float:
         """Of its largest fill, as it is now."""
         return -mask.fill if mask.keeps is not None else max(self._fills.of(mask.value).sizes, default=0)
-
-    @cached_property
-    def _padding_mask(self) -> tuple[ir.Value, int] | None:
-        """That of a text, and the value that marks padding."""
-        roles = roles_of(self._model)
-        masks = [(value, role.padding) for value, role in roles.items() if role.is_proven]
-        has_ids = any(role.kind == "ids" for role in roles.values())
-        return masks[0] if has_ids and len(masks) == 1 and len(self._grids.shapes[masks[0][0]] or ()) == 2 else None
-
-    def is_unseen_padding(self, q: ir.Value, k: ir.Value, length: Dim, masks: list[tuple[Mask, Labels]]) -> bool:
-        """Whether only a sequence that is all padding has empty rows, and no output shows them."""
-        if self._guards_padding or self._padding_mask is None:
-            return False
-        flags, padding = self._padding_mask
-        copies = downstream([flags], lambda node: op(node) in (*RESHAPES, "Cast", "Slice"))
-        ranks = {each: len(self._grids.shapes[each] or ()) for each in (flags, *(node.outputs[0] for node in copies))}
-        by_key = [(each, (None,) * (rank - 1) + (KEY,)) for each, rank in ranks.items()]
-        real = MaskBounds(self._grids, given=dict.fromkeys(by_key, ZERO if padding else ONE))
-        for mask, labels in masks:
-            found = real.of(mask.value, labels)
-            if not (found.is_kept if mask.keeps is None else found == (ONE if mask.keeps else ZERO)):
-                return False
-        if _projected_from(q).isdisjoint(_projected_from(k)):
-            return False
-        if length not in self._is_shown:
-            self._is_shown[length] = self._shows_padding(length, flags, padding)
-        return not self._is_shown[length]
-
-    def _shows_padding(self, length: Dim, flags: ir.Value, padding: int) -> bool:
-        """Whether an output that is not per token reads an attention, other than through the mask as pooling does."""
-        padded = MaskBounds(self._grids, given={(flags, (None, None)): ONE if padding else ZERO})
-
-        def is_per_token(value: ir.Value) -> bool:
-            dims = self._grids.shapes[value] or ()
-            return length in map(self._grids.shapes.unknowns.unless_one, dims[:2]) and (
-                len(dims) > 2 or not isinstance(length, int)
-            )
-
-        def depends_on_padding(node: ir.Node) -> bool:
-            found = padded.of(node.outputs[0], ()) if op(node) in ("Mul", "Where") else Interval()
-            return found.low != found.high
-
-        others = [value for value in self._model.graph.outputs if not is_per_token(value)]
-        return any(
-            op(node) == "Softmax" or op(node) in BIAS_INPUT for node in upstream(others, depends_on_padding, sources)
-        )
-
-
-def _is_layer(node: ir.Node) -> bool:
-    return op(node) in HEAVY or "MatMul" in node.op_type
-
-
-def _projected_from(value: ir.Value) -> set[ir.Value]:
-    """The features that Q or K is made from: what the nearest layers read, and the tensor itself."""
-    between = upstream([value], lambda node: not _is_layer(node) and op(node) not in ("Cos", "Sin"), operands)
-    makers = (each.producer() for each in (value, *_inputs_of(between)))
-    found = {value, *(operands(node)[0] for node in makers if node is not None and _is_layer(node))}
-    moves = (*RESHAPES, *NORMS, "Cast", "DynamicQuantizeLinear", "Transpose")
-    earlier = upstream(found, lambda node: op(node) in moves, lambda node: operands(node)[:1])
-    return found | {operands(node)[0] for node in earlier}

@@ -21,7 +21,7 @@ from ....analysis.attention import FLOOR, HIDING, is_causal
 from ....analysis.fills import LEAST_FILL, MILD_LIMIT, SWALLOWING, FillFinder, floor_of
 from ....analysis.flow import downstream, upstream
 from ....analysis.mask_bounds import KEY, QUERY
-from ....analysis.shapes import Shapes, divide
+from ....analysis.shapes import divide
 from ....analysis.shapes.grids import Grids
 from ....graph.builder import Operand
 from ....graph.edit import Editor, sweep
@@ -33,8 +33,7 @@ from ....ops.base import OPS
 from ....targets import Target
 from ..base import FusionBuilder
 from ..layout import padded, scaling
-from .empty_rows import ADDED_KEY, EMPTY_ROWS, EmptyRowFinder, EmptyRows, grids_of, may_empty
-from .match import Mask, mask_steps, path_to_product
+from .empty_rows import ADDED_KEY, EMPTY_ROWS, EmptyRows, grids_of, may_empty
 
 _LOWEST = -3.4028234663852886e38
 _WHERE_SINCE, _RANGE_SINCE = 9, 11
@@ -168,26 +167,14 @@ def guard_softmaxes(model: ir.Model, target: Target, dtype: ir.DataType) -> None
     grids, finder = grids_of(model), FillFinder()
     shapes = grids.shapes
     builder = FusionBuilder(Editor(model), shapes, target, dtype)
-    # Where the runtime makes one kernel of an Add and a Softmax, the guard costs each layer a launch.
-    padding = EmptyRowFinder(grids) if builder.has("com.microsoft.BiasSoftmax") else None
     for node in shapes.nodes():
-        if node not in noted or op(node) != "Softmax" or (padding is not None and _is_unseen(node, padding, shapes)):
+        if node not in noted or op(node) != "Softmax":
             continue
         masked = upstream(node.inputs, lambda each: bool(finder.of(each.outputs[0]).sizes), operands)
         if any(each.outputs[0].dtype == dtype for each in masked):
             _guard_softmax(node, RowGuard(noted[node], finder, builder.at(node)), grids)
     guard_fused(builder)
     sweep(model)
-
-
-def _is_unseen(softmax: ir.Node, finder: EmptyRowFinder, shapes: Shapes) -> bool:
-    """Whether it is an attention whose empty rows are let be."""
-    path, dims = path_to_product(softmax), shapes[softmax.inputs[0]] or ()
-    if path is None or len(dims) < 2:
-        return False
-    terms = [each for node, scores in mask_steps(softmax) for each in operands(node) if each is not scores]
-    q, k = operands(producer(path[-1][1]))
-    return finder.is_unseen_padding(q, k, dims[-2], [(Mask(each, []), (QUERY, KEY)) for each in terms])
 
 
 def _guard_softmax(softmax: ir.Node, guard: RowGuard, grids: Grids) -> None:
