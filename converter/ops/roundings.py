@@ -70,8 +70,26 @@ def convolve(g: Decomposer, name: str, x: ir.Value, weights: ir.Value, bias: ir.
     count = rank(weights) or rank(x) or rank(g.node.outputs[0])
     if bias is None or g.stores is None or count is None:
         return g.add(name, x, weights, *filter(None, [bias]), **attributes(g.node))
-    total = g.stored(g.add(name, x, weights, **attributes(g.node)))
-    return g.add("Add", total, g.add("Reshape", bias, [-1, *[1] * (count - 2)]))
+    return _biased(g, g.add(name, x, weights, **attributes(g.node)), bias, count)
+
+
+def _biased(g: Decomposer, total: ir.Value, bias: ir.Value, axes: int) -> ir.Value:
+    return g.add("Add", g.stored(total), g.add("Reshape", bias, [-1, *[1] * (axes - 2)]))
+
+
+def _deformable_convolution(g: Decomposer) -> list[ir.Value]:
+    """It adds its bias as cuDNN does. Its kernel takes only images."""
+    x, weights, offsets, bias, mask = g.inputs(5)
+    return [] if bias is None else [_biased(g, g.copy(g.node, x, weights, offsets, None, mask), bias, 4)]
+
+
+def _upsample(g: Decomposer) -> list[ir.Value]:
+    """The step between two neighbours is multiplied by a distance in new pixels, before the scale divides it."""
+    if g.setting("mode") != "nearest":
+        scales = g.inputs(2)[1] or g.constant(g.setting("scales"), FLOAT)
+        step = g.add("Sub", g.add("ReduceMax", g.x, keepdims=0), g.add("ReduceMin", g.x, keepdims=0))
+        g.watched(g.add("Mul", step, g.add("ReduceMax", scales, keepdims=0)), "step")
+    return []
 
 
 def _elu(g: Decomposer) -> list[ir.Value]:
@@ -241,6 +259,7 @@ def _cell(g: Decomposer, name: str, fed: ir.Value, kept: ir.Value, old: Sequence
 for _names, _model in {
     "Celu Elu Selu": _elu,
     "Conv ConvTranspose": _convolution,
+    "DeformConv": _deformable_convolution,
     "Einsum": lambda g: [einsum_in_pairs(g)],
     "GRU LSTM RNN": _recurrence,
     "Gelu": lambda g: [plain_gelu(g, g.x, g.setting("approximate"))],
@@ -254,6 +273,7 @@ for _names, _model in {
     "Softplus": lambda g: [coarse_softplus(g)],
     "Sum": lambda g: [g.plus(*operands(g.node))] if len(g.node.inputs) > 2 else [],
     "Swish": coarse_swish,
+    "Upsample": _upsample,
 }.items():
     for _name in _names.split():
         define(_name, is_fused=False, emulate=_model)

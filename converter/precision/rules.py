@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..analysis.flow import downstream, float_sources, is_plain, learned, sources, upstream
+from ..analysis.shapes import shapes_of
 from ..graph.nodes import (
     FLOAT,
     array,
@@ -15,16 +16,18 @@ from ..graph.nodes import (
     op,
     operand,
     operands,
-    rank,
     readers,
     scalar,
     size,
     walk,
     weight,
 )
-from ..ops import ELEMENTWISE, HEAVY, MOVEMENT, NORMS
+from ..ops import HEAVY, MOVEMENT
+from ..transforms.canonicalize.centred_image import is_instance_norm
+from ..transforms.canonicalize.layer import is_padded
 from ..transforms.canonicalize.snake import is_snake
 from ..transforms.fuse.attention.empty_rows import under_mixed_fills
+from .first_layers import offset_features, unscaled_features
 
 Rule = Callable[[ir.Model], Iterable[tuple[ir.Node, str]]]
 
@@ -66,7 +69,6 @@ _SPECTRUM_OPS = MOVEMENT | {
     *("Neg", "Pow", "ReduceMean", "ReduceSum", "STFT", "Scan", "ScatterElements", "Sqrt", "Sub", "Sum", *_MAGNITUDES),
     "LpNormalization",
 }
-_MOST_FEATURES = 128
 _LARGE_BIAS = 128
 _BIAS_LEVELS = 8  # A mask has one or two large values. A bias has a slope.
 _LARGEST_BIAS_TABLE = 1 << 26
@@ -134,7 +136,13 @@ def _making_coordinates(values: Iterable[ir.Value | None]) -> list[ir.Node]:
 
 
 def _moves_points(node: ir.Node) -> bool:
-    """Whether it is a product of two computed tensors, or one that takes or gives only a point or a transform."""
+    """Whether it is a product of two computed tensors, or one that takes or gives only a point or a transform.
+
+    A Conv counts if it both takes and gives points, as one that smooths a field of flow does.
+    """
+    if op(node) in ("Conv", "ConvTranspose"):
+        channels = [*list(operands(node)[1].shape or [0])[:2], attribute(node, "group", 1)]
+        return all(each in (1, 2, 3) for each in channels)
     if op(node) not in ("Einsum", "Gemm", "MatMul"):
         return False
     matrices = operands(node) if op(node) == "Einsum" else operands(node)[1:2]
@@ -191,37 +199,6 @@ def large_integers(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
                 yield node, "reads integers that may be too large for 16 bits"
 
 
-def unscaled_features(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
-    """With a norm behind its first layer, a model works on features of any size, such as incomes, and shows none.
-
-    Only for a few features, and not for a model's only layer. The Cast then moves behind the norm.
-    """
-
-    def activates(node: ir.Node) -> bool:
-        is_gate = op(node) == "Mul" and "Sigmoid" in (op(each.producer()) for each in operands(node))
-        has_weights = op(node) in ("Add", "PRelu") and any(map(weight, node.inputs))
-        return is_gate or has_weights or op(node) in (*ELEMENTWISE, "Reshape")
-
-    rows = [each for each in model.graph.inputs if is_tensor(each, FLOAT) and rank(each) in (2, 3) and not weight(each)]
-    moved = [value for node in downstream(rows, lambda node: op(node) in MOVEMENT) for value in node.outputs]
-    has_more_layers = sum(op(node) in HEAVY for node in walk(model.graph)) > 1
-    for layer in dict.fromkeys(node for value in (*rows, *moved) for node in readers(value) if _embeds(node)):
-        between = downstream(layer.outputs, activates)
-        ends = (each for node in (layer, *between) for each in readers(node.outputs[0]))
-        norms = [node for node in ends if op(node) in (*NORMS, "BatchNormalization")]
-        for node in (layer, *between, *norms) if norms and has_more_layers else ():
-            yield node, "reads features that may be of any size, since a norm follows"
-
-
-def _embeds(node: ir.Node) -> bool:
-    """A layer that keeps its width reads hidden states. One that narrows a sequence reads frames of a spectrum."""
-    matrix = weight(node.inputs[1]) if op(node) in ("Gemm", "MatMul") else None
-    if matrix is None or len(matrix.shape) != 2:
-        return False
-    features, width = matrix.shape.numpy()[:: -1 if attribute(node, "transB", 0) else 1]
-    return features <= _MOST_FEATURES and (features < width or (features > width and rank(node.inputs[0]) == 2))
-
-
 def is_square(node: ir.Node) -> bool:
     return op(node) == "Pow" or (op(node) == "Mul" and node.inputs[0] is node.inputs[1])
 
@@ -274,6 +251,27 @@ def spectra(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
         yield node, "computes a spectrum on its way into a Log"
 
 
+def flat_images(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
+    """In 16 bits, the weights of an interpolation do not sum to 1. That leaves a ripple on a blank image.
+
+    An instance norm magnifies it, unless padding with zeros has given the image a contrast of its own.
+    """
+
+    def keeps_flat(node: ir.Node) -> bool:
+        return is_plain(node) or (op(node) == "Conv" and not is_padded(node))
+
+    nodes = list(walk(model.graph))
+    resizes = (node for node in nodes if op(node) in ("Resize", "Upsample"))
+    if not (blends := [node for node in resizes if attribute(node, "mode", "nearest") != "nearest"]):
+        return
+    shapes = shapes_of(model)
+    magnified = upstream((node.inputs[0] for node in nodes if is_instance_norm(node, shapes)), keeps_flat)
+    framed = downstream(node.outputs[0] for node in nodes if op(node) == "Conv" and is_padded(node))
+    for node in blends:
+        if node in magnified and node not in framed:
+            yield node, "would leave a ripple on a blank image, which the instance norm after it magnifies"
+
+
 def stored_biases(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
     """A stored bias such as ALiBi's grows with the distance. At 1000, fp16 rounds a score by a quarter."""
 
@@ -324,5 +322,5 @@ def mixed_fills(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
 # Where two rules name a node, the first gives its reason.
 RULES: tuple[Rule, ...] = (
     *(log_of_probabilities, angles, coordinates, indices, large_integers, spectra, stored_biases, mixed_fills),
-    *(*RANGE_RULES, lengths, convergence),
+    *(offset_features, *RANGE_RULES, lengths, convergence, flat_images),
 )

@@ -43,8 +43,8 @@ def hazard(setting: str, model: ir.Model, device: Device) -> str:
             return "a ConvTranspose with a bias fails with it"
     if name == GEMM_TUNING and is_old:
         return "it is known only from ONNX Runtime 1.32 on"
-    if name == "prefer_nhwc" and is_on(value) and not traits.has_constant_kernels(model):
-        return "a convolution's kernel is not a constant"
+    if name == "prefer_nhwc" and is_on(value):
+        return traits.nhwc_obstacle(model)
     if name == "sdpa_kernel":
         if is_old and any(op(node) == GROUP_QUERY_ATTENTION for node in nodes):
             return "before ONNX Runtime 1.32, GroupQueryAttention may have no other kernel to fall back on"

@@ -110,14 +110,15 @@ ARITHMETIC = {
     **modelled("cu_inc/common.cuh, tensor/gelu_approximate_impl.cu", "Gelu ms.BiasGelu ms.FastGelu ms.Gelu"),
     **modelled("nn/shrink_impl.cu", "Shrink"),
     **modelled("tensor/gather_elements_impl.cu, tensor/scatter_nd_impl.cu", "ScatterElements ScatterND"),
-    **exact("tensor/resize_impl.cu, tensor/upsample_impl.cu", "Resize Upsample"),
+    **exact("tensor/resize_impl.cu", "Resize"),  # See the rule `flat_images` for its rounded weights.
+    **modelled("tensor/upsample_impl.cu", "Upsample"),
     **exact("nn/dropout_impl.cu", "Dropout"),
     **exact("generator/random_impl.cu", "RandomNormal RandomNormalLike RandomUniform RandomUniformLike"),
     **modelled("shared_inc/fpgeneric.h, cuda_common.h", "MatMul"),
     **modelled("math/gemm.cc, math/matmul.cc", "Gemm ms.FusedMatMul ms.TransposeMatMul"),
     **modelled("math/einsum_utils/", "Einsum"),
     **modelled("nn/conv.cc, nn/conv_transpose.cc", "Conv ConvTranspose ms.NhwcConv"),
-    **exact("nn/deform_conv_impl.cu", "DeformConv"),
+    **modelled("nn/deform_conv_impl.cu", "DeformConv"),
     **exact("nn/pool.cc, nn/avg_pool_impl.cu", "AveragePool GlobalAveragePool GlobalMaxPool MaxPool"),
     # See `wide_sums` for the axes over which a sum is made 16-bit.
     **exact("reduction/", "ArgMax ArgMin ReduceL2 ReduceMax ReduceMin ReduceSum"),

@@ -98,6 +98,62 @@ def test_the_products_that_make_a_sampling_grid_stay_fp32(product):
     assert in_fp32(convert(parse(text, k=(2, 2, 1, 1), fixed=(3, 2), **NUMBERS))) == {"moved", "grid", "y"}
 
 
+def test_a_conv_that_smooths_a_flow_of_many_pixels_stays_fp32():
+    text = """g (float[1,4,8,512] x, float[1,2,8,512] flow) => (float[1,4,8,512] y) { c = Conv(x, k)
+        smooth = Conv(flow, mix)  grid = Transpose<perm=[0,2,3,1]>(smooth)  y = GridSample(c, grid) }"""
+    model, rng = parse(text, k=(4, 4, 1, 1), mix=np.eye(2, dtype=np.float32)[..., None, None]), np.random.default_rng(0)
+    feed = {"x": rng.standard_normal((1, 4, 8, 512), np.float32), "flow": rng.random((1, 2, 8, 512), np.float32)}
+    result = convert(model)
+    assert "c" not in in_fp32(result) and worst_error(model, result.model, feed) < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("pads", "mode", "held"),
+    [("0,0,0,0", "linear", {"r"}), ("1,1,1,1", "linear", set()), ("0,0,0,0", "nearest", set())],
+)
+def test_an_image_that_may_be_blank_is_interpolated_in_fp32_before_an_instance_norm(pads, mode, held):
+    text = f"""g (float[1,3,20,20] x) => (float[1,8,?,?] y) <float[4] scales = {{1, 1, 1.5, 1.5}}> {{
+        c = Conv<pads=[{pads}]>(x, k)  r = Resize<mode="{mode}">(c, , scales)  d = Conv(r, v)
+        y = InstanceNormalization(d, gain, gain) }}"""
+    assert ruled(parse(text, k=(8, 3, 3, 3), v=(8, 8, 1, 1), gain=(8,)), "flat_images") == held
+
+
+FIRST_LAYERS = {
+    "MatMul": "t = Transpose<perm=[0,2,1]>(x)  m = MatMul(t, w)  h = Transpose<perm=[0,2,1]>(m)",
+    "Conv": "h = Conv(x, k)",
+}
+DIFFERENCES = {
+    "neighbours": "a = Slice(h, second, end, time)  b = Slice(h, first, last, time)  d = Sub(a, b)",
+    "mean": "mean = ReduceMean<axes=[2]>(h)  d = Sub(h, mean)",
+}
+
+
+def on_sensors(body):
+    text = f"""g (float[B,4,20] x) => (float[B,8,?] y) <int64[1] first = {{0}}, int64[1] second = {{1}}, int64[1] last = {{-1}},
+        int64[1] end = {{20}}, int64[1] time = {{2}}> {{ {body}  r = Relu(d)  y = Conv(r, v) }}"""
+    return parse(text, w=(4, 32), k=(32, 4, 1), v=(8, 32, 3), gain=(32,))
+
+
+KELVINS = {"x": np.float32(300 + np.random.default_rng(0).standard_normal((2, 4, 20)))}
+
+
+@pytest.mark.parametrize("layer", FIRST_LAYERS)
+@pytest.mark.parametrize("difference", DIFFERENCES)
+def test_features_may_lie_far_from_zero_where_only_differences_count(layer, difference):
+    result = convert(model := on_sensors(f"{FIRST_LAYERS[layer]}  {DIFFERENCES[difference]}"))
+    assert result.plan.low_heavy_ops == 1 and worst_error(model, result.model, KELVINS) < 2e-3
+
+
+def test_before_an_instance_norm_they_are_centred_and_every_layer_is_16_bit():
+    result = convert(model := on_sensors("h = Conv(x, k)  d = InstanceNormalization(h, gain, gain)"))
+    assert result.plan.low_heavy_ops == 2 and worst_error(model, result.model, KELVINS) < 2e-3
+
+
+def test_a_difference_behind_an_activation_holds_no_layer():
+    model = on_sensors("c = Conv(x, k)  h = Relu(c)  " + DIFFERENCES["neighbours"])
+    assert convert(model).plan.low_heavy_ops == 2
+
+
 def test_the_layer_that_predicts_a_transform_stays_fp32_and_those_before_it_do_not():
     text = """g (float[1,2,8,8] x, float[1,16] f) => (float[1,2,8,8] y) { h = MatMul(f, w)  r = Relu(h)  t = MatMul(r, head)
         theta = Reshape(t, matrix)  grid = AffineGrid(theta, size)  y = GridSample(x, grid) }"""

@@ -42,6 +42,15 @@ def test_hazards(setting, call, version, sm, is_safe, monkeypatch):
     assert (not hazard(setting, model, SimpleNamespace(capability=sm))) == is_safe
 
 
+@pytest.mark.parametrize(
+    ("tensor", "is_safe"),
+    [("float16[1,2,3]", False), ("float16[1,2,3,4]", True), ("float16[1,2,3,4,5]", False), ("float[1,2,3]", True)],
+)
+def test_an_fp16_batch_norm_takes_the_nhwc_layout_only_on_images(tensor, is_safe):
+    model = load(parse(f"g ({tensor} x) => ({tensor} y) {{ y = BatchNormalization(x, b, b, b, b) }}", b=(2,)))
+    assert (not hazard("prefer_nhwc=1", model, SimpleNamespace(capability=80))) == is_safe
+
+
 def test_each_choice_of_attention_keeps_the_memory_efficient_and_the_unfused_kernel():
     assert {int(each) & 18 for each in ATTENTION_KERNELS.values()} == {18}
 

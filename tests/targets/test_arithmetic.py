@@ -70,6 +70,22 @@ def test_a_convolution_rounds_its_sum_before_the_bias(op):
     assert on_the_kernel(f"{op}(x, w, b)", np.reshape([2048, 0.5], shape), w=w, b=f16([-2048])) == 0
 
 
+def test_so_does_a_deformable_one():
+    weights = {"w": np.ones((1, 2, 1, 1), f16), "offsets": np.zeros((1, 2, 1, 1), f16), "b": f16([-2048])}
+    assert on_the_kernel("DeformConv(x, w, offsets, b)", np.reshape([2048, 0.5], (1, 2, 1, 1)), 19, **weights) == 0
+
+
+@pytest.mark.parametrize(
+    ("call", "opset"), [('Upsample<mode="{}">(x, scales)', 9), ('Upsample<mode="{}", scales=[1.0,1.0,8.0,8.0]>(x)', 7)]
+)
+@pytest.mark.parametrize(
+    ("mode", "step", "is_finite"), [("linear", 5000, True), ("linear", 12000, False), ("nearest", 12000, True)]
+)
+def test_a_linear_upsample_multiplies_a_step_by_its_scale(call, opset, mode, step, is_finite):
+    found = on_the_kernel(call.format(mode), np.reshape([0, step], (1, 1, 1, 2)), opset, scales=f32([1, 1, 8, 8]))
+    assert np.isfinite(found).all() == is_finite
+
+
 def test_a_factor_after_a_convolution_is_rounded_into_its_weights():
     text = "g (float16[1,1,1,1] x) => (float16[1,1,1,1] y) { h = Conv(x, w)  y = Mul(h, factor) }"
     model = parse(text, w=np.full((1, 1, 1, 1), 1e-4, f16), factor=f16(1e-4))

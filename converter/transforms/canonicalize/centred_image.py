@@ -1,19 +1,31 @@
-"""An image's mean, taken out before the convolution whose instance norm would take it out afterwards.
+"""An image's or a signal's mean, taken out before the convolution whose instance norm would take it out afterwards.
 
-On a pale or foggy image the mean dwarfs the contrast. The norm would magnify the rounding of the one to the size of
-the other. Padding with zeros brings a contrast of its own, so only a convolution with none needs this.
+On a pale image, or in a temperature in kelvins, the mean dwarfs the contrast. The norm would magnify the rounding of
+the one to the size of the other. Padding with zeros brings a contrast of its own, so only a convolution with none
+needs this.
 """
 
 import onnx_ir as ir
 
 from ...analysis.flow import downstream, is_plain
+from ...analysis.shapes import Shapes
 from ...graph.nodes import FLOAT, attribute, is_tensor, op, operands, rank, sole_reader
 from ...graph.notes import PINNED
 from ..driver import Rewrite
 from .base import Canonicalization
 from .layer import is_padded
 
-_CHANNELS = (1, 2, 3, 4)  # An input with more holds features, which vary as much as they are large.
+# An input with more channels holds learned features, which vary as much as they are large.
+_MOST_COLOURS, _MOST_SENSORS = 4, 32
+
+
+def is_instance_norm(node: ir.Node, shapes: Shapes) -> bool:
+    """Whether it normalises each channel by itself, whatever its op."""
+    if op(node) not in ("GroupNormalization", "LayerNormalization") or len(dims := shapes[node.inputs[0]] or ()) < 3:
+        return op(node) == "InstanceNormalization"
+    if op(node) == "GroupNormalization":
+        return attribute(node, "num_groups") == dims[1]
+    return attribute(node, "axis", -1) % len(dims) == 2
 
 
 class CentredImage(Canonicalization):
@@ -28,13 +40,14 @@ class CentredImage(Canonicalization):
 
     def rewrite(self, layer: ir.Node) -> Rewrite | None:
         (image, kernel, *_), count = operands(layer), rank(layer.inputs[1]) or 0
-        if image not in self._images or count < 4 or not is_tensor(image, FLOAT):
+        if image not in self._images or count < 3 or not is_tensor(image, FLOAT):
             return None
         if is_padded(layer) or PINNED.of(layer):
             return None
         features = self._normalised(layer.outputs[0])
-        is_picture = (self.shapes[image] or (0, 0))[1] in _CHANNELS
-        if not (features and is_picture) or any(each.name in self.scaled for each in features):
+        channels = (self.shapes[image] or (0, 0))[1]
+        is_raw = channels in range(1, (_MOST_SENSORS if count == 3 else _MOST_COLOURS) + 1)
+        if not (features and is_raw) or any(each.name in self.scaled for each in features):
             return None
         add = self.builder.add
         centred = add("Sub", image, add("ReduceMean", image, axes=list(range(2, count))), shape=image.shape)
@@ -48,9 +61,7 @@ class CentredImage(Canonicalization):
             own = self.shapes[node.outputs[0]] or ()
             if own[:2] != dims[:2] or len(node.outputs) > 1:
                 break
-            is_over_pixels = op(node) == "LayerNormalization" and attribute(node, "axis", -1) % len(own) == 2
-            has_group_each = op(node) == "GroupNormalization" and attribute(node, "num_groups") == dims[1]
-            if is_over_pixels or has_group_each or op(node) == "InstanceNormalization":
+            if is_instance_norm(node, self.shapes):
                 return found
             if op(node) != "Reshape":
                 break
