@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from ..analysis.roles import roles_of
+from ..analysis.shapes import shapes_of
 from ..graph.nodes import FLOAT, attribute, is_tensor, op, operands, rank, weight
 from ..ops import MOVEMENT
 from .compare import real_rows
 
 _NARROWEST, _WIDEST = 8, 1 << 14  # Of an embedding.
+_MANY_TOKENS = 1000
 _LINEAR = ("Conv", "Gemm", "MatMul", "com.microsoft.FusedMatMul", "com.microsoft.MatMulNBits")
 
 
@@ -44,8 +47,13 @@ def measure_of(output: ir.Value) -> Measure | None:
     return Measure("top1" if is_scores else "cosine")
 
 
-def is_linear(output: ir.Value) -> bool:
-    return is_tensor(output, FLOAT) and op(_maker(output)) in _LINEAR
+def is_over_tokens(output: ir.Value, model: ir.Model) -> bool:
+    """Whether it holds a language model's logits: a layer gives very many, or one for each row of an ids' table."""
+    tables = [role.rows for role in roles_of(model).values() if role.kind == "ids"]
+    if not tables or not is_tensor(output, FLOAT) or op(_maker(output)) not in _LINEAR:
+        return False
+    width = (shapes_of(model)[output] or (0,))[-1]
+    return isinstance(width, int) and (width >= _MANY_TOKENS or width in tables)
 
 
 def _maker(value: ir.Value) -> ir.Node | None:

@@ -16,7 +16,6 @@ from ..graph.edit import rms
 from ..graph.nodes import MASKING
 from ..runtime.cpu import Feed
 from ..runtime.distance import relative_error
-from ..transforms.canonicalize.centred_logits import FEWEST_TOKENS
 from .parts import Part, Partition
 
 Metric = Callable[[Mapping[str, Any], Mapping[str, Any]], float]
@@ -141,7 +140,7 @@ def _counted(pair: Pair, real: np.ndarray | None, is_mask: bool) -> tuple[np.nda
 
 def _probability_error(pair: Pair, counted: np.ndarray) -> float:
     """About the relative error of the likely tokens' probabilities. A term that all logits share would hide it."""
-    if pair.expected.ndim < 2 or pair.expected.shape[-1] < FEWEST_TOKENS or not (rows := counted.all(-1)).any():
+    if pair.expected.ndim < 2 or not (rows := counted.all(-1)).any():
         return 0.0
     expected = pair.expected[rows]
     weights, off = np.exp(expected - expected.max(-1, keepdims=True)), pair.actual[rows] - expected

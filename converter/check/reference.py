@@ -28,7 +28,7 @@ from ..samples.sample import ARRAYS, Sample, spread
 from ..samples.sizes import SIZES, SampleShapes, Sizes, affordable, last_resorts
 from ..samples.streams import long_stream
 from ..spelling import warn
-from .agreement import is_linear
+from .agreement import is_over_tokens
 from .compare import Finding, Metric, finds_nothing, follows_padding, judge, real_tokens, with_other_padding
 from .edges import LOUDER, louder, positive
 from .parts import Parts
@@ -82,8 +82,7 @@ class Reference:
         self._branches = {key(node): node for node in walk(model.graph) if op(node) == "If"}
         parts, editor = Parts(model), Editor(model)
         self.partitions = {str(value.name): parts.partition(value, editor) for value in list(model.graph.outputs)}
-        has_ids = any(role.kind == "ids" for role in roles.values())
-        for name in (str(value.name) for value in original.graph.outputs if has_ids and is_linear(value)):
+        for name in (str(value.name) for value in original.graph.outputs if is_over_tokens(value, original)):
             self.partitions[name] = self.partitions[name]._replace(is_logits=True)
         self._coverage = Coverage(model, lambda value: op(value.producer()))
         self.trials: list[Trial] = []

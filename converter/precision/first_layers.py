@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from ..analysis.flow import downstream
-from ..graph.nodes import FLOAT, attribute, is_tensor, op, operands, rank, readers, walk, weight
+from ..graph.nodes import FLOAT, attribute, is_tensor, op, operands, rank, readers, size, walk, weight
 from ..ops import ELEMENTWISE, HEAVY, MOVEMENT, NORMS
 
 _MOST_FEATURES = 128
@@ -23,7 +23,8 @@ def unscaled_features(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
     def activates(node: ir.Node) -> bool:
         is_gate = op(node) == "Mul" and "Sigmoid" in (op(each.producer()) for each in operands(node))
         has_weights = op(node) in ("Add", "PRelu") and any(map(weight, node.inputs))
-        return is_gate or has_weights or op(node) in (*ELEMENTWISE, "Reshape")
+        is_scaling = op(node) == "Mul" and 1 in map(size, node.inputs)
+        return is_gate or has_weights or is_scaling or op(node) in (*ELEMENTWISE, "Reshape", "Transpose")
 
     for layer in (node for node in _first_layers(model) if op(node) != "Conv"):
         between = downstream(layer.outputs, activates)

@@ -118,13 +118,19 @@ class Planner:
         return fresh
 
     def learnt(self, plan: Plan) -> dict[str, Refusal]:
-        """The original nodes that the user's rules, the ranges or the weights hold in fp32 in this plan."""
-        held: dict[str, Refusal] = {}
+        """The original nodes that the user's rules, the ranges or the weights hold in fp32 in this plan.
+
+        Where one became several nodes and only some of them do not fit, the ranges and the weights must say so again.
+        """
+        held, fitting = dict[str, Refusal](), set[str]()
         for node in self.nodes:
             refusal = Refusal((decision := plan.decisions[key(node)]).rule, decision.reason)
             if refusal.rule == "constant" or (node in self._learnt and refusal == self.pins[node]):
                 held |= {origin.output: refusal for origin in stands_for(node)}
-        return held
+            elif decision.precision != "unchanged":
+                fitting.update(origin.output for origin in stands_for(node))
+        measured = ("constant", "range", LONG_SUMS)
+        return {name: why for name, why in held.items() if name not in fitting or why.rule not in measured}
 
     def widened(self, plan: Plan) -> set[str]:
         """The nodes that are fp32 for the sake of their arithmetic, and whose weights may be 16-bit."""

@@ -3,7 +3,8 @@
 The start of the graph, up to its first activation, is an affine map. It is measured by running it, so that a scaler
 may be spelled in any way, or be folded into a layer. The features are those that it maps to about a standard normal.
 A guard, which clips a feature or fills in a missing one, is taken to leave the usual values alone. Weights that add
-up to about 0 cancel a level that the features share, as in a row of prices. So do ratios of its entries.
+up to about 0 cancel a level that the features share, as in a row of prices. So do ratios of its entries, and a
+high-pass filter.
 """
 
 import math
@@ -32,6 +33,7 @@ _MOST_MIRRORINGS = 200
 _STEP = 2**20  # So that a small weight shows beside a large bias.
 _FAR = 4  # An offset of this many spreads is no chance.
 _UNLIKE = 256  # Nor are scales that differ by this factor.
+_TINY = 2.0**-12  # Features with a smaller spread, such as an EEG in volts, lose digits in fp16.
 _BALANCED = 64  # Nor are weights whose sum is this many times less than that of random ones.
 _MOST_CANCELLED = 1024  # Beyond this many spreads, fp32 itself has few digits left.
 _LEAST_RUNS, _MOST_RUNS, _MOST_ELEMENTS, _MOST_EQUATIONS = 256, 1024, 1 << 22, 4093
@@ -63,12 +65,15 @@ def raw_features(model: ir.Model, roles: Mapping[ir.Value, Role], feed: Feed, ru
         if may_scale and (found := _solve(model, inputs, nodes, feed, runner)):
             return found
     owners = Owners(model)
-    return {str(value.name): _PRICES for value in roles if _is_wide(value) and _takes_ratios(owners.copies(value))}
+    return {str(value.name): _PRICES for value in roles if _is_wide(value) and _loses_level(owners.copies(value))}
 
 
-def _takes_ratios(copies: Collection[ir.Value]) -> bool:
-    divisions = (node for value in copies for node in readers(value) if op(node) == "Div")
-    return any(all(each in copies for each in node.inputs) for node in divisions)
+def _loses_level(copies: Collection[ir.Value]) -> bool:
+    """In ratios of its entries, or in a convolution whose kernels each add up to about 0."""
+    nodes = [node for value in copies for node in readers(value)]
+    kernels = (array(node.inputs[1], 1 << 20) for node in nodes if op(node) == "Conv")
+    is_filtered = any(_shared_level(each.reshape(len(each), -1)) for each in kernels if each is not None and each.size)
+    return is_filtered or any(all(each in copies for each in node.inputs) for node in nodes if op(node) == "Div")
 
 
 def _is_wide(value: ir.Value) -> bool:
@@ -215,7 +220,7 @@ def _all_together(measure: _Measure, limits: np.ndarray, runs: int, has_layer: b
     is_far = np.abs(offset).max() > _FAR and (not has_layer or np.ptp(offset) > 0 or slopes.shape[1] == 1)
     # Small weights suggest large features only beside biases of the usual size.
     is_large = deviation[is_alive].max() > _UNLIKE and (not has_layer or np.abs(offset).max() > 1 / _FAR)
-    is_unlike = is_large or _are_unlike(deviation[is_alive])
+    is_unlike = is_large or deviation[is_alive].min() < _TINY or _are_unlike(deviation[is_alive])
     if has_layer and not is_far and not is_unlike:
         mean = np.clip(_shared_level(slopes) * np.median(deviation[is_alive]), *limits)
         return Spread(mean, deviation[groups]) if _shared_level(slopes) else None

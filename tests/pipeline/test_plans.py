@@ -240,6 +240,16 @@ def test_a_stored_plan_with_an_infinite_range_gives_a_right_model():
     )
 
 
+def test_a_plan_replays_where_only_a_part_of_a_rewritten_node_is_too_large(tmp_path):
+    text = """g (float[B,T,16] x) => (float[B,T,16] y) <int64 time = {1}, float one = {1}> { h = MatMul(x, w)
+        mean = ReduceMean<axes=[1]>(h)  d = Sub(h, mean)  squares = Mul(d, d)  biased = ReduceMean<axes=[1]>(squares)
+        shape = Shape(h)  length = Gather(shape, time)  n = Cast<to=1>(length)  total = Mul(biased, n)  fewer = Sub(n, one)
+        variance = Div(total, fewer)  deviation = Sqrt(variance)  z = Div(d, deviation)  y = MatMul(z, w) }"""
+    first = convert(model := parse(text, w=(16, 16)), check=True)
+    first.save_plan(plan := tmp_path / "plan.json")
+    assert op_counts(first.model)["LayerNormalization"] == 1 and convert(model, plan=plan).model == first.model
+
+
 @pytest.mark.parametrize("command", [["convert"], ["tune", "--provider=cpu"]], ids=lambda words: words[0])
 def test_the_commands_save_and_replay_an_infinite_range(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

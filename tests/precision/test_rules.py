@@ -131,7 +131,7 @@ DIFFERENCES = {
 def on_sensors(body):
     text = f"""g (float[B,4,20] x) => (float[B,8,?] y) <int64[1] first = {{0}}, int64[1] second = {{1}}, int64[1] last = {{-1}},
         int64[1] end = {{20}}, int64[1] time = {{2}}> {{ {body}  r = Relu(d)  y = Conv(r, v) }}"""
-    return parse(text, w=(4, 32), k=(32, 4, 1), v=(8, 32, 3), gain=(32,))
+    return parse(text, w=(4, 32), k=(32, 4, 1), v=(8, 32, 3), gain=(32,), steps=(20,), **NUMBERS)
 
 
 KELVINS = {"x": np.float32(300 + np.random.default_rng(0).standard_normal((2, 4, 20)))}
@@ -142,6 +142,11 @@ KELVINS = {"x": np.float32(300 + np.random.default_rng(0).standard_normal((2, 4,
 def test_features_may_lie_far_from_zero_where_only_differences_count(layer, difference):
     result = convert(model := on_sensors(f"{FIRST_LAYERS[layer]}  {DIFFERENCES[difference]}"))
     assert result.plan.low_heavy_ops == 1 and worst_error(model, result.model, KELVINS) < 2e-3
+
+
+def test_so_they_may_where_a_layers_results_are_standardised_over_time():
+    model = on_sensors(FIRST_LAYERS["MatMul"] + "  s = Mul(h, half)  d = LayerNormalization(s, steps)")
+    assert worst_error(model, convert(model).model, KELVINS) < 2e-3
 
 
 def test_before_an_instance_norm_they_are_centred_and_every_layer_is_16_bit():

@@ -284,6 +284,29 @@ def test_incomes_pass_a_shallow_model_with_a_norm(features, width):
     assert worst_error(model, result.model, feed) < 2e-3 and "use_tf32" not in str(result)
 
 
+def on_a_signal(kernel):
+    text = "g (float[B,1,T] x) => (float[B,8,?] y) { h = Conv(x, k)  r = Relu(h)  c = Conv(r, w)  y = Conv(c, v) }"
+    return parse(text, k=np.float32(kernel), w=(32, 16, 3), v=(8, 32, 3))
+
+
+def test_a_high_pass_filter_is_tried_on_a_signal_with_a_level():
+    rng = np.random.default_rng(0)
+    kernel = rng.standard_normal((16, 1, 5))
+    result = convert(model := on_a_signal(kernel - kernel.mean(-1, keepdims=True)), check=True)
+    feed = {"x": np.float32(1013 + rng.standard_normal((2, 1, 200)).cumsum(-1))}
+    assert result.plan.low_heavy_ops == 2 and worst_error(model, result.model, feed) < 2e-3
+
+
+@pytest.mark.parametrize("spread", [1e-5, 1e-6, 1e-7])
+def test_huge_first_weights_are_tried_on_tiny_features(spread):
+    rng = np.random.default_rng(0)
+    text = """g (float[B,5] x) => (float[B,8] y) { a = Gemm(x, w, bias)  r = Relu(a)  h = MatMul(r, v)  k = Relu(h)
+        g = MatMul(k, v)  y = MatMul(g, u) }"""
+    model = parse(text, w=np.float32(rng.standard_normal((5, 64)) / 4 / spread), bias=(64,), v=(64, 64), u=(64, 8))
+    result, feed = convert(model, check=True), {"x": np.float32(rng.standard_normal((64, 5)) * spread)}
+    assert result.plan.low_heavy_ops and worst_error(model, result.model, feed) < 1e-2
+
+
 def test_ratios_of_an_inputs_entries_are_tried_on_prices():
     text = """g (float[B,T] x) => (float[B,8,?] y) <int64[1] first = {0}, int64[1] second = {1}, int64[1] last = {-1},
         int64[1] end = {9223372036854775807}> { later = Slice(x, second, end, second)  earlier = Slice(x, first, last, second)

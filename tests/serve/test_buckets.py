@@ -208,7 +208,7 @@ def test_an_op_that_only_looks_back_is_padded(call):
 @pytest.mark.parametrize(
     ("body", "result", "reason"),
     [
-        ("y = ReduceMean<axes=[1]>(x)", "float[B, 1, 4]", "change output 'y'.*no input is a mask"),
+        ("y = ReduceMean<axes=[1]>(x)", "float[B, 1, 4]", "change output 'y'.*no mask covers that axis"),
         ("y = Slice(x, start, end, axis)", "float[B, T, 4]", "Slice.* may read the padding"),
         ("g = Greater(x, big) c = Cast<to=1>(g) n = ReduceSum(c) y = Add(x, n)", "float[B, S, 4]", "ReduceSum"),
         ("m = ReduceMean<axes=[1]>(x) s = Add(m, big) y = Greater(s, one)", "bool[B, 1, 4]", "ReduceMean"),

@@ -259,28 +259,29 @@ def test_the_runtime_gates_in_one_kernel_where_it_cannot_infer_the_sizes(tmp_pat
     assert found["ops"]["com.microsoft.SwiGLU"] == 1
 
 
-def language_model(offset, is_tied):
+def language_model(offset, is_tied, tokens=1000):
     """All its tokens' vectors share `offset`, which the norm's shift meets."""
     rng = np.random.default_rng(0)
-    table = rng.standard_normal((1000, 32), f32) / 2 + f32(offset)
+    table = rng.standard_normal((tokens, 32), f32) / 2 + f32(offset)
     head = "head = Transpose<perm=[1,0]>(table)" if is_tied else ""
-    text = f"""g (int64[B,S] ids) => (float[B,S,1000] logits) {{ e = Gather(table, ids)  n = LayerNormalization(e, scale)
+    text = f"""g (int64[B,S] ids) => (float[B,S,{tokens}] logits) {{ e = Gather(table, ids)  n = LayerNormalization(e, scale)
         x = MatMul(n, first)  h = LayerNormalization(x, scale, shift)  {head}  logits = MatMul(h, head) }}"""
     weights = {} if is_tied else {"head": table.T.copy()}
     return parse(text, table=table, first=(32, 32), scale=np.ones(32, f32), shift=np.full(32, 4, f32), **weights)
 
 
-@pytest.mark.parametrize("is_tied", [False, True])
-def test_logits_around_a_thousand_keep_their_differences(is_tied):
-    result = convert(model := language_model(8, is_tied), check=True)
+@pytest.mark.parametrize(("is_tied", "tokens"), [(False, 1000), (True, 1000), (False, 65)])
+def test_logits_around_a_thousand_keep_their_differences(is_tied, tokens):
+    result = convert(model := language_model(8, is_tied, tokens), check=True)
     ids = {"ids": np.arange(64).reshape(2, 32)}
     expected, actual = run_plain(model, ids)["logits"], run_emulated(result.model, ids)["logits"]
     assert result.plan.low_heavy_ops == 2 and expected.mean() > 1000
     assert (actual - expected).std(-1).max() < 0.08  # Rounding them would give 0.14 or more.
 
 
-def test_the_check_sees_the_differences_that_a_blanket_conversion_loses():
-    model = language_model(8, is_tied=False)
+@pytest.mark.parametrize("tokens", [65, 1000])
+def test_the_check_sees_the_differences_that_a_blanket_conversion_loses(tokens):
+    model = language_model(8, is_tied=False, tokens=tokens)
     verdict = verify_model(model, convert(model, lists_only=True).model)
     assert verdict.status == "failed" and verdict.error < 0.1
 

@@ -171,5 +171,5 @@ class PaddingProof:
                 return {}
             if name in ("ArgMax", "ReduceMax") and self.entries.in_padding(value, axis, is_masked, *reduced):
                 return {}
-        hint = "" if self.entries.contract.masks or self.entries.contract.lengths else ", and no input is a mask"
+        hint = "" if self.entries.contract.masks or self.entries.contract.lengths else ", and no mask covers that axis"
         raise NearMiss(f"{label(node)} may read the padding{hint}")

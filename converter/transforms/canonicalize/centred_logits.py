@@ -13,7 +13,6 @@ from ...ops import RESHAPES
 from ..driver import Rewrite
 from .base import Canonicalization
 
-FEWEST_TOKENS = 1000  # Of a vocabulary.
 _COARSE = 512  # From here on, fp16 numbers are half a unit apart.
 _KEEP_ROWS = (*RESHAPES, "Gather", "Slice")
 _READERS = (*_KEEP_ROWS, "ArgMax", "Cast", "LogSoftmax", "Softmax", "TopK")
@@ -31,7 +30,7 @@ class CentredLogits(Canonicalization):
         if attribute(node, "transA") or attribute(node, "alpha", 1) != 1:
             return None
         tokens = int(is_tied == bool(attribute(node, "transB")))  # Their axis, as it is stored.
-        if tensor.shape.numpy()[tokens] < FEWEST_TOKENS or not _is_returned(node):
+        if tensor.shape.numpy()[tokens] < 2 or not _is_returned(node):
             return None
         if (norm := _norm_before(x)) is None:
             return None
