@@ -50,26 +50,6 @@ def caches(model: ir.Model) -> dict[str, str]:
     return {str(value.name): role.present for value, role in roles.items() if role.present}
 
 
-def prefers_nhwc(model: ir.Model) -> bool:
-    """Tensor cores convolve fp16 images in NHWC. A lone Conv does not repay its transposes, and bf16 Conv fails."""
-    kernels = [operand(node, 1) for node in all_nodes(model) if op(node) == "Conv"]
-    images = [each for each in kernels if each is not None and each.dtype == ir.DataType.FLOAT16 and rank(each) == 4]
-    return len(images) > 1 and not nhwc_obstacle(model) and not uses(model, ir.DataType.BFLOAT16)
-
-
-def nhwc_obstacle(model: ir.Model) -> str:
-    """Why the provider's NHWC layout would break the model, if it would."""
-    # The runtime brings a kernel into that layout when it loads the model.
-    kernels = [operand(node, 1) for node in all_nodes(model) if op(node) in ("Conv", "ConvTranspose")]
-    if any(each is not None and each.is_graph_input() for each in made_from(kernels)):
-        return "a convolution's kernel is not a constant"
-    # Its fp16 kernel takes the fourth axis for the channels: nn/batch_norm.cc. A matrix keeps its layout.
-    normalised = (operands(node)[0] for node in all_nodes(model) if op(node) == "BatchNormalization")
-    if any(each.dtype in (None, ir.DataType.FLOAT16) and rank(each) not in (2, 4) for each in normalised):
-        return "an fp16 BatchNormalization may get something other than an image"
-    return ""
-
-
 def made_from(values: list[ir.Value | None]) -> set[ir.Value | None]:
     """These, and all that they are computed from."""
     return {*values, *(each for node in upstream(values, lambda _: True, operands) for each in operands(node))}

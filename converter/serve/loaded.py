@@ -19,6 +19,7 @@ from ..ops import FUSED, HEAVY, RECURRENT
 from ..runtime import traits
 from ..runtime.device import GPU, Device
 from ..runtime.emulation import emulate, lacks_only_activations, with_plain_activations
+from ..runtime.nhwc import prefers_nhwc
 from ..runtime.providers import import_runtime, open_session
 from ..runtime.settings import Settings, small_model
 from ..runtime.tensors import Copier, borrowed, run_bound, to_value
@@ -126,7 +127,7 @@ class Loaded:
     def _open_on_gpu(self, graph: ir.Model, given: Mapping[str, Any], *, shares: bool) -> Any:
         provider, nhwc = self.device.provider, dict(self.device.provider.channels_last)
         is_nhwc = any(is_on(self._options.get(name, 0)) for name in nhwc)
-        is_wanted = is_nhwc or (self._options.keys().isdisjoint(nhwc) and traits.prefers_nhwc(graph))
+        is_wanted = is_nhwc or (self._options.keys().isdisjoint(nhwc) and prefers_nhwc(graph))
         if nhwc and is_wanted and given.keys().isdisjoint(nhwc):
             plain = {name: each for name, each in self._options.items() if name not in nhwc}
             try:

@@ -18,6 +18,7 @@ from ..ops.attention import GROUP_QUERY_ATTENTION, MULTI_HEAD_ATTENTION
 from ..ops.layers import NHWC_CONV
 from ..runtime import traits
 from ..runtime.device import Device
+from ..runtime.nhwc import nhwc_obstacle
 from ..runtime.providers import import_runtime, open_session, runtime_is_before
 from ..runtime.settings import Settings
 from ..spelling import warn
@@ -44,7 +45,7 @@ def hazard(setting: str, model: ir.Model, device: Device) -> str:
     if name == GEMM_TUNING and is_old:
         return "it is known only from ONNX Runtime 1.32 on"
     if name == "prefer_nhwc" and is_on(value):
-        return traits.nhwc_obstacle(model)
+        return nhwc_obstacle(model)
     if name == "sdpa_kernel":
         if is_old and any(op(node) == GROUP_QUERY_ATTENTION for node in nodes):
             return "before ONNX Runtime 1.32, GroupQueryAttention may have no other kernel to fall back on"

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import onnxruntime
 import pytest
 
@@ -10,6 +11,7 @@ from amp_convert.files.load import load
 from amp_convert.graph.metadata import ATTENTION_KERNELS
 from amp_convert.runtime.settings import Settings
 from amp_convert.serve.provider_options import hazard, require_safe
+from graphs import ints
 from helpers import parse
 
 BIASED = "com.microsoft.MultiHeadAttention<num_heads=1>(x, x, x, , , x)"
@@ -44,10 +46,32 @@ def test_hazards(setting, call, version, sm, is_safe, monkeypatch):
 
 @pytest.mark.parametrize(
     ("tensor", "is_safe"),
-    [("float16[1,2,3]", False), ("float16[1,2,3,4]", True), ("float16[1,2,3,4,5]", False), ("float[1,2,3]", True)],
+    [
+        ("float16[1,2,3,4]", True),
+        ("float[1,2,3]", True),
+        *((f"float16[{dims}]", False) for dims in ("1,2", "1,2,3", "1,2,3,4,5")),
+    ],
 )
 def test_an_fp16_batch_norm_takes_the_nhwc_layout_only_on_images(tensor, is_safe):
     model = load(parse(f"g ({tensor} x) => ({tensor} y) {{ y = BatchNormalization(x, b, b, b, b) }}", b=(2,)))
+    assert (not hazard("prefer_nhwc=1", model, SimpleNamespace(capability=80))) == is_safe
+
+
+@pytest.mark.parametrize(
+    ("call", "opset", "is_safe"),
+    [
+        ("Pad(r, pads)", 18, True),
+        ("Pad(r, pads, , order)", 18, False),
+        ("ReduceSum(r, channels)", 18, True),
+        ("ReduceSum(r, pixels)", 18, False),
+        ("ReduceMean<axes=[-2]>(r)", 17, False),
+        ("BatchNormalization<spatial=0>(r, b, b, b, b)", 8, False),
+    ],
+)
+def test_what_the_nhwc_layout_spoils_behind_a_convolution(call, opset, is_safe):
+    text = f"g (float16[1,2,4,4] x) => (float16[?,?,?,?] y) <float16[1,2,4,4] r> {{ c = Conv(x, w)  r = Relu(c)  y = {call} }}"
+    lists = {"pads": ints(*[1] * 8), "order": ints(2, 3, 0, 1), "channels": ints(1), "pixels": ints(2, 3)}
+    model = load(parse(text, opset, w=np.ones((2, 2, 1, 1), np.float16), b=np.ones((2, 4, 4), np.float16), **lists))
     assert (not hazard("prefer_nhwc=1", model, SimpleNamespace(capability=80))) == is_safe
 
 
