@@ -21,7 +21,8 @@ _FURTHEST = 2.0**12  # No scale brings a bound back from further than this past 
 # Each layer loosens a bound, until one of these ops starts anew. Values far below a bound would underflow by its scale.
 _MOST_LAYERS = 3
 _SATURATING = {*NORMS, "Cos", "Erf", "HardSigmoid", "Sigmoid", "Sin", "Softmax", "Softsign", "Tanh"}
-_ERROR_GROWTH, _CHANCE = 1.1, 1e-4  # Other roundings move an error a little, either way.
+# Other roundings move an error either way: that of one text in T5 by up to two fifths, with the same mean.
+_USUAL_GROWTH, _MOST_GROWTH, _CHANCE = 1.1, 1.5, 1e-4
 
 
 def prove(job: Job) -> None:
@@ -76,9 +77,14 @@ def _rescale_if_free(job: Job) -> None:
         return
     before, after = job.verdict, job.checker.check(other.model)
     errors = ((error, after.errors.get(name, math.inf)) for name, error in before.errors.items())
-    if not after.is_refused and all(new <= abs(old) * _ERROR_GROWTH + _CHANCE for old, new in errors):
+    if not after.is_refused and all(new <= _by_chance(abs(old), before.tolerance) for old, new in errors):
         other.verdict = replace(before, errors=after.errors, cosine=after.cosine, top1=after.top1)
         job.adopt(other)
+
+
+def _by_chance(error: float, tolerance: float) -> float:
+    """What an error may grow to. Past half the tolerance, there is little to spare."""
+    return max(error * _USUAL_GROWTH, min(error * _MOST_GROWTH, tolerance / 2)) + _CHANCE
 
 
 def _node_count(job: Job) -> int:

@@ -38,7 +38,7 @@ MOST = {
     "vit": Most(120, 286, 3, 1.2e-3),
     "dinov2": Most(130, None, 3, 3.8e-3),
     "gpt2": Most(131, 299, 3, 9e-4),
-    "minilm": Most(81, 154, 3, 1.4e-3),
+    "minilm": Most(81, 155, 3, 1.4e-3),
     "t5": Most(188, None, 8, 1.2e-3),
     "smollm2": Most(500, None, 7, 4e-3),
 }
