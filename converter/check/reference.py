@@ -1,5 +1,6 @@
 """Choosing the trials, and running the original on them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -12,7 +13,7 @@ import onnx_ir as ir
 
 from ..analysis.decoder import decoder_of
 from ..analysis.distances import distance_outputs
-from ..analysis.roles import roles_of
+from ..analysis.roles import Role, roles_of
 from ..errors import CannotRunError, InputError
 from ..graph.edit import Editor
 from ..graph.nodes import key, op, walk
@@ -20,9 +21,10 @@ from ..runtime.cpu import Feed, Runner
 from ..runtime.traits import weight_bytes
 from ..runtime.worker import TimeLimitError
 from ..samples.corners import SMALL_MODEL, Corners
-from ..samples.features import raw_features
+from ..samples.features import narrowed, raw_features
 from ..samples.feeder import Feeder, Stepper, around
 from ..samples.generate import Generator, InputRanges, most_steps
+from ..samples.levels import UNMOVED, distance, raised_samples
 from ..samples.prose import prose_samples
 from ..samples.sample import ARRAYS, Sample, spread
 from ..samples.sizes import SIZES, SampleShapes, Sizes, affordable, last_resorts
@@ -222,12 +224,27 @@ class Reference:
         if self.criteria.feeder is not None or self._stepper:
             return
         free = {value: role for value, role in self.roles.items() if value.name not in self._generator.ranges}
-        if spreads := raw_features(self.original, free, usual, self.runner):
+        if raised := self._ignored_levels(free, usual, sizes):
+            self._keep_sound(Trial(each, kind="level") for each in raised)
+        elif spreads := raw_features(self.original, free, usual, self.runner):
             feeds = replace(self._generator, spreads=spreads).samples(sizes, count=_RAW_SAMPLES)
-            self._keep_sound(Trial(each, kind="features") for each in feeds)
+            trials = [Trial(each, kind="features") for each in feeds]
+            if narrow := narrowed(spreads):
+                feeds = replace(self._generator, spreads=spreads | narrow).samples(sizes, count=2)
+                trials += [Trial(each, kind="level") for each in feeds]
+            self._keep_sound(trials)
         if all(any(_has_nan(run[name]) for name in self.partitions) for run in self.expected):
             feeds = [positive(each.feed, free) for each in self.trials if not each.forced and not each.is_given]
             self._keep_sound(Trial(each, kind="features") for each in feeds)
+
+    def _ignored_levels(self, free: Mapping[ir.Value, Role], usual: Feed, sizes: Sizes) -> list[Feed]:
+        """The raised samples on which the original's results stay as they were."""
+        if not (raised := raised_samples(self.original, free, usual)):
+            return []
+        (other,) = self._generator.samples(sizes, len(self.trials), 1)
+        first, *runs = self._run([Trial(each) for each in (usual, other, *raised)])
+        apart, *moved = (distance(first, run, self.partitions) for run in runs)
+        return [feed for feed, each in zip(raised, moved, strict=True) if each < UNMOVED * apart < math.inf]
 
     def _add_corners(self, usual: Feed, sizes: Sizes) -> None:
         """All cases are tried together, since loading the model costs more than running it."""

@@ -24,8 +24,8 @@ class Trial(NamedTuple):
     feed: Feed
     forced: Forced = frozenset()
     is_given: bool = False
-    kind: Literal["usual", "features", "text", "corner"] = "usual"
-    """Raw features and real text have results of another size than the usual samples. A corner case is rare in use."""
+    kind: Literal["usual", "features", "level", "text", "corner"] = "usual"
+    """Each of the first four kinds has results of a size of its own. A corner case is rare in use."""
     lead_in: LeadIn | None = None
     """The feed holds the states that the original has after these steps. Each model goes on from its own."""
 

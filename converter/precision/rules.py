@@ -27,7 +27,7 @@ from ..transforms.canonicalize.centred_image import is_instance_norm
 from ..transforms.canonicalize.layer import is_padded
 from ..transforms.canonicalize.snake import is_snake
 from ..transforms.fuse.attention.empty_rows import under_mixed_fills
-from .first_layers import offset_features, unscaled_features
+from .first_layers import unscaled_features
 
 Rule = Callable[[ir.Model], Iterable[tuple[ir.Node, str]]]
 
@@ -322,5 +322,5 @@ def mixed_fills(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
 # Where two rules name a node, the first gives its reason.
 RULES: tuple[Rule, ...] = (
     *(log_of_probabilities, angles, coordinates, indices, large_integers, spectra, stored_biases, mixed_fills),
-    *(offset_features, *RANGE_RULES, lengths, convergence, flat_images),
+    *(*RANGE_RULES, lengths, convergence, flat_images),
 )

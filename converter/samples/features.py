@@ -3,8 +3,7 @@
 The start of the graph, up to its first activation, is an affine map. It is measured by running it, so that a scaler
 may be spelled in any way, or be folded into a layer. The features are those that it maps to about a standard normal.
 A guard, which clips a feature or fills in a missing one, is taken to leave the usual values alone. Weights that add
-up to about 0 cancel a level that the features share, as in a row of prices. So do ratios of its entries, and a
-high-pass filter.
+up to about 0 cancel a level that the features share, as in a row of prices. So do ratios of its entries.
 """
 
 import math
@@ -56,7 +55,7 @@ def raw_features(model: ir.Model, roles: Mapping[ir.Value, Role], feed: Feed, ru
     inputs = [
         value
         for value, role in roles.items()
-        if role.kind in ("number", "other") and not role.is_gate and _is_wide(value)
+        if role.kind in ("audio", "number", "other") and not role.is_gate and _is_wide(value)
         if feed[str(value.name)].ndim and feed[str(value.name)].size
     ]
     for ops in (_LINEAR, _LINEAR | _LAYERS):  # A scaler of its own is exact, and a layer's weights only suggest one.
@@ -64,16 +63,28 @@ def raw_features(model: ir.Model, roles: Mapping[ir.Value, Role], feed: Feed, ru
         may_scale = any(_may_scale(node) for node in nodes if op(node) not in _GUARDS)
         if may_scale and (found := _solve(model, inputs, nodes, feed, runner)):
             return found
+    # Keras puts a BatchNorm behind the activation. At a high level that all features share, a ReLU is linear or off.
+    activations = [each for node in nodes for each in readers(node.outputs[0]) if op(each) in ("LeakyRelu", "Relu")]
+    behind = _affine_nodes(model, [node.outputs[0] for node in activations], _LINEAR)
+    nodes += [*activations, *behind]
+    if any(map(_may_scale, behind)) and (found := _solve(model, inputs, nodes, feed, runner, is_shared=True)):
+        return found
     owners = Owners(model)
-    return {str(value.name): _PRICES for value in roles if _is_wide(value) and _loses_level(owners.copies(value))}
+    return {str(value.name): _PRICES for value in roles if _is_wide(value) and _takes_ratios(owners.copies(value))}
 
 
-def _loses_level(copies: Collection[ir.Value]) -> bool:
-    """In ratios of its entries, or in a convolution whose kernels each add up to about 0."""
-    nodes = [node for value in copies for node in readers(value)]
-    kernels = (array(node.inputs[1], 1 << 20) for node in nodes if op(node) == "Conv")
-    is_filtered = any(_shared_level(each.reshape(len(each), -1)) for each in kernels if each is not None and each.size)
-    return is_filtered or any(all(each in copies for each in node.inputs) for node in nodes if op(node) == "Div")
+def narrowed(spreads: Mapping[str, Spread]) -> dict[str, Spread]:
+    """Those with a high level, closer to it. A BatchNorm's variance also counts the zeros that pad a signal."""
+    found = {}
+    for name, (mean, deviation) in spreads.items():
+        if (is_high := np.abs(mean) > _FAR * deviation).any():
+            found[name] = Spread(mean, np.where(is_high, np.abs(mean) / _MOST_CANCELLED, deviation))
+    return found
+
+
+def _takes_ratios(copies: Collection[ir.Value]) -> bool:
+    divisions = (node for value in copies for node in readers(value) if op(node) == "Div")
+    return any(all(each in copies for each in node.inputs) for node in divisions)
 
 
 def _is_wide(value: ir.Value) -> bool:
@@ -95,7 +106,9 @@ def _guards(model: ir.Model, inputs: list[ir.Value]) -> dict[ir.Node, int]:
 def _affine_nodes(model: ir.Model, inputs: list[ir.Value], linear: set[str]) -> list[ir.Node]:
     reached, nodes, guards = set(inputs), [], _guards(model, inputs)
     for node in model.graph:
-        data = [value for value in operands(node) if weight(value) is None]
+        # A shape or a list of pads may be computed too.
+        is_moving = op(node) in _MOVES and op(node) not in ("Concat", "Gather")
+        data = [value for value in operands(node)[: 1 if is_moving else None] if weight(value) is None]
         known = [value for value in data if value in reached]
         is_linear = op(node) in linear and len(data) == 1 and bool(known)
         if op(node) in ("Div", "Gather"):
@@ -131,15 +144,22 @@ def _shared_level(weights: np.ndarray) -> float:
 
 
 def _solve(
-    model: ir.Model, inputs: list[ir.Value], nodes: list[ir.Node], feed: Feed, runner: Runner
+    model: ir.Model,
+    inputs: list[ir.Value],
+    nodes: list[ir.Node],
+    feed: Feed,
+    runner: Runner,
+    *,
+    is_shared: bool = False,
 ) -> dict[str, Spread]:
+    """With `is_shared`, all the features of an input have one spread."""
     has_channels = any(op(node) in ("BatchNormalization", "Conv") for node in nodes)
     shapes = {}
     for name in (str(value.name) for value in inputs if not set(nodes).isdisjoint(readers(value))):
         shape = feed[name].shape
         axis = 1 if has_channels and len(shape) > 1 else len(shape) - 1
         is_fixed = isinstance(next(value.shape or shape for value in inputs if value.name == name)[axis], int)
-        shapes[name] = [size if place == axis and is_fixed else 1 for place, size in enumerate(shape)]
+        shapes[name] = [size if place == axis and is_fixed and not is_shared else 1 for place, size in enumerate(shape)]
     features, has_layer = sum(map(math.prod, shapes.values())), any(op(node) in _LAYERS for node in nodes)
     most_runs = min(_MOST_RUNS, _MOST_ELEMENTS // sum(feed[name].size for name in shapes))
     measure = partial(_measure, model, inputs, nodes, feed, shapes, runner)

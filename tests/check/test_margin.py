@@ -38,7 +38,7 @@ def test_inputs_with_more_of_the_hard_rows_are_within_the_tolerance(form):
 
 
 def test_an_even_error_needs_no_margin():
-    result = convert(model_of("at the start"), check=True, data=[rows(256, level=24)])
+    result = convert(model_of("at the start"), check=True, data=[rows(256, level=24) for _ in range(4)])
     assert 3e-3 < result.check.error < 8e-3 and not in_fp32(result)
 
 

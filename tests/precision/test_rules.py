@@ -118,47 +118,6 @@ def test_an_image_that_may_be_blank_is_interpolated_in_fp32_before_an_instance_n
     assert ruled(parse(text, k=(8, 3, 3, 3), v=(8, 8, 1, 1), gain=(8,)), "flat_images") == held
 
 
-FIRST_LAYERS = {
-    "MatMul": "t = Transpose<perm=[0,2,1]>(x)  m = MatMul(t, w)  h = Transpose<perm=[0,2,1]>(m)",
-    "Conv": "h = Conv(x, k)",
-}
-DIFFERENCES = {
-    "neighbours": "a = Slice(h, second, end, time)  b = Slice(h, first, last, time)  d = Sub(a, b)",
-    "mean": "mean = ReduceMean<axes=[2]>(h)  d = Sub(h, mean)",
-}
-
-
-def on_sensors(body):
-    text = f"""g (float[B,4,20] x) => (float[B,8,?] y) <int64[1] first = {{0}}, int64[1] second = {{1}}, int64[1] last = {{-1}},
-        int64[1] end = {{20}}, int64[1] time = {{2}}> {{ {body}  r = Relu(d)  y = Conv(r, v) }}"""
-    return parse(text, w=(4, 32), k=(32, 4, 1), v=(8, 32, 3), gain=(32,), steps=(20,), **NUMBERS)
-
-
-KELVINS = {"x": np.float32(300 + np.random.default_rng(0).standard_normal((2, 4, 20)))}
-
-
-@pytest.mark.parametrize("layer", FIRST_LAYERS)
-@pytest.mark.parametrize("difference", DIFFERENCES)
-def test_features_may_lie_far_from_zero_where_only_differences_count(layer, difference):
-    result = convert(model := on_sensors(f"{FIRST_LAYERS[layer]}  {DIFFERENCES[difference]}"))
-    assert result.plan.low_heavy_ops == 1 and worst_error(model, result.model, KELVINS) < 2e-3
-
-
-def test_so_they_may_where_a_layers_results_are_standardised_over_time():
-    model = on_sensors(FIRST_LAYERS["MatMul"] + "  s = Mul(h, half)  d = LayerNormalization(s, steps)")
-    assert worst_error(model, convert(model).model, KELVINS) < 2e-3
-
-
-def test_before_an_instance_norm_they_are_centred_and_every_layer_is_16_bit():
-    result = convert(model := on_sensors("h = Conv(x, k)  d = InstanceNormalization(h, gain, gain)"))
-    assert result.plan.low_heavy_ops == 2 and worst_error(model, result.model, KELVINS) < 2e-3
-
-
-def test_a_difference_behind_an_activation_holds_no_layer():
-    model = on_sensors("c = Conv(x, k)  h = Relu(c)  " + DIFFERENCES["neighbours"])
-    assert convert(model).plan.low_heavy_ops == 2
-
-
 def test_the_layer_that_predicts_a_transform_stays_fp32_and_those_before_it_do_not():
     text = """g (float[1,2,8,8] x, float[1,16] f) => (float[1,2,8,8] y) { h = MatMul(f, w)  r = Relu(h)  t = MatMul(r, head)
         theta = Reshape(t, matrix)  grid = AffineGrid(theta, size)  y = GridSample(x, grid) }"""

@@ -284,19 +284,6 @@ def test_incomes_pass_a_shallow_model_with_a_norm(features, width):
     assert worst_error(model, result.model, feed) < 2e-3 and "use_tf32" not in str(result)
 
 
-def on_a_signal(kernel):
-    text = "g (float[B,1,T] x) => (float[B,8,?] y) { h = Conv(x, k)  r = Relu(h)  c = Conv(r, w)  y = Conv(c, v) }"
-    return parse(text, k=np.float32(kernel), w=(32, 16, 3), v=(8, 32, 3))
-
-
-def test_a_high_pass_filter_is_tried_on_a_signal_with_a_level():
-    rng = np.random.default_rng(0)
-    kernel = rng.standard_normal((16, 1, 5))
-    result = convert(model := on_a_signal(kernel - kernel.mean(-1, keepdims=True)), check=True)
-    feed = {"x": np.float32(1013 + rng.standard_normal((2, 1, 200)).cumsum(-1))}
-    assert result.plan.low_heavy_ops == 2 and worst_error(model, result.model, feed) < 2e-3
-
-
 @pytest.mark.parametrize("spread", [1e-5, 1e-6, 1e-7])
 def test_huge_first_weights_are_tried_on_tiny_features(spread):
     rng = np.random.default_rng(0)

@@ -16,7 +16,7 @@ from .base import Canonicalization
 from .layer import is_padded
 
 # An input with more channels holds learned features, which vary as much as they are large.
-_MOST_COLOURS, _MOST_SENSORS = 4, 32
+_MOST_COLOURS, MOST_SENSORS = 4, 32
 
 
 def is_instance_norm(node: ir.Node, shapes: Shapes) -> bool:
@@ -46,7 +46,7 @@ class CentredImage(Canonicalization):
             return None
         features = self._normalised(layer.outputs[0])
         channels = (self.shapes[image] or (0, 0))[1]
-        is_raw = channels in range(1, (_MOST_SENSORS if count == 3 else _MOST_COLOURS) + 1)
+        is_raw = channels in range(1, (MOST_SENSORS if count == 3 else _MOST_COLOURS) + 1)
         if not (features and is_raw) or any(each.name in self.scaled for each in features):
             return None
         add = self.builder.add

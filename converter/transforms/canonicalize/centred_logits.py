@@ -8,11 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from ...analysis.flow import downstream
+from ...graph.edit import rms
 from ...graph.nodes import FLOAT, array, attribute, is_tensor, is_transpose, op, operands, producer, rank, weight
 from ...ops import RESHAPES
 from ..driver import Rewrite
 from .base import Canonicalization
 
+_CHANCE = 3  # Standard errors of the mean over the tokens.
 _COARSE = 512  # From here on, fp16 numbers are half a unit apart.
 _KEEP_ROWS = (*RESHAPES, "Gather", "Slice")
 _READERS = (*_KEEP_ROWS, "ArgMax", "Cast", "LogSoftmax", "Softmax", "TopK")
@@ -30,12 +32,12 @@ class CentredLogits(Canonicalization):
         if attribute(node, "transA") or attribute(node, "alpha", 1) != 1:
             return None
         tokens = int(is_tied == bool(attribute(node, "transB")))  # Their axis, as it is stored.
-        if tensor.shape.numpy()[tokens] < 2 or not _is_returned(node):
+        if not (count := tensor.shape.numpy()[tokens]) or not _is_returned(node):
             return None
         if (norm := _norm_before(x)) is None:
             return None
         mean = tensor.numpy().mean(tokens, dtype=np.float64).astype(np.float32)
-        if _most(norm, mean) < _COARSE:
+        if _most(norm, mean) < _COARSE or rms(mean) * count**0.5 < _CHANCE * rms(tensor.numpy()):
             return None
 
         def less_mean(contents: np.ndarray) -> np.ndarray:

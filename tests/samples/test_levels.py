@@ -1,0 +1,63 @@
+"""Signals that lie far from 0, as a pressure does, come out right with no sample of them."""
+
+import numpy as np
+import pytest
+
+from graphs import ints
+from helpers import convert, parse, worst_error
+
+f32 = np.float32
+LEVEL = 1013
+PRESSURE = {"x": f32(LEVEL + np.random.default_rng(0).standard_normal((2, 4, 20)))}
+KERNEL = np.random.default_rng(1).standard_normal((32, 4, 3), f32) / 3
+GAINS = KERNEL.sum((1, 2))
+WEIGHTS = {
+    **dict(first=ints(0), second=ints(1), third=ints(2), last=ints(-1), end=ints(20), edges=ints(0, 0, 1, 0, 0, 1)),
+    **dict(w=(4, 32), v=(8, 32, 3), u=(8, 8, 1), spread=(32, 4, 1), gain=(32,), steps=(20,), half=f32(0.5)),
+    **dict(k=KERNEL, cancelling=-LEVEL * GAINS, high=KERNEL - KERNEL.mean(-1, keepdims=True)),
+    **dict(low=np.full((4, 1, 3), 1 / 3, f32), ones=np.ones(32, f32), means=LEVEL * np.maximum(GAINS, 0)),
+}
+LINEAR = "t = Transpose<perm=[0,2,1]>(x)  m = MatMul(t, w)  h = Transpose<perm=[0,2,1]>(m)"
+NEIGHBOURS = "a = Slice(h, second, end, third)  b = Slice(h, first, last, third)  d = Sub(a, b)"
+# Each with the heavy ops that must stay fp32.
+FRONTS = {
+    "neighbours": (f"{LINEAR}  {NEIGHBOURS}", 1),
+    "mean": ("h = Conv(x, k)  mean = ReduceMean<axes=[2]>(h)  d = Sub(h, mean)", 1),
+    "norm over time": (f"{LINEAR}  s = Mul(h, half)  d = LayerNormalization(s, steps)", 1),
+    "instance norm": ("h = Conv(x, k)  d = InstanceNormalization(h, gain, gain)", 0),
+    "high-pass filter": ('p = Pad<mode="edge">(x, edges)  d = Conv(p, high)', 1),
+    "less a low-pass filter": (
+        "trend = Conv<group=4>(x, low)  inner = Slice(x, second, last, third)  s = Sub(inner, trend)  d = Conv(s, spread)",
+        1,
+    ),
+    "folded BatchNorm": ("s = Shape(x)  same = Reshape(x, s)  d = Conv(same, k, cancelling)", 1),
+    "BatchNorm behind a ReLU": ("h = Conv(x, k)  a = Relu(h)  d = BatchNormalization(a, ones, gain, means, ones)", 1),
+}
+
+
+def on_sensors(front):
+    text = f"g (float[B,4,20] x) => (float[B,8,?] y) {{ {front}  r = Relu(d)  c = Conv(r, v)  y = Conv(c, u) }}"
+    return parse(text, **WEIGHTS)
+
+
+def fp32_heavy_ops(result):
+    return len(result.plan.heavy) - result.plan.low_heavy_ops
+
+
+@pytest.mark.parametrize("form", FRONTS)
+def test_a_level_that_the_model_takes_away_costs_no_digits(form):
+    front, held = FRONTS[form]
+    result = convert(model := on_sensors(front), check=True)
+    assert fp32_heavy_ops(result) == held and worst_error(model, result.model, PRESSURE) < 3e-3
+
+
+def test_a_model_that_heeds_the_level_keeps_its_first_layer_in_16_bits():
+    assert not fp32_heavy_ops(convert(on_sensors(f"e = Conv(x, k)  h = Relu(e)  {NEIGHBOURS}"), check=True))
+
+
+def test_the_features_may_vary_far_less_than_a_batch_norm_suggests():
+    """Its variance has counted the zeros around the signal, and the next layer makes up for that."""
+    weights = WEIGHTS | {"k": KERNEL / 100, "cancelling": -LEVEL * GAINS / 100, "v": 100 * KERNEL.transpose(1, 0, 2)}
+    text = "g (float[B,4,20] x) => (float[B,8,?] y) { d = Conv(x, k, cancelling)  r = Relu(d)  c = Conv(r, v)  y = Conv(c, u) }"
+    result = convert(model := parse(text, **weights | {"u": (8, 4, 1)}), check=True)
+    assert worst_error(model, result.model, PRESSURE) < 3e-3
