@@ -48,12 +48,12 @@ def measure_of(output: ir.Value) -> Measure | None:
 
 
 def is_over_tokens(output: ir.Value, model: ir.Model) -> bool:
-    """Whether it holds a language model's logits: a layer gives very many, or one for each row of an ids' table."""
+    """Whether it holds a language model's logits: a layer may give very many, or one for each row of an ids' table."""
     tables = [role.rows for role in roles_of(model).values() if role.kind == "ids"]
     if not tables or not is_tensor(output, FLOAT) or op(_maker(output)) not in _LINEAR:
         return False
-    width = (shapes_of(model)[output] or (0,))[-1]
-    return isinstance(width, int) and (width >= _MANY_TOKENS or width in tables)
+    width = (shapes_of(model)[output] or (None,))[-1]
+    return not isinstance(width, int) or width >= _MANY_TOKENS or width in tables
 
 
 def _maker(value: ir.Value) -> ir.Node | None:

@@ -24,7 +24,7 @@ from ..samples.corners import SMALL_MODEL, Corners
 from ..samples.features import narrowed, raw_features
 from ..samples.feeder import Feeder, Stepper, around
 from ..samples.generate import Generator, InputRanges, most_steps
-from ..samples.levels import UNMOVED, distance, raised_samples
+from ..samples.levels import UNMOVED, distance, raised_inputs
 from ..samples.prose import prose_samples
 from ..samples.sample import ARRAYS, Sample, spread
 from ..samples.sizes import SIZES, SampleShapes, Sizes, affordable, last_resorts
@@ -224,12 +224,15 @@ class Reference:
         if self.criteria.feeder is not None or self._stepper:
             return
         free = {value: role for value, role in self.roles.items() if value.name not in self._generator.ranges}
-        if raised := self._ignored_levels(free, usual, sizes):
-            self._keep_sound(Trial(each, kind="level") for each in raised)
-        elif spreads := raw_features(self.original, free, usual, self.runner):
+        raised = self._ignored_levels(free, usual, sizes)
+        self._keep_sound(Trial(usual | each, kind="level") for each in raised)
+        # The scale of a signal is told by its filter's gain for a level, which a high-pass filter lacks.
+        filtered = {name for each in raised for name in each}
+        scalable = {value: role for value, role in free.items() if role.kind != "audio" or value.name not in filtered}
+        if spreads := raw_features(self.original, scalable, usual, self.runner):
             feeds = replace(self._generator, spreads=spreads).samples(sizes, count=_RAW_SAMPLES)
             trials = [Trial(each, kind="features") for each in feeds]
-            if narrow := narrowed(spreads):
+            if narrow := narrowed(spreads, self.original):
                 feeds = replace(self._generator, spreads=spreads | narrow).samples(sizes, count=2)
                 trials += [Trial(each, kind="level") for each in feeds]
             self._keep_sound(trials)
@@ -238,13 +241,15 @@ class Reference:
             self._keep_sound(Trial(each, kind="features") for each in feeds)
 
     def _ignored_levels(self, free: Mapping[ir.Value, Role], usual: Feed, sizes: Sizes) -> list[Feed]:
-        """The raised samples on which the original's results stay as they were."""
-        if not (raised := raised_samples(self.original, free, usual)):
+        """The raised inputs that move the original's results far less than other contents of the same inputs do."""
+        if not (raised := raised_inputs(self.original, free, usual)):
             return []
         (other,) = self._generator.samples(sizes, len(self.trials), 1)
-        first, *runs = self._run([Trial(each) for each in (usual, other, *raised)])
-        apart, *moved = (distance(first, run, self.partitions) for run in runs)
-        return [feed for feed, each in zip(raised, moved, strict=True) if each < UNMOVED * apart < math.inf]
+        redrawn = [{name: other[name] for name in each} for each in raised]
+        first, *runs = self._run([Trial(usual | each) for each in ({}, *raised, *redrawn)])
+        distances = [distance(first, run, self.partitions) for run in runs]
+        pairs = zip(raised, distances, distances[len(raised) :], strict=False)
+        return [each for each, moved, apart in pairs if moved < UNMOVED * apart < math.inf]
 
     def _add_corners(self, usual: Feed, sizes: Sizes) -> None:
         """All cases are tried together, since loading the model costs more than running it."""

@@ -1,7 +1,6 @@
 """Each stage, as a function that changes a job."""
 
 import math
-from collections.abc import Container
 from dataclasses import replace
 from typing import NoReturn
 
@@ -202,7 +201,9 @@ def fuse(job: Job) -> None:
 def _fuse(job: Job, model: ir.Model, *, share: bool) -> None:
     """Whether the opset can be raised for an op shows only afterwards, since a fusion may remove what held it back."""
     left_out, current = job.constraints.left_out, model.opset_imports.get("", 0)
-    target = replace(job.target, fusions=tuple(kind for kind in job.target.fusions if _is_allowed(kind, left_out)))
+    # A pattern's kind stays in the list, so that each of its matches is reported as left out.
+    dropped = ANY_SIZE if Instance(ANY_SIZE) in left_out else None
+    target = replace(job.target, fusions=tuple(kind for kind in job.target.fusions if kind != dropped))
     later = {form.op: form.raises_opset_to for form in target.attention if form.raises_opset_to > current}
     may_raise = job.options.opset is None and current >= FIRST_OPSET and LATER_OPSET not in left_out
     if later and may_raise and "Softmax" in map(op, walk(model.graph)):
@@ -217,11 +218,6 @@ def _fuse(job: Job, model: ir.Model, *, share: bool) -> None:
     target = replace(target, attention=tuple(form for form in target.attention if form.op not in later))
     job.fusions = fusions.fuse(model, target, job.options.low, left_out, share=share)
     job.model = model
-
-
-def _is_allowed(kind: str, left_out: Container[Instance]) -> bool:
-    """A pattern's kind stays, so that each of its matches is reported as left out."""
-    return kind != ANY_SIZE or Instance(kind) not in left_out
 
 
 def finalize(job: Job) -> None:

@@ -257,7 +257,7 @@ def flat_images(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
     An instance norm magnifies it, unless padding with zeros has given the image a contrast of its own.
     """
 
-    def keeps_flat(node: ir.Node) -> bool:
+    def keeps_ripple(node: ir.Node) -> bool:
         return is_plain(node) or (op(node) == "Conv" and not is_padded(node))
 
     nodes = list(walk(model.graph))
@@ -265,7 +265,7 @@ def flat_images(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
     if not (blends := [node for node in resizes if attribute(node, "mode", "nearest") != "nearest"]):
         return
     shapes = shapes_of(model)
-    magnified = upstream((node.inputs[0] for node in nodes if is_instance_norm(node, shapes)), keeps_flat)
+    magnified = upstream((node.inputs[0] for node in nodes if is_instance_norm(node, shapes)), keeps_ripple)
     framed = downstream(node.outputs[0] for node in nodes if op(node) == "Conv" and is_padded(node))
     for node in blends:
         if node in magnified and node not in framed:

@@ -21,6 +21,7 @@ from ..graph.edit import sweep
 from ..graph.nodes import COMPARISONS, FLOAT, array, attribute, is_tensor, op, operand, operands, readers, weight
 from ..ops import MOVEMENT
 from ..runtime.cpu import Feed, Runner
+from ..transforms.canonicalize.layer import is_padded
 
 _SCALER = "ai.onnx.ml.Scaler"
 _SUMS = {"Add", "Concat", "Sub", "Sum", "ai.onnx.ml.FeatureVectorizer"}
@@ -73,13 +74,21 @@ def raw_features(model: ir.Model, roles: Mapping[ir.Value, Role], feed: Feed, ru
     return {str(value.name): _PRICES for value in roles if _is_wide(value) and _takes_ratios(owners.copies(value))}
 
 
-def narrowed(spreads: Mapping[str, Spread]) -> dict[str, Spread]:
-    """Those with a high level, closer to it. A BatchNorm's variance also counts the zeros that pad a signal."""
+def narrowed(spreads: Mapping[str, Spread], model: ir.Model) -> dict[str, Spread]:
+    """Those of padded signals, closer to their level. A BatchNorm's variance has counted the zeros around them too."""
     found = {}
-    for name, (mean, deviation) in spreads.items():
-        if (is_high := np.abs(mean) > _FAR * deviation).any():
-            found[name] = Spread(mean, np.where(is_high, np.abs(mean) / _MOST_CANCELLED, deviation))
+    for value in (each for each in model.graph.inputs if each.name in spreads):
+        mean, deviation = spreads[str(value.name)]
+        nodes = (node for each in Owners(model).copies(value) for node in readers(each))
+        if any(map(_pads_with_zeros, nodes)) and (is_high := np.abs(mean) > _FAR * deviation).any():
+            found[str(value.name)] = Spread(mean, np.where(is_high, np.abs(mean) / _MOST_CANCELLED, deviation))
     return found
+
+
+def _pads_with_zeros(node: ir.Node) -> bool:
+    if op(node) == "Pad":
+        return attribute(node, "mode", "constant") == "constant"
+    return op(node) == "Conv" and is_padded(node)
 
 
 def _takes_ratios(copies: Collection[ir.Value]) -> bool:

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from ..analysis.flow import downstream
+from ..analysis.flow import downstream, is_plain
 from ..analysis.roles import Role
 from ..errors import CannotRunError
-from ..graph.nodes import FLOAT, is_tensor, op, rank, readers, walk
+from ..graph.nodes import FLOAT, is_tensor, op, rank, readers, walk, weight
 from ..ops import HEAVY, MOVEMENT
 from ..runtime.cpu import Feed
 from ..runtime.traits import weight_bytes
@@ -23,17 +23,17 @@ from .corners import SMALL_MODEL
 
 _LEVELS = (1024, 64)  # In spreads of the sample. A filter that leaks a little ignores only the second.
 _MOST_INPUTS = 4
-UNMOVED = 1 / 4  # Of the distance between two samples' results.
+UNMOVED = 1 / 4  # Of the distance between the results for two draws of the input.
 
 
-def raised_samples(model: ir.Model, roles: Mapping[ir.Value, Role], feed: Feed) -> list[Feed]:
-    """With each input raised that a narrow layer reads as it is, and then with all of those."""
+def raised_inputs(model: ir.Model, roles: Mapping[ir.Value, Role], feed: Feed) -> list[Feed]:
+    """Changes to the feed: to each input that a narrow layer reads as it is, and then to all of those."""
     if weight_bytes(model) >= SMALL_MODEL or sum(op(node) in HEAVY for node in walk(model.graph)) < 2:
         return []
     raw = (str(value.name) for value, role in roles.items() if _may_be_raw(value, role))
     spreads = {name: feed[name].std() for name in raw if feed[name].size}
     groups = [[name] for name in spreads][:_MOST_INPUTS] + ([list(spreads)] if len(spreads) > 1 else [])
-    return [feed | {name: feed[name] + level * spreads[name] for name in each} for each in groups for level in _LEVELS]
+    return [{name: feed[name] + level * spreads[name] for name in each} for each in groups for level in _LEVELS]
 
 
 def _may_be_raw(value: ir.Value, role: Role) -> bool:
@@ -42,7 +42,13 @@ def _may_be_raw(value: ir.Value, role: Role) -> bool:
         return False
     moved = [each for node in downstream([value], lambda node: op(node) in MOVEMENT) for each in node.outputs]
     layers = (layer_at(node) for each in (value, *moved) for node in readers(each))
-    return any(layer is not None and layer.widths[0] <= MOST_SENSORS for layer in layers)
+    return any(layer and layer.widths[0] <= MOST_SENSORS and not _feeds_attention(layer.node) for layer in layers)
+
+
+def _feeds_attention(layer: ir.Node) -> bool:
+    """A Softmax ignores a level of its keys, which are hidden states all the same."""
+    ends = (each for node in (layer, *downstream(layer.outputs, is_plain)) for each in readers(node.outputs[0]))
+    return any(op(node) in HEAVY and not any(map(weight, node.inputs)) for node in ends)
 
 
 def distance(first: Feed | CannotRunError, second: Feed | CannotRunError, outputs: Iterable[str]) -> float:
@@ -50,7 +56,7 @@ def distance(first: Feed | CannotRunError, second: Feed | CannotRunError, output
     if not isinstance(first, dict) or not isinstance(second, dict):
         return math.inf
     floats = [name for name in outputs if isinstance(first[name], np.ndarray) and first[name].dtype.kind == "f"]
-    if any(first[name].shape != second[name].shape for name in floats):
+    if any(first[name].shape != getattr(second[name], "shape", None) for name in floats):
         return math.inf
     with np.errstate(all="ignore"):
         return math.hypot(*(np.linalg.norm(first[name].astype(np.float64) - second[name]) for name in floats))

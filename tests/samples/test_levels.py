@@ -55,9 +55,42 @@ def test_a_model_that_heeds_the_level_keeps_its_first_layer_in_16_bits():
     assert not fp32_heavy_ops(convert(on_sensors(f"e = Conv(x, k)  h = Relu(e)  {NEIGHBOURS}"), check=True))
 
 
-def test_the_features_may_vary_far_less_than_a_batch_norm_suggests():
+@pytest.mark.parametrize(
+    "padded", ["d = Conv<pads=[1,1]>(x, k, cancelling)", "p = Pad(x, edges)  d = Conv(p, k, cancelling)"]
+)
+def test_a_padded_signal_may_vary_far_less_than_its_batch_norm_suggests(padded):
     """Its variance has counted the zeros around the signal, and the next layer makes up for that."""
     weights = WEIGHTS | {"k": KERNEL / 100, "cancelling": -LEVEL * GAINS / 100, "v": 100 * KERNEL.transpose(1, 0, 2)}
-    text = "g (float[B,4,20] x) => (float[B,8,?] y) { d = Conv(x, k, cancelling)  r = Relu(d)  c = Conv(r, v)  y = Conv(c, u) }"
+    text = f"""g (float[B,4,20] x) => (float[B,8,?] y) {{ {padded}  inner = Slice(d, second, last, third)
+        r = Relu(inner)  c = Conv(r, v)  y = Conv(c, u) }}"""
     result = convert(model := parse(text, **weights | {"u": (8, 4, 1)}), check=True)
     assert worst_error(model, result.model, PRESSURE) < 3e-3
+
+
+def test_a_waveform_with_no_channel_axis_is_centred_too():
+    text = """g (float[B,T] x) => (float[B,8,?] y) { one = Unsqueeze(x, second)  h = Conv(one, wave)
+        d = InstanceNormalization(h, gain, gain)  r = Relu(d)  y = Conv(r, v) }"""
+    assert not fp32_heavy_ops(convert(parse(text, wave=(32, 1, 10), **WEIGHTS), check=True))
+
+
+def test_an_attentions_keys_are_not_raised():
+    text = """g (float[B,T,16] q, float[B,S,8] keys, float[B,S,16] v) => (float[B,T,16] y) { k = MatMul(keys, w)
+        t = Transpose<perm=[0,2,1]>(k)  s = MatMul(q, t)  p = Softmax(s)  y = MatMul(p, v) }"""
+    assert not fp32_heavy_ops(convert(parse(text, w=(8, 16)), check=True))
+
+
+def test_incomes_beside_other_features_are_not_taken_for_an_input_whose_level_is_ignored():
+    rng = np.random.default_rng(0)
+    text = """g (float[B,8] x, float[B,4] incomes) => (float[B,8] y) { a = MatMul(x, w)  b = Gemm(incomes, small, shift)
+        h = Add(a, b)  r = Relu(h)  g = MatMul(r, v)  y = MatMul(g, u) }"""
+    small = rng.standard_normal((4, 64), f32) / 2e4
+    model = parse(text, w=(8, 64), small=small, shift=-6e4 * small.sum(0), v=(64, 64), u=(64, 8))
+    feed = {"x": rng.standard_normal((64, 8), f32), "incomes": f32(rng.lognormal(11, 0.4, (64, 4)))}
+    assert worst_error(model, convert(model, check=True).model, feed) < 3e-3
+
+
+def test_a_regression_that_gives_zero_at_its_features_means_stays_in_16_bits():
+    text = """g (float[B,16] x) => (float[B,1] y) { d = Sub(x, mean)  z = Div(d, deviation)  h = MatMul(z, w)
+        r = Tanh(h)  g = MatMul(r, v)  y = MatMul(g, u) }"""
+    model = parse(text, mean=np.full(16, 170, f32), deviation=np.full(16, 10, f32), w=(16, 64), v=(64, 64), u=(64, 1))
+    assert not fp32_heavy_ops(convert(model, check=True))

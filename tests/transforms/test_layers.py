@@ -1,6 +1,7 @@
 """Rotary embeddings, residual norms, activations and padded matrices."""
 
 import numpy as np
+import onnx
 import pytest
 
 from amp_convert import convert_model, verify_model
@@ -284,6 +285,16 @@ def test_the_check_sees_the_differences_that_a_blanket_conversion_loses(tokens):
     model = language_model(8, is_tied=False, tokens=tokens)
     verdict = verify_model(model, convert(model, lists_only=True).model)
     assert verdict.status == "failed" and verdict.error < 0.1
+
+
+def test_so_it_does_where_only_some_tokens_are_asked_for():
+    model = language_model(8, is_tied=False)
+    model.graph.node[-1].output[0] = "all"
+    model.graph.node.append(onnx.helper.make_node("Gather", ["all", "wanted"], ["logits"], axis=2))
+    model.graph.input.append(onnx.helper.make_tensor_value_info("wanted", onnx.TensorProto.INT64, ["V"]))
+    model.graph.output[0].type.tensor_type.shape.dim[2].dim_param = "V"
+    data = {"ids": np.arange(64).reshape(2, 32), "wanted": np.arange(0, 1000, 3)}
+    assert verify_model(model, convert(model, lists_only=True).model, data=data).status == "failed"
 
 
 def test_a_tight_tolerance_does_not_tighten_the_bound_on_probabilities():

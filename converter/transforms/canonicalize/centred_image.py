@@ -35,7 +35,7 @@ class CentredImage(Canonicalization):
         def keeps_flat(node: ir.Node) -> bool:
             return is_plain(node) and (op(node) != "Pad" or attribute(node, "mode", "constant") != "constant")
 
-        inputs = [each for each in self.editor.model.graph.inputs if (rank(each) or 0) > 2]
+        inputs = [each for each in self.editor.model.graph.inputs if (rank(each) or 0) > 1]
         self._images = {*inputs, *(node.outputs[0] for node in downstream(inputs, keeps_flat))}
 
     def rewrite(self, layer: ir.Node) -> Rewrite | None:
