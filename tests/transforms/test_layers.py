@@ -288,7 +288,7 @@ def test_the_check_sees_the_differences_that_a_blanket_conversion_loses(tokens):
 
 
 def test_so_it_does_where_only_some_tokens_are_asked_for():
-    model = language_model(8, is_tied=False)
+    model = language_model(20, is_tied=False)
     model.graph.node[-1].output[0] = "all"
     model.graph.node.append(onnx.helper.make_node("Gather", ["all", "wanted"], ["logits"], axis=2))
     model.graph.input.append(onnx.helper.make_tensor_value_info("wanted", onnx.TensorProto.INT64, ["V"]))
