@@ -90,7 +90,10 @@ def test_incomes_beside_other_features_are_not_taken_for_an_input_whose_level_is
 
 
 def test_a_regression_that_gives_zero_at_its_features_means_stays_in_16_bits():
-    text = """g (float[B,16] x) => (float[B,1] y) { d = Sub(x, mean)  z = Div(d, deviation)  h = MatMul(z, w)
-        r = Tanh(h)  g = MatMul(r, v)  y = MatMul(g, u) }"""
-    model = parse(text, mean=np.full(16, 170, f32), deviation=np.full(16, 10, f32), w=(16, 64), v=(64, 64), u=(64, 1))
+    rng = np.random.default_rng(0)
+    text = """g (float[B,16] x) => (float[B,4] y) { d = Sub(x, mean)  z = Div(d, deviation)  h = Gemm(z, w, bias)
+        r = Relu(h)  y = Gemm(r, u, zeroing) }"""
+    bias, u = rng.standard_normal(64, f32), rng.standard_normal((64, 4), f32)
+    scaler = {"mean": np.full(16, 50, f32), "deviation": np.full(16, 10, f32)}
+    model = parse(text, w=(16, 64), bias=bias, u=u, zeroing=-np.maximum(bias, 0) @ u, **scaler)
     assert not fp32_heavy_ops(convert(model, check=True))
