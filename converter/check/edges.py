@@ -53,8 +53,10 @@ def louder(feed: Feed, roles: Mapping[ir.Value, Role], factor: float = LOUDER) -
 
 
 def positive(feed: Feed, roles: Mapping[ir.Value, Role]) -> Feed:
-    names = (str(value.name) for value, role in roles.items() if role.kind == "other" and is_tensor(value, FLOAT))
-    return feed | {name: np.asarray(np.abs(feed[name])) for name in names}
+    """What looks like sound may be a series of prices, which has no silence."""
+    floats = {str(value.name): role.kind for value, role in roles.items() if is_tensor(value, FLOAT)}
+    floors = {name: np.float32(kind == "audio") for name, kind in floats.items() if kind in ("audio", "other")}
+    return feed | {name: np.asarray(np.abs(feed[name]) + floor) for name, floor in floors.items()}
 
 
 def loudest(feed: Feed, roles: Mapping[ir.Value, Role]) -> float:

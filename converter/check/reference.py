@@ -1,6 +1,5 @@
 """Choosing the trials, and running the original on them."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -13,7 +12,7 @@ import onnx_ir as ir
 
 from ..analysis.decoder import decoder_of
 from ..analysis.distances import distance_outputs
-from ..analysis.roles import Role, roles_of
+from ..analysis.roles import roles_of
 from ..errors import CannotRunError, InputError
 from ..graph.edit import Editor
 from ..graph.nodes import key, op, walk
@@ -24,7 +23,7 @@ from ..samples.corners import SMALL_MODEL, Corners
 from ..samples.features import narrowed, raw_features
 from ..samples.feeder import Feeder, Stepper, around
 from ..samples.generate import Generator, InputRanges, most_steps
-from ..samples.levels import UNMOVED, distance, raised_inputs
+from ..samples.levels import ignored_changes
 from ..samples.prose import prose_samples
 from ..samples.sample import ARRAYS, Sample, spread
 from ..samples.sizes import SIZES, SampleShapes, Sizes, affordable, last_resorts
@@ -220,14 +219,20 @@ class Reference:
         return [Trial(each) for each in self._generator.samples(self._sizes, len(self.trials), count)] if count else []
 
     def _add_features(self, usual: Feed, sizes: Sizes) -> None:
-        """Samples of the raw features that the graph scales. Or positive ones, if a root or a logarithm gave NaN."""
+        """Samples of the raw features that the graph scales or ignores. Or positive ones, if all others gave NaN."""
         if self.criteria.feeder is not None or self._stepper:
             return
         free = {value: role for value, role in self.roles.items() if value.name not in self._generator.ranges}
-        raised = self._ignored_levels(free, usual, sizes)
-        self._keep_sound(Trial(usual | each, kind="level") for each in raised)
+        ignored = ignored_changes(
+            self.original,
+            free,
+            usual,
+            draw=lambda: self._generator.samples(sizes, len(self.trials), 1)[0],
+            run=lambda feeds: self._run([Trial(each) for each in feeds]),
+        )
+        self._keep_sound(Trial(usual | each, kind="level") for each in ignored)
         # The scale of a signal is told by its filter's gain for a level, which a high-pass filter lacks.
-        filtered = {name for each in raised for name in each}
+        filtered = {name for each in ignored for name in each}
         scalable = {value: role for value, role in free.items() if role.kind != "audio" or value.name not in filtered}
         if spreads := raw_features(self.original, scalable, usual, self.runner):
             feeds = replace(self._generator, spreads=spreads).samples(sizes, count=_RAW_SAMPLES)
@@ -239,17 +244,6 @@ class Reference:
         if all(any(_has_nan(run[name]) for name in self.partitions) for run in self.expected):
             feeds = [positive(each.feed, free) for each in self.trials if not each.forced and not each.is_given]
             self._keep_sound(Trial(each, kind="features") for each in feeds)
-
-    def _ignored_levels(self, free: Mapping[ir.Value, Role], usual: Feed, sizes: Sizes) -> list[Feed]:
-        """The raised inputs that move the original's results far less than other contents of the same inputs do."""
-        if not (raised := raised_inputs(self.original, free, usual)):
-            return []
-        (other,) = self._generator.samples(sizes, len(self.trials), 1)
-        redrawn = [{name: other[name] for name in each} for each in raised]
-        first, *runs = self._run([Trial(usual | each) for each in ({}, *raised, *redrawn)])
-        distances = [distance(first, run, self.partitions) for run in runs]
-        pairs = zip(raised, distances, distances[len(raised) :], strict=False)
-        return [each for each, moved, apart in pairs if moved < UNMOVED * apart < math.inf]
 
     def _add_corners(self, usual: Feed, sizes: Sizes) -> None:
         """All cases are tried together, since loading the model costs more than running it."""

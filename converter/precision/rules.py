@@ -69,6 +69,7 @@ _SPECTRUM_OPS = MOVEMENT | {
     *("Neg", "Pow", "ReduceMean", "ReduceSum", "STFT", "Scan", "ScatterElements", "Sqrt", "Sub", "Sum", *_MAGNITUDES),
     "LpNormalization",
 }
+_LARGEST_BANK = 1 << 22
 _LARGE_BIAS = 128
 _BIAS_LEVELS = 8  # A mask has one or two large values. A bias has a slope.
 _LARGEST_BIAS_TABLE = 1 << 26
@@ -247,8 +248,15 @@ def spectra(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
     layered = downstream((node.outputs[0] for node in learned(model) if node not in region), region.__contains__)
     held = [*magnitudes, *downstream((node.outputs[0] for node in magnitudes), region.__contains__)]
     held += upstream((node.outputs[0] for node in magnitudes if node not in layered), region.__contains__)
+    banks = [node for node in region if node not in layered and _is_filter_bank(node)]  # The power may be an input.
+    held += [*upstream((node.outputs[0] for node in banks), region.__contains__)]
     for node in held if any(op(node) in (*HEAVY, "DFT", "STFT") for node in held) else ():
         yield node, "computes a spectrum on its way into a Log"
+
+
+def _is_filter_bank(node: ir.Node) -> bool:
+    matrices = (array(each, _LARGEST_BANK) for each in operands(node)[:2] if op(node) in HEAVY)
+    return any(each is not None and each.min(initial=0) >= 0 for each in matrices)
 
 
 def flat_images(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:

@@ -19,7 +19,7 @@ from ..analysis.flow import Owners, downstream
 from ..analysis.roles import Role
 from ..graph.edit import sweep
 from ..graph.nodes import COMPARISONS, FLOAT, array, attribute, is_tensor, op, operand, operands, readers, weight
-from ..ops import MOVEMENT
+from ..ops import MOVEMENT, NORMS
 from ..runtime.cpu import Feed, Runner
 from ..transforms.canonicalize.layer import is_padded
 
@@ -92,8 +92,10 @@ def _pads_with_zeros(node: ir.Node) -> bool:
 
 
 def _takes_ratios(copies: Collection[ir.Value]) -> bool:
-    divisions = (node for value in copies for node in readers(value) if op(node) == "Div")
-    return any(all(each in copies for each in node.inputs) for node in divisions)
+    """Of its entries to each other, or to their mean."""
+    means = (node.outputs[0] for node in downstream(copies, lambda node: op(node) in ("Abs", "ReduceMean")))
+    terms, divisions = {*copies, *means}, (node for value in copies for node in readers(value) if op(node) == "Div")
+    return any(terms.issuperset(node.inputs) for node in divisions)
 
 
 def _is_wide(value: ir.Value) -> bool:
@@ -162,7 +164,7 @@ def _solve(
     is_shared: bool = False,
 ) -> dict[str, Spread]:
     """With `is_shared`, all the features of an input have one spread."""
-    has_channels = any(op(node) in ("BatchNormalization", "Conv") for node in nodes)
+    has_channels = _has_channels_first(nodes)
     shapes = {}
     for name in (str(value.name) for value in inputs if not set(nodes).isdisjoint(readers(value))):
         shape = feed[name].shape
@@ -183,6 +185,16 @@ def _solve(
     deviation = np.maximum(found.deviation, np.abs(found.mean) / _MOST_CANCELLED)
     parts = zip(shapes, _by_input(found.mean, shapes), _by_input(deviation, shapes), strict=True)
     return {name: Spread(means, spreads) for name, means, spreads in parts}
+
+
+def _has_channels_first(nodes: list[ir.Node]) -> bool:
+    """Whether the first layer finds the input's features on its second axis, and not on its last."""
+    is_transposed = False
+    for node in nodes:
+        is_transposed ^= op(node) == "Transpose"
+        if op(node) in (*_LAYERS, "BatchNormalization"):
+            return (op(node) in ("BatchNormalization", "Conv")) != is_transposed
+    return False
 
 
 def _by_input(features: np.ndarray, shapes: Mapping[str, list[int]]) -> list[np.ndarray]:
@@ -324,8 +336,10 @@ def _start(model: ir.Model, inputs: list[ir.Value], nodes: list[ir.Node]) -> ir.
     # A test, as for a missing value, says nothing of a feature's scale.
     inner = {*nodes, *(node for node in model.graph if op(node) in ("Equal", "IsInf", "IsNaN"))}
     inner |= {node for node in model.graph if op(node) in COMPARISONS and _only_guards(node, guarded)}
-    ends = {value.name for node in nodes for value in node.outputs if not inner.issuperset(readers(value))}
-    if not ends:
+    handed_on = [value for node in nodes for value in node.outputs if not inner.issuperset(readers(value))]
+    # What only a norm reads may be of any size, so another branch tells more.
+    sized = [value for value in handed_on if any(op(node) not in NORMS for node in readers(value))]
+    if not (ends := {value.name for value in sized or handed_on}):
         return None
     start = model.clone()
     start.graph.outputs.clear()

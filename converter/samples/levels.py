@@ -1,11 +1,13 @@
-"""Inputs that lie far from 0, as a pressure or a point in a city does, for a model that takes no notice of that.
+"""Inputs that lie far from 0, as a pressure does, or are faint, for a model that takes no notice of that.
 
-A high-pass filter, or a difference of neighbours behind the first layer, cancels the level but not its rounding. No
-constant tells of it. So the original is run on a raised sample, and that counts if its results stay as they were.
+A high-pass filter, or a difference of neighbours behind the first layer, cancels a level but not its rounding. A norm
+with a tiny epsilon cancels a factor, as for an EEG in volts. No constant tells of either. So the original is run on a
+changed sample, and that counts if its results stay as they were.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -21,19 +23,49 @@ from ..transforms.canonicalize.centred_image import MOST_SENSORS
 from ..transforms.canonicalize.layer import layer_at
 from .corners import SMALL_MODEL
 
-_LEVELS = (1024, 64)  # In spreads of the sample. A filter that leaks a little ignores only the second.
 _MOST_INPUTS = 4
-UNMOVED = 1 / 4  # Of the distance between the results for two draws of the input.
+# A factor, a level in spreads of the sample, and the leeway. The harsh ones are kept only where fp32 loses nothing by
+# them. A filter that leaks a little ignores only the mild one.
+_CHANGES = ((1, 1024, 1e-3), (1, 64, 1 / 4), (2.0**-21, 0, 4e-3))
 
 
-def raised_inputs(model: ir.Model, roles: Mapping[ir.Value, Role], feed: Feed) -> list[Feed]:
-    """Changes to the feed: to each input that a narrow layer reads as it is, and then to all of those."""
+class _Change(NamedTuple):
+    inputs: Feed
+    leeway: float
+    """How far it may move the results, as a share of how far another draw of the same inputs does."""
+
+
+def ignored_changes(
+    model: ir.Model,
+    roles: Mapping[ir.Value, Role],
+    feed: Feed,
+    draw: Callable[[], Feed],
+    run: Callable[[list[Feed]], list[Feed | CannotRunError]],
+) -> list[Feed]:
+    """Raised or faint inputs for the feed. `draw` gives another sample of its sizes, and `run` runs the model."""
+    if not (changes := _changes(model, roles, feed)):
+        return []
+    other, groups = draw(), list(dict.fromkeys(tuple(each.inputs) for each in changes))
+    redrawn = [{name: other[name] for name in group} for group in groups]
+    first, *results = run([feed | each for each in ({}, *redrawn, *(each.inputs for each in changes))])
+    distances = [_distance(first, each, model) for each in results]
+    apart = dict(zip(groups, distances, strict=False))
+    moves = zip(changes, distances[len(groups) :], strict=True)
+    return [each.inputs for each, moved in moves if moved < each.leeway * apart[tuple(each.inputs)] < math.inf]
+
+
+def _changes(model: ir.Model, roles: Mapping[ir.Value, Role], feed: Feed) -> list[_Change]:
+    """To each input that a narrow layer reads as it is, and then to all of those."""
     if weight_bytes(model) >= SMALL_MODEL or sum(op(node) in HEAVY for node in walk(model.graph)) < 2:
         return []
     raw = (str(value.name) for value, role in roles.items() if _may_be_raw(value, role))
-    spreads = {name: feed[name].std() for name in raw if feed[name].size}
-    groups = [[name] for name in spreads][:_MOST_INPUTS] + ([list(spreads)] if len(spreads) > 1 else [])
-    return [{name: feed[name] + level * spreads[name] for name in each} for each in groups for level in _LEVELS]
+    names = [name for name in raw if feed[name].size]
+    groups = [[name] for name in names[:_MOST_INPUTS]] + ([names] if len(names) > 1 else [])
+    return [
+        _Change({name: factor * feed[name] + level * feed[name].std() for name in group}, leeway)
+        for group in groups
+        for factor, level, leeway in _CHANGES
+    ]
 
 
 def _may_be_raw(value: ir.Value, role: Role) -> bool:
@@ -51,10 +83,11 @@ def _feeds_attention(layer: ir.Node) -> bool:
     return any(op(node) in HEAVY and not any(map(weight, node.inputs)) for node in ends)
 
 
-def distance(first: Feed | CannotRunError, second: Feed | CannotRunError, outputs: Iterable[str]) -> float:
+def _distance(first: Feed | CannotRunError, second: Feed | CannotRunError, model: ir.Model) -> float:
     """Between the float tensors of two runs. It is not finite if they cannot be compared."""
     if not isinstance(first, dict) or not isinstance(second, dict):
         return math.inf
+    outputs = (str(value.name) for value in model.graph.outputs)
     floats = [name for name in outputs if isinstance(first[name], np.ndarray) and first[name].dtype.kind == "f"]
     if any(first[name].shape != getattr(second[name], "shape", None) for name in floats):
         return math.inf

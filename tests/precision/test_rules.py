@@ -118,6 +118,15 @@ def test_an_image_that_may_be_blank_is_interpolated_in_fp32_before_an_instance_n
     assert ruled(parse(text, k=(8, 3, 3, 3), v=(8, 8, 1, 1), gain=(8,)), "flat_images") == held
 
 
+def test_a_filter_bank_on_a_faint_spectrum_stays_fp32_on_its_way_into_a_log():
+    text = """g (float[B,64] power) => (float[B,8] y) { bands = MatMul(power, bank)  floored = Add(bands, tiny)
+        logs = Log(floored)  y = MatMul(logs, w) }"""
+    rng = np.random.default_rng(0)
+    result = convert(model := parse(text, bank=rng.random((64, 16), np.float32), tiny=np.float32(1e-12), w=(16, 8)))
+    feed = {"power": rng.random((4, 64), np.float32) * np.float32(1e-8)}
+    assert result.plan.low_heavy_ops == 1 and worst_error(model, result.model, feed) < 2e-3
+
+
 def test_the_layer_that_predicts_a_transform_stays_fp32_and_those_before_it_do_not():
     text = """g (float[1,2,8,8] x, float[1,16] f) => (float[1,2,8,8] y) { h = MatMul(f, w)  r = Relu(h)  t = MatMul(r, head)
         theta = Reshape(t, matrix)  grid = AffineGrid(theta, size)  y = GridSample(x, grid) }"""

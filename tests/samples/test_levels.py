@@ -67,6 +67,45 @@ def test_a_padded_signal_may_vary_far_less_than_its_batch_norm_suggests(padded):
     assert worst_error(model, result.model, PRESSURE) < 3e-3
 
 
+def test_a_norm_with_a_tiny_epsilon_is_tried_on_a_faint_signal():
+    model = on_sensors("h = Conv(x, k)  d = InstanceNormalization<epsilon=1e-20>(h, gain, gain)")
+    assert worst_error(model, convert(model, check=True).model, {"x": (PRESSURE["x"] - LEVEL) * f32(1e-7)}) < 3e-3
+
+
+LEVELS = f32([1013, 293, 45, 3300])
+
+
+@pytest.mark.parametrize(
+    "front",
+    [
+        "t = Transpose<perm=[0,2,1]>(x)  d = Conv(t, mixing, offsets)",
+        """t = Transpose<perm=[0,2,1]>(x)  a = Conv(t, mixing, offsets)
+            h = Conv(t, spread)  n = InstanceNormalization(h, gain, gain)  d = Add(a, n)""",
+    ],
+    ids=["channels last", "beside a norm"],
+)
+def test_each_sensor_has_a_level_of_its_own(front):
+    text = f"g (float[B,T,4] x) => (float[B,8,?] y) {{ {front}  r = Relu(d)  c = Conv(r, v)  y = Conv(c, u) }}"
+    model = parse(text, mixing=KERNEL[..., :1].copy(), offsets=-KERNEL[..., 0] @ LEVELS, **WEIGHTS)
+    feed = {"x": np.ascontiguousarray((PRESSURE["x"] - LEVEL).transpose(0, 2, 1) + LEVELS)}
+    assert worst_error(model, convert(model, check=True).model, feed) < 3e-3
+
+
+def test_a_signal_that_is_divided_by_its_mean_is_tried_at_a_level():
+    front = "size = Abs(x)  mean = ReduceMean<axes=[2]>(size)  ratio = Div(x, mean)  d = Conv(ratio, steep, less_one)"
+    text = f"g (float[B,4,20] x) => (float[B,8,?] y) {{ {front}  r = Tanh(d)  c = Conv(r, v)  y = Conv(c, u) }}"
+    model = parse(text, steep=100 * KERNEL, less_one=-100 * GAINS, **WEIGHTS)
+    feed = {"x": PRESSURE["x"] - f32(LEVEL - 100)}
+    assert worst_error(model, convert(model, check=True).model, feed) < 3e-3
+
+
+def test_a_long_series_of_prices_is_no_sound_that_may_be_negative():
+    text = f"""g (float[B,1,T] x) => (float[B,8,1] y) {{ h = Log(x)  {NEIGHBOURS}  c = Conv(d, wave)  r = Abs(c)
+        e = Conv(r, v)  y = GlobalAveragePool(e) }}"""
+    result = convert(model := parse(text, **WEIGHTS | {"wave": (32, 1, 3), "end": ints(1 << 30)}), check=True)
+    assert result.check.status == "passed" and worst_error(model, result.model, {"x": PRESSURE["x"][:, :1]}) < 3e-3
+
+
 def test_a_waveform_with_no_channel_axis_is_centred_too():
     text = """g (float[B,T] x) => (float[B,8,?] y) { one = Unsqueeze(x, second)  h = Conv(one, wave)
         d = InstanceNormalization(h, gain, gain)  r = Relu(d)  y = Conv(r, v) }"""
