@@ -1,6 +1,6 @@
 """Safety rules that need no data. A rule takes the model and yields each node that must stay fp32, with a reason."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -69,7 +69,7 @@ _SPECTRUM_OPS = MOVEMENT | {
     *("Neg", "Pow", "ReduceMean", "ReduceSum", "STFT", "Scan", "ScatterElements", "Sqrt", "Sub", "Sum", *_MAGNITUDES),
     "LpNormalization",
 }
-_LARGEST_BANK = 1 << 22
+_LARGEST_BANK, _HIGH_FLOOR = 1 << 22, 1e-2
 _LARGE_BIAS = 128
 _BIAS_LEVELS = 8  # A mask has one or two large values. A bias has a slope.
 _LARGEST_BIAS_TABLE = 1 << 26
@@ -248,15 +248,21 @@ def spectra(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
     layered = downstream((node.outputs[0] for node in learned(model) if node not in region), region.__contains__)
     held = [*magnitudes, *downstream((node.outputs[0] for node in magnitudes), region.__contains__)]
     held += upstream((node.outputs[0] for node in magnitudes if node not in layered), region.__contains__)
-    banks = [node for node in region if node not in layered and _is_filter_bank(node)]  # The power may be an input.
-    held += [*upstream((node.outputs[0] for node in banks), region.__contains__)]
+    for bank in (node for node in region if _filters_fed_power(node, region)):
+        held += upstream(bank.outputs, region.__contains__)
     for node in held if any(op(node) in (*HEAVY, "DFT", "STFT") for node in held) else ():
         yield node, "computes a spectrum on its way into a Log"
 
 
-def _is_filter_bank(node: ir.Node) -> bool:
+def _filters_fed_power(node: ir.Node, region: Container[ir.Node]) -> bool:
+    """A layer with no negative weight on an input, with no floor before the Log that would hide faint values."""
     matrices = (array(each, _LARGEST_BANK) for each in operands(node)[:2] if op(node) in HEAVY)
-    return any(each is not None and each.min(initial=0) >= 0 for each in matrices)
+    if not any(each is not None and each.min(initial=0) >= 0 for each in matrices):
+        return False
+    read = (each for step in upstream(node.outputs, region.__contains__) for each in float_sources(step))
+    floors = (each for each in downstream(node.outputs, region.__contains__) if op(each) in ("Add", "Clip", "Max"))
+    has_floor = any((scalar(value) or 0) >= _HIGH_FLOOR for each in floors for value in each.inputs[:2])
+    return not has_floor and any(each.is_graph_input() and weight(each) is None for each in read)
 
 
 def flat_images(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:

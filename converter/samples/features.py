@@ -21,6 +21,7 @@ from ..graph.edit import sweep
 from ..graph.nodes import COMPARISONS, FLOAT, array, attribute, is_tensor, op, operand, operands, readers, weight
 from ..ops import MOVEMENT, NORMS
 from ..runtime.cpu import Feed, Runner
+from ..runtime.traits import made_from
 from ..transforms.canonicalize.layer import is_padded
 
 _SCALER = "ai.onnx.ml.Scaler"
@@ -164,13 +165,12 @@ def _solve(
     is_shared: bool = False,
 ) -> dict[str, Spread]:
     """With `is_shared`, all the features of an input have one spread."""
-    has_channels = _has_channels_first(nodes)
     shapes = {}
-    for name in (str(value.name) for value in inputs if not set(nodes).isdisjoint(readers(value))):
-        shape = feed[name].shape
-        axis = 1 if has_channels and len(shape) > 1 else len(shape) - 1
-        is_fixed = isinstance(next(value.shape or shape for value in inputs if value.name == name)[axis], int)
-        shapes[name] = [size if place == axis and is_fixed and not is_shared else 1 for place, size in enumerate(shape)]
+    for value in (each for each in inputs if not set(nodes).isdisjoint(readers(each))):
+        shape = feed[str(value.name)].shape
+        axis = _feature_axis(value, len(shape), nodes)
+        is_apart = isinstance((value.shape or shape)[axis], int) and not is_shared
+        shapes[str(value.name)] = [size if place == axis and is_apart else 1 for place, size in enumerate(shape)]
     features, has_layer = sum(map(math.prod, shapes.values())), any(op(node) in _LAYERS for node in nodes)
     most_runs = min(_MOST_RUNS, _MOST_ELEMENTS // sum(feed[name].size for name in shapes))
     measure = partial(_measure, model, inputs, nodes, feed, shapes, runner)
@@ -187,14 +187,15 @@ def _solve(
     return {name: Spread(means, spreads) for name, means, spreads in parts}
 
 
-def _has_channels_first(nodes: list[ir.Node]) -> bool:
-    """Whether the first layer finds the input's features on its second axis, and not on its last."""
-    is_transposed = False
-    for node in nodes:
-        is_transposed ^= op(node) == "Transpose"
+def _feature_axis(value: ir.Value, count: int, nodes: list[ir.Node]) -> int:
+    """Of an input's `count` axes, the one whose entries its first layer weighs each in its own way."""
+    axes, own = list(range(count)), downstream([value], set(nodes).__contains__)
+    for node in (each for each in nodes if each in own):
+        if op(node) == "Transpose" and len(order := attribute(node, "perm", range(count)[::-1])) == count:
+            axes = [axes[each] for each in order]
         if op(node) in (*_LAYERS, "BatchNormalization"):
-            return (op(node) in ("BatchNormalization", "Conv")) != is_transposed
-    return False
+            return axes[1 if op(node) in ("BatchNormalization", "Conv") and count > 1 else -1]
+    return count - 1
 
 
 def _by_input(features: np.ndarray, shapes: Mapping[str, list[int]]) -> list[np.ndarray]:
@@ -337,9 +338,10 @@ def _start(model: ir.Model, inputs: list[ir.Value], nodes: list[ir.Node]) -> ir.
     inner = {*nodes, *(node for node in model.graph if op(node) in ("Equal", "IsInf", "IsNaN"))}
     inner |= {node for node in model.graph if op(node) in COMPARISONS and _only_guards(node, guarded)}
     handed_on = [value for node in nodes for value in node.outputs if not inner.issuperset(readers(value))]
-    # What only a norm reads may be of any size, so another branch tells more.
+    # What only a norm reads may be of any size, so another branch of the same inputs tells more.
     sized = [value for value in handed_on if any(op(node) not in NORMS for node in readers(value))]
-    if not (ends := {value.name for value in sized or handed_on}):
+    unsized = set(inputs) - made_from([*sized])
+    if not (ends := {each.name for each in handed_on if each in sized or unsized & made_from([each])}):
         return None
     start = model.clone()
     start.graph.outputs.clear()

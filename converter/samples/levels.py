@@ -24,9 +24,9 @@ from ..transforms.canonicalize.layer import layer_at
 from .corners import SMALL_MODEL
 
 _MOST_INPUTS = 4
-# A factor, a level in spreads of the sample, and the leeway. The harsh ones are kept only where fp32 loses nothing by
-# them. A filter that leaks a little ignores only the mild one.
-_CHANGES = ((1, 1024, 1e-3), (1, 64, 1 / 4), (2.0**-21, 0, 4e-3))
+# Each with its leeway. A harsh change is kept only where fp32 loses nothing by it.
+_LEVELS = ((1024, 1e-3), (64, 1 / 4))  # In spreads of the sample. A filter that leaks ignores only the second.
+_FAINT = (2.0**-21, 4e-3)
 
 
 class _Change(NamedTuple):
@@ -58,23 +58,31 @@ def _changes(model: ir.Model, roles: Mapping[ir.Value, Role], feed: Feed) -> lis
     """To each input that a narrow layer reads as it is, and then to all of those."""
     if weight_bytes(model) >= SMALL_MODEL or sum(op(node) in HEAVY for node in walk(model.graph)) < 2:
         return []
-    raw = (str(value.name) for value, role in roles.items() if _may_be_raw(value, role))
-    names = [name for name in raw if feed[name].size]
-    groups = [[name] for name in names[:_MOST_INPUTS]] + ([names] if len(names) > 1 else [])
-    return [
-        _Change({name: factor * feed[name] + level * feed[name].std() for name in group}, leeway)
-        for group in groups
-        for factor, level, leeway in _CHANGES
-    ]
+    layers = {str(value.name): _narrow_layers(value, role) for value, role in roles.items()}
+    names = [name for name, each in layers.items() if each and feed[name].size]
+    changes, (factor, faint_leeway) = [], _FAINT
+    for group in [[name] for name in names[:_MOST_INPUTS]] + ([names] if len(names) > 1 else []):
+        for level, leeway in _LEVELS:
+            changes.append(_Change({name: feed[name] + level * feed[name].std() for name in group}, leeway))
+        if all(_is_normalised(layer) for name in group for layer in layers[name]):
+            changes.append(_Change({name: feed[name] * factor for name in group}, faint_leeway))
+    return changes
 
 
-def _may_be_raw(value: ir.Value, role: Role) -> bool:
+def _narrow_layers(value: ir.Value, role: Role) -> list[ir.Node]:
+    """Those that read the input as it is, if it may be raw."""
     is_signal = role.kind in ("audio", "other") and rank(value) in (2, 3) and not role.is_gate
     if not is_tensor(value, FLOAT) or not (is_signal or role.kind == "image"):
-        return False
+        return []
     moved = [each for node in downstream([value], lambda node: op(node) in MOVEMENT) for each in node.outputs]
-    layers = (layer_at(node) for each in (value, *moved) for node in readers(each))
-    return any(layer and layer.widths[0] <= MOST_SENSORS and not _feeds_attention(layer.node) for layer in layers)
+    layers = filter(None, (layer_at(node) for each in (value, *moved) for node in readers(each)))
+    return [each.node for each in layers if each.widths[0] <= MOST_SENSORS and not _feeds_attention(each.node)]
+
+
+def _is_normalised(layer: ir.Node) -> bool:
+    """Before any other layer. A net with no biases and a last norm ignores a factor too, but is not made for one."""
+    between = downstream(layer.outputs, lambda node: is_plain(node) and op(node) not in ("Div", "Reciprocal"))
+    return not any(op(each) in HEAVY for node in (layer, *between) for each in readers(node.outputs[0]))
 
 
 def _feeds_attention(layer: ir.Node) -> bool:

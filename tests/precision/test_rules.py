@@ -127,6 +127,11 @@ def test_a_filter_bank_on_a_faint_spectrum_stays_fp32_on_its_way_into_a_log():
     assert result.plan.low_heavy_ops == 1 and worst_error(model, result.model, feed) < 2e-3
 
 
+def test_it_does_not_where_a_floor_hides_the_faint_values():
+    text = "g (float[B,64] power) => (float[B,16] y) { bands = MatMul(power, bank)  f = Add(bands, one)  y = Log(f) }"
+    assert not ruled(parse(text, bank=np.ones((64, 16), np.float32), **NUMBERS), "spectra")
+
+
 def test_the_layer_that_predicts_a_transform_stays_fp32_and_those_before_it_do_not():
     text = """g (float[1,2,8,8] x, float[1,16] f) => (float[1,2,8,8] y) { h = MatMul(f, w)  r = Relu(h)  t = MatMul(r, head)
         theta = Reshape(t, matrix)  grid = AffineGrid(theta, size)  y = GridSample(x, grid) }"""

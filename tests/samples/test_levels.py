@@ -72,6 +72,12 @@ def test_a_norm_with_a_tiny_epsilon_is_tried_on_a_faint_signal():
     assert worst_error(model, convert(model, check=True).model, {"x": (PRESSURE["x"] - LEVEL) * f32(1e-7)}) < 3e-3
 
 
+def test_a_net_with_no_biases_is_not_tried_on_one_for_its_last_norm():
+    text = """g (float[B,8] x) => (float[B,32] y) { h = MatMul(x, w)  r = Relu(h)  g = MatMul(r, v)
+        y = LpNormalization(g) }"""
+    assert not fp32_heavy_ops(convert(parse(text, w=(8, 32), v=(32, 32)), check=True))
+
+
 LEVELS = f32([1013, 293, 45, 3300])
 
 
@@ -81,12 +87,15 @@ LEVELS = f32([1013, 293, 45, 3300])
         "t = Transpose<perm=[0,2,1]>(x)  d = Conv(t, mixing, offsets)",
         """t = Transpose<perm=[0,2,1]>(x)  a = Conv(t, mixing, offsets)
             h = Conv(t, spread)  n = InstanceNormalization(h, gain, gain)  d = Add(a, n)""",
+        """t = Transpose<perm=[1,0,2]>(x)  m = MatMul(t, matrix)  a = Add(m, offsets)  d = Transpose<perm=[1,2,0]>(a)""",
     ],
-    ids=["channels last", "beside a norm"],
+    ids=["channels last", "beside a norm", "time first"],
 )
 def test_each_sensor_has_a_level_of_its_own(front):
     text = f"g (float[B,T,4] x) => (float[B,8,?] y) {{ {front}  r = Relu(d)  c = Conv(r, v)  y = Conv(c, u) }}"
-    model = parse(text, mixing=KERNEL[..., :1].copy(), offsets=-KERNEL[..., 0] @ LEVELS, **WEIGHTS)
+    model = parse(
+        text, mixing=KERNEL[..., :1].copy(), matrix=KERNEL[..., 0].T.copy(), offsets=-KERNEL[..., 0] @ LEVELS, **WEIGHTS
+    )
     feed = {"x": np.ascontiguousarray((PRESSURE["x"] - LEVEL).transpose(0, 2, 1) + LEVELS)}
     assert worst_error(model, convert(model, check=True).model, feed) < 3e-3
 
@@ -125,6 +134,16 @@ def test_incomes_beside_other_features_are_not_taken_for_an_input_whose_level_is
     small = rng.standard_normal((4, 64), f32) / 2e4
     model = parse(text, w=(8, 64), small=small, shift=-6e4 * small.sum(0), v=(64, 64), u=(64, 8))
     feed = {"x": rng.standard_normal((64, 8), f32), "incomes": f32(rng.lognormal(11, 0.4, (64, 4)))}
+    assert worst_error(model, convert(model, check=True).model, feed) < 3e-3
+
+
+def test_incomes_before_a_norm_are_found_beside_another_tower():
+    rng = np.random.default_rng(0)
+    text = """g (float[B,8] x, float[B,32] incomes) => (float[B,8] y) { a = MatMul(x, w)  p = Relu(a)
+        b = Gemm(incomes, small, shift)  n = LayerNormalization(b, gain)  q = Relu(n)  h = Add(p, q)  y = MatMul(h, u) }"""
+    small = rng.standard_normal((32, 32), f32) / 1e5
+    model = parse(text, w=(8, 32), small=small, shift=-1e5 * small.sum(0), gain=(32,), u=(32, 8))
+    feed = {"x": rng.standard_normal((64, 8), f32), "incomes": f32(rng.normal(1e5, 2e4, (64, 32)))}
     assert worst_error(model, convert(model, check=True).model, feed) < 3e-3
 
 
