@@ -22,7 +22,7 @@ from ..graph.nodes import COMPARISONS, FLOAT, array, attribute, is_tensor, op, o
 from ..ops import MOVEMENT, NORMS
 from ..runtime.cpu import Feed, Runner
 from ..runtime.traits import made_from
-from ..transforms.canonicalize.layer import is_padded
+from ..transforms.canonicalize.layer import pads_with_constant
 
 _SCALER = "ai.onnx.ml.Scaler"
 _SUMS = {"Add", "Concat", "Sub", "Sum", "ai.onnx.ml.FeatureVectorizer"}
@@ -77,19 +77,13 @@ def raw_features(model: ir.Model, roles: Mapping[ir.Value, Role], feed: Feed, ru
 
 def narrowed(spreads: Mapping[str, Spread], model: ir.Model) -> dict[str, Spread]:
     """Those of padded signals, closer to their level. A BatchNorm's variance has counted the zeros around them too."""
-    found = {}
+    found, owners = {}, Owners(model)
     for value in (each for each in model.graph.inputs if each.name in spreads):
         mean, deviation = spreads[str(value.name)]
-        nodes = (node for each in Owners(model).copies(value) for node in readers(each))
-        if any(map(_pads_with_zeros, nodes)) and (is_high := np.abs(mean) > _FAR * deviation).any():
+        nodes = (node for each in owners.copies(value) for node in readers(each))
+        if any(map(pads_with_constant, nodes)) and (is_high := np.abs(mean) > _FAR * deviation).any():
             found[str(value.name)] = Spread(mean, np.where(is_high, np.abs(mean) / _MOST_CANCELLED, deviation))
     return found
-
-
-def _pads_with_zeros(node: ir.Node) -> bool:
-    if op(node) == "Pad":
-        return attribute(node, "mode", "constant") == "constant"
-    return op(node) == "Conv" and is_padded(node)
 
 
 def _takes_ratios(copies: Collection[ir.Value]) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ..analysis.flow import downstream, is_plain
+from ..analysis.flow import Test, downstream, is_plain
 from ..analysis.roles import Role
 from ..errors import CannotRunError
 from ..graph.nodes import FLOAT, is_tensor, op, rank, readers, walk, weight
@@ -81,14 +81,17 @@ def _narrow_layers(value: ir.Value, role: Role) -> list[ir.Node]:
 
 def _is_normalised(layer: ir.Node) -> bool:
     """Before any other layer. A net with no biases and a last norm ignores a factor too, but is not made for one."""
-    between = downstream(layer.outputs, lambda node: is_plain(node) and op(node) not in ("Div", "Reciprocal"))
-    return not any(op(each) in HEAVY for node in (layer, *between) for each in readers(node.outputs[0]))
+    return not _next_heavy_ops(layer, lambda node: is_plain(node) and op(node) not in ("Div", "Reciprocal"))
 
 
 def _feeds_attention(layer: ir.Node) -> bool:
     """A Softmax ignores a level of its keys, which are hidden states all the same."""
-    ends = (each for node in (layer, *downstream(layer.outputs, is_plain)) for each in readers(node.outputs[0]))
-    return any(op(node) in HEAVY and not any(map(weight, node.inputs)) for node in ends)
+    return any(not any(map(weight, node.inputs)) for node in _next_heavy_ops(layer, is_plain))
+
+
+def _next_heavy_ops(layer: ir.Node, through: Test) -> list[ir.Node]:
+    nodes = (layer, *downstream(layer.outputs, through))
+    return [each for node in nodes for each in readers(node.outputs[0]) if op(each) in HEAVY]
 
 
 def _distance(first: Feed | CannotRunError, second: Feed | CannotRunError, model: ir.Model) -> float:

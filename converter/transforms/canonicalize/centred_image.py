@@ -13,7 +13,7 @@ from ...graph.nodes import FLOAT, attribute, is_tensor, op, operands, rank, sole
 from ...graph.notes import PINNED
 from ..driver import Rewrite
 from .base import Canonicalization
-from .layer import is_padded
+from .layer import is_padded, pads_with_constant
 
 # An input with more channels holds learned features, which vary as much as they are large.
 _MOST_COLOURS, MOST_SENSORS = 4, 32
@@ -33,7 +33,7 @@ class CentredImage(Canonicalization):
 
     def prepare(self) -> None:
         def keeps_flat(node: ir.Node) -> bool:
-            return is_plain(node) and (op(node) != "Pad" or attribute(node, "mode", "constant") != "constant")
+            return is_plain(node) and not pads_with_constant(node)
 
         inputs = [each for each in self.editor.model.graph.inputs if (rank(each) or 0) > 1]
         self._images = {*inputs, *(node.outputs[0] for node in downstream(inputs, keeps_flat))}

@@ -36,8 +36,9 @@ class CentredLogits(Canonicalization):
             return None
         if (norm := _norm_before(x)) is None:
             return None
-        mean = tensor.numpy().mean(tokens, dtype=np.float64).astype(np.float32)
-        if _most(norm, mean) < _COARSE or rms(mean) * count**0.5 < _CHANCE * rms(tensor.numpy()):
+        weights = tensor.numpy()
+        mean = weights.mean(tokens, dtype=np.float64).astype(np.float32)
+        if _most(norm, mean) < _COARSE or rms(mean) * count**0.5 < _CHANCE * rms(weights):
             return None
 
         def less_mean(contents: np.ndarray) -> np.ndarray:

@@ -96,6 +96,13 @@ def is_padded(node: ir.Node) -> bool:
     return any(attribute(node, "pads", ())) or attribute(node, "auto_pad", "").startswith("SAME")
 
 
+def pads_with_constant(node: ir.Node) -> bool:
+    """Whether it is a Pad or a Conv that frames its input, which gives a flat one a contrast."""
+    if op(node) == "Pad":
+        return attribute(node, "mode", "constant") == "constant"
+    return op(node) == "Conv" and is_padded(node)
+
+
 def layer_at(node: ir.Node | None) -> Layer | None:
     if node is None or op(node) not in LAYERS or not is_tensor(node.outputs[0], FLOAT):
         return None
